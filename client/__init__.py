@@ -1,0 +1,1 @@
+"""Pinfold runs untrusted code for many tenants on one Linux host."""

@@ -1,0 +1,1 @@
+"""The daemon: configuration, HTTP API, and one driver per kind of work."""

@@ -1,0 +1,1 @@
+"""Namespaces, cgroups, the OCI runtime, images and doors. Knows no protocol."""

@@ -1,0 +1,17 @@
+"""An image that is ready to run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    #: The runtime digest: that of the manifest for this host's platform.
+    digest: str
+    #: Unpacked layers in overlayfs form (`userxattr`), lowest first, owned by `ids.outer` ids.
+    layers: tuple[Path, ...]
+    entrypoint: tuple[str, ...] = ()
+    cmd: tuple[str, ...] = ()
+    #: `NAME=value` entries.
+    env: tuple[str, ...] = ()
+    workdir: str = "/"

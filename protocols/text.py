@@ -1,0 +1,131 @@
+"""Text and JSON as people save them: with a BOM, in UTF-16, or broken in a way worth naming."""
+
+import codecs
+import json
+import math
+import re
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from pinfold.protocols.problems import FieldError, Problem
+
+T = TypeVar("T")
+
+MAX_JSON_DEPTH = 100
+MAX_LISTED_ERRORS = 20
+
+# UTF-32 comes first because its little-endian mark begins with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Unreadable(ValueError):
+    """The input is not text, or not JSON. The message reads on from the input's name."""
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    if len(data) >= 2 and data[:2].count(0) == 1:
+        return "utf-16-be" if data[0] == 0 else "utf-16-le"
+    return "utf-8-sig"
+
+
+def decode_text(data: bytes) -> str:
+    encoding = _encoding(data)
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        name = encoding.removesuffix("-sig").upper()
+        raise Unreadable(f"is not valid {name} on line {line}; save it as UTF-8") from None
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in members:
+            raise Unreadable(f"has the key {key!r} twice in one object; keep one")
+        members[key] = value
+    return members
+
+
+def _finite(literal: str) -> float:
+    if not math.isfinite(number := float(literal)):
+        raise Unreadable(f"holds {literal[:20]}, which is not a finite number")
+    return number
+
+
+def _too_deep(max_depth: int) -> Unreadable:
+    return Unreadable(f"is nested more than {max_depth} levels deep; flatten it")
+
+
+def _check_values(document: Any, max_depth: int) -> None:
+    level = [document]
+    for _ in range(max_depth + 1):
+        below: list[Any] = []
+        for value in level:
+            if isinstance(value, dict):
+                below += value
+                below += value.values()
+            elif isinstance(value, list):
+                below += value
+            elif isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
+                raise Unreadable("holds half of a surrogate pair, which is no character; use base64")
+        if not (level := below):
+            return
+    raise _too_deep(max_depth)
+
+
+def parse_json(data: bytes | str, max_depth: int = MAX_JSON_DEPTH) -> Any:
+    """Parse JSON that every reader would take the same way, and that can be stored again."""
+    text = data if isinstance(data, str) else decode_text(data)
+    try:
+        document = json.loads(text, object_pairs_hook=_unique, parse_constant=_finite, parse_float=_finite)
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}"
+        raise Unreadable(f"is not valid JSON at {place}: {error.msg.removesuffix(' at')}") from None
+    except RecursionError:
+        raise _too_deep(max_depth) from None
+    except Unreadable:
+        raise
+    except ValueError:
+        raise Unreadable("holds an integer with too many digits") from None
+    _check_values(document, max_depth)
+    return document
+
+
+def field_errors(error: ValidationError) -> list[FieldError]:
+    """Every finding of a validation, each with its place, such as `artifacts[0].role`."""
+    found = []
+    for item in error.errors(include_url=False, include_input=False):
+        place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in item["loc"])
+        message = item["msg"].removeprefix("Value error, ")
+        if item["type"] == "extra_forbidden":
+            message = "is not a known key; check its spelling or remove it"
+        elif item["type"] == "missing":
+            message = "is required"
+        found.append(FieldError(field=place.lstrip("."), message=message))
+    return found
+
+
+def refusal(errors: list[FieldError]) -> Problem:
+    errors = errors[:MAX_LISTED_ERRORS]
+    detail = "; ".join(f"{e.field}: {e.message}" if e.field else e.message for e in errors)
+    return Problem(422, "invalid_request", detail, errors=errors)
+
+
+def validate(adapter: TypeAdapter[T], document: Any) -> T:
+    """Check a parsed document without coercion: `"5"` and `true` are not numbers."""
+    try:
+        # Strict mode takes arrays for tuples and strings for enums only from JSON text.
+        return adapter.validate_json(json.dumps(document, default=str), strict=True)
+    except ValidationError as error:
+        raise refusal(field_errors(error)) from None

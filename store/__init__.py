@@ -1,0 +1,1 @@
+"""The SQLite schema, its queries, and content-addressed blobs."""
