@@ -14,7 +14,7 @@ class ProblemDocument(Reply):
     status: int
     code: str
     detail: str
-    errors: list[FieldError] = []
+    errors: tuple[FieldError, ...] = ()
 
 
 class Problem(Exception):
