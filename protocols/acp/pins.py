@@ -1,0 +1,79 @@
+"""What a session is pinned to. It is resolved once, at admission, and no later change reaches it."""
+
+import json
+from enum import StrEnum
+from typing import Any
+
+from pinfold.protocols.model import Number, Reply
+
+HOME = "/home/checkfu"
+WORKSPACE = "/workspace"
+#: Everything that a harness may write, but for its private `/dev/shm`.
+WRITABLE = (WORKSPACE, "/tmp", HOME)
+
+#: Fixed, because some agents take the gateway's address only as an argument.
+MODEL_PORT = 7431
+TOOL_PORT = 7432
+
+#: The route that needs no provider. A name in the operator's config cannot hold a colon.
+SCRIPTED_ROUTE = "builtin:scripted"
+
+DEFAULT_IDLE_SECONDS = 30 * 60
+DEFAULT_TURN_SECONDS = 60 * 60
+DEFAULT_TOTAL_SECONDS = 8 * 60 * 60
+
+
+class Dialect(StrEnum):
+    OPENAI_RESPONSES = "openai-responses"
+    OPENAI_CHAT = "openai-chat"
+    ANTHROPIC_MESSAGES = "anthropic-messages"
+
+
+class Permissions(StrEnum):
+    """Who answers `session/request_permission`: the user, or the daemon with a fixed reply."""
+
+    ASK = "ask"
+    ALLOW = "allow"
+    DENY = "deny"
+
+
+class Pins(Reply):
+    # Where the rest came from. A trial of an unregistered image has none of these.
+    agent: str | None = None
+    profile: str | None = None
+    profile_version: int | None = None
+    release: str | None = None
+
+    image: str
+    #: The whole argv. The image's own ENTRYPOINT and CMD play no part.
+    command: tuple[str, ...]
+    working_directory: str = WORKSPACE
+    #: Already checked against the release's schema.
+    configuration: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
+    shape: str
+
+    model_wires: tuple[Dialect, ...] = ()
+    route: str | None = None
+    token_budget: int | None = None
+    #: Each is `SERVER/TOOL`.
+    grants: tuple[str, ...] = ()
+
+    permissions: Permissions = Permissions.ASK
+    idle_seconds: Number = DEFAULT_IDLE_SECONDS
+    turn_seconds: Number = DEFAULT_TURN_SECONDS
+    total_seconds: Number = DEFAULT_TOTAL_SECONDS
+
+
+def environment(pins: Pins, token: str) -> dict[str, str]:
+    """The variables of the harness contract. `token` is good for one session alone."""
+    origin = f"http://127.0.0.1:{MODEL_PORT}"
+    return {
+        "HOME": HOME,
+        "CHECKFU_HARNESS_CONFIGURATION": json.dumps(pins.configuration, separators=(",", ":")),
+        "CHECKFU_MODEL_BASE_URL": f"{origin}/v1",
+        "CHECKFU_MODEL_TOKEN": token,
+        "OPENAI_BASE_URL": f"{origin}/v1",
+        "OPENAI_API_KEY": token,
+        "ANTHROPIC_BASE_URL": origin,
+        "ANTHROPIC_API_KEY": token,
+    }
