@@ -1,0 +1,121 @@
+"""Who holds what, and whether one more lease would pass a cap."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from pinfold.protocols.limits import Shape
+from pinfold.scheduler.leases import Lease, Ticket
+from pinfold.scheduler.policy import LONG_LIVED, Policy, Pool
+
+#: CPU is counted in whole millionths, so that sums never drift.
+MICRO = 1_000_000
+#: Sessions and builds together get this much of the host. The rest is kept for short runs.
+LONG_LIVED_FRACTION = 0.75
+
+
+class Room(NamedTuple):
+    """An amount of the three things that a host runs out of."""
+
+    micro_vcpu: int = 0
+    memory_mb: int = 0
+    leases: int = 0
+
+    @classmethod
+    def of(cls, shape: Shape) -> Self:
+        return cls(round(shape.vcpu * MICRO), shape.memory_mb, 1)
+
+    @property
+    def vcpu(self) -> float:
+        return self.micro_vcpu / MICRO
+
+    def plus(self, other: "Room", times: int = 1) -> "Room":
+        return Room(self[0] + other[0] * times, self[1] + other[1] * times, self[2] + other[2] * times)
+
+    def within(self, other: "Room") -> bool:
+        return self[0] <= other[0] and self[1] <= other[1] and self[2] <= other[2]
+
+    def dominant_share(self, whole: "Room") -> float:
+        return max(part / max(total, 1) for part, total in zip(self, whole, strict=True))
+
+
+@dataclass(slots=True)
+class Tally:
+    """A set of leases, summed each way that a cap looks at it."""
+
+    host: Room
+    tenants: dict[str, Room]
+    pools: Counter[str]
+    runners: Counter[str]
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls(Room(), {}, Counter(), Counter())
+
+    def of(self, tenant: str) -> Room:
+        return self.tenants.get(tenant, Room())
+
+    def count(self, lease: Lease, times: int) -> None:
+        ticket, room = lease.ticket, Room.of(lease.ticket.shape)
+        self.host = self.host.plus(room, times)
+        self.tenants[ticket.tenant] = self.of(ticket.tenant).plus(room, times)
+        if not self.tenants[ticket.tenant].leases:
+            del self.tenants[ticket.tenant]
+        for counter, key in ((self.pools, lease.pool), (self.runners, ticket.runner)):
+            counter[key] += times
+            if not counter[key]:
+                del counter[key]
+
+
+class Ledger:
+    def __init__(self, policy: Policy) -> None:
+        self.leases: dict[str, Lease] = {}
+        self.held = Tally.empty()
+        self.long_lived = Tally.empty()
+        self.set_policy(policy)
+
+    def set_policy(self, policy: Policy) -> None:
+        self.policy = policy
+        self.capacity = Room(round(policy.vcpu * MICRO), policy.memory_mb, policy.max_leases)
+        self._long_lived_capacity = Room(*(int(total * LONG_LIVED_FRACTION) for total in self.capacity))
+
+    def add(self, lease: Lease) -> None:
+        self.leases[lease.ticket.run_id] = lease
+        self._count(lease, +1)
+
+    def remove(self, run_id: str) -> Lease:
+        lease = self.leases.pop(run_id)
+        self._count(lease, -1)
+        return lease
+
+    def _count(self, lease: Lease, times: int) -> None:
+        self.held.count(lease, times)
+        if lease.ticket.kind in LONG_LIVED:
+            self.long_lived.count(lease, times)
+
+    def fits(self, ticket: Ticket, beside: Room) -> bool:
+        return beside.plus(Room.of(ticket.shape)).within(self.capacity)
+
+    def runner_has_room(self, ticket: Ticket) -> bool:
+        cap = self.policy.max_leases_per_runner
+        if ticket.kind in LONG_LIVED and not _leaves_one(self.long_lived.runners[ticket.runner], cap):
+            return False
+        return self.held.runners[ticket.runner] < cap
+
+    def pool_has_room(self, ticket: Ticket, pool: Pool) -> bool:
+        if pool.max_leases is None:
+            return True
+        shared_with_short_runs = ticket.kind in LONG_LIVED and not pool.kinds <= LONG_LIVED
+        if shared_with_short_runs and not _leaves_one(self.long_lived.pools[pool.name], pool.max_leases):
+            return False
+        return self.held.pools[pool.name] < pool.max_leases
+
+    def spares_short_runs(self, ticket: Ticket) -> bool:
+        """The first long-lived holder is exempt, or a small host could never run one."""
+        if ticket.kind not in LONG_LIVED or not self.long_lived.host.leases:
+            return True
+        return self.long_lived.host.plus(Room.of(ticket.shape)).within(self._long_lived_capacity)
+
+
+def _leaves_one(long_lived: int, cap: int) -> bool:
+    return long_lived == 0 or long_lived + 1 < cap

@@ -1,0 +1,40 @@
+"""What the operator allows."""
+
+from dataclasses import dataclass
+
+from pinfold.protocols.limits import Kind
+
+#: Kinds that may hold a lease for hours. Nothing can count on their ending soon.
+LONG_LIVED = frozenset({Kind.SESSION, Kind.BUILD})
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    name: str
+    kinds: frozenset[Kind]
+    #: None opens the pool to every tenant.
+    tenants: frozenset[str] | None = None
+    max_leases: int | None = None
+
+    def takes(self, tenant: str, kind: Kind) -> bool:
+        return kind in self.kinds and (self.tenants is None or tenant in self.tenants)
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    #: Already multiplied by the overcommit.
+    vcpu: float
+    memory_mb: int
+    max_leases: int
+    max_leases_per_runner: int
+    #: A ticket that names no pool takes the first of these that is open to it and has room.
+    pools: tuple[Pool, ...]
+    lease_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """One tenant's claim on the host."""
+
+    weight: float = 1
+    max_leases: int | None = None
