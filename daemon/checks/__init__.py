@@ -1,0 +1,1 @@
+"""Running one checker: its inputs, its program, and what it leaves behind."""

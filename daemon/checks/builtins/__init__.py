@@ -1,0 +1,1 @@
+"""The builtin checkers. These are guest programs: they run only inside a sandbox."""

@@ -1,0 +1,1 @@
+"""TfP's run protocol and verifier packages."""
