@@ -1,0 +1,70 @@
+"""The daemon itself: health, capacity, leases and its signing key."""
+
+from typing import Any, Literal
+
+from pinfold.protocols.limits import Kind
+from pinfold.protocols.model import Number, Reply, Time
+
+
+class Health(Reply):
+    status: Literal["ok"] = "ok"
+
+
+class SigningKey(Reply):
+    algorithm: Literal["ed25519"] = "ed25519"
+    public_key: str
+
+
+class Signed(Reply):
+    type: str
+    payload: dict[str, Any]
+    public_key: str
+    signature: str
+
+
+class HeldLease(Reply):
+    run: str
+    attempt: str
+    tenant: str
+    kind: Kind
+    pool: str
+    runner: str
+    shape: str
+    vcpu: Number
+    memory_mb: int
+    leased_at: Time
+    expires_at: Time
+
+
+class Room(Reply):
+    leases: int
+    vcpu: Number
+    memory_mb: int
+
+
+class PoolStatus(Reply):
+    name: str
+    kinds: list[Kind]
+    max_leases: int | None
+    leases: int
+
+
+class ShapeSize(Reply):
+    name: str
+    vcpu: Number
+    memory_mb: int
+    disk_mb: int
+
+
+class Status(Reply):
+    """`used`, `queued` and each pool's `leases` count the caller's tenant, or for an operator everyone."""
+
+    version: str
+    started_at: Time
+    rootless: bool
+    cgroup_version: int
+    capacity: Room
+    used: Room
+    queued: dict[str, int]
+    pools: list[PoolStatus]
+    shapes: list[ShapeSize]

@@ -1,0 +1,191 @@
+"""Runs: what is asked for, and what is answered."""
+
+from enum import StrEnum
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, JsonValue, model_validator
+
+from pinfold.protocols.api.files import Content, File
+from pinfold.protocols.api.pages import PageQuery
+from pinfold.protocols.endings import Ending, Usage
+from pinfold.protocols.limits import Kind, Limits
+from pinfold.protocols.model import Argument, Digest, Filename, Model, Name, Number, Reply, Time
+
+PROTOCOL = "tfp.sandbox-harness/v0.1"
+DEFAULT_IMAGE = "builtin:python"
+MAX_FILES = 1000
+MAX_ARGUMENTS = 4096
+#: The kernel takes 128 KiB for one argument, and 2 MiB for all with the environment.
+MAX_LAUNCH_BYTES = 128 * 1024 - 1
+MAX_RETRIES = 5
+MAX_BATCH = 1000
+
+ImageReference = Annotated[str, Field(min_length=1, max_length=1024)]
+MediaType = Annotated[str, Field(min_length=1, max_length=255)]
+Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+
+
+def _check_distinct(field: str, what: str, names: list[str]) -> None:
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise ValueError(f"{field} has the {what} {twice!r} twice; give each its own")
+
+
+class _Request(Model):
+    limits: Limits = Limits()
+    priority: int = Field(default=0, ge=-1000, le=1000, description="Higher goes first, within the tenant.")
+    pool: Name | None = None
+
+
+class CommandRequest(_Request):
+    kind: Literal["command"] = "command"
+    image: ImageReference = DEFAULT_IMAGE
+    command: list[Argument] | None = Field(
+        default=None, min_length=1, max_length=MAX_ARGUMENTS, description="By default, the image's own."
+    )
+    env: dict[Variable, Argument] = Field(default={}, json_schema_extra={"additionalProperties": False})
+    stdin: Content | None = None
+    files: list[File] = Field(default=[], max_length=MAX_FILES, description="Put in `/workspace`.")
+    retries: int = Field(default=0, ge=0, le=MAX_RETRIES, description="New attempts to make if one is lost.")
+
+    @model_validator(mode="after")
+    def _launchable(self) -> Self:
+        _check_distinct("files", "filename", [file.filename for file in self.files])
+        words = [*(self.command or ()), *self.env, *self.env.values()]
+        if sum(len(word.encode()) + 1 for word in words) > MAX_LAUNCH_BYTES:
+            raise ValueError(
+                f"command and env are over {MAX_LAUNCH_BYTES} bytes together; pass the data in files"
+            )
+        return self
+
+
+class Artifact(File):
+    role: Filename
+    media_type: MediaType | None = None
+
+
+class ReferenceInput(File):
+    key: Filename
+    media_type: MediaType | None = None
+
+
+class CheckRequest(_Request):
+    kind: Literal["check"] = "check"
+    script: str | None = Field(default=None, description="Python source, run on `builtin:python`.")
+    implementation: ImageReference | None = Field(
+        None, description="A pinned image or a `tfp-builtin/…` name."
+    )
+    artifacts: list[Artifact] = Field(default=[], max_length=MAX_FILES)
+    reference: list[ReferenceInput] = Field(default=[], max_length=MAX_FILES)
+    summary_md: str | None = None
+    result_kind: Literal["pass_fail", "score"] = "pass_fail"
+    evidence_schema: dict[str, JsonValue] | bool | None = None
+
+    @model_validator(mode="after")
+    def _runnable(self) -> Self:
+        if (self.script is None) == (self.implementation is None):
+            raise ValueError("a check needs exactly one of script and implementation")
+        _check_distinct("artifacts", "role", [artifact.role for artifact in self.artifacts])
+        _check_distinct("reference", "key", [reference.key for reference in self.reference])
+        return self
+
+
+RunRequest = Annotated[CommandRequest | CheckRequest, Field(discriminator="kind")]
+
+
+class BatchRequest(Model):
+    runs: list[RunRequest] = Field(min_length=1, max_length=MAX_BATCH)
+
+
+class RunState(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    FINISHED = "finished"
+
+
+class Result(StrEnum):
+    VERIFIED = "verified"
+    REFUTED = "refuted"
+    INCONCLUSIVE = "inconclusive"
+    ERROR = "error"
+
+
+class Verdict(Reply):
+    result: Result
+    reason: str | None = None
+    score: float | None = None
+    findings: list[Any] = []
+
+
+class Evidence(Reply):
+    path: str
+    content_hash: Digest
+    size_bytes: int
+
+
+class Outcome(Reply):
+    protocol: str = PROTOCOL
+    ending: Ending
+    exit_code: int | None = None
+    signal: int | None = None
+    detail: str | None = None
+    log_truncated: bool = False
+    usage: Usage
+
+
+class AttemptSummary(Reply):
+    id: str
+    leased_at: Time
+    released_at: Time | None = None
+    ending: Ending | None = None
+
+
+class Resources(Reply):
+    """The limits that the run's shape set."""
+
+    vcpu: Number
+    memory_mb: int
+    disk_mb: int
+    pids: int
+
+
+class Failure(Reply):
+    """Why something waits, or why it did not succeed."""
+
+    code: str
+    detail: str
+
+
+class Run(Reply):
+    id: str
+    kind: Kind
+    state: RunState
+    image: str
+    runtime_digest: Digest
+    shape: str
+    resources: Resources
+    priority: int = 0
+    pool: str | None = None
+    job: str | None = Field(
+        default=None, description="The verification, conformance, gate or build it is part of."
+    )
+    step: str | None = None
+    created_at: Time
+    finished_at: Time | None = None
+    waiting_for: Failure | None = None
+    sealed: bool = Field(
+        default=False, description="All but the result and score is withheld until label release."
+    )
+    attempts: list[AttemptSummary] = []
+    outcome: Outcome | None = None
+    verdict: Verdict | None = None
+    evidence: list[Evidence] = []
+
+
+class Batch(Reply):
+    runs: list[Run]
+
+
+class RunQuery(PageQuery):
+    kind: Kind | None = None
+    state: RunState | None = None
+    job: Annotated[str, Field(max_length=100)] | None = None

@@ -1,0 +1,109 @@
+"""Tenants, tokens and the audit trail."""
+
+from enum import StrEnum
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from pinfold.protocols.api.pages import PageQuery
+from pinfold.protocols.model import Model, Name, Number, Reply, Time
+
+DEFAULT_TENANT = "default"
+MAX_TOKEN_SECONDS = 100 * 365 * 86400
+
+Weight = Annotated[Number, Field(ge=0.001, le=1_000_000)]
+Quota = Annotated[int, Field(ge=1, le=10**12)]
+Rate = Annotated[Number, Field(ge=0.01, le=1_000_000)]
+TokenLifetime = Annotated[Number, Field(gt=0, le=MAX_TOKEN_SECONDS)]
+
+
+class Scope(StrEnum):
+    #: Manages the daemon, and may read and write as its own tenant.
+    OPERATOR = "operator"
+    READ = "read"
+    WRITE = "write"
+    #: A participant: submits to one contract and sees its own submissions.
+    SUBMIT = "submit"
+
+
+class TenantSettings(Model):
+    """A quota that is null follows the daemon's config."""
+
+    weight: Weight = 1
+    max_leases: Quota | None = None
+    max_queued: Quota | None = None
+    max_stored_mb: Quota | None = None
+    requests_per_second: Rate | None = None
+
+
+class TenantRequest(TenantSettings):
+    name: Name
+
+
+class TenantChange(TenantSettings):
+    """Only the fields that are given change."""
+
+    disabled: bool = False
+
+
+class TenantUsage(Reply):
+    runs: int
+    cpu_seconds: float
+    memory_mb_seconds: float = Field(description="Each attempt's shape memory times its wall time.")
+    stored_bytes: int
+
+
+class Tenant(Reply):
+    name: str
+    weight: Number
+    max_leases: int | None
+    max_queued: int | None
+    max_stored_mb: int | None
+    requests_per_second: Number | None
+    disabled: bool
+    created_at: Time
+    usage: TenantUsage
+
+
+class NewTenant(Tenant):
+    token: str | None = Field(description="Shown once. Null when an idempotency key replays the reply.")
+
+
+class TokenRequest(Model):
+    name: Annotated[str, Field(max_length=200)] = ""
+    tenant: Name | None = Field(default=None, description="By default, the operator's own.")
+    scopes: list[Scope] = Field(default=[Scope.READ, Scope.WRITE], min_length=1, max_length=len(Scope))
+    expires_in_seconds: TokenLifetime | None = None
+
+
+class Token(Reply):
+    id: str
+    tenant: str
+    name: str
+    scopes: list[Scope]
+    subject: str | None = Field(description="The participant that a `submit` token stands for.")
+    created_at: Time
+    expires_at: Time | None
+    revoked_at: Time | None
+
+
+class NewToken(Token):
+    token: str | None = Field(description="Shown once. Null when an idempotency key replays the reply.")
+
+
+class TokenQuery(PageQuery):
+    tenant: Name | None = Field(default=None, description="By default, the operator's own.")
+
+
+class Identity(Reply):
+    token: Token
+    tenant: Tenant
+
+
+class AuditEntry(Reply):
+    id: str
+    at: Time
+    actor: str = Field(description="A token's id, or `daemon`.")
+    action: str
+    target: str
+    detail: dict[str, Any]

@@ -1,0 +1,182 @@
+"""Content-addressed blobs, and the (tenant, digest) references through which they are reached.
+
+Content is first *staged*: synced to a file or, if small, just held. It exists for its tenant once `refer`
+commits. A file that no row names is deleted when it has been left alone for `GRACE_SECONDS`, so
+collection cannot race an upload or a reader.
+"""
+
+import hashlib
+import io
+import os
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, BinaryIO
+
+from pinfold.protocols.problems import Problem
+from pinfold.store import seals
+from pinfold.store.db import Db
+from pinfold.store.store import DiskTrouble
+
+#: Up to this size a blob lives in its row, and so shares its commit's one sync.
+INLINE_BYTES = 64 * 1024
+CHUNK_BYTES = 1024 * 1024
+#: Dirty pages are flushed in steps, so that one upload does not stall every commit behind its sync.
+SYNC_BYTES = 4 * 1024 * 1024
+GRACE_SECONDS = 3600
+#: The owner of what `POST /v1/blobs` stored.
+UPLOAD = "upload"
+
+
+@dataclass(frozen=True, slots=True)
+class Blob:
+    digest: str
+    size: int
+    #: None if it is in a file.
+    content: bytes | None = field(default=None, repr=False)
+
+
+@contextmanager
+def _disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DiskTrouble(error.strerror) from error
+
+
+def sync_folder(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+class BlobWriter:
+    """Takes content piece by piece. `write` and `finish` block once the content passes `INLINE_BYTES`."""
+
+    def __init__(self, folder: "BlobFolder", max_bytes: int | None) -> None:
+        self.size = 0
+        self._folder = folder
+        self._max_bytes = max_bytes
+        self._hash = hashlib.sha256()
+        self._head = b""
+        self._synced = 0
+        self._file: BinaryIO | None = None
+
+    def write(self, data: bytes) -> int:
+        self.size += len(data)
+        if self._max_bytes is not None and self.size > self._max_bytes:
+            raise Problem(
+                413, "too_large", f"The content is over the limit of {self._max_bytes} bytes. Send less."
+            )
+        self._hash.update(data)
+        if self.size <= INLINE_BYTES:
+            self._head += data
+            return len(data)
+        with _disk():
+            if self._file is None:
+                self._file = open(self._folder.incoming / secrets.token_hex(16), "xb")  # noqa: SIM115
+                self._file.write(self._head)
+            self._file.write(data)
+            if self.size - self._synced >= SYNC_BYTES:
+                self._sync(self._file)
+        return len(data)
+
+    def _sync(self, file: BinaryIO) -> None:
+        file.flush()
+        os.fdatasync(file.fileno())
+        self._synced = self.size
+
+    def finish(self) -> Blob:
+        digest = f"sha256:{self._hash.hexdigest()}"
+        if self._file is None:
+            return Blob(digest, self.size, self._head)
+        with _disk():
+            self._sync(self._file)
+            with self._folder.lock:
+                os.rename(self._file.name, self._folder.path(digest))
+            sync_folder(self._folder.root)
+        return Blob(digest, self.size)
+
+    def __enter__(self) -> "BlobWriter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._file is not None:
+            Path(self._file.name).unlink(missing_ok=True)
+            with suppress(OSError):  # Closing flushes, and a full disk has been reported already.
+                self._file.close()
+
+
+class BlobFolder:
+    """The files. Its methods block."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.incoming = root / "incoming"
+        self.lock = threading.Lock()
+        self.incoming.mkdir(parents=True, exist_ok=True)
+        for leftover in self.incoming.iterdir():
+            leftover.unlink()
+
+    def path(self, digest: str) -> Path:
+        return self.root / digest.removeprefix("sha256:")
+
+    def writer(self, max_bytes: int | None = None) -> BlobWriter:
+        return BlobWriter(self, max_bytes)
+
+    def stage(self, source: IO[bytes], max_bytes: int | None = None) -> Blob:
+        with self.writer(max_bytes) as writer:
+            while chunk := source.read(CHUNK_BYTES):
+                writer.write(chunk)
+            return writer.finish()
+
+    def open(self, blob: Blob) -> BinaryIO:
+        return self.path(blob.digest).open("rb") if blob.content is None else io.BytesIO(blob.content)
+
+    def spare(self, digest: str) -> None:
+        """Start a file's grace period again."""
+        with suppress(FileNotFoundError):
+            os.utime(self.path(digest))
+
+    def collect(self, named: Callable[[str], bool], grace: float = GRACE_SECONDS) -> None:
+        for path in self.root.iterdir():
+            if path != self.incoming and not named(f"sha256:{path.name}"):
+                with self.lock:
+                    if path.stat().st_mtime < time.time() - grace:
+                        path.unlink()
+
+
+def refer(db: Db, tenant: str, blob: Blob, owner: str, seal: str | None = None) -> None:
+    """Keep `blob` for as long as `owner`, which is the id of a run, a job or anything else."""
+    db.run("INSERT OR IGNORE INTO blobs VALUES (?, ?, ?)", blob.digest, blob.size, blob.content)
+    db.run(
+        "INSERT INTO blob_refs VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE "
+        "SET created_at = excluded.created_at, seal = coalesce(excluded.seal, seal)",
+        *(blob.digest, tenant, owner, seal, db.now),
+    )
+
+
+def find(db: Db, tenant: str, digest: str, *, sealed_too: bool = False) -> Blob | None:
+    """A blob that the tenant may read. `sealed_too` is for filling a sandbox, never for a user's digest."""
+    row = db.one(
+        "SELECT digest, size, content FROM blobs WHERE digest = ?1 AND EXISTS (SELECT 1 FROM blob_refs "
+        f"WHERE digest = ?1 AND tenant = ?2 AND (?3 OR NOT {seals.withheld()}))",
+        *(digest, tenant, sealed_too),
+    )
+    return None if row is None else Blob(*row)
+
+
+def drop(db: Db, tenant: str, owner: str, digest: str | None = None) -> None:
+    """Let go of one of an owner's blobs, or of all."""
+    sql = "DELETE FROM blob_refs WHERE owner = ?1 AND tenant = ?2 AND (?3 IS NULL OR digest = ?3)"
+    db.run(sql, owner, tenant, digest)
+
+
+def file_digests(db: Db) -> set[str]:
+    return {row[0] for row in db.all("SELECT digest FROM blobs WHERE size > ?", INLINE_BYTES)}

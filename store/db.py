@@ -1,0 +1,48 @@
+"""The connection that query functions take."""
+
+import sqlite3
+from collections.abc import Callable
+from typing import Any
+
+
+class Db(sqlite3.Connection):
+    """Used on the store's threads only, inside a transaction. Table and column names are never users' text."""
+
+    #: When the transaction began.
+    now: str
+    hooks: list[Callable[[], object]]
+
+    def after(self, hook: Callable[[], object]) -> None:
+        """Call `hook` in the trio thread once this write is durable, before its caller wakes."""
+        self.hooks.append(hook)
+
+    def run(self, sql: str, *parameters: object) -> int:
+        """Execute a statement, and count the rows that it changed."""
+        return self.execute(sql, parameters).rowcount
+
+    def all(self, sql: str, *parameters: object) -> list[sqlite3.Row]:
+        return self.execute(sql, parameters).fetchall()
+
+    def one(self, sql: str, *parameters: object) -> sqlite3.Row | None:
+        rows = self.all(sql, *parameters)
+        return rows[0] if rows else None
+
+    def value(self, sql: str, *parameters: object) -> Any:
+        row = self.one(sql, *parameters)
+        return None if row is None else row[0]
+
+    def insert(self, table: str, /, **columns: object) -> None:
+        marks = ", ".join("?" * len(columns))
+        self.execute(f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({marks})", tuple(columns.values()))
+
+    def page(
+        self, select: str, cursor: str | None, limit: int, /, *, key: str = "id", **equal: object
+    ) -> tuple[list[sqlite3.Row], str | None]:
+        """Rows by descending `key`, and the next cursor. A filter whose value is None is left out."""
+        filters = {f"{column} = ?": value for column, value in equal.items() if value is not None}
+        if cursor is not None:
+            filters[f"{key} < ?"] = cursor
+        joint = "AND" if " WHERE " in select.rpartition(" FROM ")[2] else "WHERE"
+        where = f"{joint} {' AND '.join(filters)}" if filters else ""
+        rows = self.all(f"{select} {where} ORDER BY {key} DESC LIMIT ?", *filters.values(), limit + 1)
+        return rows[:limit], str(rows[limit - 1][key]) if len(rows) > limit else None

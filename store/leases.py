@@ -1,0 +1,43 @@
+"""Leases: each is the durable right of one attempt to hold one sandbox and to write its run's outcome."""
+
+import sqlite3
+from collections.abc import Iterable
+
+from pinfold.protocols.api.runs import AttemptSummary
+from pinfold.protocols.endings import Ending
+from pinfold.store.db import Db
+
+
+def grant(db: Db, run_id: str, number: int, attempt_id: str, pool: str, expires_at: str) -> AttemptSummary:
+    db.insert("attempts", run=run_id, number=number, id=attempt_id, leased_at=db.now)
+    db.insert("leases", run=run_id, attempt=attempt_id, pool=pool, leased_at=db.now, expires_at=expires_at)
+    return AttemptSummary(id=attempt_id, leased_at=db.now)
+
+
+def renew(db: Db, attempt_ids: Iterable[str], expires_at: str) -> None:
+    db.executemany(
+        "UPDATE leases SET expires_at = ? WHERE attempt = ?", [(expires_at, a) for a in attempt_ids]
+    )
+
+
+def release(db: Db, run_id: str, attempt_id: str, ending: Ending) -> bool:
+    """False if the attempt does not hold the lease. It may then write nothing."""
+    if not db.run("DELETE FROM leases WHERE run = ? AND attempt = ?", run_id, attempt_id):
+        return False
+    db.run(
+        "UPDATE attempts SET released_at = ?, ending = ? WHERE run = ? AND id = ?",
+        db.now,
+        ending,
+        run_id,
+        attempt_id,
+    )
+    return True
+
+
+def held(db: Db, tenant: str | None) -> list[sqlite3.Row]:
+    """A tenant's leases, or for the daemon and its operator everyone's."""
+    return db.all(
+        "SELECT leases.*, tenant, kind, runner, shape FROM leases CROSS JOIN runs ON runs.id = run "
+        "WHERE ?1 IS NULL OR tenant = ?1 ORDER BY attempt",
+        tenant,
+    )

@@ -1,0 +1,176 @@
+"""Runs and their attempts."""
+
+import json
+import sqlite3
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import lru_cache
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from pinfold.protocols.api.runs import AttemptSummary, Evidence, RunState, Verdict
+from pinfold.protocols.endings import Exit
+from pinfold.protocols.limits import Kind, Shape
+from pinfold.protocols.problems import not_found
+from pinfold.store import seals
+from pinfold.store.db import Db
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """What became of a run."""
+
+    exit: Exit
+    verdict: Verdict | None = None
+    evidence: tuple[Evidence, ...] = ()
+    #: JSON values for the driver's own job to read. Never shown with the run.
+    data: Any = None
+    log_truncated: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class RunRecord:
+    """A run as stored, sealed or not. Users get `daemon.runs.views.show` of it, never this."""
+
+    id: str
+    tenant: str
+    kind: Kind
+    driver: str
+    image: str
+    runner: str
+    shape: Shape
+    #: JSON text that the driver reads. Empty where only the summary was read.
+    spec: str
+    created_at: str
+    priority: int = 0
+    pool: str | None = None
+    max_attempts: int = 1
+    job: str | None = None
+    step: str | None = None
+    seal: str | None = None
+    #: It has a seal, and that is not released.
+    withheld: bool = False
+    cancelled: bool = False
+    state: RunState = RunState.QUEUED
+    attempts: tuple[AttemptSummary, ...] = ()
+    finished_at: str | None = None
+    report: Report | None = None
+
+
+_REPORT = TypeAdapter(Report)
+_ATTEMPTS = TypeAdapter(tuple[AttemptSummary, ...])
+_GIVEN = (
+    "id",
+    "tenant",
+    "kind",
+    "driver",
+    "image",
+    "runner",
+    "created_at",
+    "priority",
+    "pool",
+    "max_attempts",
+)
+_COLUMNS = f"""{", ".join(_GIVEN)}, job, step, seal, shape, state, cancelled, finished_at, report,
+    {seals.withheld()} AS withheld,
+    (SELECT json_group_array(json_object('id', a.id, 'leased_at', leased_at, 'released_at', released_at,
+        'ending', ending)) FROM (SELECT * FROM attempts WHERE run = runs.id ORDER BY number) a) AS attempts"""
+_WHOLE = f"SELECT {_COLUMNS}, spec FROM runs"
+_SUMMARY = f"SELECT {_COLUMNS}, '' AS spec FROM runs"
+
+
+@lru_cache(256)
+def parse_shape(text: str) -> Shape:
+    return Shape(**json.loads(text))
+
+
+@lru_cache(256)
+def _shape_text(shape: Shape) -> str:
+    return json.dumps(asdict(shape))
+
+
+def _record(row: sqlite3.Row) -> RunRecord:
+    fields = dict(row)
+    fields.update(
+        kind=Kind(row["kind"]),
+        state=RunState(row["state"]),
+        shape=parse_shape(row["shape"]),
+        withheld=bool(row["withheld"]),
+        cancelled=bool(row["cancelled"]),
+        attempts=_ATTEMPTS.validate_json(row["attempts"]),
+        report=row["report"] and _REPORT.validate_json(row["report"]),
+    )
+    return RunRecord(**fields)
+
+
+def add(db: Db, run: RunRecord) -> None:
+    given = {column: getattr(run, column) for column in (*_GIVEN, "job", "step", "seal", "state", "spec")}
+    db.insert("runs", **given, shape=_shape_text(run.shape))
+
+
+def get(db: Db, tenant: str, run_id: str, *, spec: bool = True) -> RunRecord:
+    if (row := db.one(f"{_WHOLE if spec else _SUMMARY} WHERE id = ? AND tenant = ?", run_id, tenant)) is None:
+        raise not_found("run", run_id)
+    return _record(row)
+
+
+def of_step(db: Db, tenant: str, job: str, step: str) -> RunRecord | None:
+    row = db.one(f"{_WHOLE} WHERE job = ? AND step = ? AND +tenant = ?", job, step, tenant)
+    return None if row is None else _record(row)
+
+
+def of_job(db: Db, tenant: str, job: str) -> list[RunRecord]:
+    return [
+        _record(row) for row in db.all(f"{_SUMMARY} WHERE job = ? AND +tenant = ? ORDER BY +id", job, tenant)
+    ]
+
+
+def page(
+    db: Db,
+    tenant: str,
+    cursor: str | None,
+    limit: int,
+    *,
+    kind: Kind | None,
+    state: RunState | None,
+    job: str | None,
+) -> tuple[list[RunRecord], str | None]:
+    select = _SUMMARY
+    if job is not None:
+        select += " INDEXED BY runs_by_step"
+    elif state in (RunState.QUEUED, RunState.RUNNING):
+        select += " INDEXED BY runs_unfinished WHERE finished_at IS NULL"
+    rows, following = db.page(select, cursor, limit, tenant=tenant, kind=kind, state=state, job=job)
+    return [_record(row) for row in rows], following
+
+
+def queued(db: Db) -> Iterator[sqlite3.Row]:
+    """What the scheduler needs of every tenant's queued runs, oldest first."""
+    return db.execute(
+        "SELECT id, tenant, kind, runner, shape, priority, pool, cancelled FROM runs INDEXED BY runs_unfinished "
+        "WHERE finished_at IS NULL AND state = 'queued' ORDER BY id"
+    )
+
+
+def mark_cancelled(db: Db, tenant: str, run_id: str) -> None:
+    db.run(
+        "UPDATE runs SET cancelled = 1 WHERE id = ? AND tenant = ? AND finished_at IS NULL", run_id, tenant
+    )
+
+
+def set_state(db: Db, run: RunRecord, state: RunState) -> None:
+    db.run("UPDATE runs SET state = ? WHERE id = ? AND tenant = ?", state, run.id, run.tenant)
+
+
+def finish(db: Db, run: RunRecord, report: Report) -> int:
+    """Write the one outcome. Returns the bytes that the run takes up, apart from its blobs."""
+    charged = db.value(
+        "UPDATE runs SET state = 'finished', finished_at = ?1, report = ?2, charged = length(spec) + length(?2) "
+        "+ (SELECT coalesce(sum(length(data)), 0) FROM events WHERE stream = runs.id AND seal IS NULL) "
+        "WHERE id = ?3 AND tenant = ?4 AND finished_at IS NULL RETURNING charged",
+        *(db.now, _REPORT.dump_json(report).decode(), run.id, run.tenant),
+    )
+    if charged is None:
+        raise RuntimeError(f"{run.id} has an outcome already")
+    return int(charged)

@@ -1,0 +1,195 @@
+"""Transactions from trio, on aiosqlite's threads: one writer with group commit, and two readers.
+
+A transaction is a plain function of a `Db`. It crosses to its thread once, and is never cancelled half
+way. Writes that arrive during a commit share the next one, each inside its own savepoint.
+"""
+
+import asyncio
+import logging
+import sqlite3
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import aiosqlite
+import trio
+
+from pinfold.protocols.model import timestamp
+from pinfold.protocols.problems import Problem
+from pinfold.store.db import Db
+from pinfold.store.schema import migrate
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+#: A long read, such as a backup's, leaves one reader for everyone else.
+READERS = 2
+#: Bounds how long the first write of a group waits for the last.
+MAX_GROUP = 64
+RETRY_SECONDS = 1.0
+_DISK_CODES = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN)
+
+
+class DiskTrouble(Problem):
+    def __init__(self, cause: object) -> None:
+        detail = (
+            f"The daemon's disk is full or failing ({cause}). Nothing was stored. Free some space and retry."
+        )
+        super().__init__(507, "storage_unavailable", detail, retry_after=5)
+
+
+@dataclass(slots=True)
+class _Transaction:
+    function: Callable[[Db], Any]
+    done: trio.Event = field(default_factory=trio.Event)
+    value: Any = None
+    error: BaseException | None = None
+    hooks: list[Callable[[], object]] = field(default_factory=list)
+
+    async def outcome(self) -> Any:
+        with trio.CancelScope(shield=True):
+            await self.done.wait()
+        if self.error is None:
+            return self.value
+        if getattr(self.error, "sqlite_errorcode", 0) & 0xFF in _DISK_CODES:
+            raise DiskTrouble(self.error) from self.error
+        raise self.error
+
+
+class _Lane:
+    """One connection and its thread."""
+
+    def __init__(self, connection: aiosqlite.Connection) -> None:
+        self.db = cast(Db, connection._conn)
+        self.load = 0
+        self._queue = connection._tx
+        self._token = trio.lowlevel.current_trio_token()
+
+    def send(self, work: Callable[[Db], list[_Transaction]]) -> None:
+        # aiosqlite's own calls answer through an asyncio loop, which would cost two more thread switches.
+        self.load += 1
+        self._queue.put_nowait((None, lambda: self._token.run_sync_soon(self._finish, work(self.db))))
+
+    def _finish(self, transactions: list[_Transaction]) -> None:
+        self.load -= 1
+        for transaction in transactions:
+            for hook in transaction.hooks if transaction.error is None else ():
+                try:
+                    hook()
+                except Exception:
+                    log.exception("a commit hook failed")
+            transaction.done.set()
+
+
+class Store:
+    def __init__(self, writer: _Lane, readers: list[_Lane]) -> None:
+        self._writer = writer
+        self._readers = readers
+        self._pending: deque[_Transaction] = deque()
+
+    async def read(self, function: Callable[[Db], T]) -> T:
+        """Run `function` on one consistent snapshot."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        transaction = _Transaction(function)
+        min(self._readers, key=lambda lane: lane.load).send(lambda db: _snapshot(db, transaction))
+        return cast(T, await transaction.outcome())
+
+    async def write(self, function: Callable[[Db], T]) -> T:
+        """Run `function` and return once it is durable. If it raises, nothing of it is stored."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        transaction = _Transaction(function)
+        self._pending.append(transaction)
+        self._writer.send(self._commit_pending)
+        return cast(T, await transaction.outcome())
+
+    async def insist(self, function: Callable[[Db], T]) -> T:
+        """Write what cannot be refused, such as an outcome: wait for the disk to recover."""
+        while True:
+            try:
+                return await self.write(function)
+            except DiskTrouble as trouble:
+                log.warning("waiting for the disk: %s", trouble.__cause__)
+                await trio.sleep(RETRY_SECONDS)
+
+    def _commit_pending(self, db: Db) -> list[_Transaction]:
+        group = [self._pending.popleft() for _ in range(min(len(self._pending), MAX_GROUP))]
+        if group:
+            _commit(db, group)
+        return group
+
+
+def _snapshot(db: Db, transaction: _Transaction) -> list[_Transaction]:
+    db.now = timestamp(datetime.now(UTC))
+    try:
+        db.execute("BEGIN")
+        try:
+            transaction.value = transaction.function(db)
+        finally:
+            db.rollback()
+    except BaseException as error:
+        transaction.error = error
+    return [transaction]
+
+
+def _commit(db: Db, group: list[_Transaction]) -> None:
+    try:
+        try:
+            db.execute("BEGIN IMMEDIATE")
+            for transaction in group:
+                db.now, db.hooks = timestamp(datetime.now(UTC)), transaction.hooks
+                if len(group) == 1:
+                    transaction.value = transaction.function(db)
+                else:
+                    _attempt(db, transaction)
+            db.execute("COMMIT")
+        finally:
+            db.rollback()
+    except BaseException as error:
+        for transaction in group:
+            transaction.error = transaction.error or error
+
+
+def _attempt(db: Db, transaction: _Transaction) -> None:
+    db.execute("SAVEPOINT one")
+    try:
+        transaction.value = transaction.function(db)
+    except Exception as error:
+        if not db.in_transaction:
+            raise  # SQLite gave up on the whole group, as it may when the disk is full.
+        transaction.error = error
+        db.execute("ROLLBACK TO one")
+    db.execute("RELEASE one")
+
+
+async def _connect(path: Path) -> list[aiosqlite.Connection]:
+    connections = []
+    for reader in [False] + [True] * READERS:
+        connection = await aiosqlite.connect(path, factory=Db, isolation_level=None, cached_statements=512)
+        connection.row_factory = sqlite3.Row
+        await connection.executescript(
+            "PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA temp_store = MEMORY;"
+            f"PRAGMA journal_size_limit = 67108864; PRAGMA query_only = {int(reader)};"
+        )
+        connections.append(connection)
+    return connections
+
+
+async def _close(connections: list[aiosqlite.Connection]) -> None:
+    for connection in reversed(connections):
+        await connection.close()
+
+
+@asynccontextmanager
+async def open_store(path: Path) -> AsyncIterator[Store]:
+    await trio.to_thread.run_sync(migrate, path)
+    connections = await trio.to_thread.run_sync(lambda: asyncio.run(_connect(path)))
+    try:
+        writer, *readers = map(_Lane, connections)
+        yield Store(writer, readers)
+    finally:
+        with trio.CancelScope(shield=True):
+            await trio.to_thread.run_sync(lambda: asyncio.run(_close(connections)))
