@@ -171,7 +171,7 @@ class Scheduler:
         return candidates
 
     def _may_reserve(self, ticket: Ticket) -> bool:
-        """Only if short runs are all that is in the way: waiting on a session could idle the host for hours."""
+        """Only short runs may be in the way: waiting on a session could idle the host for hours."""
         if self._stranded(ticket) or self._capped(ticket):
             return False
         return self._ledger.fits(ticket, beside=self._ledger.long_lived.host)
