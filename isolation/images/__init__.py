@@ -1,0 +1,1 @@
+"""Images on disk: packed in the data folder, unpacked in the cache."""
