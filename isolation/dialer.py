@@ -1,0 +1,96 @@
+"""Outgoing connections to names that a tenant chose.
+
+The name is resolved once, each address is checked, and the connection goes to an address that passed,
+so a second answer from DNS cannot change where it leads.
+"""
+
+import socket
+import ssl
+from collections.abc import Iterable
+from ipaddress import ip_address
+from typing import Any
+
+import httpcore
+import httpx
+import trio
+
+from pinfold.protocols.addresses import AllowList
+
+#: An address that stays silent this long gives way to the next; the last one gets the caller's deadline.
+ATTEMPT_SECONDS = 3
+MAX_ADDRESSES = 8
+MAX_CONNECTIONS = 100
+IDLE_SECONDS = 5
+
+
+class PrivateAddress(Exception):
+    """The name leads only to private addresses that the operator has not listed."""
+
+    def __init__(self, host: str, port: int) -> None:
+        # The address stays out of the message: it would tell a tenant what internal names resolve to.
+        self.endpoint = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        super().__init__(f"{self.endpoint} is a private address that the operator has not listed")
+
+
+async def resolve(host: str, port: int, listed: AllowList) -> list[str]:
+    """The addresses of `host` that may be used. Raises PrivateAddress, or OSError for an unknown name."""
+    try:
+        answers = await trio.socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (ValueError, OverflowError):
+        raise socket.gaierror(socket.EAI_NONAME, "Not a valid host and port") from None
+    found = dict.fromkeys(str(answer[4][0]) for answer in answers)
+    if not (permitted := [text for text in found if listed.permits(host, port, ip_address(text))]):
+        raise PrivateAddress(host, port)
+    return permitted[:MAX_ADDRESSES]
+
+
+async def dial(host: str, port: int, listed: AllowList) -> trio.SocketStream:
+    """Connect to a permitted address of `host`. The caller sets the deadline."""
+    *others, last = await resolve(host, port, listed)
+    for address in others:
+        with trio.move_on_after(ATTEMPT_SECONDS):
+            try:
+                return await trio.open_tcp_stream(address, port)
+            except OSError:
+                continue
+    return await trio.open_tcp_stream(last, port)
+
+
+class _Backend(httpcore.TrioBackend):
+    def __init__(self, listed: AllowList) -> None:
+        self._listed = listed
+
+    async def connect_tcp(
+        self,
+        host: str,
+        port: int,
+        timeout: float | None = None,
+        local_address: str | None = None,
+        socket_options: Iterable[Any] | None = None,
+    ) -> httpcore.AsyncNetworkStream:
+        try:
+            *others, last = await resolve(host, port, self._listed)
+        except OSError as error:
+            raise httpcore.ConnectError(error) from error
+        for address in others:
+            try:
+                return await super().connect_tcp(address, port, ATTEMPT_SECONDS)
+            except (httpcore.ConnectError, httpcore.ConnectTimeout):
+                continue
+        return await super().connect_tcp(last, port, timeout)
+
+
+class CheckedTransport(httpx.AsyncHTTPTransport):
+    """For `httpx.AsyncClient(transport=…, trust_env=False)`. A request may raise PrivateAddress."""
+
+    def __init__(self, listed: AllowList, context: ssl.SSLContext | None = None) -> None:
+        # The host's own trust store, so that an operator's private authority works.
+        context = context or ssl.create_default_context()
+        super().__init__(verify=context)
+        # httpx has no argument for the backend. TLS still verifies the name, not the address.
+        self._pool = httpcore.AsyncConnectionPool(
+            ssl_context=context,
+            max_connections=MAX_CONNECTIONS,
+            keepalive_expiry=IDLE_SECONDS,
+            network_backend=_Backend(listed),
+        )
