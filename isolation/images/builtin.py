@@ -7,6 +7,8 @@ always give the same digest.
 import contextlib
 import importlib.util
 import marshal
+import shutil
+import ssl
 import struct
 import subprocess
 import sys
@@ -143,6 +145,9 @@ def _node(parcel: Parcel) -> None:
 
 def _buildah(parcel: Parcel) -> None:
     parcel.programs(["buildah"], required=True)
+    # Fetches go to the operator's own git hosts, so this image trusts whom the host trusts.
+    if authorities := ssl.get_default_verify_paths().cafile:
+        parcel.file("etc/ssl/certs/ca-certificates.crt", Path(authorities))
     parcel.data("etc/subuid", b"")
     parcel.data("etc/subgid", b"")
     parcel.data("etc/containers/policy.json", b'{"default": [{"type": "insecureAcceptAnything"}]}\n')
@@ -154,6 +159,14 @@ RECIPES: dict[str, tuple[str, tuple[Callable[[Parcel], None], ...]]] = {
     "builtin:node": ("node", (_shell, _git, _node)),
     "builtin:build": ("sh", (_shell, _python, _git, _buildah)),
 }
+
+
+def stamp() -> str:
+    """Changes when the host's programs do. Every upgrade of a library rewrites the loader's cache."""
+    programs = [sys.executable, *map(shutil.which, ("node", "npm", "git", "buildah", "sh"))]
+    files = [Path(name) for name in (*programs, __file__, "/etc/ld.so.cache") if name]
+    facts = [(str(file.resolve()), file.stat().st_mtime_ns) for file in files if file.exists()]
+    return manifests.digest_of(repr(facts).encode())
 
 
 def pack(name: str, depot: Depot) -> str:

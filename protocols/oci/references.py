@@ -1,0 +1,117 @@
+"""How an image is named.
+
+[REGISTRY/]REPOSITORY@sha256:HEX    in a registry; docker.io unless another is named
+localhost/NAME@sha256:HEX           imported or built here; no registry is ever asked
+builtin:NAME                        assembled from the host; may be pinned too
+"""
+
+import re
+from dataclasses import dataclass, replace
+
+from pinfold.protocols.problems import Problem
+
+DOCKER_HUB = "docker.io"
+LOCAL = "localhost"
+BUILTIN = "builtin"
+MAX_NAME_LENGTH = 255
+MAX_REFERENCE_LENGTH = 512
+
+_HUB_ALIASES = ("index.docker.io", "registry-1.docker.io", "registry.hub.docker.com")
+_LABEL = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
+_REGISTRY = re.compile(rf"(?:{_LABEL}(?:\.{_LABEL})*|\[[0-9a-f:]+\])(?::([0-9]{{1,5}}))?")
+_COMPONENT = re.compile(r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*")
+_TAG = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}")
+_DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
+
+
+@dataclass(frozen=True, slots=True)
+class Reference:
+    registry: str
+    repository: str
+    tag: str | None = None
+    digest: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.registry}{':' if self.registry == BUILTIN else '/'}{self.repository}"
+
+    @property
+    def version(self) -> str:
+        """What to ask a registry for."""
+        return self.digest or self.tag or "latest"
+
+    def pinned(self, digest: str) -> "Reference":
+        return replace(self, tag=None, digest=digest)
+
+    def __str__(self) -> str:
+        return self.name + (f"@{self.digest}" if self.digest else f":{self.tag}" if self.tag else "")
+
+
+def is_digest(text: str) -> bool:
+    return _DIGEST.fullmatch(text) is not None
+
+
+def _invalid(text: str, reason: str) -> Problem:
+    return Problem(422, "invalid_reference", f"{text[:MAX_REFERENCE_LENGTH]!r} is not an image: {reason}.")
+
+
+def _split_registry(text: str, name: str) -> tuple[str, str]:
+    first, slash, rest = name.partition("/")
+    if not slash or not ("." in first or ":" in first or first == LOCAL):
+        return DOCKER_HUB, name
+    match = _REGISTRY.fullmatch(first.lower()) if first.isascii() else None
+    if not match or not 0 < int(match[1] or 443) < 65536:
+        raise _invalid(text, "the registry must be a host or host:port, with no scheme")
+    return DOCKER_HUB if match[0] in _HUB_ALIASES else match[0], rest
+
+
+def parse_name(text: str) -> Reference:
+    """Any name that Docker takes, pinned or not: a `FROM` line, or where to push."""
+    if len(text) > MAX_REFERENCE_LENGTH:
+        raise _invalid(text, f"it is longer than {MAX_REFERENCE_LENGTH} characters")
+    if text.startswith("sha256:"):
+        raise _invalid(text, "a digest needs its repository in front, as in docker.io/me/checker@sha256:…")
+    name, at, digest = text.partition("@")
+    if at and not is_digest(digest):
+        raise _invalid(text, "a digest is sha256: and 64 lowercase hexadecimal digits")
+    tag = None
+    if name.startswith(f"{BUILTIN}:") and "/" not in name:
+        registry, repository = name.split(":", 1)
+    else:
+        if ":" in name.rpartition("/")[2]:
+            name, _, tag = name.rpartition(":")
+            if not _TAG.fullmatch(tag):
+                raise _invalid(text, "a tag is up to 128 letters, digits, dots, dashes and underscores")
+        registry, repository = _split_registry(text, name)
+    if not all(_COMPONENT.fullmatch(part) for part in repository.split("/")):
+        raise _invalid(text, "a repository is lowercase letters and digits, joined by . _ - or /")
+    if registry == DOCKER_HUB and "/" not in repository:
+        repository = f"library/{repository}"
+    # As in Docker, a tag beside a digest is only a note for the reader.
+    reference = Reference(registry, repository, None if at else tag, digest or None)
+    if len(reference.name) > MAX_NAME_LENGTH:
+        raise _invalid(text, f"its name is longer than {MAX_NAME_LENGTH} characters")
+    return reference
+
+
+def parse_reference(text: str) -> Reference:
+    """An image that work may run on: built in, or pinned by its digest."""
+    reference = parse_name(text)
+    if reference.digest or reference.registry == BUILTIN:
+        return reference
+    finder = f"docker buildx imagetools inspect {reference}"
+    raise Problem(
+        422,
+        "image_not_pinned",
+        f"{text!r} names a tag, which can move. Pin the image by its digest, as {reference.name}@sha256:…; "
+        f"`{'pinfold image list' if reference.registry == LOCAL else finder}` prints it.",
+    )
+
+
+def local_name(text: str) -> Reference:
+    """What an image called `text` is called once it is imported."""
+    reference = parse_name(text)
+    repository = reference.repository
+    if reference.registry == DOCKER_HUB:
+        repository = repository.removeprefix("library/")
+    return Reference(LOCAL, repository)
