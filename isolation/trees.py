@@ -339,14 +339,22 @@ def check(archive: IO[bytes], *, max_bytes: int, max_entries: int = MAX_ENTRIES)
 
 
 def unpack(
-    archive: IO[bytes], folder: Path, *, owner: int | None, max_bytes: int, max_entries: int = MAX_ENTRIES
+    archive: IO[bytes],
+    folder: Path,
+    *,
+    owner: int | None,
+    max_bytes: int,
+    max_entries: int = MAX_ENTRIES,
+    skip: Callable[[list[str]], bool] | None = None,
 ) -> None:
-    """Lay a tar over `folder`. Hard links become copies; devices and FIFOs are left out."""
+    """Lay a tar over `folder`. Hard links become copies. Devices, FIFOs and what `skip` names stay out."""
     tree, budget = Tree(folder, owner), Budget(max_bytes, max_entries)
     known: set[int] = set()
     with _reading():
         for member, content in members(archive, budget):
             names = parts(member.name)
+            if skip and skip(names):
+                continue
             # Folders that a path only implies take inodes too.
             implied = {hash(tuple(names[:depth])) for depth in range(1, len(names))} - known
             budget.spend(0, len(implied))

@@ -127,3 +127,8 @@ def test_a_damaged_tar_is_refused_or_whole(compress, place, noise):
         check(io.BytesIO(data), max_bytes=PLENTY)
     except BadTree as refusal:
         assert str(refusal).endswith(".")  # noqa: PT017
+
+
+def test_skipped_entries_are_not_written(inside):
+    lay(tar_of(("./a/b", b"x" * 600), ("c", b"y")), inside, skip=lambda names: names[0] == "a")
+    assert {path.name: path.read_bytes() for path in inside.iterdir()} == {"c": b"y"}
