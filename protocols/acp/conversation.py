@@ -1,0 +1,329 @@
+"""The client's side of one ACP session, with bytes and time passed in.
+
+Invariants:
+
+- `records` holds every line of both directions in the order it was seen, whatever the line is.
+- At most one turn is open. It ends here only by the reply to its own prompt, once. A turn that is open when
+  the sandbox dies is ended by `events.last_records`, from the stored state.
+- Each request of the agent is answered once, with its own id.
+- Every wait has a deadline. The first `end` stands.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pinfold.protocols.acp import events, framing
+from pinfold.protocols.acp.events import End, Reason, Record, TurnOutcome
+from pinfold.protocols.acp.framing import Json, Lines, Message, Noise, RequestId, dump, member
+from pinfold.protocols.acp.pins import WORKSPACE, Permissions, Pins
+from pinfold.protocols.problems import Problem, invalid, not_found
+
+PROTOCOL_VERSION = 1
+#: A longer line of stderr is recorded in pieces, and one of noise is cut.
+MAX_TEXT_BYTES = 64 * 1024
+MAX_DETAIL_CHARACTERS = 1000
+MAX_OPEN_PERMISSIONS = 64
+MAX_OPTIONS = 32
+MAX_UNREAD_BYTES = 2 * framing.MAX_LINE_BYTES
+
+_PREFERRED = {
+    Permissions.ALLOW: ("allow_once", "allow_always"),
+    Permissions.DENY: ("reject_once", "reject_always"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Bounds:
+    handshake_seconds: float = 120
+    #: How long an agent has to answer a cancel, or to exit once its stdin is closed.
+    grace_seconds: float = 5
+    max_events: int = 2_000_000
+    max_log_bytes: int = 512 * 1024 * 1024
+
+
+@dataclass(slots=True)
+class _Turn:
+    request_id: int
+    deadline: float
+    #: Set once it has been told to stop. That is then its outcome, whatever the agent answers.
+    stopped: TurnOutcome | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """A permission request that waits for the user."""
+
+    request_id: RequestId
+    title: str
+    options: list[dict[str, str]]
+
+
+def _brief(value: Any) -> str:
+    """The agent's words, fit to be stored and shown outside the raw log."""
+    text = value if isinstance(value, str) else dump(value)
+    return text[:MAX_DETAIL_CHARACTERS].encode(errors="replace").decode()
+
+
+def _options(params: Any) -> list[dict[str, str]]:
+    offered = member(params, "options")
+    return [
+        {"option_id": key, "name": _brief(option.get("name", key)), "kind": _brief(option.get("kind", ""))}
+        for option in (offered[:MAX_OPTIONS] if isinstance(offered, list) else [])
+        if isinstance(key := member(option, "optionId"), str) and key == _brief(key)
+    ]
+
+
+class Conversation:
+    def __init__(
+        self, pins: Pins, bounds: Bounds, mcp_servers: Callable[[Json], list[Json]], now: float
+    ) -> None:
+        #: To be logged, and to be written to the agent. The caller takes from both.
+        self.records: list[Record] = []
+        self.unsent = bytearray()
+        self.ready = False
+        self.turns = 0
+        self.questions: dict[int, Question] = {}
+        #: The replies to `request`, None while awaited. The caller removes its entry.
+        self.replies: dict[int, Json | None] = {}
+        #: Once set, stdin is to be closed; `kill` follows at once or after the grace period.
+        self.end: End | None = None
+        self.kill = False
+
+        self._pins, self._bounds, self._mcp_servers = pins, bounds, mcp_servers
+        self._stdout, self._stderr = Lines(), b""
+        self._turn: _Turn | None = None
+        self._initialized: Json | None = None
+        self._session_id: str | None = None
+        self._next_id = self._permissions = self._events = self._log_bytes = 0
+        self._started = self._active = now
+        self._kill_at = 0.0
+        hello = {"protocolVersion": PROTOCOL_VERSION, "clientCapabilities": {}}
+        self._handshake_id = self._ask("initialize", hello)
+
+    @property
+    def open_turn(self) -> int | None:
+        return self.turns if self._turn else None
+
+    # What the user does.
+
+    def prompt(self, blocks: list[Json], now: float) -> int:
+        self._require_ready(now)
+        if self._turn:
+            detail = f"Turn {self.turns} is still running. Wait for its turn.ended event, or cancel it."
+            raise Problem(409, "turn_in_progress", detail)
+        self.turns += 1
+        self.record(events.TURN_STARTED, dump({"turn": self.turns}))
+        request_id = self._ask("session/prompt", {"sessionId": self._session_id, "prompt": blocks})
+        self._turn = _Turn(request_id, now + self._pins.turn_seconds)
+        return self.turns
+
+    def cancel(self, now: float, outcome: TurnOutcome = TurnOutcome.CANCELLED) -> None:
+        if self._turn and not self._turn.stopped and not self.end:
+            self._turn.stopped, self._turn.deadline = outcome, now + self._bounds.grace_seconds
+            self._send(framing.notification("session/cancel", {"sessionId": self._session_id}))
+            self._drop_questions()
+
+    def answer(self, permission: int, option_id: str | None, now: float) -> None:
+        if permission not in self.questions:
+            if not 0 < permission <= self._permissions:
+                raise not_found("permission request", str(permission))
+            raise Problem(409, "already_answered", f"Permission request {permission} is no longer open.")
+        offered = [option["option_id"] for option in self.questions[permission].options]
+        if option_id is not None and option_id not in offered:
+            raise invalid("option_id", f"must be null or one of {offered}")
+        self._active = now
+        self._resolve(permission, self.questions.pop(permission).request_id, option_id, "user")
+
+    def request(self, method: str, params: Json, now: float) -> int:
+        self._require_ready(now)
+        request_id = self._ask(method, {**params, "sessionId": self._session_id})
+        self.replies[request_id] = None
+        return request_id
+
+    def close(self, now: float, end: End = events.CLOSED) -> None:
+        """Let the agent finish what is in flight, for the grace period."""
+        if not self.end:
+            self._drop_questions()
+            self.end, self._kill_at = self.end or end, now + self._bounds.grace_seconds
+
+    def _require_ready(self, now: float) -> None:
+        if self.end:
+            raise Problem(409, "session_ended", f"{self.end.detail} Open a new session.")
+        if not self.ready:
+            raise Problem(409, "session_not_ready", "The agent is still starting. Try again shortly.")
+        self._active = now
+
+    # What time does.
+
+    @property
+    def deadline(self) -> float:
+        """When `tick` next has something to do."""
+        if self.end:
+            return float("inf") if self.kill else self._kill_at
+        return min(self._started + self._pins.total_seconds, self._phase_deadline())
+
+    def _phase_deadline(self) -> float:
+        if not self.ready:
+            return self._started + self._bounds.handshake_seconds
+        return self._turn.deadline if self._turn else self._active + self._pins.idle_seconds
+
+    def tick(self, now: float) -> None:
+        if now < self.deadline:
+            return
+        if self.end:
+            self.kill = True
+        elif now < self._phase_deadline():
+            detail = f"The session reached its limit of {self._pins.total_seconds:g} seconds."
+            self.close(now, End(Reason.TOTAL_TIMEOUT, detail, TurnOutcome.TIMEOUT))
+        elif not self.ready:
+            seconds = self._bounds.handshake_seconds
+            self._fail(Reason.HANDSHAKE_FAILED, f"The agent did not answer {self._step()} in {seconds:g} s.")
+        elif not self._turn:
+            detail = f"The session was idle for {self._pins.idle_seconds:g} seconds."
+            self.close(now, End(Reason.IDLE_TIMEOUT, detail))
+        elif not self._turn.stopped:
+            self.cancel(now, TurnOutcome.TIMEOUT)
+        else:
+            detail = f"The agent did not answer a cancel in {self._bounds.grace_seconds:g} s, and was killed."
+            self._fail(Reason.UNRESPONSIVE, detail, self._turn.stopped)
+
+    def _fail(self, reason: Reason, detail: str, turn: TurnOutcome = TurnOutcome.FAILED) -> None:
+        self.end, self.kill = self.end or End(reason, detail, turn), True
+
+    # What the agent does. Empty data is the end of that stream.
+
+    def stdout(self, data: bytes, now: float) -> None:
+        for line in self._stdout.feed(data) if data else self._stdout.finish():
+            if self._full():
+                return
+            try:
+                message = framing.parse(line)
+            except Noise as noise:
+                if line.strip():
+                    text = line[:MAX_TEXT_BYTES].decode(errors="replace")
+                    self.record(events.NOISE, dump({"text": text, "reason": f"The line {noise}."}))
+            else:
+                self.record(events.RECEIVED, message.text)
+                if "id" in message.body:
+                    self._receive(message, now)
+        if self._stdout.overflowed:
+            limit = framing.MAX_LINE_BYTES
+            self._fail(Reason.OUTPUT_LIMIT, f"The agent wrote a line of more than {limit:,} bytes.")
+
+    def stderr(self, data: bytes) -> None:
+        *lines, self._stderr = (self._stderr + data).split(b"\n")
+        if len(self._stderr) > (MAX_TEXT_BYTES if data else 0):
+            lines.append(self._stderr)
+            self._stderr = b""
+        for line in lines:
+            if self._full():
+                return
+            self.record(events.STDERR, dump({"text": line.decode(errors="replace")}))
+
+    def record(self, kind: str, data: str) -> None:
+        self.records.append((kind, data))
+        self._events += 1
+        self._log_bytes += len(data) if data.isascii() else len(data.encode())
+
+    def _full(self) -> bool:
+        if self._events >= self._bounds.max_events:
+            limit = f"{self._bounds.max_events:,} events"
+        elif self._log_bytes >= self._bounds.max_log_bytes:
+            limit = f"{self._bounds.max_log_bytes:,} bytes"
+        else:
+            return False
+        self._fail(Reason.OUTPUT_LIMIT, f"The session's log reached its limit of {limit}.")
+        return True
+
+    def _receive(self, message: Message, now: float) -> None:
+        if message.method == "session/request_permission" and message.id is not None:
+            self._permit(message.id, message.body.get("params"))
+        elif message.method is not None:
+            self._send(framing.error(message.id, framing.METHOD_NOT_FOUND, "Method not found"))
+        elif not self.ready:
+            if message.id == self._handshake_id and not self.end:
+                self._shake(message.body, now)
+        elif self._turn and message.id == self._turn.request_id:
+            self._end_turn(self._turn, message.body, now)
+        elif isinstance(message.id, int) and self.replies.get(message.id, {}) is None:
+            self.replies[message.id] = message.body
+
+    def _step(self) -> str:
+        return "initialize" if self._initialized is None else "session/new"
+
+    def _shake(self, reply: Json, now: float) -> None:
+        result = reply.get("result")
+        if not isinstance(result, dict):
+            why = _brief(member(reply, "error", "message") or result)
+            self._fail(Reason.HANDSHAKE_FAILED, f"The agent refused {self._step()}: {why}")
+        elif self._initialized is None:
+            if (version := result.get("protocolVersion")) != PROTOCOL_VERSION:
+                detail = f"The agent speaks ACP version {_brief(version)}; only {PROTOCOL_VERSION} is served."
+                return self._fail(Reason.HANDSHAKE_FAILED, detail)
+            self._initialized = result
+            params = {"cwd": WORKSPACE, "mcpServers": self._mcp_servers(result)}
+            self._handshake_id = self._ask("session/new", params)
+        elif not isinstance(result.get("sessionId"), str):
+            self._fail(Reason.HANDSHAKE_FAILED, "The agent's reply to session/new has no sessionId.")
+        else:
+            self.record(events.READY, dump({"initialize": self._initialized, "session": result}))
+            self.ready, self._session_id, self._active, self._initialized = True, result["sessionId"], now, {}
+
+    def _end_turn(self, turn: _Turn, reply: Json, now: float) -> None:
+        self._drop_questions()
+        stop_reason, detail = member(reply, "result", "stopReason"), None
+        if isinstance(stop_reason, str):
+            stop_reason = _brief(stop_reason)
+            outcome = TurnOutcome.CANCELLED if stop_reason == "cancelled" else TurnOutcome.COMPLETED
+        else:
+            stop_reason, outcome = None, TurnOutcome.FAILED
+            detail = _brief(member(reply, "error", "message") or "The agent's reply has no stopReason.")
+        if turn.stopped is TurnOutcome.TIMEOUT:
+            detail = f"The turn reached its limit of {self._pins.turn_seconds:g} seconds."
+        self.record(*events.turn_ended(self.turns, turn.stopped or outcome, stop_reason, detail))
+        self._turn, self._active = None, now
+
+    def _permit(self, request_id: RequestId, params: Any) -> None:
+        self._permissions += 1
+        number, options, policy = self._permissions, _options(params), self._pins.permissions
+        stopping = self.end or (self._turn and self._turn.stopped)
+        asking = policy is Permissions.ASK and not stopping and len(self.questions) < MAX_OPEN_PERMISSIONS
+        self.record(
+            events.PERMISSION_REQUESTED, dump({"permission": number, "request": params, "ask": asking})
+        )
+        if asking:
+            title = _brief(member(params, "toolCall", "title") or "")
+            self.questions[number] = Question(request_id, title, options)
+        elif stopping or policy is Permissions.ASK:
+            self._resolve(number, request_id, None, "daemon")
+        else:
+            fitting = (o["option_id"] for kind in _PREFERRED[policy] for o in options if o["kind"] == kind)
+            self._resolve(number, request_id, next(fitting, None), "policy")
+
+    def _resolve(self, number: int, request_id: RequestId, option_id: str | None, by: str) -> None:
+        self.record(
+            events.PERMISSION_RESOLVED, dump({"permission": number, "option_id": option_id, "by": by})
+        )
+        outcome = (
+            {"outcome": "cancelled"} if option_id is None else {"outcome": "selected", "optionId": option_id}
+        )
+        self._send(framing.result(request_id, {"outcome": outcome}))
+
+    def _drop_questions(self) -> None:
+        questions, self.questions = self.questions, {}
+        for number, question in questions.items():
+            self._resolve(number, question.request_id, None, "daemon")
+
+    def _ask(self, method: str, params: Json) -> int:
+        request_id, self._next_id = self._next_id, self._next_id + 1
+        self._send(framing.request(request_id, method, params))
+        return request_id
+
+    def _send(self, message: Json) -> None:
+        if self.end:
+            return
+        if len(self.unsent) > MAX_UNREAD_BYTES:
+            return self._fail(Reason.UNRESPONSIVE, "The agent stopped reading its input, and was killed.")
+        self.record(events.SENT, text := dump(message))
+        self.unsent += text.encode() + b"\n"
