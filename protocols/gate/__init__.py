@@ -1,0 +1,1 @@
+"""Launchpad's round checks: which checks run, when they pass, and the transcript that says so."""
