@@ -1,4 +1,5 @@
 # Set-up steps that the scripts share. Each does nothing if its work is done, and says what it will change first.
+# shellcheck disable=SC2034 # The scripts that source this file use its variables.
 set -euo pipefail
 # Other accounts run what these scripts install.
 umask 022

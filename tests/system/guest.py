@@ -1,0 +1,180 @@
+"""A Debian 13 machine under qemu, with what most users have and CI hosts may lack: systemd and cgroup v2.
+
+It has no network but an ssh port on the host's loopback, so each command runs in a real login session.
+Its disk is built once and cached; each boot starts from that disk and leaves it unchanged.
+
+    python -m tests.system.guest 'COMMAND'
+
+boots it, installs this checkout in /srv/checkout as a service, and runs COMMAND there as an ordinary user.
+"""
+
+import contextlib
+import hashlib
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import tomllib
+from pathlib import Path
+
+from tests.system.wheels import CACHE, CHECKOUT, CONSTRAINTS, build_wheel, call, pip, setup_step
+
+SUITE, PYTHON = "trixie", "3.13"
+PACKAGES = [
+    "systemd-sysv",
+    "udev",
+    "dbus-user-session",
+    "libpam-systemd",
+    "linux-image-cloud-amd64",
+    "tiny-initramfs",
+    "openssh-server",
+    "sudo",
+    "apparmor",
+    "procps",
+    "curl",
+    "crun",
+    "runc",
+    "uidmap",
+    "libseccomp2",
+    "git",
+    "python3-venv",
+]
+TEST_TOOLS = ["hypothesis", "pytest", "pytest-timeout", "pytest-trio"]
+ROOT_SCRIPT = Path(__file__).with_name("guest_root.sh")
+INSTALL = "sudo scripts/install --wheels /srv/wheels"
+BOOT_SECONDS = 600
+COMMAND_SECONDS = 900
+
+
+def disk():
+    """The folder that holds the guest's disk, kernel and initrd, built anew when its recipe changes."""
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
+    requirements = project["dependencies"] + TEST_TOOLS
+    recipe = repr((SUITE, PACKAGES, requirements, ROOT_SCRIPT.read_text(), CONSTRAINTS.read_text()))
+    folder = CACHE / f"guest-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
+    if not folder.exists():
+        for older in CACHE.glob("guest-*"):
+            shutil.rmtree(older)
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as work:
+            build_disk(Path(work), requirements).rename(folder)
+    return folder
+
+
+def build_disk(work, requirements):
+    root, wheels, built = work / "root", work / "wheels", work / "built"
+    # cgroupspy is published only as source, and pip fetches for another Python only from wheels.
+    pip("wheel", "-c", CONSTRAINTS, "--no-deps", "--wheel-dir", wheels, "cgroupspy")
+    platforms = [f"--platform=manylinux{glibc}_x86_64" for glibc in ("2014", "_2_17", "_2_28", "_2_34")]
+    target = [f"--python-version={PYTHON}", "--only-binary=:all:", *platforms]
+    pip("download", "-c", CONSTRAINTS, *target, "--find-links", wheels, "--dest", wheels, *requirements)
+    call(
+        *("unshare", "--mount", "--propagation=private", "mmdebstrap", "--mode=root", "--variant=apt"),
+        *("--dpkgopt=force-unsafe-io", f"--include={','.join(PACKAGES)}"),
+        f"--customize-hook=copy-in {shlex.quote(str(wheels))} {shlex.quote(str(ROOT_SCRIPT))} /srv",
+        f'--customize-hook=env -i PATH=/usr/sbin:/usr/bin chroot "$1" sh /srv/{ROOT_SCRIPT.name}',
+        *(SUITE, root),
+    )
+    built.mkdir()
+    call("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", built / "key")
+    shutil.copy(built / "key.pub", root / "etc/ssh/authorized_keys")
+    shutil.copy(root / "boot/initrd", built)
+    shutil.copy(next(root.glob("boot/vmlinuz-*")), built / "kernel")
+    call("mke2fs", "-q", "-t", "ext4", "-d", root, built / "disk", "32G")
+    return built
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Guest:
+    def __init__(self, key, port):
+        options = [
+            "BatchMode=yes",
+            "StrictHostKeyChecking=no",
+            "UserKnownHostsFile=/dev/null",
+            "LogLevel=ERROR",
+        ]
+        options += ["KexAlgorithms=curve25519-sha256", "ConnectTimeout=30"]
+        self.ssh = [
+            "ssh",
+            "-F",
+            "none",
+            "-i",
+            str(key),
+            "-p",
+            str(port),
+            *(f"-o{option}" for option in options),
+        ]
+
+    def login(self, script, user="tester"):
+        """The command line that runs a shell script in a new login session."""
+        return [*self.ssh, f"{user}@127.0.0.1", f"cd /srv/checkout 2>/dev/null; set -e; {script}"]
+
+    def run(self, script, user="tester"):
+        return call(*self.login(script, user), timeout=COMMAND_SECONDS).strip()
+
+    def attempt(self, script, user="tester"):
+        """Run a script that may fail, and give its status and all of its output."""
+        return subprocess.run(
+            self.login(script, user),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=COMMAND_SECONDS,
+        )
+
+    def receive(self, folder):
+        """Copy a folder's contents into /srv."""
+        call("bash", "-c", 'tar -C "$0" -c . | "$@"', folder, *self.login("tar -C /srv -x", "root"))
+
+
+def pack_checkout(folder):
+    """Lay out what the guest needs of this checkout: its files, and its wheel."""
+    (folder / "wheels").mkdir(parents=True)
+    with tempfile.TemporaryDirectory() as work:
+        shutil.move(build_wheel(Path(work)), folder / "wheels")
+    setup_step("copy_source", folder / "checkout")
+
+
+@contextlib.contextmanager
+def boot():
+    """A running guest that holds this checkout, and has not installed it."""
+    built, port = disk(), free_port()
+    with tempfile.TemporaryDirectory() as name:
+        work = Path(name)
+        command = [
+            *("setpriv", "--pdeathsig=KILL", "qemu-system-x86_64", "-nodefaults", "-display", "none"),
+            *("-accel", "tcg", "-smp", "2", "-m", "6G", "-no-reboot", "-serial", f"file:{work}/console"),
+            *("-kernel", built / "kernel", "-initrd", built / "initrd", "-device", "virtio-rng-pci"),
+            *("-append", "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests"),
+            *("-drive", f"file={built}/disk,format=raw,if=virtio,snapshot=on"),
+            *("-nic", f"user,model=virtio-net-pci,restrict=on,hostfwd=tcp:127.0.0.1:{port}-:22"),
+        ]
+        with subprocess.Popen(command, stdin=subprocess.DEVNULL) as qemu:
+            try:
+                pack_checkout(work / "srv")
+                guest = Guest(built / "key", port)
+                deadline = time.monotonic() + BOOT_SECONDS
+                while guest.attempt("true").returncode:
+                    alive = qemu.poll() is None and time.monotonic() < deadline
+                    assert alive, f"the guest did not boot:\n{(work / 'console').read_text(errors='replace')}"
+                    time.sleep(1)
+                guest.receive(work / "srv")
+                yield guest
+            finally:
+                qemu.kill()
+
+
+if __name__ == "__main__":
+    with boot() as guest:
+        print(f"To log in meanwhile: {shlex.join(guest.ssh)} tester@127.0.0.1", flush=True)
+        # The command runs even if the service fails to start, since that may be what it is to look into.
+        script = f"{INSTALL} || true; PATH=/opt/pinfold/bin:$PATH; {' '.join(sys.argv[1:])}"
+        sys.exit(subprocess.call(guest.login(script)))

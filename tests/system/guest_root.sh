@@ -1,0 +1,21 @@
+#!/bin/sh
+# Finishes the guest's root, inside a chroot. It runs natively, where Python installs twenty times faster.
+set -eu
+
+mktirfs -o /boot/initrd --include-modules=virtio_blk "$(ls /usr/lib/modules)"
+echo guest >/etc/hostname
+echo '127.0.0.1 localhost guest' >/etc/hosts
+printf '[Match]\nType=ether\n[Network]\nAddress=10.0.2.15/24\nLinkLocalAddressing=no\n' >/etc/systemd/network/guest.network
+systemctl enable systemd-networkd.service
+systemctl mask systemd-networkd-wait-online.service apt-daily.timer apt-daily-upgrade.timer dpkg-db-backup.timer \
+    fstrim.timer getty.target
+
+# Two ordinary users; only the first may use sudo.
+useradd --create-home --shell /bin/bash --uid 1000 tester
+useradd --create-home --shell /bin/bash --uid 1001 visitor
+echo 'tester ALL=(ALL) NOPASSWD: ALL' >/etc/sudoers.d/tester
+echo 'AuthorizedKeysFile /etc/ssh/authorized_keys' >/etc/ssh/sshd_config.d/guest.conf
+
+# The dependencies only: Pinfold itself goes in once the guest is up.
+python3 -m venv /opt/pinfold
+/opt/pinfold/bin/pip install --quiet --no-index --no-deps /srv/wheels/*.whl
