@@ -23,7 +23,10 @@ from pathlib import Path
 from tests.system.wheels import CACHE, CHECKOUT, CONSTRAINTS, build_wheel, call, pip, setup_step
 
 SUITE, PYTHON = "trixie", "3.13"
-PACKAGES = [
+PACKAGES = (
+    "systemd-sysv,udev,dbus-user-session,libpam-systemd,linux-image-cloud-amd64,tiny-initramfs,"
+    "openssh-server,sudo,apparmor,procps,curl,crun,runc,uidmap,libseccomp2,git,python3-venv"
+)
     "systemd-sysv",
     "udev",
     "dbus-user-session",
@@ -73,7 +76,7 @@ def build_disk(work, requirements):
     pip("download", "-c", CONSTRAINTS, *target, "--find-links", wheels, "--dest", wheels, *requirements)
     call(
         *("unshare", "--mount", "--propagation=private", "mmdebstrap", "--mode=root", "--variant=apt"),
-        *("--dpkgopt=force-unsafe-io", f"--include={','.join(PACKAGES)}"),
+        *("--dpkgopt=force-unsafe-io", f"--include={PACKAGES}"),
         f"--customize-hook=copy-in {shlex.quote(str(wheels))} {shlex.quote(str(ROOT_SCRIPT))} /srv",
         f'--customize-hook=env -i PATH=/usr/sbin:/usr/bin chroot "$1" sh /srv/{ROOT_SCRIPT.name}',
         *(SUITE, root),

@@ -9,6 +9,8 @@ printf '[Match]\nType=ether\n[Network]\nAddress=10.0.2.15/24\nLinkLocalAddressin
 systemctl enable systemd-networkd.service
 systemctl mask systemd-networkd-wait-online.service apt-daily.timer apt-daily-upgrade.timer dpkg-db-backup.timer \
     fstrim.timer getty.target
+# Compiling Debian's hundred profiles would take half of the boot.
+find /etc/apparmor.d -maxdepth 1 -type f -delete
 
 # Two ordinary users; only the first may use sudo.
 useradd --create-home --shell /bin/bash --uid 1000 tester
