@@ -27,24 +27,6 @@ PACKAGES = (
     "systemd-sysv,udev,dbus-user-session,libpam-systemd,linux-image-cloud-amd64,tiny-initramfs,"
     "openssh-server,sudo,apparmor,procps,curl,crun,runc,uidmap,libseccomp2,git,python3-venv"
 )
-    "systemd-sysv",
-    "udev",
-    "dbus-user-session",
-    "libpam-systemd",
-    "linux-image-cloud-amd64",
-    "tiny-initramfs",
-    "openssh-server",
-    "sudo",
-    "apparmor",
-    "procps",
-    "curl",
-    "crun",
-    "runc",
-    "uidmap",
-    "libseccomp2",
-    "git",
-    "python3-venv",
-]
 TEST_TOOLS = ["hypothesis", "pytest", "pytest-timeout", "pytest-trio"]
 ROOT_SCRIPT = Path(__file__).with_name("guest_root.sh")
 INSTALL = "sudo scripts/install --wheels /srv/wheels"
