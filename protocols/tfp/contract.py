@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
+from pinfold.protocols.api.runs import MediaType
 from pinfold.protocols.limits import Limits
-from pinfold.protocols.model import Digest, Model, Name, Number, check_filename
+from pinfold.protocols.model import Digest, Filename, Model, Name, Number, check_filename
 from pinfold.protocols.tfp.builtins import PREFIX
-from pinfold.protocols.tfp.manifest import InputFile, Key, StageKind
+from pinfold.protocols.tfp.manifest import InputFile, StageKind
 from pinfold.protocols.tfp.verdicts import ResultKind
 
 FILENAME = "verifier-contract.json"
@@ -35,7 +36,6 @@ def check_path(path: str) -> str:
 
 PackagePath = Annotated[str, AfterValidator(check_path)]
 Text = Annotated[str, Field(max_length=MAX_TEXT_CHARACTERS)]
-MediaType = Annotated[str, Field(pattern=r"^[!-~]+/[ -~]+$", max_length=200)]
 
 
 class PackageFile(Model):
@@ -48,7 +48,7 @@ Files = Mapping[str, PackageFile]
 
 
 class RequiredArtifact(Model):
-    role: Key
+    role: Filename
     description: Text | None = None
     media_type: MediaType | None = None
 
@@ -58,7 +58,7 @@ class Requirements(Model):
 
 
 class Slot(Model):
-    key: Key
+    key: Filename
     file: PackagePath
     sealed: bool = False
     description: Text | None = None
@@ -73,7 +73,7 @@ class Stage(Model):
     limits: Limits = Field(default_factory=Limits)
     result_kind: ResultKind | None = None
     #: Left out, it selects every slot, which only a contract without sealed slots may do.
-    reference_input_slots: tuple[Key, ...] | None = None
+    reference_input_slots: tuple[Filename, ...] | None = None
     evidence_schema: dict[str, Any] | bool | None = None
 
 
@@ -86,9 +86,9 @@ class Expected(Model):
 class Fixture(Model):
     name: str = Field(min_length=1, max_length=200)
     stage_key: Name
-    artifacts: dict[Key, PackagePath] = {}
+    artifacts: dict[Filename, PackagePath] = {}
     #: Files that stand in for the contract's own in this one case.
-    reference: dict[Key, PackagePath] = {}
+    reference: dict[Filename, PackagePath] = {}
     summary_md: Text | None = None
     expected: Expected
 

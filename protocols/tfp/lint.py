@@ -134,7 +134,10 @@ class _Package:
             )
         for key in self._selected(stage):
             if key not in self.slot_by_key:
-                yield f"{place}.reference_input_slots", f"{key!r} is no slot; there are: {_listed(self.slot_by_key)}"
+                yield (
+                    f"{place}.reference_input_slots",
+                    f"{key!r} is no slot; there are: {_listed(self.slot_by_key)}",
+                )
         if "key" in stage and not any(each.get("stage_key") == stage["key"] for _, each in self.fixtures):
             yield place, f"has no fixture; add one with stage_key {stage['key']!r} to conformance_fixtures"
         for fault in self._implementation(stage):
@@ -162,7 +165,10 @@ class _Package:
     def _fixture(self, place: str, fixture: _Object) -> _Findings:
         artifacts, expected = _member(fixture, "artifacts"), _member(fixture, "expected")
         if set(artifacts) != set(self.roles):
-            yield f"{place}.artifacts", f"has the roles {_listed(artifacts)}; give exactly: {_listed(self.roles)}"
+            yield (
+                f"{place}.artifacts",
+                f"has the roles {_listed(artifacts)}; give exactly: {_listed(self.roles)}",
+            )
         if not self.roles and fixture.get("summary_md") is None:
             yield f"{place}.summary_md", "is required, because the contract takes only text"
         if expected.get("tolerance") is not None and expected.get("score") is None:
@@ -173,21 +179,27 @@ class _Package:
         if stage is None or stage.get("kind") in ("review", "external"):
             yield f"{place}.stage_key", f"{key!r} is no sandbox stage; correct it or remove the fixture"
             return
-        if expected.get("score") is not None and not (self._scored(stage) and expected.get("result") == "verified"):
+        if expected.get("score") is not None and not (
+            self._scored(stage) and expected.get("result") == "verified"
+        ):
             yield f"{place}.expected.score", "belongs only to a verified result of a score stage; remove it"
         selected = self._selected(stage)
         for slot in _member(fixture, "reference"):
             if slot not in selected:
                 yield f"{place}.reference.{slot}", f"is not a slot that stage {key!r} selects; remove it"
         given = [*artifacts.values(), *_member(fixture, "reference").values()]
-        if self.sealed.keys().isdisjoint(selected) and any(s.get("file") in given for s in self.sealed.values()):
+        if self.sealed.keys().isdisjoint(selected) and any(
+            s.get("file") in given for s in self.sealed.values()
+        ):
             yield place, f"gives a sealed file to the public stage {key!r}; use another file"
 
 
 def lint(document: Any, files: Files) -> tuple[Contract | None, list[FieldError]]:
     """The contract, if it has no findings. Evidence schemas are left to the caller: see `named_schemas`."""
     if not isinstance(document, dict):
-        return None, [FieldError(field="", message="must be a JSON object; `pinfold verifier init` writes one")]
+        return None, [
+            FieldError(field="", message="must be a JSON object; `pinfold verifier init` writes one")
+        ]
     contract, found = None, []
     try:
         contract = Contract.model_validate_json(json.dumps(document), strict=True)

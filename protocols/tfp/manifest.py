@@ -4,17 +4,15 @@ import json
 from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import PurePosixPath
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import AfterValidator
-
+from pinfold.protocols.api.runs import Result
 from pinfold.protocols.limits import Limits
-from pinfold.protocols.model import Digest, Filename, Model, check_filename
-from pinfold.protocols.tfp.verdicts import Result, ResultKind
+from pinfold.protocols.model import Digest, Filename, Model
+from pinfold.protocols.tfp.verdicts import ResultKind
 
 VERSION = "tfp.verification-manifest/v0.1"
 HARNESS = "/tfp/harness"
-MAX_KEY_CHARACTERS = 64
 
 # A table of our own, because the host's `mime.types` would make the manifest differ between hosts.
 _MEDIA_TYPES = {
@@ -35,16 +33,6 @@ _MEDIA_TYPES = {
 }
 
 
-def _check_key(key: str) -> str:
-    if len(key) > MAX_KEY_CHARACTERS:
-        raise ValueError(f"must be at most {MAX_KEY_CHARACTERS} characters")
-    return check_filename(key)
-
-
-#: An artifact's role or a reference slot's key. It names a folder under `/input`.
-Key = Annotated[str, AfterValidator(_check_key)]
-
-
 class StageKind(StrEnum):
     SANDBOX = "sandbox"
     REVIEW = "review"
@@ -53,7 +41,7 @@ class StageKind(StrEnum):
 
 class InputFile(Model):
     #: The role of an artifact, or the key of a reference slot.
-    key: Key
+    key: Filename
     filename: Filename
     content_hash: Digest
     size_bytes: int

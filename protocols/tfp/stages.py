@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
+from pinfold.protocols.api.runs import Result, Verdict
 from pinfold.protocols.limits import Limits
 from pinfold.protocols.model import Digest, Model
 from pinfold.protocols.tfp.contract import Contract, Expected, Files, Fixture, Stage, input_file, is_script
 from pinfold.protocols.tfp.manifest import Check, InputFile, Occasion, PriorResult
-from pinfold.protocols.tfp.verdicts import Result, Verdict
 
 #: Enough to forgive the order in which a checker adds its floats.
 DEFAULT_TOLERANCE = 1e-9

@@ -7,9 +7,9 @@ import sys
 from enum import StrEnum
 from typing import Any
 
+from pinfold.protocols.api.runs import Result, Verdict
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.limits import MB
-from pinfold.protocols.model import Number, Reply
 from pinfold.protocols.text import Unreadable, parse_json
 
 MAX_RESULT_BYTES = 2 * MB
@@ -17,23 +17,9 @@ MAX_REASON_CHARACTERS = 4000
 MAX_FINDINGS = 1000
 
 
-class Result(StrEnum):
-    VERIFIED = "verified"
-    REFUTED = "refuted"
-    INCONCLUSIVE = "inconclusive"
-    ERROR = "error"
-
-
 class ResultKind(StrEnum):
     PASS_FAIL = "pass_fail"
     SCORE = "score"
-
-
-class Verdict(Reply):
-    result: Result
-    reason: str | None = None
-    score: Number | None = None
-    findings: tuple[Any, ...] = ()
 
 
 _KEYS = ("result", "reason", "score", "findings")

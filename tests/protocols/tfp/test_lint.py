@@ -15,12 +15,27 @@ CONTRACT = {
     "submission_requirements": {"required_artifacts": [{"role": "predictions"}]},
     "reference_inputs": [{"key": "labels", "file": "reference/labels.json", "sealed": True}],
     "stages": [
-        {"key": "format", "implementation": "format.py", "result_kind": "pass_fail", "reference_input_slots": []},
-        {"key": "score", "kind": "sandbox", "implementation": "score.py", "reference_input_slots": ["labels"]},
+        {
+            "key": "format",
+            "implementation": "format.py",
+            "result_kind": "pass_fail",
+            "reference_input_slots": [],
+        },
+        {
+            "key": "score",
+            "kind": "sandbox",
+            "implementation": "score.py",
+            "reference_input_slots": ["labels"],
+        },
     ],
     "conformance_fixtures": [
         {"name": "a", "stage_key": "format", "artifacts": GOOD, "expected": {"result": "verified"}},
-        {"name": "a", "stage_key": "score", "artifacts": dict(GOOD), "expected": {"result": "verified", "score": 1}},
+        {
+            "name": "a",
+            "stage_key": "score",
+            "artifacts": dict(GOOD),
+            "expected": {"result": "verified", "score": 1},
+        },
     ],
 }
 REMOVE = object()
@@ -30,7 +45,9 @@ def file(content):
     return PackageFile(content_hash="sha256:" + hashlib.sha256(content.encode()).hexdigest(), size_bytes=1)
 
 
-FILES = {path: file(path) for path in ("format.py", "score.py", "reference/labels.json", "fixtures/good.json")}
+FILES = {
+    path: file(path) for path in ("format.py", "score.py", "reference/labels.json", "fixtures/good.json")
+}
 
 
 def changed(changes):
@@ -50,7 +67,9 @@ def changed(changes):
 
 
 def paths(value, prefix=""):
-    members = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    members = (
+        value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    )
     return [path for key, member in members for path in [f"{prefix}{key}", *paths(member, f"{prefix}{key}.")]]
 
 
@@ -59,7 +78,12 @@ def paths(value, prefix=""):
     [
         ("stages.0.implementation", "docker.io/me/checker:v3", "stages[0].implementation", "digest"),
         ("stages.0.implementation", "tfp-builtin/sat:1", "stages[0].implementation", "names no builtin"),
-        ("stages.0.implementation", "tfp-builtin/json-schema-check:1", "stages[0].implementation", "'document'"),
+        (
+            "stages.0.implementation",
+            "tfp-builtin/json-schema-check:1",
+            "stages[0].implementation",
+            "'document'",
+        ),
         ("stages.0.implementation", "../format.py", "stages[0].implementation", "inside the package"),
         ("stages.0.implementation", "other.py", "stages[0].implementation", "no file 'other.py'"),
         ("stages.0.implementation", REMOVE, "stages[0].implementation", "is required"),
@@ -70,14 +94,39 @@ def paths(value, prefix=""):
         ("stages.1.key", "format", "stages[1].key", "already used by stages[0]"),
         ("stages.1.result_kind", "pass_fail", "result_kind", "no stage is"),
         ("reference_inputs.0.file", "reference\\labels.json", "reference_inputs[0].file", "with /"),
-        ("reference_inputs.1", {"key": "b", "file": "reference/labels.json"}, "reference_inputs[1].file", "seal"),
+        (
+            "reference_inputs.1",
+            {"key": "b", "file": "reference/labels.json"},
+            "reference_inputs[1].file",
+            "seal",
+        ),
         ("conformance_fixtures.1", REMOVE, "stages[1]", "has no fixture"),
         ("conformance_fixtures.0.artifacts", {}, "conformance_fixtures[0].artifacts", "'predictions'"),
-        ("conformance_fixtures.0.artifacts.predictions", "reference/labels.json", "conformance_fixtures[0]", "sealed"),
-        ("conformance_fixtures.0.reference", {"labels": "score.py"}, "conformance_fixtures[0].reference.labels", "slot"),
+        (
+            "conformance_fixtures.0.artifacts.predictions",
+            "reference/labels.json",
+            "conformance_fixtures[0]",
+            "sealed",
+        ),
+        (
+            "conformance_fixtures.0.reference",
+            {"labels": "score.py"},
+            "conformance_fixtures[0].reference.labels",
+            "slot",
+        ),
         ("conformance_fixtures.0.expected.score", 1, "conformance_fixtures[0].expected.score", "score stage"),
-        ("conformance_fixtures.0.expected.tolerance", 1, "conformance_fixtures[0].expected.tolerance", "no score"),
-        ("conformance_fixtures.0.expected.result", "error", "conformance_fixtures[0].expected.result", "'refuted'"),
+        (
+            "conformance_fixtures.0.expected.tolerance",
+            1,
+            "conformance_fixtures[0].expected.tolerance",
+            "no score",
+        ),
+        (
+            "conformance_fixtures.0.expected.result",
+            "error",
+            "conformance_fixtures[0].expected.result",
+            "'refuted'",
+        ),
         ("submission_requirements", REMOVE, "conformance_fixtures[0].summary_md", "only text"),
     ],
 )

@@ -1,8 +1,8 @@
 import pytest
 
+from pinfold.protocols.api.runs import Verdict
 from pinfold.protocols.tfp.contract import Expected
 from pinfold.protocols.tfp.stages import agrees, conclusion
-from pinfold.protocols.tfp.verdicts import Verdict
 
 
 @pytest.mark.parametrize(
