@@ -1,0 +1,1 @@
+"""Builds: from a git repository or a folder to a pinned image."""

@@ -1,0 +1,68 @@
+"""Runs buildah on a context. Reads /work/order.json, and leaves an OCI layout in /work/image.
+
+A RUN step can take this process over, so it holds no secret and the daemon trusts nothing that it leaves.
+"""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
+WORK = Path("/work")
+CACHE = Path("/cache")
+#: An empty file for each base image that the storage already holds, named for its id.
+LOADED = CACHE / "loaded"
+BUILDAH = ("buildah", f"--root={CACHE}/storage", "--runroot=/run/storage", "--storage-driver=overlay")
+
+
+def run(*argv: str | Path, quiet: bool = False) -> None:
+    status = subprocess.run(argv, stdout=subprocess.DEVNULL if quiet else None, check=False).returncode
+    if status:
+        sys.exit(1)
+
+
+def ulimits() -> list[str]:
+    """Left alone, buildah would try to raise these past what the sandbox allows."""
+    names = {"nofile": resource.RLIMIT_NOFILE, "nproc": resource.RLIMIT_NPROC}
+    limits = {name: resource.getrlimit(number)[1] for name, number in names.items()}
+    return [f"--ulimit={name}={limit}:{limit}" for name, limit in limits.items()]
+
+
+def main() -> None:
+    order = json.loads((WORK / "order.json").read_text())
+    for folder in (LOADED, CACHE / "tmp", WORK / "context", WORK / "image/blobs/sha256"):
+        folder.mkdir(parents=True, exist_ok=True)
+    # buildah keeps `RUN --mount=type=cache` folders under TMPDIR.
+    os.environ["TMPDIR"] = str(CACHE / "tmp")
+    run("tar", "-xf", WORK / "context.tar", "-C", WORK / "context", "--no-same-owner")
+    (WORK / "context.tar").unlink()
+    for image_id in order["load"]:
+        run(*BUILDAH, "pull", "--quiet", f"oci:{WORK}/bases/{image_id}", quiet=True)
+        run("rm", "-r", WORK / "bases" / image_id)
+        (LOADED / image_id).touch()
+    run(
+        *BUILDAH,
+        "bud",
+        "--isolation=chroot",
+        "--layers",
+        "--force-rm",
+        "--pull-never",
+        # OCI's format has no place for SHELL, so buildah would drop it between steps.
+        "--format=docker",
+        f"--iidfile={WORK}/id",
+        f"--file={WORK}/Dockerfile",
+        *ulimits(),
+        *order["options"],
+        WORK / "context",
+    )
+    # A push skips each layer that the layout seems to have, and the daemon has the bases' already.
+    for diff_id in order["base_layers"]:
+        (WORK / "image/blobs/sha256" / diff_id.removeprefix("sha256:")).touch()
+    image = (WORK / "id").read_text().strip()
+    run(*BUILDAH, "push", "--quiet", "--format=oci", "--compression-level=1", image, f"oci:{WORK}/image")
+
+
+if __name__ == "__main__":
+    main()

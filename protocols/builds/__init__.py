@@ -1,0 +1,1 @@
+"""The rules of a build that need no I/O."""

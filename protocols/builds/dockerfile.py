@@ -1,0 +1,145 @@
+"""Finds the images that a Dockerfile names, and swaps them. Everything else is buildah's to read.
+
+Nothing rests on this being complete: buildah may pull nothing, so a name that is missed fails its step.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+
+from pinfold.protocols.problems import Problem
+
+MAX_DOCKERFILE_BYTES = 1024 * 1024
+MAX_IMAGES = 64
+#: Arguments can double one another, line by line.
+MAX_VALUE_LENGTH = 4096
+
+_DIRECTIVE = re.compile(r"#\s*(\w+)\s*=\s*(\S+)\s*")
+_HEREDOC = re.compile(r"""(?<!\S)\d?<<-?["']?([A-Za-z_]\w*)""")
+_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")
+_VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)(?:(:?[-+])([^{}$]*(?:\$(?:\w+|\{\w+\})[^{}$]*)*))?\}")
+_FLAGS = re.compile(r"\s*\S+(?:\s+--\S+)*")
+_SOURCE = re.compile(r"(\s--from=)(\S+)|(\s--mount=(?:\S*,)?from=)([^\s,]+)")
+
+
+def _refusal(line: int, message: str) -> Problem:
+    return Problem(422, "invalid_dockerfile", f"Line {line} of the Dockerfile {message}")
+
+
+def _instructions(lines: list[str]) -> Iterator[tuple[int, int, str]]:
+    """Each instruction's first line, the line after its last, and its text on one line."""
+    escape = "\\"
+    for line in lines:
+        if not (directive := _DIRECTIVE.fullmatch(line)):
+            break
+        if directive[1].lower() == "escape":
+            escape = directive[2]
+    last_seen = {line.strip(): number for number, line in enumerate(lines)}
+    start, number, pieces = 0, 0, list[str]()
+    while number < len(lines):
+        line, number = lines[number].rstrip(" \t"), number + 1
+        if not line.strip() or line.lstrip().startswith("#"):
+            continue
+        start = start if pieces else number - 1
+        pieces.append(line.removesuffix(escape))
+        if line.endswith(escape):
+            continue
+        text, pieces = "".join(pieces), []
+        yield start, number, text
+        # A here-document's lines are data, and Python's begin with `from` often enough.
+        for word in _HEREDOC.findall(text):
+            if last_seen.get(word, -1) >= number:
+                while lines[number].strip() != word:
+                    number += 1
+                number += 1
+
+
+def _expand(word: str, values: Mapping[str, str]) -> str:
+    room = MAX_VALUE_LENGTH
+
+    def value_of(match: re.Match[str]) -> str:
+        nonlocal room
+        name, operator = match[1] or match[2], match[3]
+        value = values.get(name, "")
+        if operator:
+            is_set = bool(value) if operator.startswith(":") else name in values
+            if is_set == operator.endswith("+"):
+                value = _expand(match[4], values)
+        value = value[:room]
+        room -= len(value)
+        return value
+
+    return _VARIABLE.sub(value_of, re.sub("[\"']", "", word[:MAX_VALUE_LENGTH]))
+
+
+class _Reader:
+    def __init__(self, given: Mapping[str, str], architecture: str, swap: Callable[[str], str]) -> None:
+        self._given, self._swap = given, swap
+        self._platform = f"linux/{architecture}"
+        facts = {"PLATFORM": self._platform, "OS": "linux", "ARCH": architecture}
+        self._heading = {side + key: value for side in ("BUILD", "TARGET") for key, value in facts.items()}
+        self._scope = self._heading
+        self._stages = {"scratch"}
+        self.begun = False
+
+    def read(self, line: int, text: str) -> str:
+        keyword = next(iter(text.split(maxsplit=1)), "").upper()
+        if keyword == "ARG":
+            self._declare(_WORD.findall(text)[1:])
+        elif keyword == "FROM":
+            return self._begin_stage(line, text.split()[1:])
+        elif keyword in ("COPY", "RUN") and (flags := _FLAGS.match(text)):
+            swapped = _SOURCE.sub(lambda m: (m[1] or m[3]) + self._image(line, m[2] or m[4]), flags[0])
+            return swapped + text[flags.end() :]
+        return text
+
+    def _declare(self, words: list[str]) -> None:
+        for word in words:
+            name, has_default, default = word.partition("=")
+            if name in self._given:
+                self._scope[name] = self._given[name]
+            elif has_default:
+                self._scope[name] = _expand(default, self._scope)
+            elif name in self._heading:
+                self._scope[name] = self._heading[name]
+
+    def _begin_stage(self, line: int, words: list[str]) -> str:
+        self._scope = self._heading
+        if words and words[0].startswith("--platform="):
+            wanted = _expand(words.pop(0).partition("=")[2], self._scope)
+            if wanted and not f"{wanted}/".startswith(f"{self._platform}/"):
+                raise _refusal(line, f"asks for {wanted[:50]!r}, and this host builds {self._platform}.")
+        if len(words) != 1 and (len(words) != 3 or words[1].upper() != "AS"):
+            raise _refusal(line, "must read FROM IMAGE, or FROM IMAGE AS NAME.")
+        image = self._image(line, words[0])
+        self._stages.update(name.lower() for name in words[2:])
+        self._scope, self.begun = {}, True
+        return " ".join(["FROM", image, *words[1:]])
+
+    def _image(self, line: int, word: str) -> str:
+        if not (name := _expand(word, self._scope)):
+            raise _refusal(line, f"names no image: {word[:100]} is empty. Give that ARG a value.")
+        return name if name.isdigit() or name.lower() in self._stages else self._swap(name)
+
+
+def swap_images(
+    text: str, arguments: Mapping[str, str], architecture: str, swap: Callable[[str], str]
+) -> str:
+    """The Dockerfile with `swap(name)` for each image in FROM, `COPY --from` and `RUN --mount`."""
+    lines = text.replace("\r\n", "\n").split("\n")
+    reader = _Reader(arguments, architecture, swap)
+    result = list(lines)
+    for start, end, instruction in _instructions(lines):
+        if (changed := reader.read(start + 1, instruction)) != instruction:
+            # Blank lines keep the line numbers in buildah's messages right.
+            result[start:end] = [""] * (end - start - 1) + [changed]
+    if not reader.begun:
+        raise Problem(422, "invalid_dockerfile", "The Dockerfile has no FROM line. Begin it with one.")
+    return "\n".join(result)
+
+
+def images(text: str, arguments: Mapping[str, str], architecture: str) -> list[str]:
+    found: dict[str, str] = {}
+    swap_images(text, arguments, architecture, lambda name: found.setdefault(name, name))
+    if len(found) > MAX_IMAGES:
+        raise Problem(422, "invalid_dockerfile", f"The Dockerfile names more than {MAX_IMAGES} images.")
+    return list(found)
