@@ -1,0 +1,290 @@
+"""One sandbox's cgroup, on v1 or v2. A write that fails always raises: a run without limits looks healthy."""
+
+import errno
+import os
+import signal
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cgroupspy.controllers import Controller, CpuAcctController, CpuController, MemoryController
+from cgroupspy.interfaces import BaseFileInterface, DictFile, IntegerFile
+
+MOUNT = Path("/sys/fs/cgroup")
+PERIOD_US = 100_000
+#: The kernel takes no smaller quota.
+MIN_QUOTA_US = 1000
+#: A killed process may first have to finish a disk write, or free many gigabytes.
+KILL_SECONDS = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    cpu_ns: int
+    #: None before Linux 5.19 on v2.
+    peak_bytes: int | None
+    #: Processes that the kernel killed for memory, whoever's limit it was.
+    oom_kills: int
+    #: Whether this cgroup's own limit ever left the kernel with nothing to reclaim.
+    own_oom: bool
+
+
+class _Files(Controller):  # type: ignore[misc]
+    """cgroupspy's typed files over a plain folder: its own nodes scan the whole tree and know only v1."""
+
+    def __init__(self, folder: Path) -> None:
+        self._prefix = os.fsencode(folder) + b"/"
+
+    def get_property(self, filename: bytes) -> str:
+        fd = os.open(self._prefix + filename, os.O_RDONLY)
+        try:
+            return os.read(fd, 8192).decode().strip()
+        finally:
+            os.close(fd)
+
+    def set_property(self, filename: bytes, value: object) -> None:
+        fd = os.open(self._prefix + filename, os.O_WRONLY)
+        try:
+            os.write(fd, str(value).encode())
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, os.fsdecode(self._prefix + filename)) from None
+        finally:
+            os.close(fd)
+
+
+class _Memory(_Files, MemoryController):  # type: ignore[misc]
+    event_control = BaseFileInterface("cgroup.event_control", writeonly=True)
+
+
+class _Cpu(_Files, CpuController): ...  # type: ignore[misc]
+
+
+class _CpuAcct(_Files, CpuAcctController): ...  # type: ignore[misc]
+
+
+class _Pids(_Files):
+    max = IntegerFile("pids.max")
+
+
+class _Unified(_Files):
+    memory_max = IntegerFile("memory.max")
+    memory_swap_max = IntegerFile("memory.swap.max")
+    memory_peak = IntegerFile("memory.peak", readonly=True)
+    memory_events = DictFile("memory.events", readonly=True)
+    cpu_max = BaseFileInterface("cpu.max")
+    cpu_stat = DictFile("cpu.stat", readonly=True)
+    pids_max = IntegerFile("pids.max")
+
+
+def _quota(vcpu: float) -> int:
+    return max(MIN_QUOTA_US, int(vcpu * PERIOD_US))
+
+
+def _host_swaps() -> bool:
+    with suppress(FileNotFoundError):
+        return len(Path("/proc/swaps").read_text().splitlines()) > 1
+    return False
+
+
+class Cgroup(ABC):
+    def __init__(self, folders: Mapping[str, Path]) -> None:
+        #: By controller. Several controllers may share a folder; on v2 all do.
+        self.folders = folders
+        self._distinct = list(dict.fromkeys(folders.values()))
+
+    def create(self) -> None:
+        for folder in self._distinct:
+            folder.mkdir(exist_ok=True)
+            # Whatever the umask: the runtime mounts it as the guest's root, and the guest reads it.
+            folder.chmod(0o755)
+
+    def remove(self) -> None:
+        """Blocks until whatever is inside has been killed. It need not exist."""
+        for folder in self._distinct:
+            destroy(folder)
+
+    def children(self) -> set[str]:
+        return {item.name for folder in self._distinct for item in _subfolders(folder)}
+
+    def pids(self) -> list[int]:
+        return _pids(self.folders["pids"])
+
+    @abstractmethod
+    def child(self, name: str) -> "Cgroup": ...
+
+    @abstractmethod
+    def keeper_options(self) -> list[str]:
+        """How the keeper starts the runtime in here."""
+
+    @abstractmethod
+    def guest_mounts(self) -> dict[str, Path]:
+        """Where a guest looks for its limits, and the folder that has them."""
+
+    @abstractmethod
+    def limit(self, vcpu: float, memory_bytes: int, pids: int) -> None: ...
+
+    @abstractmethod
+    def unthrottle(self) -> None:
+        """Dying takes CPU time too, and a small quota would stretch it over seconds."""
+
+    @abstractmethod
+    def cpu_ns(self) -> int: ...
+
+    @abstractmethod
+    def read(self) -> Reading: ...
+
+
+class CgroupV1(Cgroup):
+    """A cgroup hears of its own OOMs and of every ancestor's, so its own are those its parent did not hear."""
+
+    def __init__(self, folders: Mapping[str, Path], parent: "CgroupV1 | None" = None) -> None:
+        super().__init__(folders)
+        self._memory = _Memory(folders["memory"])
+        self._cpu = _Cpu(folders["cpu"])
+        self._cpuacct = _CpuAcct(folders["cpuacct"])
+        self._parent = parent
+        self._oom_events: int | None = None
+        self._ooms = 0
+        self._parent_ooms_before = 0
+
+    def child(self, name: str) -> Cgroup:
+        return CgroupV1({controller: folder / name for controller, folder in self.folders.items()}, self)
+
+    def create(self) -> None:
+        super().create()
+        self._oom_events = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        with open(self.folders["memory"] / "memory.oom_control", "rb", buffering=0) as source:
+            self._memory.event_control = f"{self._oom_events} {source.fileno()}"
+
+    def remove(self) -> None:
+        if self._oom_events is not None:
+            os.close(self._oom_events)
+            self._oom_events = None
+        super().remove()
+
+    def _ooms_heard(self) -> int:
+        if self._oom_events is not None:
+            with suppress(BlockingIOError):
+                self._ooms += os.eventfd_read(self._oom_events)
+        return self._ooms
+
+    def _ancestors_ooms(self) -> int:
+        return self._parent._ooms_heard() if self._parent else 0
+
+    def keeper_options(self) -> list[str]:
+        return [word for folder in self._distinct for word in ("tasks", f"{folder}/tasks")]
+
+    def guest_mounts(self) -> dict[str, Path]:
+        return {f"{MOUNT}/{name}": self.folders[name] for name in ("memory", "cpu", "pids")}
+
+    def limit(self, vcpu: float, memory_bytes: int, pids: int) -> None:
+        self._memory.limit_in_bytes = memory_bytes
+        try:
+            self._memory.memsw_limit_in_bytes = memory_bytes
+        except FileNotFoundError:
+            # The kernel does not count swap. This keeps the limit from pushing pages there.
+            self._memory.swappiness = 0
+        # Forget the runtime's peak.
+        self._memory.max_usage_in_bytes = 0
+        self._cpu.cfs_quota_us = _quota(vcpu)
+        _Pids(self.folders["pids"]).max = pids
+        self._parent_ooms_before = self._ancestors_ooms() - self._ooms_heard()
+
+    def unthrottle(self) -> None:
+        self._cpu.cfs_quota_us = None
+
+    def cpu_ns(self) -> int:
+        return int(self._cpuacct.usage)
+
+    def read(self) -> Reading:
+        kills = self._memory.oom_control["oom_kill"]
+        own = bool(kills) and self._ooms_heard() > self._ancestors_ooms() - self._parent_ooms_before
+        return Reading(self.cpu_ns(), self._memory.max_usage_in_bytes, kills, own)
+
+
+class CgroupV2(Cgroup):
+    def __init__(self, folder: Path, *, leaf: bool = False) -> None:
+        super().__init__(dict.fromkeys(("memory", "cpu", "pids"), folder))
+        self._folder = folder
+        self._leaf = leaf
+        self._files: Any = _Unified(folder)
+
+    def child(self, name: str) -> Cgroup:
+        return CgroupV2(self._folder / name, leaf=True)
+
+    def create(self) -> None:
+        super().create()
+        if not self._leaf:
+            (self._folder / "cgroup.subtree_control").write_text("+memory +cpu +pids")
+
+    def keeper_options(self) -> list[str]:
+        return ["cgroup", str(self._folder)]
+
+    def guest_mounts(self) -> dict[str, Path]:
+        return {str(MOUNT): self._folder}
+
+    def limit(self, vcpu: float, memory_bytes: int, pids: int) -> None:
+        self._files.memory_max = memory_bytes
+        try:
+            self._files.memory_swap_max = 0
+        except FileNotFoundError:
+            if _host_swaps():
+                raise
+        self._files.cpu_max = f"{_quota(vcpu)} {PERIOD_US}"
+        self._files.pids_max = pids
+
+    def unthrottle(self) -> None:
+        self._files.cpu_max = "max"
+
+    def cpu_ns(self) -> int:
+        return int(self._files.cpu_stat["usage_usec"]) * 1000
+
+    def read(self) -> Reading:
+        events = self._files.memory_events
+        try:
+            peak = self._files.memory_peak
+        except FileNotFoundError:
+            peak = None
+        return Reading(self.cpu_ns(), peak, events["oom_kill"], events["oom"] > 0)
+
+
+def _subfolders(folder: Path) -> Iterable[Path]:
+    try:
+        with os.scandir(folder) as listing:
+            return [Path(item.path) for item in listing if item.is_dir()]
+    except FileNotFoundError:
+        return []
+
+
+def _pids(folder: Path) -> list[int]:
+    try:
+        listed = (folder / "cgroup.procs").read_bytes().split()
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENODEV):
+            raise
+        return []
+    # A process of another pid namespace is listed as 0, which to kill(2) means our own group.
+    return [pid for pid in map(int, listed) if pid > 0]
+
+
+def destroy(folder: Path) -> None:
+    """Kill everything in and beneath a cgroup, and remove it. Blocks."""
+    deadline = time.monotonic() + KILL_SECONDS
+    while True:
+        try:
+            return folder.rmdir()
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            if error.errno != errno.EBUSY or time.monotonic() > deadline:
+                raise
+        for child in _subfolders(folder):
+            destroy(child)
+        for pid in _pids(folder):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.005)

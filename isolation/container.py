@@ -1,0 +1,158 @@
+"""What one sandbox takes from the kernel and the disk, and how it is all given back.
+
+`create` and `remove` block, and each is one visit to a thread. sandbox.py has what happens in between.
+"""
+
+import os
+import signal
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from pinfold.isolation import beneath, syscalls
+from pinfold.isolation.bootstrap import INIT, Ground
+from pinfold.isolation.ids import outer
+from pinfold.isolation.image import Image
+from pinfold.isolation.layout import Folder, Layout
+from pinfold.isolation.roots import Root, RootKey, Roots
+from pinfold.isolation.runtime import Mount, Runtime, configuration
+from pinfold.protocols.limits import Shape
+
+#: The end of the runtime's output is enough to say why it failed.
+MAX_COMPLAINT_BYTES = 2000
+_CONTROL_FD = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """Everything that is fixed before a sandbox starts. Sandboxes of equal orders are interchangeable."""
+
+    tenant: str
+    image: Image
+    shape: Shape
+    layout: Layout
+
+
+class Container:
+    def __init__(self, name: str, order: Order, ground: Ground, roots: Roots) -> None:
+        self.name = name
+        self.order = order
+        self.cgroup = ground.cgroup.child(name)
+        self._ground = ground
+        self._roots = roots
+        self._scratch = ground.sandboxes / name
+        self._bundle = ground.stage / "bundles" / name
+        # Side by side, however they nest in the guest: then no guest can rename a step of a host path.
+        self.folders = {
+            folder.path: self._scratch / str(index) for index, folder in enumerate(order.layout.folders)
+        }
+        self._root: Root | None = None
+        self._staged: list[Path] = []
+        self._keeper: int | None = None
+
+    def create(self, runtime: Runtime, control_fd: int) -> None:
+        """Start the keeper, which reports on the control socket. Call `remove` even if this raises."""
+        order = self.order
+        self.cgroup.create()
+        for folder in (self._bundle, self._scratch):
+            folder.mkdir()
+            folder.chmod(0o711)
+        mounts = [
+            *(self._make(folder) for folder in order.layout.folders),
+            *(self._stage(bind.source, bind.path, bind.writable) for bind in order.layout.binds),
+            *(Mount(source, path) for path, source in self.cgroup.guest_mounts().items()),
+        ]
+        mounts.sort(key=lambda mount: mount.path)
+        users = {order.layout.user, *(folder.owner or 0 for folder in order.layout.folders)}
+        key = RootKey(order.tenant, order.image, _make_mount_points(mounts), frozenset(users))
+        self._root = self._roots.hold(key)
+        text = configuration(self._root.path, order.shape, order.layout, mounts)
+        (self._bundle / "config.json").write_text(text)
+        self._spawn(runtime, control_fd)
+
+    def _make(self, folder: Folder) -> Mount:
+        path = self.folders[folder.path]
+        owner = outer(self.order.layout.user if folder.owner is None else folder.owner)
+        path.mkdir()
+        os.chown(path, owner, owner)
+        path.chmod(folder.mode)
+        return Mount(self._ground.stage / "sandboxes" / self.name / path.name, folder.path, folder.writable)
+
+    def _stage(self, source: Path, path: str, writable: bool) -> Mount:
+        """The runtime may not be able to walk to `source`, so show it in the bundle."""
+        point = self._bundle / f"bind{len(self._staged)}"
+        point.mkdir()
+        syscalls.mount(source.resolve(strict=True), point, flags=syscalls.MS_BIND | syscalls.MS_REC)
+        self._staged.append(point)
+        return Mount(point, path, writable)
+
+    def _spawn(self, runtime: Runtime, control_fd: int) -> None:
+        program = str(self._ground.stage / INIT.name)
+        options = [*self.cgroup.keeper_options(), *runtime.arguments(self._bundle, self.order.layout.profile)]
+        # Runtimes chown their standard streams to the guest, so none of them may be the host's /dev/null.
+        streams = [
+            (os.POSIX_SPAWN_DUP2, control_fd, _CONTROL_FD),
+            (os.POSIX_SPAWN_OPEN, 0, str(self._bundle / "log"), os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600),
+            (os.POSIX_SPAWN_DUP2, 0, 1),
+            (os.POSIX_SPAWN_DUP2, 0, 2),
+        ]
+        # Its own session keeps the terminal's Ctrl-C away, so that the daemon can drain.
+        self._keeper = os.posix_spawn(
+            program, [program, "keep", *options], {"PATH": os.defpath}, file_actions=streams, setsid=True
+        )
+
+    def complaint(self) -> str:
+        """What the runtime or the keeper said."""
+        return (self._bundle / "log").read_bytes()[-MAX_COMPLAINT_BYTES:].decode(errors="replace").strip()
+
+    def unstage(self) -> None:
+        """Let go of the mounts that only the runtime needed."""
+        if self._root:
+            self._roots.release(self._root)
+            self._root = None
+        while self._staged:
+            syscalls.umount2(self._staged[-1], syscalls.MNT_DETACH)
+            self._staged.pop()
+
+    def remove(self, *, settled: bool) -> None:
+        """`settled` says that the runtime has finished and the init has been killed, so the keeper will exit."""
+        if self._keeper is not None:
+            if not settled:
+                self._interrupt(self._keeper)
+            os.waitpid(self._keeper, 0)
+            self._keeper = None
+        self.cgroup.remove()
+        # Before the bundle is deleted, or that would reach into a bind's source.
+        self.unstage()
+        beneath.remove(self._bundle)
+        beneath.remove(self._scratch)
+
+    def _interrupt(self, keeper: int) -> None:
+        # A runtime that has not yet joined the cgroup finds it gone, and so never starts.
+        try:
+            self.cgroup.remove()
+        except OSError:
+            os.kill(keeper, signal.SIGKILL)
+
+
+def _make_mount_points(mounts: list[Mount]) -> frozenset[str]:
+    """Make those that lie in another mount, and return the rest, which the root must provide."""
+    in_root = set()
+    for index, mount in enumerate(mounts):
+        around = [other for other in mounts[:index] if mount.path.startswith(other.path + "/")]
+        if around:
+            _make_path(around[-1].source, PurePosixPath(mount.path).relative_to(around[-1].path))
+        else:
+            in_root.add(mount.path)
+    return frozenset(in_root)
+
+
+def _make_path(top: Path, path: PurePosixPath) -> None:
+    for step in reversed([path, *path.parents[:-1]]):
+        with beneath.open_folder(top, str(step.parent)) as parent, suppress(FileExistsError):
+            os.mkdir(step.name, dir_fd=parent)
+            around = os.fstat(parent)
+            os.chown(step.name, around.st_uid, around.st_gid, dir_fd=parent, follow_symlinks=False)
+            os.chmod(step.name, 0o755, dir_fd=parent)
+    with beneath.open_folder(top, str(path)):
+        pass

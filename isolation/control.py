@@ -1,0 +1,74 @@
+"""The daemon's end of the socket to a sandbox's keeper and init. init.c describes both and the messages."""
+
+import os
+import socket
+import struct
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from enum import IntEnum
+from typing import NamedTuple
+
+import trio
+
+_MESSAGE = struct.Struct("iii")
+
+
+class Kind(IntEnum):
+    CREATED = 1
+    READY = 2
+    LAUNCH = 3
+    SIGNAL = 4
+    NO_FOLDER = 5
+    NO_PROGRAM = 6
+    ENDED = 7
+
+
+class Message(NamedTuple):
+    kind: int
+    value: int
+    extra: int
+
+
+class Control:
+    def __init__(self) -> None:
+        #: `far` is for the keeper. Close it once the keeper has it.
+        self._near, self.far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._near.setblocking(False)
+
+    async def receive(self) -> Message | None:
+        """None once the other end has closed."""
+        while True:
+            try:
+                packet = self._near.recv(_MESSAGE.size)
+            except BlockingIOError:
+                await trio.lowlevel.wait_readable(self._near)
+            except ConnectionResetError:
+                # The other end closed with a message of ours unread. Its own last one may still follow.
+                continue
+            else:
+                return Message(*_MESSAGE.unpack(packet)) if packet else None
+
+    def launch(
+        self, argv: Sequence[str], env: Mapping[str, str], cwd: str, umask: int, stdio: Sequence[int]
+    ) -> None:
+        """Raises ValueError for text that no process can be given."""
+        strings = [cwd, *argv, *(f"{name}={value}" for name, value in env.items())]
+        if not argv:
+            raise ValueError("there is no command to run")
+        if any("\0" in text for text in strings):
+            raise ValueError("the command, its folder or its environment holds a NUL character")
+        # A file, unlike a packet, holds a command line of any length without blocking.
+        with open(os.memfd_create("launch"), "wb", buffering=0) as file:
+            file.write("\0".join([*strings, ""]).encode(errors="surrogateescape"))
+            # An init that has died is reported by `receive`.
+            with suppress(ConnectionError):
+                message = _MESSAGE.pack(Kind.LAUNCH, len(argv), umask)
+                socket.send_fds(self._near, [message], [*stdio, file.fileno()])
+
+    def signal(self, number: int) -> None:
+        with suppress(ConnectionError, BlockingIOError):
+            self._near.send(_MESSAGE.pack(Kind.SIGNAL, number, 0))
+
+    def close(self) -> None:
+        self._near.close()
+        self.far.close()
