@@ -139,7 +139,7 @@ class Cgroup(ABC):
 
 
 class CgroupV1(Cgroup):
-    """A cgroup hears of its own OOMs and of every ancestor's, so its own are those its parent did not hear."""
+    """A cgroup hears of its ancestors' OOMs too, so its own are those that its parent did not hear."""
 
     def __init__(self, folders: Mapping[str, Path], parent: "CgroupV1 | None" = None) -> None:
         super().__init__(folders)

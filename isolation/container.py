@@ -115,7 +115,7 @@ class Container:
             self._staged.pop()
 
     def remove(self, *, settled: bool) -> None:
-        """`settled` says that the runtime has finished and the init has been killed, so the keeper will exit."""
+        """`settled` says that the runtime is done and the init was killed, so the keeper will exit."""
         if self._keeper is not None:
             if not settled:
                 self._interrupt(self._keeper)

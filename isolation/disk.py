@@ -24,8 +24,8 @@ FEW_FILES = 64
 WRITER_BYTES = MB
 
 
-class _Over(Exception):
-    pass
+class TooDeep(Exception):
+    """A tree cannot be measured."""
 
 
 def free_bytes(folder: Path) -> int:
@@ -36,7 +36,7 @@ def free_bytes(folder: Path) -> int:
 def _files(folder: int, depth: int = 1) -> Iterator[os.stat_result]:
     """Unlike `beneath.walk`, this bears with a guest that is still renaming and deleting."""
     if depth > beneath.MAX_DEPTH:
-        raise _Over(f"It nested folders more than {beneath.MAX_DEPTH} deep.")
+        raise TooDeep(f"It nested folders more than {beneath.MAX_DEPTH} deep.")
     with os.scandir(folder) as listing:
         for item in listing:
             with suppress(FileNotFoundError, beneath.Hostile):
@@ -45,6 +45,29 @@ def _files(folder: int, depth: int = 1) -> Iterator[os.stat_result]:
                 if stat.S_ISDIR(status.st_mode):
                     with beneath.open_folder(folder, item.name) as child:
                         yield from _files(child, depth + 1)
+
+
+def bytes_used(folder: Path) -> int:
+    """What a hostile tree takes on disk, as a budget would count it. Blocks. Raises TooDeep."""
+    return sum(_sizes([folder], ()))
+
+
+def _sizes(folders: Sequence[Path], pids: Iterable[int]) -> Iterator[int]:
+    seen: set[tuple[int, int]] = set()
+    devices: set[int] = set()
+
+    def size(status: os.stat_result) -> int:
+        if status.st_nlink != 1 and not stat.S_ISDIR(status.st_mode):
+            if (status.st_dev, status.st_ino) in seen:
+                return 0
+            seen.add((status.st_dev, status.st_ino))
+        return max(BLOCK_BYTES, status.st_blocks * 512)
+
+    for folder in folders:
+        with suppress(FileNotFoundError), beneath.open_folder(folder) as top:
+            devices.add(os.fstat(top).st_dev)
+            yield from map(size, _files(top))
+    yield from map(size, _deleted_files(pids, devices))
 
 
 def _deleted_files(pids: Iterable[int], devices: set[int]) -> Iterator[os.stat_result]:
@@ -67,7 +90,7 @@ def _bytes_written(pids: Iterable[int]) -> int:
 
 
 class Budget:
-    """One budget over all of a sandbox's writable folders. Each check gives the reason to stop it, or None."""
+    """One budget over all of a sandbox's writable folders. A check gives the reason to stop it, or None."""
 
     def __init__(self, folders: Sequence[Path], limit_mb: int, pids: Callable[[], list[int]]) -> None:
         self._folders = list(folders)
@@ -80,32 +103,15 @@ class Budget:
     def add_filled(self, folders: Sequence[Path]) -> None:
         """Count only what these folders gain from now on. Blocks."""
         self._folders += folders
-        with suppress(_Over):
-            for size in self._sizes(folders, ()):
+        with suppress(TooDeep):
+            for size in _sizes(folders, ()):
                 self._excused_bytes += size
                 self._excused_files += 1
-
-    def _sizes(self, folders: Sequence[Path], pids: Iterable[int]) -> Iterator[int]:
-        seen: set[tuple[int, int]] = set()
-        devices: set[int] = set()
-
-        def size(status: os.stat_result) -> int:
-            if status.st_nlink != 1 and not stat.S_ISDIR(status.st_mode):
-                if (status.st_dev, status.st_ino) in seen:
-                    return 0
-                seen.add((status.st_dev, status.st_ino))
-            return max(BLOCK_BYTES, status.st_blocks * 512)
-
-        for folder in folders:
-            with suppress(FileNotFoundError), beneath.open_folder(folder) as top:
-                devices.add(os.fstat(top).st_dev)
-                yield from map(size, _files(top))
-        yield from map(size, _deleted_files(pids, devices))
 
     def _measure(self, *, alive: bool, give_up_after: int | None = None) -> str | None:
         used = -self._excused_bytes
         try:
-            for count, size in enumerate(self._sizes(self._folders, self._pids() if alive else ()), 1):
+            for count, size in enumerate(_sizes(self._folders, self._pids() if alive else ()), 1):
                 used += size
                 # Not `>`: RLIMIT_FSIZE stops a single file at exactly the limit.
                 if used >= self._limit_mb * MB:
@@ -114,7 +120,7 @@ class Budget:
                     return f"It made more than {MAX_FILES} files and folders."
                 if count == give_up_after:
                     raise trio.WouldBlock
-        except _Over as reason:
+        except TooDeep as reason:
             return str(reason)
         self._used = used
         return None

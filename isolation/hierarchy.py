@@ -104,7 +104,9 @@ def _is_top(folder: Path) -> bool:
 
 
 def _words(folder: Path, *names: str) -> list[str]:
-    return [word for name in names if (folder / name).exists() for word in (folder / name).read_text().split()]
+    return [
+        word for name in names if (folder / name).exists() for word in (folder / name).read_text().split()
+    ]
 
 
 def locate(memberships: str, mountinfo: str) -> Hierarchy:

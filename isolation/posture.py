@@ -40,7 +40,9 @@ def read_posture(init_pid: int) -> Posture:
         seccomp=status["Seccomp"] == _SECCOMP_MODE_FILTER,
         read_only_root="/" not in writable,
         namespaces=tuple(
-            name for name in NAMESPACES if os.readlink(proc / "ns" / name) != os.readlink(f"/proc/self/ns/{name}")
+            name
+            for name in NAMESPACES
+            if os.readlink(proc / "ns" / name) != os.readlink(f"/proc/self/ns/{name}")
         ),
         interfaces=tuple(line.partition(":")[0].strip() for line in devices),
         writable=tuple(path for path in writable if path.split("/")[1] not in ("proc", "dev")),

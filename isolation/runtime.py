@@ -126,8 +126,7 @@ def _kernel_mounts(shape: Shape) -> list[dict[str, Any]]:
 
 
 def _bind(mount: Mount) -> dict[str, Any]:
-    # Never "rw", on which crun drops the other flags.
-    options = ["rbind", "nosuid", "nodev", *([] if mount.writable else ["ro"])]
+    options = ["rbind", "nosuid", "nodev", "rw" if mount.writable else "ro"]
     if mount.source.is_relative_to(cgroups.MOUNT):
         options.append("noexec")
     return {"destination": mount.path, "type": "bind", "source": str(mount.source), "options": options}
@@ -147,4 +146,6 @@ def _confinement(profile: Profile) -> str:
         "seccomp": seccomp.document(profile),
     }
     program = seccomp.compiled(profile)
-    return json.dumps({"linux": linux, "annotations": {"run.oci.seccomp_bpf_data": program} if program else {}})
+    return json.dumps(
+        {"linux": linux, "annotations": {"run.oci.seccomp_bpf_data": program} if program else {}}
+    )

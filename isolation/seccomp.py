@@ -95,7 +95,9 @@ def _rules(profile: Profile) -> Iterator[Rule]:
     for family in (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6):
         yield Rule(("socket", "socketpair"), when=((0, _ALL_BITS, int(family)),))
     # getaddrinfo and Node's os.networkInterfaces list addresses this way.
-    yield Rule(("socket",), when=((0, _ALL_BITS, int(socket.AF_NETLINK)), (2, _ALL_BITS, socket.NETLINK_ROUTE)))
+    yield Rule(
+        ("socket",), when=((0, _ALL_BITS, int(socket.AF_NETLINK)), (2, _ALL_BITS, socket.NETLINK_ROUTE))
+    )
     if profile is Profile.BUILD:
         yield Rule(("clone", "clone3", *_NAMESPACES.split()))
     else:

@@ -19,7 +19,8 @@ ROOT_RANGE = 0x7000_0000
 FIRST_SUBORDINATE_ID = 100_000
 
 APPARMOR_FIX = (
-    "Install the profile in etc/apparmor.d as docs/install.md describes, which lets only Pinfold make them."
+    "Load the profile etc/apparmor.d/pinfold, which allows them for Pinfold alone: `sudo scripts/install` "
+    "does so for the service, and `scripts/demo` offers it for a checkout."
 )
 
 
@@ -82,14 +83,17 @@ def _setting(name: str, root: Path) -> str | None:
 
 
 def apparmor_restricts(root: Path = Path("/proc")) -> bool:
-    """Whether AppArmor strips this process of its capabilities in a new user namespace."""
+    """Whether this process is under a profile, or under Ubuntu's restriction on those that have none."""
+    label = _setting("self.attr.apparmor.current", root) or ""
     restricted = _setting("sys.kernel.apparmor_restrict_unprivileged_userns", root) == "1"
-    return restricted and _setting("self.attr.current", root) == "unconfined"
+    return label.endswith("(enforce)") or (restricted and label == "unconfined")
 
 
-def explain_refusal(error: str, root: Path = Path("/proc")) -> Unfit:
+def explain_refusal(refusal: OSError, root: Path = Path("/proc")) -> Unfit:
     """The likeliest reason why this process could not set up its namespaces."""
-    if apparmor_restricts(root):
+    error = refusal.strerror or str(refusal)
+    # Of the reasons for which unshare fails, only a security module's is EACCES.
+    if refusal.errno == errno.EACCES or apparmor_restricts(root):
         return Unfit(f"AppArmor forbids unprivileged user namespaces ({error}).", APPARMOR_FIX)
     for name, value in (("user.max_user_namespaces", 65536), ("kernel.unprivileged_userns_clone", 1)):
         if _setting(f"sys.{name}", root) == "0":
@@ -150,6 +154,6 @@ def enter(ids: IdMap) -> None:
         # The host's unmounts still arrive, so the daemon keeps no removed disk busy. Nothing goes back.
         syscalls.mount("", Path("/"), flags=syscalls.MS_REC | syscalls.MS_SLAVE)
     except OSError as error:
-        raise explain_refusal(error.strerror or str(error)) from error
+        raise explain_refusal(error) from error
     finally:
         os.waitpid(child, 0)
