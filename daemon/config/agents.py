@@ -1,0 +1,66 @@
+"""`[models.*]`, `[tools.*]` and `[budgets]`: what agents may reach, and how much they may spend."""
+
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field
+
+from pinfold.protocols.acp.pins import Dialect
+from pinfold.protocols.gateway.budgets import Period
+from pinfold.protocols.model import Model, Name, Number
+
+
+def _check_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("must be an http:// or https:// URL")
+    if "@" in parts.netloc:
+        raise ValueError("must not hold a credential; put that in the file that api_key_file names")
+    return url
+
+
+def _check_base_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.query or parts.fragment or not parts.path.strip("/"):
+        raise ValueError("must end with the API's own path, which is usually /v1")
+    return url.rstrip("/")
+
+
+Url = Annotated[str, AfterValidator(_check_url)]
+TokenCount = Annotated[int, Field(ge=0)]
+
+
+class Upstream(Model):
+    #: Read at each use, so a key can be replaced without a restart.
+    api_key_file: Path | None = None
+    tenants: tuple[Name, ...] = ("default",)
+    #: The longest silence to sit through. A model may think for minutes before its first byte.
+    timeout_seconds: Number = Field(default=600, gt=0)
+
+
+class ModelRoute(Upstream):
+    dialects: tuple[Dialect, ...] = Field(min_length=1)
+    base_url: Annotated[Url, AfterValidator(_check_base_url)]
+    model: str = Field(min_length=1)
+    #: What is reserved for the output of a call that names no limit of its own.
+    max_output_tokens: int = Field(default=32768, gt=0)
+
+
+class ToolServer(Upstream):
+    url: Url
+
+
+class Budgets(Model):
+    #: The ceiling for any one session. An agent may ask for less.
+    session_tokens: TokenCount | None = None
+    #: For each tenant in each period, unless `tenants` names it.
+    tenant_tokens: TokenCount | None = None
+    tenants: dict[Name, TokenCount] = Field(default_factory=dict)
+    period: Period = "month"
+
+    def of_tenant(self, tenant: str) -> int | None:
+        return self.tenants.get(tenant, self.tenant_tokens)
+
+    def of_session(self, asked: int | None) -> int | None:
+        return min((limit for limit in (asked, self.session_tokens) if limit is not None), default=None)

@@ -1,0 +1,1 @@
+"""The doors through which a session reaches its model and its tools."""

@@ -1,0 +1,34 @@
+"""How a harness moves forward: what a new release inherits, and when a profile may be patched."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pinfold.protocols.api.harnesses import NewRelease, Profile, ProfilePatch, Release, Revision
+from pinfold.protocols.problems import Problem
+
+
+def inherit(current: Release, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of the next release: an image-only rebuild must not drop a declared capability."""
+    return current.model_dump(mode="json", include=set(NewRelease.model_fields)) | dict(given)
+
+
+def expect_version(profile: Profile, expected: int) -> None:
+    if profile.version != expected:
+        raise Problem(
+            409,
+            "version_conflict",
+            f"Profile {profile.name!r} is at version {profile.version}, not {expected}. Review it with "
+            f"`pinfold harness show {profile.name}`, then pass --expected-version {profile.version}.",
+        )
+
+
+def revise(profile: Profile, patch: ProfilePatch, now: str) -> Revision:
+    """Always a new, unverified version. A rollback moves forward too, and is verified afresh."""
+    expect_version(profile, patch.expected_version)
+    return Revision(
+        version=profile.version + 1,
+        release=patch.release or profile.release,
+        driver=patch.driver or profile.driver,
+        configuration=profile.configuration if patch.configuration is None else patch.configuration,
+        revised_at=now,
+    )

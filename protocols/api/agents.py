@@ -1,0 +1,121 @@
+"""Agents, and the record of what their sessions spent and called."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from pinfold.protocols.acp import pins
+from pinfold.protocols.api.harnesses import Id, RouteName
+from pinfold.protocols.api.pages import MAX_INTEGER, PageQuery
+from pinfold.protocols.model import Digest, Model, Name, Number, Reply, Time
+
+MAX_GRANTS = 500
+MAX_SESSION_SECONDS = 7 * 24 * 60 * 60
+
+Grants = Annotated[list[Annotated[str, Field(min_length=1, max_length=200)]], Field(max_length=MAX_GRANTS)]
+Seconds = Annotated[Number, Field(gt=0, le=MAX_SESSION_SECONDS)]
+TokenBudget = Annotated[int, Field(ge=1, le=MAX_INTEGER)]
+
+
+class NewAgent(Model):
+    name: Name
+    harness: Id = Field(description="A profile's name or id.")
+    model: RouteName | None = None
+    shape: Name | None = None
+    token_budget: TokenBudget | None = Field(default=None, description="For each session.")
+    grants: Grants = Field(default=[], description="Each is `TOOL`, `SERVER/TOOL` or `SERVER/*`.")
+    permissions: pins.Permissions = pins.Permissions.ASK
+    idle_seconds: Seconds = pins.DEFAULT_IDLE_SECONDS
+    turn_seconds: Seconds = pins.DEFAULT_TURN_SECONDS
+    total_seconds: Seconds = pins.DEFAULT_TOTAL_SECONDS
+
+
+class AgentPatch(Model):
+    """What is left out or null stays as it is. Running sessions are not affected."""
+
+    harness: Id | None = None
+    model: RouteName | None = None
+    shape: Name | None = None
+    token_budget: TokenBudget | None = None
+    grants: Grants | None = None
+    permissions: pins.Permissions | None = None
+    idle_seconds: Seconds | None = None
+    turn_seconds: Seconds | None = None
+    total_seconds: Seconds | None = None
+    clear: list[Literal["model", "token_budget"]] = Field(default=[], max_length=2)
+
+
+class Agent(Reply):
+    id: str
+    name: str
+    harness: str
+    model: str | None
+    shape: str
+    token_budget: int | None
+    grants: list[str]
+    permissions: pins.Permissions
+    idle_seconds: Number
+    turn_seconds: Number
+    total_seconds: Number
+    published: bool = False
+    created_at: Time
+
+
+class ModelUsage(Reply):
+    calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+class TenantUsage(ModelUsage):
+    """The current budget period. The scripted model is free, and is not counted."""
+
+    since: Time
+    token_budget: int | None
+
+
+class ModelCall(Reply):
+    id: str
+    session: str
+    route: str
+    dialect: pins.Dialect
+    started_at: Time
+    status: int | None = Field(default=None, description="The provider's. Null if it had not answered.")
+    input_tokens: int
+    output_tokens: int
+    estimated: bool = Field(description="The provider did not report both figures.")
+
+
+class ToolCall(Reply):
+    id: str
+    session: str
+    server: str | None
+    tool: str
+    arguments_digest: Digest
+    started_at: Time
+    outcome: Literal["served", "failed", "denied", "interrupted"] = Field(
+        description="`interrupted` means sent, with no answer seen: the tool may have acted."
+    )
+
+
+class CallQuery(PageQuery):
+    session: Id | None = None
+
+
+class RouteSummary(Reply):
+    name: str
+    model: str
+    dialects: list[pins.Dialect]
+
+
+class ToolServerSummary(Reply):
+    name: str
+    tools: list[str]
+    unavailable: str | None = None
+
+
+class Catalog(Reply):
+    """What this tenant may give to an agent."""
+
+    models: list[RouteSummary]
+    tool_servers: list[ToolServerSummary]

@@ -1,0 +1,211 @@
+"""Harness releases, profiles and conformance."""
+
+import json
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, JsonValue, model_validator
+
+from pinfold.protocols.acp.pins import WORKSPACE, Dialect
+from pinfold.protocols.api.host import Signed
+from pinfold.protocols.api.pages import MAX_INTEGER
+from pinfold.protocols.api.runs import MAX_ARGUMENTS, Failure, ImageReference
+from pinfold.protocols.model import Argument, Digest, Model, Name, Number, Reply, Time
+
+Driver = Literal["checkfu:acp-v1@1"]
+DRIVER: Driver = "checkfu:acp-v1@1"
+EVIDENCE_TYPE = "pinfold.harness-conformance/1"
+#: The command and the configuration share the 128 KiB that a launch may hold.
+MAX_COMMAND_BYTES = 60 * 1024
+MAX_CONFIGURATION_BYTES = 60 * 1024
+MAX_SCHEMA_BYTES = 256 * 1024
+
+
+def _check_configuration(configuration: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    if len(json.dumps(configuration, separators=(",", ":"))) > MAX_CONFIGURATION_BYTES:
+        raise ValueError(f"must be at most {MAX_CONFIGURATION_BYTES} bytes; put large data in the image")
+    return configuration
+
+
+def _check_absolute(path: str) -> str:
+    if not path.startswith("/"):
+        raise ValueError(f"must be an absolute path in the image, such as {WORKSPACE}")
+    return path
+
+
+Configuration = Annotated[dict[str, JsonValue], AfterValidator(_check_configuration)]
+Version = Annotated[int, Field(ge=1, le=MAX_INTEGER)]
+Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,100}$")]
+#: A `[models.*]` name, or `builtin:scripted`.
+RouteName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._:-]{0,63}$")]
+
+
+class ReleaseContract(Model):
+    """How an image is to be run."""
+
+    entrypoint: Annotated[Argument, Field(min_length=1)]
+    args: list[Argument] = Field(default=[], max_length=MAX_ARGUMENTS)
+    working_directory: Annotated[Argument, Field(max_length=4096), AfterValidator(_check_absolute)] = (
+        WORKSPACE
+    )
+    platform: Annotated[str, Field(max_length=64)] | None = Field(
+        default=None, description="By default, the host's."
+    )
+    protocol: Literal["acp-v1"] = "acp-v1"
+    configuration_schema: dict[str, JsonValue] | None = None
+    model_wires: list[Dialect] = Field(default=list(Dialect), max_length=len(Dialect))
+    mcp: bool = Field(default=True, description="Whether it may be handed tools.")
+
+    @model_validator(mode="after")
+    def _bounded(self) -> Self:
+        if sum(len(word.encode()) + 1 for word in (self.entrypoint, *self.args)) > MAX_COMMAND_BYTES:
+            raise ValueError(f"the command is over {MAX_COMMAND_BYTES} bytes; put a script in the image")
+        if len(json.dumps(self.configuration_schema)) > MAX_SCHEMA_BYTES:
+            raise ValueError(f"configuration_schema is over {MAX_SCHEMA_BYTES} bytes; shorten it")
+        return self
+
+
+class NewRelease(ReleaseContract):
+    image: ImageReference
+
+
+class BaseImage(Reply):
+    reference: str
+    digest: Digest
+
+
+class Provenance(Reply):
+    build_id: str
+    repository: str
+    commit: str
+    bases: list[BaseImage] = Field(default=[])
+
+
+class Contract(Reply):
+    """What a release promises: an image, and how to run it."""
+
+    image: str
+    runtime_digest: Digest
+    entrypoint: str
+    args: list[str]
+    working_directory: str
+    platform: str
+    protocol: str
+    configuration_schema: dict[str, JsonValue] | None
+    model_wires: list[Dialect]
+    mcp: bool
+
+
+class Release(Contract):
+    id: str
+    provenance: Provenance | None = None
+    created_at: Time
+
+
+class NewProfile(Model):
+    name: Name
+    release: Id
+    driver: Driver = DRIVER
+    configuration: Configuration = Field(default={})
+
+
+class ProfilePatch(Model):
+    """What is left out stays as it is."""
+
+    expected_version: Version
+    release: Id | None = None
+    driver: Driver | None = None
+    configuration: Configuration | None = None
+
+
+class Revision(Reply):
+    version: int
+    release: str
+    driver: str
+    configuration: dict[str, JsonValue]
+    revised_at: Time
+    verified: bool = False
+    conformance: str | None = Field(default=None, description="The last one that this very version passed.")
+    declared: list[str] = Field(default=[])
+    realized: list[str] = Field(default=[])
+
+
+class Profile(Revision):
+    """A stable name, with one of its revisions: the newest, unless another was asked for."""
+
+    id: str
+    name: str
+    created_at: Time
+
+
+class NewConformance(Model):
+    profile: Id | None = None
+    version: Version | None = Field(default=None, description="By default, the profile's newest.")
+    trial: NewRelease | None = Field(default=None, description="A release to try without registering it.")
+    name: Name | None = Field(default=None, description="What the evidence calls the trial.")
+    configuration: Configuration | None = Field(default=None, description="For the trial.")
+    shape: Name | None = None
+    model: RouteName | None = Field(default=None, description="By default, the scripted model.")
+    timeout_seconds: Number = Field(default=120, gt=0, le=600, description="For each step.")
+
+    @model_validator(mode="after")
+    def _one_subject(self) -> Self:
+        if (self.profile is None) == (self.trial is None):
+            raise ValueError("give exactly one of profile and trial")
+        if self.trial is None and (self.configuration is not None or self.name is not None):
+            raise ValueError("a profile has its own name and configuration; leave those out")
+        if self.trial is not None and self.version is not None:
+            raise ValueError("a trial has no version; leave it out")
+        return self
+
+
+class Rule(Reply):
+    name: str
+    passed: bool
+    detail: str | None = None
+
+
+class Capability(Reply):
+    name: str
+    declared: bool
+    realized: bool
+    detail: str | None = None
+
+
+class Subject(Reply):
+    """Exactly what was tested."""
+
+    tenant: str
+    name: str | None = None
+    profile: str | None = None
+    version: int | None = None
+    release: str | None = None
+    contract: Contract
+    driver: str = DRIVER
+    configuration: dict[str, JsonValue]
+    shape: str
+    model: str
+
+
+class Findings(Reply):
+    """The payload of signed evidence."""
+
+    conformance: str
+    subject: Subject
+    passed: bool
+    rules: list[Rule]
+    capabilities: list[Capability]
+    posture: dict[str, JsonValue] = Field(description="What the kernel said of the sandbox, from outside.")
+    session: str = Field(description="Its events are the transcript.")
+    stderr: str = Field(description="The end of it, if the harness failed.")
+    issued_at: Time
+
+
+class Conformance(Reply):
+    id: str
+    state: Literal["running", "passed", "failed", "error"]
+    subject: Subject
+    created_at: Time
+    finished_at: Time | None = None
+    error: Failure | None = Field(default=None, description="A fault of the machinery, not of the harness.")
+    findings: Findings | None = None
+    evidence: Signed | None = None

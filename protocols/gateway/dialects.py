@@ -1,0 +1,135 @@
+"""The three model APIs: their paths, how a request is rewritten, and how each spells an error."""
+
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pinfold.protocols.acp.pins import Dialect
+from pinfold.protocols.problems import Problem
+
+#: The usual figure for English and code. It sizes reservations, and charges calls that report nothing.
+BYTES_PER_TOKEN = 4
+
+_OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_PASSED_HEADERS = ("accept", "anthropic-version", "anthropic-beta", "openai-beta")
+# Some servers match keys without regard to case, and routers take a list of fallback `models`.
+_MODEL_KEYS = ("model", "models")
+_ANTHROPIC_ERRORS = {
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    dialect: Dialect
+    #: Below `/v1`.
+    path: str
+    #: False where the provider only counts tokens.
+    billed: bool = True
+
+
+ENDPOINTS = {
+    f"/v1{endpoint.path}": endpoint
+    for endpoint in (
+        Endpoint(Dialect.OPENAI_CHAT, "/chat/completions"),
+        Endpoint(Dialect.OPENAI_RESPONSES, "/responses"),
+        Endpoint(Dialect.OPENAI_RESPONSES, "/responses/compact"),
+        Endpoint(Dialect.OPENAI_RESPONSES, "/responses/input_tokens", billed=False),
+        Endpoint(Dialect.ANTHROPIC_MESSAGES, "/messages"),
+        Endpoint(Dialect.ANTHROPIC_MESSAGES, "/messages/count_tokens", billed=False),
+    )
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A request as it goes to the provider."""
+
+    endpoint: Endpoint
+    body: bytes
+    input_estimate: int
+    output_ceiling: int
+
+    @property
+    def reservation(self) -> int:
+        return self.input_estimate + self.output_ceiling
+
+
+def estimate_tokens(size_bytes: int) -> int:
+    return -(-size_bytes // BYTES_PER_TOKEN)
+
+
+def admit_path(method: str, path: str, declared: Collection[Dialect]) -> Endpoint:
+    """Only an exact match passes, so there is no spelling of a path to normalise."""
+    endpoint = ENDPOINTS.get(path)
+    if endpoint is None:
+        served = ", ".join(name for name, known in ENDPOINTS.items() if known.dialect in declared)
+        raise Problem(404, "unknown_path", f"The gateway serves only these paths: {served or 'none'}.")
+    if endpoint.dialect not in declared:
+        raise Problem(
+            403,
+            "dialect_not_declared",
+            f"This release does not declare {endpoint.dialect}. "
+            f"Register one with --model-wire {endpoint.dialect}.",
+        )
+    if method != "POST":
+        raise Problem(405, "method_not_allowed", f"{path} takes only POST.")
+    return endpoint
+
+
+def _positive(value: object) -> int:
+    return int(value) if isinstance(value, int | float) and value >= 1 else 0
+
+
+def rewrite(endpoint: Endpoint, body: bytes, model: str, default_output: int) -> Call:
+    """Name the route's model, and see to it that the reply will report its usage."""
+    try:
+        sent = json.loads(body)
+        if not isinstance(sent, dict):
+            raise ValueError("not an object")
+        request = {key: value for key, value in sent.items() if key.casefold() not in _MODEL_KEYS}
+        request["model"] = model
+        if endpoint.dialect is Dialect.OPENAI_CHAT and request.get("stream"):
+            options = request.get("stream_options")
+            request["stream_options"] = (options if isinstance(options, dict) else {}) | {
+                "include_usage": True
+            }
+        # Written afresh, so that the provider cannot read a repeated key differently than we did.
+        rewritten = json.dumps(request, separators=(",", ":"), allow_nan=False).encode()
+    except (ValueError, RecursionError):
+        raise Problem(400, "invalid_json", "The body must be one JSON object.") from None
+    if request.get("background"):
+        raise Problem(400, "unsupported_parameter", "A background call reports no usage. Leave it out.")
+    if not endpoint.billed:
+        return Call(endpoint, rewritten, 0, 0)
+    ceiling = max(_positive(request.get(key)) for key in _OUTPUT_LIMITS) or default_output
+    return Call(endpoint, rewritten, estimate_tokens(len(body)), ceiling * (_positive(request.get("n")) or 1))
+
+
+def provider_headers(dialect: Dialect, received: Mapping[str, str], key: str | None) -> dict[str, str]:
+    """An allow-list, since headers can also choose an organisation, a project or a model."""
+    headers = {name: received[name] for name in _PASSED_HEADERS if received.get(name, "\xff").isascii()}
+    headers |= {"content-type": "application/json", "accept-encoding": "identity"}
+    if key is not None and dialect is Dialect.ANTHROPIC_MESSAGES:
+        headers["x-api-key"] = key
+    elif key is not None:
+        headers["authorization"] = f"Bearer {key}"
+    return headers
+
+
+def error_document(path: str, problem: Problem) -> dict[str, Any]:
+    """The refusal in the form that an SDK which asked for `path` can read."""
+    ours = problem.status >= 500
+    if path.startswith("/v1/messages"):
+        kind = _ANTHROPIC_ERRORS.get(problem.status, "api_error" if ours else "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": problem.detail, "code": problem.code}}
+    kind = "server_error" if ours else "invalid_request_error"
+    if problem.status == 402:
+        kind = "insufficient_quota"
+    return {"error": {"message": problem.detail, "type": kind, "param": None, "code": problem.code}}

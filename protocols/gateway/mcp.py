@@ -1,0 +1,132 @@
+"""The part of MCP that `checkfu-control` speaks, and what a grant means."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pinfold.protocols.problems import invalid
+
+SERVER_NAME = "checkfu-control"
+PATH = "/mcp"
+#: Newest first. What is used of them here is the same in all.
+VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26")
+
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+METHOD_NOT_FOUND = -32601
+INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
+
+#: The one tool of conformance. It is served by the daemon itself, and no agent can be granted it.
+PROBE_SERVER = "builtin:conformance"
+PROBE_TOOL = "conformance_probe"
+
+_TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+
+Json = dict[str, Any]
+
+
+class RpcError(Exception):
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: int | str
+    method: str
+    params: Json
+
+
+def read_request(body: bytes) -> Request | None:
+    """None for a notification or a reply, which get no answer."""
+    try:
+        message = json.loads(body)
+        json.dumps(message, allow_nan=False)
+    except (ValueError, RecursionError):
+        raise RpcError(PARSE_ERROR, "The body is not JSON.") from None
+    if not isinstance(message, dict) or message.get("jsonrpc") != "2.0":
+        raise RpcError(INVALID_REQUEST, "Send one JSON-RPC 2.0 message, not a batch.")
+    if "id" not in message or "method" not in message:
+        return None
+    params = message.get("params") or {}
+    if type(message["id"]) not in (int, str) or not isinstance(message["method"], str):
+        raise RpcError(INVALID_REQUEST, "A request needs a string or integer id and a string method.")
+    if not isinstance(params, dict):
+        raise RpcError(INVALID_REQUEST, "params must be an object.")
+    return Request(message["id"], message["method"], params)
+
+
+def read_result(data: bytes, request_id: int) -> Json | None:
+    """An upstream server's answer to that request, or None if this is some other message."""
+    try:
+        message = json.loads(data)
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(message, dict) or message.get("id") != request_id:
+        return None
+    if isinstance(error := message.get("error"), dict):
+        code = error["code"] if type(error.get("code")) is int else INTERNAL_ERROR
+        raise RpcError(code, str(error.get("message")))
+    return result if isinstance(result := message.get("result"), dict) else None
+
+
+def success(request_id: int | str, result: Json) -> Json:
+    return {"jsonrpc": "2.0", "id": request_id, "result": result}
+
+
+def failure(request_id: int | str | None, error: RpcError) -> Json:
+    return {"jsonrpc": "2.0", "id": request_id, "error": {"code": error.code, "message": error.message}}
+
+
+def greeting(params: Json) -> Json:
+    asked = params.get("protocolVersion")
+    return {
+        "protocolVersion": asked if asked in VERSIONS else VERSIONS[0],
+        "capabilities": {"tools": {}},
+        "serverInfo": {"name": SERVER_NAME, "version": "1"},
+    }
+
+
+def read_call(params: Json) -> tuple[str, Json]:
+    name, arguments = params.get("name"), params.get("arguments") or {}
+    if not isinstance(name, str) or not _TOOL_NAME.fullmatch(name) or not isinstance(arguments, dict):
+        raise RpcError(INVALID_PARAMS, "A call needs a tool's name, and its arguments as an object.")
+    return name, arguments
+
+
+def text_result(text: str, *, is_error: bool = False) -> Json:
+    return {"content": [{"type": "text", "text": text}], "isError": is_error}
+
+
+def servers_by_tool(grants: Iterable[str]) -> dict[str, str]:
+    return {tool: server for server, _, tool in (grant.partition("/") for grant in grants)}
+
+
+def resolve_grants(asked: Iterable[str], offered: Mapping[str, Sequence[str]]) -> tuple[str, ...]:
+    """Turn `TOOL`, `SERVER/TOOL` and `SERVER/*` into exact grants, given each server's tools.
+
+    A star is expanded now, so a tool that the server gains later is not granted.
+    """
+    known = [(server, tool) for server in offered for tool in offered[server] if _TOOL_NAME.fullmatch(tool)]
+    granted: dict[str, str] = {}
+    for grant in asked:
+        wanted_server, _, wanted = grant.rpartition("/")
+        found = [
+            (server, tool)
+            for server, tool in known
+            if wanted_server in ("", server) and (wanted == tool or (wanted == "*" and wanted_server))
+        ]
+        if not found:
+            choices = ", ".join(f"{server}/{tool}" for server, tool in known[:20]) or "none"
+            message = f"this tenant has no tool {grant!r}. It has: {choices}"
+            raise invalid("grants", message, "unknown_tool")
+        for server, tool in found:
+            if granted.setdefault(tool, server) != server:
+                message = f"both {granted[tool]} and {server} have a tool {tool!r}; grant one, as SERVER/TOOL"
+                raise invalid("grants", message, "ambiguous_tool")
+    return tuple(sorted(f"{server}/{tool}" for tool, server in granted.items()))

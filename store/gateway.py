@@ -1,0 +1,47 @@
+"""The ledger of model calls and tool calls."""
+
+from pinfold.protocols.acp.pins import SCRIPTED_ROUTE
+from pinfold.protocols.api.agents import CallQuery, ModelCall, ModelUsage, ToolCall
+from pinfold.protocols.api.pages import Page
+from pinfold.store.db import Db
+
+#: Bounds how long one sweep holds the writer.
+SWEEP_ROWS = 10_000
+
+_TOTALS = """
+    SELECT count(*) AS calls, coalesce(sum(input_tokens), 0) AS input_tokens,
+           coalesce(sum(output_tokens), 0) AS output_tokens
+    FROM model_calls WHERE tenant = ? AND
+"""
+
+
+def record(db: Db, tenant: str, call: ModelCall | ToolCall) -> None:
+    """A later record of a call replaces the earlier one."""
+    table = "model_calls" if isinstance(call, ModelCall) else "tool_calls"
+    db.run(f"DELETE FROM {table} WHERE id = ? AND tenant = ?", call.id, tenant)
+    db.insert(table, tenant=tenant, **call.model_dump(mode="json"))
+
+
+def session_usage(db: Db, tenant: str, session: str) -> ModelUsage:
+    return ModelUsage(**db.all(f"{_TOTALS} session = ?", tenant, session)[0])
+
+
+def usage_since(db: Db, tenant: str, since: str) -> ModelUsage:
+    return ModelUsage(**db.all(f"{_TOTALS} started_at >= ? AND route != ?", tenant, since, SCRIPTED_ROUTE)[0])
+
+
+def model_calls(db: Db, tenant: str, query: CallQuery) -> Page[ModelCall]:
+    select = "SELECT * FROM model_calls"
+    rows, following = db.page(select, query.cursor, query.limit, tenant=tenant, session=query.session)
+    return Page[ModelCall](items=[ModelCall(**row) for row in rows], next_cursor=following)
+
+
+def tool_calls(db: Db, tenant: str, query: CallQuery) -> Page[ToolCall]:
+    select = "SELECT * FROM tool_calls"
+    rows, following = db.page(select, query.cursor, query.limit, tenant=tenant, session=query.session)
+    return Page[ToolCall](items=[ToolCall(**row) for row in rows], next_cursor=following)
+
+
+def forget_before(db: Db, moment: str) -> int:
+    old = "DELETE FROM {0} WHERE id IN (SELECT id FROM {0} WHERE started_at < ? LIMIT ?)"
+    return sum(db.run(old.format(table), moment, SWEEP_ROWS) for table in ("model_calls", "tool_calls"))

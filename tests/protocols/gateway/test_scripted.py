@@ -1,0 +1,63 @@
+import json
+
+import pytest
+
+from pinfold.protocols.gateway.dialects import ENDPOINTS, rewrite
+from pinfold.protocols.gateway.replies import scripted_reply
+from pinfold.protocols.gateway.scripted import ToolUse, decide, order
+from pinfold.protocols.gateway.usage import Meter
+
+ORDER = order("probe", {"word": "a}b"})
+ASKED = {"role": "user", "content": [{"type": "text", "text": ORDER}]}
+#: The conversation's key, the tools offered, and a call with its result.
+SHAPES = {
+    "/v1/chat/completions": (
+        "messages",
+        [{"type": "function", "function": {"name": "control_probe"}}],
+        [{"role": "assistant", "tool_calls": [{"id": "1"}]}, {"role": "tool", "content": "done"}],
+    ),
+    "/v1/responses": (
+        "input",
+        [{"type": "function", "name": "control_probe"}],
+        [{"type": "function_call"}, {"type": "function_call_output", "output": "done"}],
+    ),
+    "/v1/messages": (
+        "messages",
+        [{"name": "control_probe"}],
+        [
+            {"role": "assistant", "content": [{"type": "tool_use"}]},
+            {"role": "user", "content": [{"type": "tool_result", "content": [{"text": "done"}]}]},
+        ],
+    ),
+}
+
+
+@pytest.mark.parametrize("path", SHAPES)
+def test_an_order_is_obeyed_once_and_its_result_is_quoted(path):
+    key, tools, called = SHAPES[path]
+    answered = [{"role": "assistant", "content": "ok"}, {"role": "user", "content": "Hello"}]
+    assert decide({key: [ASKED], "tools": tools}) == ToolUse("control_probe", {"word": "a}b"})
+    assert decide({key: [ASKED]}) == "I was offered no tool named probe."
+    assert decide({key: [ASKED, *called], "tools": tools}) == "The tool returned: done"
+    assert decide({key: [ASKED, *called, *answered], "tools": tools}) == "You said: Hello"
+
+
+def test_a_tool_in_a_namespace_is_called_by_both_names():
+    tools = [{"type": "namespace", "name": "mcp__control", "tools": [{"name": "probe"}]}]
+    assert decide({"input": ORDER, "tools": tools}).namespace == "mcp__control"
+
+
+@pytest.mark.parametrize("path", SHAPES)
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("conversation", [[ASKED], "Hello", [7, {"content": 7}], None])
+def test_every_reply_reports_its_usage(path, stream, conversation):
+    key, tools, _ = SHAPES[path]
+    body = json.dumps({key: conversation, "tools": tools, "stream": stream}).encode()
+    call = rewrite(ENDPOINTS[path], body, "scripted", 100)
+    content_type, chunks = scripted_reply(call.endpoint, call.body, "1")
+    assert content_type == ("text/event-stream" if stream else "application/json")
+    meter = Meter(call)
+    if stream:
+        meter.expect_events()
+    meter.feed(b"".join(chunks))
+    assert not meter.tokens().estimated

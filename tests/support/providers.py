@@ -1,0 +1,136 @@
+"""A model provider and an MCP server on loopback. Each keeps the requests that it got."""
+
+import contextlib
+import itertools
+import json
+import threading
+from dataclasses import dataclass
+from email.message import Message
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from pinfold.protocols.gateway.dialects import ENDPOINTS
+from pinfold.protocols.gateway.replies import scripted_reply
+
+JSON = {"content-type": "application/json"}
+SSE = {"content-type": "text/event-stream"}
+
+
+@dataclass
+class Received:
+    method: str
+    target: str
+    headers: Message
+    body: bytes
+
+    @property
+    def json(self):
+        return json.loads(self.body)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers.get("content-length", 0)))
+        request = Received(self.command, self.path, self.headers, body)
+        self.server.upstream.requests.append(request)
+        status, headers, chunks = self.server.upstream.answer(request)
+        self.send_response(status)
+        for name, value in {**headers, "transfer-encoding": "chunked"}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        for chunk in chunks:
+            if chunk is None:
+                self.close_connection = True
+                return
+            self.wfile.write(b"%x\r\n%s\r\n" % (len(chunk), chunk))
+        self.wfile.write(b"0\r\n\r\n")
+
+    do_DELETE = do_POST
+
+    def handle(self):
+        with contextlib.suppress(ConnectionError):
+            super().handle()
+
+    def log_message(self, *_):
+        pass
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
+
+class Upstream:
+    """Replace `answer` to change it. It gives (status, headers, chunks); a chunk of None breaks off."""
+
+    def __enter__(self):
+        self.requests = []
+        self._server = _Server(("127.0.0.1", 0), _Handler)
+        self._server.upstream = self
+        self.origin = f"http://127.0.0.1:{self._server.server_port}"
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class Provider(Upstream):
+    """Answers as the scripted model does, in all three dialects."""
+
+    _serials = itertools.count()
+
+    @property
+    def base_url(self):
+        return f"{self.origin}/v1"
+
+    def answer(self, request):
+        endpoint = ENDPOINTS[request.target.partition("?")[0]]
+        content_type, chunks = scripted_reply(endpoint, request.body, str(next(self._serials)))
+        return 200, {"content-type": content_type}, chunks
+
+
+class McpServer(Upstream):
+    """A demanding server: it lists one tool a page, requires its session id, and can reply in SSE."""
+
+    def __init__(self, tools=("lookup", "erase"), streams=False):
+        self.tools, self.streams = list(tools), streams
+        self.sessions, self.called = set(), []
+        self._serials = itertools.count()
+
+    @property
+    def url(self):
+        return f"{self.origin}/mcp"
+
+    def perform(self, request, name, arguments):
+        return {"result": {"content": [{"type": "text", "text": f"{name} got {json.dumps(arguments)}"}]}}
+
+    def answer(self, request):
+        session = request.headers["mcp-session-id"]
+        if request.method == "DELETE":
+            self.sessions.discard(session)
+            return 200, {}, []
+        message, headers = request.json, {}
+        params = message.get("params", {})
+        if message["method"] == "initialize":
+            self.sessions.add(session := f"mcp-{next(self._serials)}")
+            headers["mcp-session-id"] = session
+            reply = {"result": {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}}}
+        elif session not in self.sessions:
+            return 404 if session else 400, {}, []
+        elif "id" not in message:
+            return 202, {}, []
+        elif message["method"] == "tools/list":
+            at = int(params.get("cursor", 0))
+            page = {"tools": [{"name": self.tools[at], "inputSchema": {"type": "object"}}]}
+            reply = {"result": page | ({"nextCursor": str(at + 1)} if at + 1 < len(self.tools) else {})}
+        else:
+            self.called.append(params["name"])
+            reply = self.perform(request, params["name"], params["arguments"])
+        body = json.dumps({"jsonrpc": "2.0", "id": message["id"], **reply}).encode()
+        if not self.streams:
+            return 200, headers | JSON, [body]
+        progress = b'data: {"jsonrpc":"2.0","method":"notifications/progress"}\r\n\r\n'
+        return 200, headers | SSE, [b"id: 0\r\ndata:\r\n\r\n", progress, b"data: " + body + b"\r\n\r\n"]
