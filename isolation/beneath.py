@@ -20,7 +20,7 @@ MAX_ENTRIES = 1_000_000
 FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC
 
 #: An open directory, or a path that the daemon itself chose.
-Root = int | Path
+Root = int | Path | str
 
 
 class Hostile(Exception):
@@ -121,12 +121,16 @@ def walk(root: Root, path: str = "", max_entries: int = MAX_ENTRIES) -> Iterator
         yield from visit(top, "".join(step + "/" for step in _steps(path)), 1)
 
 
-def remove(path: Path) -> None:
+def remove(path: Path | str) -> None:
     """Delete a tree, however deep, that nothing writes to any more. It need not exist."""
     try:
-        fd = os.open(path, FOLDER_FLAGS)
+        return os.rmdir(path)
     except FileNotFoundError:
         return
+    except OSError as error:
+        if error.errno != errno.ENOTEMPTY:
+            raise
+    fd = os.open(path, FOLDER_FLAGS)
     # shutil.rmtree recurses and holds a descriptor for each level, and a guest chooses the depth.
     try:
         levels = [_unlink_files(fd)]

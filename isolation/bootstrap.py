@@ -8,10 +8,13 @@ import hashlib
 import json
 import logging
 import os
+import platform
+import re
 import resource
 import secrets
 import shutil
 from dataclasses import astuple, dataclass
+from functools import cached_property
 from pathlib import Path
 
 from pinfold.isolation import beneath, cgroups, hierarchy, syscalls, userns
@@ -25,13 +28,15 @@ __all__ = ["Ground", "Unfit", "delegate", "enter", "reset"]
 log = logging.getLogger(__name__)
 
 INIT = Path(__file__).with_name("pinfold-init")
+#: For overlayfs in a user namespace, and mount_setattr.
+OLDEST_KERNEL = (5, 12)
 #: In the cache, the id map that its files were made under. In scratch, where the last daemon's guests ran.
 RECORD = ".pinfold"
 #: The stage covers the first of these that is empty, and only in the daemon's own mount namespace.
 STAGE_POINTS = ("/dev/mqueue", "/media", "/mnt", "/srv", "/opt", "/dev/shm")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Ground:
     rootless: bool
     vcpu: float
@@ -45,13 +50,14 @@ class Ground:
     #: It holds the init, bundles and root filesystems, and shows `sandboxes` under the same name.
     stage: Path
 
-    @property
+    @cached_property
     def sandboxes(self) -> Path:
         return self.scratch_dir / "sandboxes"
 
 
 def enter(cache_dir: Path, scratch_dir: Path) -> Ground:
     """Raises Unfit. The caller must hold the state lock, and must not have started a thread."""
+    check_kernel(platform.release())
     check_init()
     own = hierarchy.current()
     own.check()
@@ -59,12 +65,11 @@ def enter(cache_dir: Path, scratch_dir: Path) -> Ground:
     try:
         cache_dir, scratch_dir = _own_folder(cache_dir), _own_folder(scratch_dir)
         _lock_scratch(scratch_dir)
-        # Named after the scratch folder, so that daemons in one cgroup never meet.
-        name = "pinfold-" + hashlib.sha256(os.fsencode(scratch_dir)).hexdigest()[:16]
+        name = _cgroup_name(scratch_dir)
         cgroup = own.beneath(name)
         _kill_leftovers(scratch_dir)
         cgroup.remove()
-        folders = sorted({str(folder) for folder in cgroup.folders.values()})
+        folders = sorted(set(cgroup.folders.values()))
         (scratch_dir / RECORD).write_text(json.dumps({"boot_id": _boot_id(), "cgroups": folders}))
         vcpu, memory_mb = own.capacity()
         _prove_limits(own, name, vcpu)
@@ -92,6 +97,14 @@ def reset(cache_dir: Path, scratch_dir: Path) -> None:
         _lock_scratch(scratch_dir)
         _kill_leftovers(scratch_dir)
     _enter_and_empty(userns.id_map(), [folder for folder in (cache_dir, scratch_dir) if folder.exists()])
+
+
+def check_kernel(release: str) -> None:
+    if tuple(map(int, re.findall(r"\d+", release)[:2])) < OLDEST_KERNEL:
+        raise Unfit(
+            f"Linux {release} is too old to mount images without privileges.",
+            "Use Linux {}.{} or later: Debian 12 and Ubuntu 22.04 have it.".format(*OLDEST_KERNEL),
+        )
 
 
 def check_init() -> None:
@@ -131,6 +144,11 @@ def _content(folder: Path) -> list[Path]:
     return [path for path in folder.iterdir() if path.name not in (RECORD, "lost+found")]
 
 
+def _cgroup_name(scratch_dir: Path) -> str:
+    """Daemons that share a cgroup never share a scratch folder, so they never meet."""
+    return "pinfold-" + hashlib.sha256(os.fsencode(scratch_dir.resolve())).hexdigest()[:16]
+
+
 def _boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
@@ -150,9 +168,8 @@ def _kill_leftovers(scratch_dir: Path) -> None:
     match _recorded(scratch_dir):
         case {"boot_id": boot_id, "cgroups": list(folders)} if boot_id == _boot_id():
             # A copy of a state folder carries a record that names the original's cgroups.
-            mine = hashlib.sha256(os.fsencode(scratch_dir.resolve())).hexdigest()[:16]
-            for folder in map(Path, folders):
-                if folder.name == f"pinfold-{mine}":
+            for folder in folders:
+                if os.path.basename(folder) == _cgroup_name(scratch_dir):
                     cgroups.destroy(folder)
 
 

@@ -36,7 +36,7 @@ class Reading:
 class _Files(Controller):  # type: ignore[misc]
     """cgroupspy's typed files over a plain folder: its own nodes scan the whole tree and know only v1."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: str) -> None:
         self._prefix = os.fsencode(folder) + b"/"
 
     def get_property(self, filename: bytes) -> str:
@@ -91,16 +91,17 @@ def _host_swaps() -> bool:
 
 
 class Cgroup(ABC):
-    def __init__(self, folders: Mapping[str, Path]) -> None:
+    def __init__(self, folders: Mapping[str, str]) -> None:
         #: By controller. Several controllers may share a folder; on v2 all do.
         self.folders = folders
         self._distinct = list(dict.fromkeys(folders.values()))
 
     def create(self) -> None:
         for folder in self._distinct:
-            folder.mkdir(exist_ok=True)
+            with suppress(FileExistsError):
+                os.mkdir(folder)
             # Whatever the umask: the runtime mounts it as the guest's root, and the guest reads it.
-            folder.chmod(0o755)
+            os.chmod(folder, 0o755)
 
     def remove(self) -> None:
         """Blocks until whatever is inside has been killed. It need not exist."""
@@ -108,7 +109,7 @@ class Cgroup(ABC):
             destroy(folder)
 
     def children(self) -> set[str]:
-        return {item.name for folder in self._distinct for item in _subfolders(folder)}
+        return {os.path.basename(item) for folder in self._distinct for item in _subfolders(folder)}
 
     def pids(self) -> list[int]:
         return _pids(self.folders["pids"])
@@ -121,7 +122,7 @@ class Cgroup(ABC):
         """How the keeper starts the runtime in here."""
 
     @abstractmethod
-    def guest_mounts(self) -> dict[str, Path]:
+    def guest_mounts(self) -> dict[str, str]:
         """Where a guest looks for its limits, and the folder that has them."""
 
     @abstractmethod
@@ -141,7 +142,7 @@ class Cgroup(ABC):
 class CgroupV1(Cgroup):
     """A cgroup hears of its ancestors' OOMs too, so its own are those that its parent did not hear."""
 
-    def __init__(self, folders: Mapping[str, Path], parent: "CgroupV1 | None" = None) -> None:
+    def __init__(self, folders: Mapping[str, str], parent: "CgroupV1 | None" = None) -> None:
         super().__init__(folders)
         self._memory = _Memory(folders["memory"])
         self._cpu = _Cpu(folders["cpu"])
@@ -152,12 +153,12 @@ class CgroupV1(Cgroup):
         self._parent_ooms_before = 0
 
     def child(self, name: str) -> Cgroup:
-        return CgroupV1({controller: folder / name for controller, folder in self.folders.items()}, self)
+        return CgroupV1({controller: f"{folder}/{name}" for controller, folder in self.folders.items()}, self)
 
     def create(self) -> None:
         super().create()
         self._oom_events = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        with open(self.folders["memory"] / "memory.oom_control", "rb", buffering=0) as source:
+        with open(f"{self.folders['memory']}/memory.oom_control", "rb", buffering=0) as source:
             self._memory.event_control = f"{self._oom_events} {source.fileno()}"
 
     def remove(self) -> None:
@@ -178,7 +179,7 @@ class CgroupV1(Cgroup):
     def keeper_options(self) -> list[str]:
         return [word for folder in self._distinct for word in ("tasks", f"{folder}/tasks")]
 
-    def guest_mounts(self) -> dict[str, Path]:
+    def guest_mounts(self) -> dict[str, str]:
         return {f"{MOUNT}/{name}": self.folders[name] for name in ("memory", "cpu", "pids")}
 
     def limit(self, vcpu: float, memory_bytes: int, pids: int) -> None:
@@ -207,24 +208,24 @@ class CgroupV1(Cgroup):
 
 
 class CgroupV2(Cgroup):
-    def __init__(self, folder: Path, *, leaf: bool = False) -> None:
+    def __init__(self, folder: str, *, leaf: bool = False) -> None:
         super().__init__(dict.fromkeys(("memory", "cpu", "pids"), folder))
         self._folder = folder
         self._leaf = leaf
         self._files: Any = _Unified(folder)
 
     def child(self, name: str) -> Cgroup:
-        return CgroupV2(self._folder / name, leaf=True)
+        return CgroupV2(f"{self._folder}/{name}", leaf=True)
 
     def create(self) -> None:
         super().create()
         if not self._leaf:
-            (self._folder / "cgroup.subtree_control").write_text("+memory +cpu +pids")
+            Path(self._folder, "cgroup.subtree_control").write_text("+memory +cpu +pids")
 
     def keeper_options(self) -> list[str]:
-        return ["cgroup", str(self._folder)]
+        return ["cgroup", self._folder]
 
-    def guest_mounts(self) -> dict[str, Path]:
+    def guest_mounts(self) -> dict[str, str]:
         return {str(MOUNT): self._folder}
 
     def limit(self, vcpu: float, memory_bytes: int, pids: int) -> None:
@@ -252,17 +253,17 @@ class CgroupV2(Cgroup):
         return Reading(self.cpu_ns(), peak, events["oom_kill"], events["oom"] > 0)
 
 
-def _subfolders(folder: Path) -> Iterable[Path]:
+def _subfolders(folder: str) -> Iterable[str]:
     try:
         with os.scandir(folder) as listing:
-            return [Path(item.path) for item in listing if item.is_dir()]
+            return [item.path for item in listing if item.is_dir()]
     except FileNotFoundError:
         return []
 
 
-def _pids(folder: Path) -> list[int]:
+def _pids(folder: str) -> list[int]:
     try:
-        listed = (folder / "cgroup.procs").read_bytes().split()
+        listed = Path(folder, "cgroup.procs").read_bytes().split()
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ENODEV):
             raise
@@ -271,12 +272,12 @@ def _pids(folder: Path) -> list[int]:
     return [pid for pid in map(int, listed) if pid > 0]
 
 
-def destroy(folder: Path) -> None:
+def destroy(folder: str) -> None:
     """Kill everything in and beneath a cgroup, and remove it. Blocks."""
     deadline = time.monotonic() + KILL_SECONDS
     while True:
         try:
-            return folder.rmdir()
+            return os.rmdir(folder)
         except FileNotFoundError:
             return
         except OSError as error:

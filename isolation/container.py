@@ -13,14 +13,13 @@ from pinfold.isolation import beneath, syscalls
 from pinfold.isolation.bootstrap import INIT, Ground
 from pinfold.isolation.ids import outer
 from pinfold.isolation.image import Image
-from pinfold.isolation.layout import Folder, Layout
+from pinfold.isolation.layout import Bind, Folder, Layout
 from pinfold.isolation.roots import Root, RootKey, Roots
-from pinfold.isolation.runtime import Mount, Runtime, configuration
+from pinfold.isolation.runtime import CONTROL_FD, PROGRAM_FD, Mount, Runtime, configuration
 from pinfold.protocols.limits import Shape
 
 #: The end of the runtime's output is enough to say why it failed.
 MAX_COMPLAINT_BYTES = 2000
-_CONTROL_FD = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,13 +37,14 @@ class Container:
         self.name = name
         self.order = order
         self.cgroup = ground.cgroup.child(name)
-        self._ground = ground
+        self._stage = ground.stage
         self._roots = roots
-        self._scratch = ground.sandboxes / name
-        self._bundle = ground.stage / "bundles" / name
+        # Text, because with pathlib these few paths would be a tenth of the daemon's work for a run.
+        self._bundle = f"{ground.stage}/bundles/{name}"
         # Side by side, however they nest in the guest: then no guest can rename a step of a host path.
         self.folders = {
-            folder.path: self._scratch / str(index) for index, folder in enumerate(order.layout.folders)
+            folder.path: f"{ground.sandboxes}/{name}.{index}"
+            for index, folder in enumerate(order.layout.folders)
         }
         self._root: Root | None = None
         self._staged: list[Path] = []
@@ -54,59 +54,64 @@ class Container:
         """Start the keeper, which reports on the control socket. Call `remove` even if this raises."""
         order = self.order
         self.cgroup.create()
-        for folder in (self._bundle, self._scratch):
-            folder.mkdir()
-            folder.chmod(0o711)
+        os.mkdir(self._bundle)
+        os.chmod(self._bundle, 0o711)
         mounts = [
-            *(self._make(folder) for folder in order.layout.folders),
-            *(self._stage(bind.source, bind.path, bind.writable) for bind in order.layout.binds),
+            *map(self._make, order.layout.folders),
+            *map(self._show, order.layout.binds),
             *(Mount(source, path) for path, source in self.cgroup.guest_mounts().items()),
         ]
         mounts.sort(key=lambda mount: mount.path)
         users = {order.layout.user, *(folder.owner or 0 for folder in order.layout.folders)}
         key = RootKey(order.tenant, order.image, _make_mount_points(mounts), frozenset(users))
         self._root = self._roots.hold(key)
-        text = configuration(self._root.path, order.shape, order.layout, mounts)
-        (self._bundle / "config.json").write_text(text)
+        with open(f"{self._bundle}/config.json", "xb", buffering=0) as file:
+            file.write(configuration(str(self._root.path), order.shape, order.layout, mounts).encode())
         self._spawn(runtime, control_fd)
 
     def _make(self, folder: Folder) -> Mount:
         path = self.folders[folder.path]
         owner = outer(self.order.layout.user if folder.owner is None else folder.owner)
-        path.mkdir()
+        os.mkdir(path)
         os.chown(path, owner, owner)
-        path.chmod(folder.mode)
-        return Mount(self._ground.stage / "sandboxes" / self.name / path.name, folder.path, folder.writable)
+        os.chmod(path, folder.mode)
+        return Mount(f"{self._stage}/sandboxes/{os.path.basename(path)}", folder.path, folder.writable)
 
-    def _stage(self, source: Path, path: str, writable: bool) -> Mount:
-        """The runtime may not be able to walk to `source`, so show it in the bundle."""
-        point = self._bundle / f"bind{len(self._staged)}"
+    def _show(self, bind: Bind) -> Mount:
+        """The runtime may not be able to walk to the source, so show it in the bundle."""
+        point = Path(self._bundle, f"bind{len(self._staged)}")
         point.mkdir()
-        syscalls.mount(source.resolve(strict=True), point, flags=syscalls.MS_BIND | syscalls.MS_REC)
+        syscalls.mount(bind.source.resolve(strict=True), point, flags=syscalls.MS_BIND | syscalls.MS_REC)
         self._staged.append(point)
-        return Mount(point, path, writable)
+        return Mount(str(point), bind.path, bind.writable)
 
     def _spawn(self, runtime: Runtime, control_fd: int) -> None:
-        program = str(self._ground.stage / INIT.name)
-        options = [*self.cgroup.keeper_options(), *runtime.arguments(self._bundle, self.order.layout.profile)]
-        # Runtimes chown their standard streams to the guest, so none of them may be the host's /dev/null.
-        streams = [
-            (os.POSIX_SPAWN_DUP2, control_fd, _CONTROL_FD),
-            (os.POSIX_SPAWN_OPEN, 0, str(self._bundle / "log"), os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600),
+        keeper = f"{self._stage}/{INIT.name}"
+        arguments = runtime.arguments(self.name, self._bundle, self.order.layout.profile)
+        command = [keeper, "keep", *self.cgroup.keeper_options(), *arguments]
+        program = runtime.open_program()
+        descriptors = [
+            (os.POSIX_SPAWN_DUP2, control_fd, CONTROL_FD),
+            (os.POSIX_SPAWN_DUP2, program, PROGRAM_FD),
+            # Runtimes chown their standard streams to the guest, so none may be the host's /dev/null.
+            (os.POSIX_SPAWN_OPEN, 0, f"{self._bundle}/log", os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600),
             (os.POSIX_SPAWN_DUP2, 0, 1),
             (os.POSIX_SPAWN_DUP2, 0, 2),
         ]
-        # Its own session keeps the terminal's Ctrl-C away, so that the daemon can drain.
-        self._keeper = os.posix_spawn(
-            program, [program, "keep", *options], {"PATH": os.defpath}, file_actions=streams, setsid=True
-        )
+        try:
+            # Its own session keeps the terminal's Ctrl-C away, so that the daemon can drain.
+            self._keeper = os.posix_spawn(
+                keeper, command, {"PATH": os.defpath}, file_actions=descriptors, setsid=True
+            )
+        finally:
+            os.close(program)
 
     def complaint(self) -> str:
         """What the runtime or the keeper said."""
-        return (self._bundle / "log").read_bytes()[-MAX_COMPLAINT_BYTES:].decode(errors="replace").strip()
+        return Path(self._bundle, "log").read_bytes()[-MAX_COMPLAINT_BYTES:].decode(errors="replace").strip()
 
     def unstage(self) -> None:
-        """Let go of the mounts that only the runtime needed."""
+        """Let go of the mounts that only the runtime needed. Blocks if the layout has binds."""
         if self._root:
             self._roots.release(self._root)
             self._root = None
@@ -125,7 +130,8 @@ class Container:
         # Before the bundle is deleted, or that would reach into a bind's source.
         self.unstage()
         beneath.remove(self._bundle)
-        beneath.remove(self._scratch)
+        for folder in self.folders.values():
+            beneath.remove(folder)
 
     def _interrupt(self, keeper: int) -> None:
         # A runtime that has not yet joined the cgroup finds it gone, and so never starts.
@@ -141,7 +147,7 @@ def _make_mount_points(mounts: list[Mount]) -> frozenset[str]:
     for index, mount in enumerate(mounts):
         around = [other for other in mounts[:index] if mount.path.startswith(other.path + "/")]
         if around:
-            _make_path(around[-1].source, PurePosixPath(mount.path).relative_to(around[-1].path))
+            _make_path(Path(around[-1].source), PurePosixPath(mount.path).relative_to(around[-1].path))
         else:
             in_root.add(mount.path)
     return frozenset(in_root)

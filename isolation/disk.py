@@ -49,10 +49,10 @@ def _files(folder: int, depth: int = 1) -> Iterator[os.stat_result]:
 
 def bytes_used(folder: Path) -> int:
     """What a hostile tree takes on disk, as a budget would count it. Blocks. Raises TooDeep."""
-    return sum(_sizes([folder], ()))
+    return sum(_sizes([str(folder)], ()))
 
 
-def _sizes(folders: Sequence[Path], pids: Iterable[int]) -> Iterator[int]:
+def _sizes(folders: Sequence[str], pids: Iterable[int]) -> Iterator[int]:
     seen: set[tuple[int, int]] = set()
     devices: set[int] = set()
 
@@ -92,7 +92,7 @@ def _bytes_written(pids: Iterable[int]) -> int:
 class Budget:
     """One budget over all of a sandbox's writable folders. A check gives the reason to stop it, or None."""
 
-    def __init__(self, folders: Sequence[Path], limit_mb: int, pids: Callable[[], list[int]]) -> None:
+    def __init__(self, folders: Sequence[str], limit_mb: int, pids: Callable[[], list[int]]) -> None:
         self._folders = list(folders)
         self._limit_mb = limit_mb
         self._pids = pids
@@ -100,7 +100,7 @@ class Budget:
         self._excused_files = 0
         self._used = 0
 
-    def add_filled(self, folders: Sequence[Path]) -> None:
+    def add_filled(self, folders: Sequence[str]) -> None:
         """Count only what these folders gain from now on. Blocks."""
         self._folders += folders
         with suppress(TooDeep):
@@ -133,24 +133,22 @@ class Budget:
             return await trio.to_thread.run_sync(lambda: self._measure(alive=False))
 
     async def watch(self) -> str:
-        rest = POLL_SECONDS
         while True:
-            await trio.sleep(rest)
             began = time.monotonic()
             reason = await trio.to_thread.run_sync(lambda: self._measure(alive=True), abandon_on_cancel=True)
             if reason:
                 return reason
-            rest = max(POLL_SECONDS, REST_FACTOR * (time.monotonic() - began))
+            await trio.sleep(max(POLL_SECONDS, REST_FACTOR * (time.monotonic() - began)))
 
     async def watch_floor(self, scratch: Path, floor_mb: int) -> str:
         """Apart from `watch`, which a guest can slow down with many files or blind by hiding them."""
         before: tuple[int, int] | None = None
         while True:
-            await trio.sleep(POLL_SECONDS)
             if free_bytes(scratch) >= floor_mb * MB:
                 before = None
-                continue
-            now = self._used, await trio.to_thread.run_sync(lambda: _bytes_written(self._pids()))
-            before = before or now
-            if max(now[0] - before[0], now[1] - before[1]) >= WRITER_BYTES:
-                return f"It kept writing while the host had less than {floor_mb} MB of disk free."
+            else:
+                now = self._used, await trio.to_thread.run_sync(lambda: _bytes_written(self._pids()))
+                before = before or now
+                if max(now[0] - before[0], now[1] - before[1]) >= WRITER_BYTES:
+                    return f"It kept writing while the host had less than {floor_mb} MB of disk free."
+            await trio.sleep(POLL_SECONDS)

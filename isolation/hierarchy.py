@@ -31,8 +31,8 @@ class Hierarchy:
 
     def beneath(self, name: str) -> Cgroup:
         if self.version == 2:
-            return CgroupV2(self.own["memory"] / name)
-        return CgroupV1({controller: folder / name for controller, folder in self.own.items()})
+            return CgroupV2(str(self.own["memory"] / name))
+        return CgroupV1({controller: str(folder / name) for controller, folder in self.own.items()})
 
     def capacity(self) -> tuple[float, int]:
         """The vCPUs and megabytes that the machine and every cgroup above the daemon allow."""

@@ -38,6 +38,10 @@ SWEEP_SECONDS = 30
 REPLY_SECONDS = 0.005
 #: A spare that was taken for a longer run is replaced after this long.
 REFILL_SECONDS = 0.05
+#: Removal mostly waits for the disk. It has threads of its own, so that it never holds up a start.
+REMOVAL_THREADS = 16
+#: With this many sandboxes still to be removed, new ones wait. Otherwise a slow disk would fill without end.
+MAX_UNREMOVED = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +85,7 @@ class Host:
         #: The orders that deserve spares, and when each last came.
         self._busy: dict[Order, float] = {}
         self._hits = self._misses = 0
+        self._removers = trio.CapacityLimiter(REMOVAL_THREADS)
 
     @property
     def spares(self) -> int:
@@ -186,6 +191,8 @@ class Host:
     async def _live(self, life: _Life) -> None:
         box = life.box
         try:
+            while self._removers.statistics().tasks_waiting >= MAX_UNREMOVED:
+                await trio.sleep(REFILL_SECONDS)
             await box.create(self._runtime)
             if life.discarded.is_set():
                 return
@@ -202,7 +209,7 @@ class Host:
             if life in self._spares:
                 self._spares.remove(life)
             with trio.CancelScope(shield=True):
-                await box.remove()
+                await box.remove(self._removers)
             del self._lives[box.id]
             life.gone.set()
 
@@ -227,11 +234,13 @@ class Host:
         return dropped
 
     def _list_traces(self) -> set[str]:
-        return self.ground.cgroup.children() | {path.name for path in self.ground.sandboxes.iterdir()}
+        return self.ground.cgroup.children() | {path.stem for path in self.ground.sandboxes.iterdir()}
 
     def _remove_traces(self, name: str) -> None:
         self.ground.cgroup.child(name).remove()
-        beneath.remove(self.ground.sandboxes / name)
+        for folder in self.ground.sandboxes.iterdir():
+            if folder.stem == name:
+                beneath.remove(folder)
 
     async def _tidy(self) -> None:
         while True:
@@ -261,6 +270,7 @@ async def open_host(
             yield host
             nursery.cancel_scope.cancel()
     finally:
+        program.close()
         with trio.CancelScope(shield=True):
             if host:
                 await trio.to_thread.run_sync(host._roots.drop, lambda key: True)

@@ -19,6 +19,7 @@
 #include <linux/sched.h>
 #include <poll.h>
 #include <signal.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -33,7 +34,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { CONTROL = 3 };
+/* The keeper gets the runtime's program as a descriptor. runtime.py says why. */
+enum { CONTROL = 3, PROGRAM };
 
 enum kind {
     CREATED = 1, /* keeper: the runtime has gone; value is the init's pid */
@@ -52,9 +54,14 @@ struct message {
     int32_t kind, value, extra;
 };
 
-static _Noreturn void die(const char *what)
+static void complain(const char *what)
 {
     dprintf(STDERR_FILENO, "pinfold-init: %s: %s\n", what, strerror(errno));
+}
+
+static _Noreturn void die(const char *what)
+{
+    complain(what);
     _exit(1);
 }
 
@@ -202,12 +209,10 @@ static int init(void)
 
 /* The keeper */
 
-static void put(int folder, const char *path, const char *text)
+static bool put(int folder, const char *path, const char *text)
 {
     int fd = openat(folder, path, O_WRONLY | O_CLOEXEC);
-    if (fd < 0 || write(fd, text, strlen(text)) < 0)
-        die(path);
-    close(fd);
+    return fd >= 0 && write(fd, text, strlen(text)) >= 0 && close(fd) == 0;
 }
 
 /* Options are pairs of words, up to "--". This gives the value of the next pair called `name`. */
@@ -233,7 +238,8 @@ static pid_t fork_into_cgroup(char **options)
     if (!unified) {
         pid_t child = fork();
         for (char *tasks; child == 0 && (tasks = next_option(&options, "tasks"));)
-            put(AT_FDCWD, tasks, "0");
+            if (!put(AT_FDCWD, tasks, "0"))
+                die(tasks);
         return child;
     }
     int folder = open(unified, O_DIRECTORY | O_CLOEXEC);
@@ -242,8 +248,8 @@ static pid_t fork_into_cgroup(char **options)
     struct clone_args into = {.flags = CLONE_INTO_CGROUP, .exit_signal = SIGCHLD, .cgroup = folder};
     pid_t child = syscall(SYS_clone3, &into, sizeof into);
     /* A container that the daemon itself runs in may hide clone3. */
-    if (child < 0 && errno == ENOSYS && (child = fork()) == 0)
-        put(folder, "cgroup.procs", "0");
+    if (child < 0 && errno == ENOSYS && (child = fork()) == 0 && !put(folder, "cgroup.procs", "0"))
+        die(unified);
     return child;
 }
 
@@ -261,22 +267,22 @@ static pid_t read_pid(const char *path)
 {
     char text[16] = "";
     int fd = open(path, O_RDONLY | O_CLOEXEC);
-    if (fd < 0 || read(fd, text, sizeof text - 1) <= 0)
-        die(path);
-    return atoi(text);
+    return fd >= 0 && read(fd, text, sizeof text - 1) > 0 ? atoi(text) : -1;
 }
 
 /* /proc/sys/user shows the limits of the writer's own user namespace, and runtimes refuse to set them. */
-static void cap_counters(char **options, pid_t init_pid)
+static bool cap_counters(char **options, pid_t init_pid)
 {
     int pidfd = syscall(SYS_pidfd_open, init_pid, 0);
     if (pidfd < 0 || syscall(SYS_setns, pidfd, CLONE_NEWUSER) < 0)
-        die("join the sandbox's user namespace");
+        return false;
     int folder = open("/proc/sys/user", O_DIRECTORY | O_CLOEXEC);
     for (char *setting; (setting = next_option(&options, "counter"));) {
         char *name = strsep(&setting, "=");
-        put(folder, name, setting);
+        if (!put(folder, name, setting))
+            return false;
     }
+    return true;
 }
 
 static int keep(char **options)
@@ -284,7 +290,7 @@ static int keep(char **options)
     char **command = options;
     while (strcmp(*command++, "--"))
         ;
-    close_from(CONTROL + 1);
+    close_from(PROGRAM + 1);
     if (prctl(PR_SET_CHILD_SUBREAPER, 1) < 0)
         die("become a subreaper");
     pid_t runtime = fork_into_cgroup(options);
@@ -293,26 +299,27 @@ static int keep(char **options)
     if (runtime == 0) {
         if (option(options, "seal"))
             seal(option(options, "seal"));
+        fcntl(PROGRAM, F_SETFD, FD_CLOEXEC);
+        fexecve(PROGRAM, command, environ);
+        /* A wrapper script cannot be run that way. */
         execv(command[0], command);
         die(command[0]);
     }
     int status;
-    if (waitpid(runtime, &status, 0) == runtime && status == 0) {
-        /* A failure from here on must not orphan the init, so it happens in a child. */
-        if (fork() == 0) {
-            pid_t init_pid = read_pid(option(options, "pid-file"));
-            cap_counters(options, init_pid);
-            tell(CREATED, init_pid, 0);
-            _exit(0);
-        }
-        wait(&status);
-    }
-    if (status != 0)
+    bool created = waitpid(runtime, &status, 0) == runtime && status == 0;
+    pid_t init_pid = read_pid(option(options, "pid-file"));
+    if (created && cap_counters(options, init_pid)) {
+        tell(CREATED, init_pid, 0);
+    } else {
+        if (created)
+            complain("limit the sandbox in /proc/sys/user");
+        /* This ends the init too, if there is one. It must still be reaped. */
         shutdown(CONTROL, SHUT_RDWR);
+    }
     close_from(0);
     while (wait(NULL) > 0)
         ;
-    return status != 0;
+    return 0;
 }
 
 int main(int argc, char **argv)

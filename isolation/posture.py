@@ -8,6 +8,8 @@ from pinfold.isolation.ids import FIRST_GUEST_ID
 
 NAMESPACES = ("cgroup", "ipc", "mnt", "net", "pid", "user", "uts")
 _SECCOMP_MODE_FILTER = "2"
+#: A loaded tunnel module puts one of these in every network namespace. They are down and lead nowhere.
+_STUBS = ("tunl0", "sit0", "gre0", "gretap0", "erspan0", "ip_vti0", "ip6_vti0", "ip6tnl0", "ip6gre0")
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +46,6 @@ def read_posture(init_pid: int) -> Posture:
             for name in NAMESPACES
             if os.readlink(proc / "ns" / name) != os.readlink(f"/proc/self/ns/{name}")
         ),
-        interfaces=tuple(line.partition(":")[0].strip() for line in devices),
+        interfaces=tuple(name for line in devices if (name := line.split(":")[0].strip()) not in _STUBS),
         writable=tuple(path for path in writable if path.split("/")[1] not in ("proc", "dev")),
     )

@@ -10,7 +10,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from pinfold.isolation import beneath, syscalls
@@ -43,7 +43,8 @@ class RootKey:
 class Root:
     key: RootKey
     folder: Path
-    holders: int = 0
+    #: One entry for each hold. A list pops atomically, so a release need not wait for the lock.
+    holds: list[None] = field(default_factory=list)
 
     @property
     def path(self) -> Path:
@@ -66,18 +67,17 @@ class Roots:
     def hold(self, key: RootKey) -> Root:
         with self._lock:
             root = self._mounted.pop(key, None) or self._mount(key)
-            root.holders += 1
+            root.holds.append(None)
             self._mounted[key] = root
-            self._unmount([idle for idle in self._mounted.values() if not idle.holders][:-MAX_IDLE_ROOTS])
+            self._unmount([idle for idle in self._mounted.values() if not idle.holds][:-MAX_IDLE_ROOTS])
             return root
 
     def release(self, root: Root) -> None:
-        with self._lock:
-            root.holders -= 1
+        root.holds.pop()
 
     def drop(self, chosen: Callable[[RootKey], bool]) -> None:
         with self._lock:
-            self._unmount([root for root in self._mounted.values() if chosen(root.key) and not root.holders])
+            self._unmount([root for root in self._mounted.values() if chosen(root.key) and not root.holds])
 
     def _unmount(self, roots: list[Root]) -> None:
         for root in roots:

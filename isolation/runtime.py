@@ -1,12 +1,14 @@
 """The OCI runtime: the configuration that it is given, and the command that starts it."""
 
+import fcntl
 import json
 import os
 import resource
 import shutil
+import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,8 @@ from pinfold.protocols.limits import MB, Shape
 
 GUEST_INIT = "/.pinfold-init"
 HOSTNAME = "sandbox"
+#: The keeper's descriptors.
+CONTROL_FD, PROGRAM_FD, FIRST_FREE_FD = 3, 4, 5
 
 CAPABILITIES = {
     Profile.STRICT: "",
@@ -41,7 +45,7 @@ _NAMESPACES = ("user", "pid", "mount", "network", "ipc", "uts", "cgroup")
 
 @dataclass(frozen=True, slots=True)
 class Mount:
-    source: Path
+    source: str
     path: str
     writable: bool = False
 
@@ -54,8 +58,29 @@ class Runtime:
             raise Unfit(f"The container runtime {name!r} is not installed.", "Run: sudo apt-get install crun")
         self.path = os.path.abspath(path)
         self._is_runc = Path(path).name.startswith("runc")
+        self._lock = threading.Lock()
+        self._copy: int | None = None
+        self._copied: tuple[int, int] | None = None
 
-    def arguments(self, bundle: Path, profile: Profile) -> list[str]:
+    def open_program(self) -> int:
+        """A new descriptor of a sealed copy of the runtime, which is renewed when the runtime is upgraded.
+
+        So that no guest can overwrite it, a runtime first copies itself and starts again, unless it is
+        running from such a copy already. That is a fifth of its whole cost.
+        """
+        status = os.stat(self.path)
+        with self._lock:
+            if self._copy is None or self._copied != (status.st_ino, status.st_ctime_ns):
+                self.close()
+                self._copy, self._copied = _sealed_copy(self.path), (status.st_ino, status.st_ctime_ns)
+            return fcntl.fcntl(self._copy, fcntl.F_DUPFD_CLOEXEC, FIRST_FREE_FD)
+
+    def close(self) -> None:
+        if self._copy is not None:
+            os.close(self._copy)
+            self._copy = None
+
+    def arguments(self, name: str, bundle: str, profile: Profile) -> list[str]:
         """What follows the keeper's cgroup options."""
         words = ["pid-file", f"{bundle}/pid", *_counters(profile)]
         if self._is_runc:
@@ -64,7 +89,17 @@ class Runtime:
         else:
             words += ["--", self.path, "--cgroup-manager=disabled"]
         words += [f"--root={bundle}/state", "run", "--detach", "--no-new-keyring", "--preserve-fds=1"]
-        return [*words, f"--bundle={bundle}", f"--pid-file={bundle}/pid", bundle.name]
+        return [*words, f"--bundle={bundle}", f"--pid-file={bundle}/pid", name]
+
+
+def _sealed_copy(path: str) -> int:
+    # Where vm.memfd_noexec forbids running this, the keeper falls back to the path.
+    copy = os.memfd_create(os.path.basename(path), os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    with open(path, "rb") as source, open(copy, "wb", closefd=False) as target:
+        shutil.copyfileobj(source, target)
+    seals = fcntl.F_SEAL_SEAL | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE
+    fcntl.fcntl(copy, fcntl.F_ADD_SEALS, seals)
+    return copy
 
 
 @cache
@@ -79,20 +114,19 @@ def _counters(profile: Profile) -> list[str]:
     return [word for name, value in limits.items() for word in ("counter", f"{name}={value}")]
 
 
-def configuration(root: Path, shape: Shape, layout: Layout, mounts: Iterable[Mount]) -> str:
+def configuration(root: str, shape: Shape, layout: Layout, mounts: Iterable[Mount]) -> str:
     """The text of config.json."""
     own = {
         "ociVersion": "1.0.2",
         "hostname": HOSTNAME,
-        "root": {"path": str(root), "readonly": True},
-        "process": _process(shape, layout),
+        "root": {"path": root, "readonly": True},
         "mounts": [*_kernel_mounts(shape), *map(_bind, mounts)],
     }
-    return f"{json.dumps(own)[:-1]}, {_confinement(layout.profile)[1:]}"
+    return f"{json.dumps(own)[:-1]}, {_confinement(layout.profile, layout.user, shape)[1:]}"
 
 
-def _process(shape: Shape, layout: Layout) -> dict[str, Any]:
-    names = [f"CAP_{name}" for name in CAPABILITIES[layout.profile].split() if layout.user == 0]
+def _process(profile: Profile, user: int, shape: Shape) -> dict[str, Any]:
+    names = [f"CAP_{name}" for name in CAPABILITIES[profile].split() if user == 0]
     rlimits = []
     for name, wanted in {**RLIMITS, "FSIZE": shape.disk_mb * MB}.items():
         _, ceiling = resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))
@@ -102,7 +136,7 @@ def _process(shape: Shape, layout: Layout) -> dict[str, Any]:
         "args": [GUEST_INIT],
         "env": ["HOME=/"],
         "cwd": "/",
-        "user": {"uid": layout.user, "gid": layout.user},
+        "user": {"uid": user, "gid": user},
         "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), names),
         "noNewPrivileges": True,
         "rlimits": rlimits,
@@ -127,14 +161,15 @@ def _kernel_mounts(shape: Shape) -> list[dict[str, Any]]:
 
 def _bind(mount: Mount) -> dict[str, Any]:
     options = ["rbind", "nosuid", "nodev", "rw" if mount.writable else "ro"]
-    if mount.source.is_relative_to(cgroups.MOUNT):
+    if mount.source.startswith(str(cgroups.MOUNT)):
+        # A remount may not clear a flag that the host's mount has.
         options.append("noexec")
-    return {"destination": mount.path, "type": "bind", "source": str(mount.source), "options": options}
+    return {"destination": mount.path, "type": "bind", "source": mount.source, "options": options}
 
 
-@cache
-def _confinement(profile: Profile) -> str:
-    """The larger part of the configuration, which depends on the profile alone."""
+@lru_cache
+def _confinement(profile: Profile, user: int, shape: Shape) -> str:
+    """The larger part of the configuration, which many sandboxes share."""
     ids = [{"containerID": 0, "hostID": FIRST_GUEST_ID, "size": GUEST_IDS}]
     linux = {
         "namespaces": [{"type": kind} for kind in _NAMESPACES],
@@ -146,6 +181,6 @@ def _confinement(profile: Profile) -> str:
         "seccomp": seccomp.document(profile),
     }
     program = seccomp.compiled(profile)
-    return json.dumps(
-        {"linux": linux, "annotations": {"run.oci.seccomp_bpf_data": program} if program else {}}
-    )
+    annotations = {"run.oci.seccomp_bpf_data": program} if program else {}
+    shared = {"process": _process(profile, user, shape), "linux": linux, "annotations": annotations}
+    return json.dumps(shared, separators=(",", ":"))

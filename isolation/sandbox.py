@@ -21,7 +21,7 @@ from pinfold.isolation.bootstrap import Ground
 from pinfold.isolation.cgroups import Reading
 from pinfold.isolation.container import Container
 from pinfold.isolation.control import Control, Kind, Message
-from pinfold.isolation.disk import Budget
+from pinfold.isolation.disk import POLL_SECONDS, Budget
 from pinfold.isolation.doors import listen_inside
 from pinfold.isolation.errors import StartError
 from pinfold.isolation.layout import Profile
@@ -90,7 +90,7 @@ class Sandbox:
 
     def folder(self, path: str) -> Path:
         """The host's path of a folder of the layout. It can be read after the end, until the discard."""
-        return self._container.folders[path]
+        return Path(self._container.folders[path])
 
     async def door(self, port: int = 0) -> trio.SocketListener:
         """A listener on the guest's 127.0.0.1. The discard closes it. Raises StartError."""
@@ -111,7 +111,7 @@ class Sandbox:
         if self._started_at is not None:
             raise RuntimeError("a sandbox runs only one command")
         layout = self.order.layout
-        if caches := [bind.source for bind in layout.binds if bind.writable]:
+        if caches := [str(bind.source) for bind in layout.binds if bind.writable]:
             await trio.to_thread.run_sync(self._budget.add_filled, caches)
         self._started_at = time.monotonic()
         if not (self.alive and self._control and self._nursery):
@@ -124,9 +124,7 @@ class Sandbox:
         except (ValueError, OSError) as error:
             self.stop(Ending.FAILED_TO_START, f"Could not start: {error}.")
         self._close_guest_ends()
-        floor = partial(self._budget.watch_floor, self._ground.scratch_dir, self._min_free_mb)
-        for watch in (self._budget.watch, floor):
-            self._nursery.start_soon(self._enforce, watch)
+        self._nursery.start_soon(self._watch_disk, self._nursery)
 
     async def wait(self, timeout_seconds: float) -> Exit:
         """Returns when every process of the guest is dead. The time counts from the start."""
@@ -181,7 +179,10 @@ class Sandbox:
                 raise StartError(f"The container runtime failed: {container.complaint() or 'it was killed'}")
             self._init_pid = values[Kind.CREATED]
             self._init = os.pidfd_open(self._init_pid)
-            await trio.to_thread.run_sync(container.unstage)
+            if self.order.layout.binds:
+                await trio.to_thread.run_sync(container.unstage)
+            else:
+                container.unstage()
             # Only now, so that the runtime's own work is neither throttled nor charged to the guest.
             container.cgroup.limit(min(shape.vcpu, self._ground.vcpu), shape.memory_mb * MB, shape.pids)
             self._cpu_before = container.cgroup.cpu_ns()
@@ -237,6 +238,13 @@ class Sandbox:
             self._dead = True
             self._ended.set()
 
+    async def _watch_disk(self, nursery: trio.Nursery) -> None:
+        # Most runs end before the first look.
+        await trio.sleep(POLL_SECONDS)
+        floor = partial(self._budget.watch_floor, self._ground.scratch_dir, self._min_free_mb)
+        for watch in (self._budget.watch, floor):
+            nursery.start_soon(self._enforce, watch)
+
     async def _enforce(self, watch: Callable[[], Awaitable[str]]) -> None:
         try:
             self.stop(Ending.OUT_OF_DISK, await watch())
@@ -261,7 +269,7 @@ class Sandbox:
             found = replace(found, ending=Ending.OUT_OF_DISK, detail=over)
         return replace(found, usage=usage)
 
-    async def remove(self) -> None:
+    async def remove(self, threads: trio.CapacityLimiter) -> None:
         """Give everything back. The caller shields this from cancellation."""
         settled = self._init is not None
         self._kill_init()
@@ -276,6 +284,6 @@ class Sandbox:
             os.close(self._init)
             self._init, self._init_pid = None, 0
         try:
-            await trio.to_thread.run_sync(partial(self._container.remove, settled=settled))
+            await trio.to_thread.run_sync(partial(self._container.remove, settled=settled), limiter=threads)
         except OSError as error:
             log.warning("could not remove sandbox %s, so the sweep will try again: %s", self.id, error)
