@@ -1,1 +1,44 @@
-"""Pinfold runs untrusted code for many tenants on one Linux host."""
+"""Pinfold runs untrusted code for many tenants on one Linux host. This is its Python client."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pinfold.client import AsyncClient, Client
+    from pinfold.link import Unreachable
+    from pinfold.protocols.api.files import Content, File
+    from pinfold.protocols.api.runs import Artifact, CheckRequest, CommandRequest, ReferenceInput, Run
+    from pinfold.protocols.limits import Limits
+    from pinfold.protocols.problems import Problem
+
+__all__ = [
+    "Artifact",
+    "AsyncClient",
+    "CheckRequest",
+    "Client",
+    "CommandRequest",
+    "Content",
+    "File",
+    "Limits",
+    "Problem",
+    "ReferenceInput",
+    "Run",
+    "Unreachable",
+]
+_HOMES = {
+    "client": ("AsyncClient", "Client"),
+    "link": ("Unreachable",),
+    "protocols.api.files": ("Content", "File"),
+    "protocols.api.runs": ("Artifact", "CheckRequest", "CommandRequest", "ReferenceInput", "Run"),
+    "protocols.limits": ("Limits",),
+    "protocols.problems": ("Problem",),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        # Lazily, so that importing any one part of the package costs only that part.
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"pinfold.{module}"), name)
+        raise AttributeError(f"module 'pinfold' has no attribute {name!r}")

@@ -1,7 +1,7 @@
 """Ed25519 envelopes that anyone can check offline.
 
 The signed bytes are the type, a newline, and the payload as JSON with sorted keys, no spaces, non-ASCII
-characters escaped, and whole numbers written without a fraction. So a file may be reformatted and still verify.
+characters escaped, and whole numbers written without a fraction. So a reformatted file still verifies.
 """
 
 import base64

@@ -102,16 +102,35 @@ def parse_json(data: bytes | str, max_depth: int = MAX_JSON_DEPTH) -> Any:
     return document
 
 
-def field_errors(error: ValidationError) -> list[FieldError]:
+def _place(steps: tuple[int | str, ...], document: Any) -> str:
+    place, tagged = "", False
+    for step in steps:
+        # pydantic names the member of a tagged union as if it were a key.
+        if not tagged and isinstance(document, dict) and document.get("kind") == step:
+            tagged = True
+            continue
+        place += f"[{step}]" if isinstance(step, int) else f".{step}"
+        try:
+            document, tagged = document[step], False
+        except (LookupError, TypeError):
+            document = None
+    return place
+
+
+def field_errors(error: ValidationError, document: Any = None) -> list[FieldError]:
     """Every finding of a validation, each with its place, such as `artifacts[0].role`."""
     found = []
     for item in error.errors(include_url=False, include_input=False):
-        place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in item["loc"])
+        place = _place(item["loc"], document)
         message = item["msg"].removeprefix("Value error, ")
         if item["type"] == "extra_forbidden":
             message = "is not a known key; check its spelling or remove it"
         elif item["type"] == "missing":
             message = "is required"
+        elif item["type"] == "union_tag_not_found":
+            place, message = f"{place}.kind", "is required"
+        elif item["type"] == "union_tag_invalid":
+            place, message = f"{place}.kind", f"must be one of {item['ctx']['expected_tags']}"
         found.append(FieldError(field=place.lstrip("."), message=message))
     return found
 
@@ -128,4 +147,4 @@ def validate(adapter: TypeAdapter[T], document: Any) -> T:
         # Strict mode takes arrays for tuples and strings for enums only from JSON text.
         return adapter.validate_json(json.dumps(document, default=str), strict=True)
     except ValidationError as error:
-        raise refusal(field_errors(error)) from None
+        raise refusal(field_errors(error, document)) from None

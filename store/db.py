@@ -6,7 +6,7 @@ from typing import Any
 
 
 class Db(sqlite3.Connection):
-    """Used on the store's threads only, inside a transaction. Table and column names are never users' text."""
+    """Used on the store's threads, inside a transaction. Table and column names are never users' text."""
 
     #: When the transaction began.
     now: str

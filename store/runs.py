@@ -148,8 +148,8 @@ def page(
 def queued(db: Db) -> Iterator[sqlite3.Row]:
     """What the scheduler needs of every tenant's queued runs, oldest first."""
     return db.execute(
-        "SELECT id, tenant, kind, runner, shape, priority, pool, cancelled FROM runs INDEXED BY runs_unfinished "
-        "WHERE finished_at IS NULL AND state = 'queued' ORDER BY id"
+        "SELECT id, tenant, kind, runner, shape, priority, pool, cancelled FROM runs "
+        "INDEXED BY runs_unfinished WHERE finished_at IS NULL AND state = 'queued' ORDER BY id"
     )
 
 
@@ -166,7 +166,8 @@ def set_state(db: Db, run: RunRecord, state: RunState) -> None:
 def finish(db: Db, run: RunRecord, report: Report) -> int:
     """Write the one outcome. Returns the bytes that the run takes up, apart from its blobs."""
     charged = db.value(
-        "UPDATE runs SET state = 'finished', finished_at = ?1, report = ?2, charged = length(spec) + length(?2) "
+        "UPDATE runs SET state = 'finished', finished_at = ?1, report = ?2, "
+        "charged = length(spec) + length(?2) "
         "+ (SELECT coalesce(sum(length(data)), 0) FROM events WHERE stream = runs.id AND seal IS NULL) "
         "WHERE id = ?3 AND tenant = ?4 AND finished_at IS NULL RETURNING charged",
         *(db.now, _REPORT.dump_json(report).decode(), run.id, run.tenant),

@@ -69,3 +69,10 @@ def revoke(db: Db, tenant: str, token_id: str) -> Token:
     sql = "UPDATE tokens SET revoked_at = ? WHERE id = ? AND tenant = ? AND revoked_at IS NULL"
     db.run(sql, db.now, token_id, tenant)
     return get(db, tenant, token_id)
+
+
+def tenant_of(db: Db, token_id: str) -> str:
+    """For an operator, who may name any tenant's token."""
+    if (tenant := db.value("SELECT tenant FROM tokens WHERE id = ?", token_id)) is None:
+        raise not_found("token", token_id)
+    return str(tenant)

@@ -1,1 +1,84 @@
-"""The command line."""
+"""The command line. Exit 0 is success, 1 a negative result, and 2 that the command could not run."""
+
+import importlib
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from pinfold.protocols.version import VERSION
+
+#: Each command's module, the function or group in it, and its line in the help. Only the one in use is imported.
+_COMMANDS = {
+    "run": ("run", "run", "Run a command in a fresh sandbox."),
+    "runs": ("runs", "app", "List, show and cancel runs."),
+    "verifier": ("verifier", "app", "Write, test and upload checkers, and submit to them."),
+    "receipt": ("receipt", "app", "Check a signed verdict offline."),
+    "harness": ("harness", "app", "Test, register and build ACP harnesses."),
+    "agent": ("agent", "app", "Bind a harness to a model, a size and tools."),
+    "session": ("session", "app", "Talk to an agent."),
+    "acp": ("acp", "acp", "Be an ACP agent on stdio, for editors."),
+    "gate": ("gate", "app", "Run a Launchpad project's round checks."),
+    "image": ("image", "app", "Import, pull, list and export images."),
+    "webhook": ("webhook", "app", "Be told when work finishes."),
+    "serve": ("daemon", "serve", "Run the daemon."),
+    "doctor": ("daemon", "doctor", "Check that this host can run sandboxes."),
+    "status": ("status", "status", "Show the host's capacity and queue."),
+    "top": ("top", "top", "Watch leases and the queue."),
+    "tenant": ("tenants", "tenant_app", "Manage tenants."),
+    "token": ("tenants", "token_app", "Manage tokens."),
+    "audit": ("tenants", "audit", "List what operators did."),
+    "backup": ("backup", "backup", "Save a running daemon's data to a file."),
+    "restore": ("backup", "restore", "Fill a new state directory from a backup."),
+    "reset": ("daemon", "reset", "Delete a stopped daemon's cache and scratch."),
+}
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"pinfold {VERSION}")
+        raise typer.Exit
+
+
+def _pinfold(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Run untrusted code in rootless containers.
+
+    The daemon is found by PINFOLD_URL and PINFOLD_TOKEN, or else on this host.
+    """
+
+
+def _application(wanted: list[str]) -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+    app.callback()(_pinfold)
+    for name, (module, attribute, summary) in _COMMANDS.items():
+        target = (
+            getattr(importlib.import_module(f"pinfold.cli.{module}"), attribute) if name in wanted else None
+        )
+        if isinstance(target, typer.Typer):
+            app.add_typer(target, name=name, help=summary, no_args_is_help=True)
+        else:
+            app.command(name, short_help=summary)(target or (lambda: None))
+    return app
+
+
+def main() -> int:
+    # httpx would import a command line of its own, which takes longer than a run.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    completing = "_PINFOLD_COMPLETE" in os.environ
+    words = [word for word in sys.argv[1:] if not word.startswith("-")]
+    try:
+        _application(list(_COMMANDS) if completing else words[:1])(prog_name="pinfold")
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except Exception as error:
+        from pinfold.cli.terminal import report_failure
+
+        report_failure(error)
+        return 2
+    return 0

@@ -49,7 +49,7 @@ class Pins(Reply):
     command: tuple[str, ...]
     working_directory: str = WORKSPACE
     #: Already checked against the release's schema.
-    configuration: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
+    configuration: dict[str, Any] = {}
     shape: str
 
     model_wires: tuple[Dialect, ...] = ()

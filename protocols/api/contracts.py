@@ -7,13 +7,13 @@ from pydantic import Field, JsonValue
 
 from pinfold.protocols.api.files import Content
 from pinfold.protocols.api.pages import PageQuery
-from pinfold.protocols.api.runs import Artifact, Evidence, Result
+from pinfold.protocols.api.runs import Artifact, Evidence, Result, ResultKind
 from pinfold.protocols.api.tenants import TokenLifetime
 from pinfold.protocols.limits import Limits
 from pinfold.protocols.model import Digest, Model, Name, Reply, Time
 from pinfold.protocols.tfp.contract import MAX_SLOTS, Expected, Text
 from pinfold.protocols.tfp.manifest import StageKind
-from pinfold.protocols.tfp.verdicts import MAX_FINDINGS, MAX_REASON_CHARACTERS, ResultKind
+from pinfold.protocols.tfp.verdicts import MAX_FINDINGS, MAX_REASON_CHARACTERS
 
 MAX_PACKAGE_FILES = 10_000
 

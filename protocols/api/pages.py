@@ -16,7 +16,7 @@ MAX_INTEGER = 2**63 - 1
 
 class PageQuery(Model):
     cursor: Annotated[str, Field(max_length=512)] | None = Field(
-        None, description="The last page's `next_cursor`."
+        default=None, description="The last page's `next_cursor`."
     )
     limit: int = Field(default=50, ge=1, le=MAX_PAGE)
 

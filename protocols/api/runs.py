@@ -58,6 +58,11 @@ class CommandRequest(_Request):
         return self
 
 
+class ResultKind(StrEnum):
+    PASS_FAIL = "pass_fail"
+    SCORE = "score"
+
+
 class Artifact(File):
     role: Filename
     media_type: MediaType | None = None
@@ -72,12 +77,12 @@ class CheckRequest(_Request):
     kind: Literal["check"] = "check"
     script: str | None = Field(default=None, description="Python source, run on `builtin:python`.")
     implementation: ImageReference | None = Field(
-        None, description="A pinned image or a `tfp-builtin/…` name."
+        default=None, description="A pinned image or a `tfp-builtin/…` name."
     )
     artifacts: list[Artifact] = Field(default=[], max_length=MAX_FILES)
     reference: list[ReferenceInput] = Field(default=[], max_length=MAX_FILES)
     summary_md: str | None = None
-    result_kind: Literal["pass_fail", "score"] = "pass_fail"
+    result_kind: ResultKind = ResultKind.PASS_FAIL
     evidence_schema: dict[str, JsonValue] | bool | None = None
 
     @model_validator(mode="after")

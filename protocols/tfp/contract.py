@@ -8,12 +8,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from pinfold.protocols.api.runs import MediaType
+from pinfold.protocols.api.runs import MediaType, ResultKind
 from pinfold.protocols.limits import Limits
 from pinfold.protocols.model import Digest, Filename, Model, Name, Number, check_filename
 from pinfold.protocols.tfp.builtins import PREFIX
 from pinfold.protocols.tfp.manifest import InputFile, StageKind
-from pinfold.protocols.tfp.verdicts import ResultKind
 
 FILENAME = "verifier-contract.json"
 

@@ -6,10 +6,9 @@ from enum import StrEnum
 from pathlib import PurePosixPath
 from typing import Any
 
-from pinfold.protocols.api.runs import Result
+from pinfold.protocols.api.runs import Result, ResultKind
 from pinfold.protocols.limits import Limits
 from pinfold.protocols.model import Digest, Filename, Model
-from pinfold.protocols.tfp.verdicts import ResultKind
 
 VERSION = "tfp.verification-manifest/v0.1"
 HARNESS = "/tfp/harness"

@@ -4,10 +4,9 @@ A fault of the checker or of the machinery is `error`, never a finding about the
 """
 
 import sys
-from enum import StrEnum
 from typing import Any
 
-from pinfold.protocols.api.runs import Result, Verdict
+from pinfold.protocols.api.runs import Result, ResultKind, Verdict
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.limits import MB
 from pinfold.protocols.text import Unreadable, parse_json
@@ -15,11 +14,6 @@ from pinfold.protocols.text import Unreadable, parse_json
 MAX_RESULT_BYTES = 2 * MB
 MAX_REASON_CHARACTERS = 4000
 MAX_FINDINGS = 1000
-
-
-class ResultKind(StrEnum):
-    PASS_FAIL = "pass_fail"
-    SCORE = "score"
 
 
 _KEYS = ("result", "reason", "score", "findings")

@@ -14,5 +14,9 @@ for photo, animal in wrong.items():
 Path("/output/evidence").mkdir(exist_ok=True)
 Path("/output/evidence/wrong.json").write_text(json.dumps(wrong))
 right = len(labels) - len(wrong)
-result = {"result": "verified", "score": right / len(labels), "reason": f"{right} of {len(labels)} are right."}
+result = {
+    "result": "verified",
+    "score": right / len(labels),
+    "reason": f"{right} of {len(labels)} are right.",
+}
 Path("/output/result.json").write_text(json.dumps(result))

@@ -2,8 +2,9 @@ import json
 
 import pytest
 
+from pinfold.protocols.api.runs import ResultKind
 from pinfold.protocols.endings import Ending, Exit
-from pinfold.protocols.tfp.verdicts import ResultKind, ended_cleanly, from_ending, from_result
+from pinfold.protocols.tfp.verdicts import ended_cleanly, from_ending, from_result
 
 
 @pytest.mark.parametrize(

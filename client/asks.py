@@ -1,0 +1,100 @@
+"""Requests as values, and what their replies mean. No I/O, so the sync and async clients share it all."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import IO, Any, Generic, TypeVar
+from urllib.parse import quote
+
+import httpx
+from pydantic import BaseModel, ValidationError
+
+from pinfold.protocols.api.pages import Event
+from pinfold.protocols.problems import Problem, ProblemDocument
+
+T = TypeVar("T")
+
+#: A request model, or the JSON that it would be.
+Body = BaseModel | Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Ask(Generic[T]):
+    method: str
+    path: str
+    #: A model, or `bytes` for a reply that is not JSON.
+    reply: type[T]
+    body: Body | None = None
+    #: A value that is None is left out.
+    query: Mapping[str, Any] = field(default_factory=dict)
+    upload: bytes | IO[bytes] | None = None
+
+    def content(self) -> bytes | None:
+        if self.body is None:
+            return None
+        return json.dumps(self.body, default=_plain).encode()
+
+    def read(self, content: bytes) -> T:
+        if not issubclass(self.reply, BaseModel):
+            assert isinstance(content, self.reply)
+            return content
+        try:
+            return self.reply.model_validate_json(content)
+        except ValidationError:
+            detail = f"The reply to {self.method} {self.path} is not Pinfold's. Check PINFOLD_URL."
+            raise Problem(502, "bad_reply", detail) from None
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, BaseModel):
+        # Only what was given: a PATCH changes what it names, and a newer daemon keeps its own defaults.
+        tag = {"kind": kind} if (kind := getattr(value, "kind", None)) else {}
+        given = {name: getattr(value, name) for name in value.model_fields_set}
+        fields = type(value).model_fields
+        return tag | {fields[name].alias or name: item for name, item in given.items()}
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"{type(value).__name__} cannot be sent as JSON")
+
+
+def path(*steps: str) -> str:
+    """A path under /v1. Whatever a step holds, it stays one step."""
+    return "/v1/" + "/".join(
+        quote(s, safe=":@") if s.strip(".") else s.replace(".", "%2E") or "%00" for s in steps
+    )
+
+
+def refusal(response: httpx.Response) -> Problem:
+    wait = response.headers.get("Retry-After", "")
+    try:
+        found = ProblemDocument.model_validate_json(response.content)
+    except ValidationError:
+        detail = f"The server answered {response.status_code}, and not as Pinfold would. Check PINFOLD_URL."
+        return Problem(response.status_code, "bad_reply", detail)
+    retry_after = float(wait) if wait.isdigit() else None
+    return Problem(found.status, found.code, found.detail, errors=list(found.errors), retry_after=retry_after)
+
+
+class EventReader:
+    """The daemon's server-sent events, from bytes cut anywhere."""
+
+    def __init__(self) -> None:
+        self._pending = bytearray()
+
+    def feed(self, chunk: bytes) -> list[Event]:
+        self._pending += chunk
+        if (end := self._pending.rfind(b"\n\n", max(0, len(self._pending) - len(chunk) - 1))) < 0:
+            return []
+        frames = bytes(self._pending[:end]).split(b"\n\n")
+        del self._pending[: end + 2]
+        events = []
+        for frame in frames:
+            fields = dict(line.partition(b": ")[::2] for line in frame.split(b"\n"))
+            if b"id" in fields:
+                number, kind, data = (
+                    int(fields[b"id"]),
+                    fields[b"event"].decode(),
+                    json.loads(fields[b"data"]),
+                )
+                events.append(Event(id=number, type=kind, data=data))
+        return events

@@ -1,0 +1,121 @@
+"""The commands that act on this host itself, and so import the daemon."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pinfold.cli import terminal
+from pinfold.cli.terminal import Json
+from pinfold.protocols.places import default_state_dir
+from pinfold.protocols.problems import Problem
+
+ConfigFile = Annotated[
+    Path | None, typer.Option("--config", metavar="FILE", help="A TOML file. None is needed.")
+]
+StateFolder = Annotated[
+    Path | None,
+    typer.Option(
+        "--state-dir", metavar="DIR", help="By default ~/.local/state/pinfold, or for root /var/lib/pinfold."
+    ),
+]
+
+
+def state_folder(given: Path | None) -> Path:
+    return (given or default_state_dir(os.environ, os.geteuid())).resolve()
+
+
+@contextmanager
+def refusals() -> Iterator[None]:
+    from pinfold.daemon.config import BadConfig
+    from pinfold.daemon.state import CannotStart
+    from pinfold.isolation.errors import Unfit
+
+    try:
+        yield
+    except (BadConfig, CannotStart, Unfit) as error:
+        raise Problem(503, "cannot_start", str(error)) from None
+
+
+def serve(
+    config: ConfigFile = None,
+    state_dir: StateFolder = None,
+    listen: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="HOST:PORT|unix:PATH",
+            help="By default, 127.0.0.1:7420 and a socket in the state directory.",
+        ),
+    ] = None,
+    while_locked: Annotated[Path | None, typer.Option(hidden=True)] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Log JSON lines.")] = False,
+) -> None:
+    """Run the daemon. SIGTERM drains it, and SIGHUP reloads the config."""
+    from pinfold.daemon.config.host import check_address
+    from pinfold.daemon.serve import Options, serve
+
+    try:
+        addresses = [check_address(address) for address in listen or ()]
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--listen") from None
+    with refusals():
+        serve(Options(config, state_folder(state_dir), addresses, while_locked, as_json))
+
+
+def doctor(config: ConfigFile = None, state_dir: StateFolder = None, as_json: Json = False) -> None:
+    """Check that this host and account can run sandboxes, by running one. Each fault comes with its fix."""
+    from pinfold.daemon.config import load
+    from pinfold.daemon.state import StateDir
+    from pinfold.isolation.diagnosis import Status, diagnose
+    from pinfold.isolation.hierarchy import delegate
+
+    delegate()
+    with refusals():
+        settings = load(config).sandbox
+    state = StateDir(state_folder(state_dir), settings.scratch_dir)
+    findings = list(diagnose(state.root, state.scratch, settings.runtime, settings.min_free_mb))
+    fit = all(finding.status is not Status.FAILED for finding in findings)
+    if as_json:
+        terminal.print_json({"ok": fit, "findings": [asdict(finding) for finding in findings]})
+    else:
+        rows = (
+            row
+            for f in findings
+            for row in [(f.status, f.topic, f.detail), ("", "", f.fix and f"Fix: {f.fix}")]
+        )
+        terminal.print_table((), [row for row in rows if row[2]])
+    raise typer.Exit(0 if fit else 1)
+
+
+def reset(
+    config: ConfigFile = None,
+    state_dir: StateFolder = None,
+    private: Annotated[
+        bool, typer.Option("--private", help="Reset the private daemon's state directory.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Delete a stopped daemon's cache and scratch, which belong to subordinate ids. Its data stays."""
+    from pinfold.cli.private import state_dir as private_state_dir
+    from pinfold.daemon.config import load
+    from pinfold.daemon.state import StateDir
+    from pinfold.isolation import bootstrap
+
+    with refusals():
+        state = StateDir(
+            private_state_dir() if private else state_folder(state_dir), load(config).sandbox.scratch_dir
+        )
+        if not state.data.is_dir():
+            raise Problem(
+                404, "not_found", f"{state.root} is not a state directory. Give one with --state-dir."
+            )
+        state.lock()
+        bootstrap.reset(state.cache, state.scratch)
+    if as_json:
+        terminal.print_json({"emptied": [state.cache, state.scratch]})
+    else:
+        terminal.note(f"Emptied {state.cache} and {state.scratch}.")

@@ -1,0 +1,111 @@
+"""The two clients. They have the same methods; those of `AsyncClient` are awaited."""
+
+import copy
+import importlib
+from typing import TYPE_CHECKING, Any, Generic, Self
+
+from pinfold.link import Link, require
+from pinfold.resource import W
+from pinfold.wire import AsyncWire, SyncWire
+
+if TYPE_CHECKING:
+    from pinfold.resources.agents import Agents
+    from pinfold.resources.builds import Builds
+    from pinfold.resources.contracts import Contracts, Verifications
+    from pinfold.resources.gates import Gates
+    from pinfold.resources.harnesses import Profiles, Releases
+    from pinfold.resources.host import Host
+    from pinfold.resources.images import Images
+    from pinfold.resources.runs import Blobs, Runs
+    from pinfold.resources.sessions import Sessions
+    from pinfold.resources.tenants import Tenants, Tokens
+    from pinfold.resources.webhooks import Webhooks
+
+#: A resource is imported on its first use, which keeps the command line's start short.
+_MODULES = {
+    "runs": "runs",
+    "blobs": "runs",
+    "images": "images",
+    "contracts": "contracts",
+    "verifications": "contracts",
+    "sessions": "sessions",
+    "agents": "agents",
+    "releases": "harnesses",
+    "profiles": "harnesses",
+    "builds": "builds",
+    "gates": "gates",
+    "webhooks": "webhooks",
+    "tenants": "tenants",
+    "tokens": "tenants",
+    "host": "host",
+}
+
+
+class _Client(Generic[W]):
+    runs: "Runs[W]"
+    blobs: "Blobs[W]"
+    images: "Images[W]"
+    contracts: "Contracts[W]"
+    verifications: "Verifications[W]"
+    sessions: "Sessions[W]"
+    agents: "Agents[W]"
+    releases: "Releases[W]"
+    profiles: "Profiles[W]"
+    builds: "Builds[W]"
+    gates: "Gates[W]"
+    webhooks: "Webhooks[W]"
+    tenants: "Tenants[W]"
+    tokens: "Tokens[W]"
+    host: "Host[W]"
+    _wire: W
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in _MODULES:
+                raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+            module = importlib.import_module(f"pinfold.resources.{_MODULES[name]}")
+            return getattr(module, name.title())(self._wire)
+
+    @property
+    def link(self) -> Link:
+        return self._wire.link
+
+    def idempotent(self, key: str) -> Self:
+        """A view of this client that sends `key` as the Idempotency-Key. Use it for one request and its retries."""
+        view = copy.copy(self)
+        view._wire = copy.copy(self._wire)
+        view._wire.headers = self._wire.headers | {"Idempotency-Key": key}
+        return view
+
+
+class Client(_Client[SyncWire]):
+    """Without arguments, it uses PINFOLD_URL and PINFOLD_TOKEN, else the local daemon. Refusals raise `Problem`."""
+
+    def __init__(self, url: str | None = None, token: str | None = None) -> None:
+        self._wire = SyncWire(require(url, token))
+
+    def close(self) -> None:
+        self._wire.transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient(_Client[AsyncWire]):
+    """As `Client`, under trio or asyncio."""
+
+    def __init__(self, url: str | None = None, token: str | None = None) -> None:
+        self._wire = AsyncWire(require(url, token))
+
+    async def aclose(self) -> None:
+        await self._wire.transport.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()

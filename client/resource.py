@@ -1,0 +1,68 @@
+"""A group of routes as methods. Each is written once, as the request that it makes, and works in both clients.
+
+class Things(Resource[W]):
+    @endpoint
+    def get(self, name: str) -> Ask[Thing]:
+        return Ask("GET", path("things", name), Thing)
+"""
+
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
+
+from pinfold.asks import Ask
+from pinfold.protocols.api.pages import Event
+from pinfold.wire import AsyncWire, SyncWire
+
+P = ParamSpec("P")
+T = TypeVar("T")
+W = TypeVar("W", SyncWire, AsyncWire)
+Blocking = TypeVar("Blocking")
+Awaited = TypeVar("Awaited")
+
+
+class Resource(Generic[W]):
+    def __init__(self, wire: W) -> None:
+        self._wire: W = wire
+
+
+class _Method(Generic[P, Blocking, Awaited]):
+    def __init__(self, describe: Callable[Concatenate[Any, P], Ask[Any]], how: str) -> None:
+        self._describe = describe
+        self._how = how
+
+    if TYPE_CHECKING:
+
+        @overload
+        def __get__(self, resource: Resource[SyncWire], owner: type) -> Callable[P, Blocking]: ...
+        @overload
+        def __get__(self, resource: Resource[AsyncWire], owner: type) -> Callable[P, Awaited]: ...
+        def __get__(self, resource: Any, owner: type) -> Any: ...
+
+    else:
+
+        def __get__(self, resource: Any, owner: type) -> Any:
+            @wraps(self._describe)
+            def method(this: Any, *args: Any, **kwargs: Any) -> Any:
+                return getattr(this._wire, self._how)(self._describe(this, *args, **kwargs))
+
+            return method.__get__(resource, owner)
+
+
+def endpoint(describe: Callable[Concatenate[Any, P], Ask[T]]) -> _Method[P, T, Coroutine[Any, Any, T]]:
+    """Gives the whole reply."""
+    return _Method(describe, "send")
+
+
+def stream(
+    describe: Callable[Concatenate[Any, P], Ask[Event]],
+) -> _Method[P, Iterator[Event], AsyncIterator[Event]]:
+    """Gives events until the last, and resumes by itself if the connection breaks."""
+    return _Method(describe, "events")
+
+
+def download(
+    describe: Callable[Concatenate[Any, P], Ask[bytes]],
+) -> _Method[P, Iterator[bytes], AsyncIterator[bytes]]:
+    """Gives the reply piece by piece."""
+    return _Method(describe, "chunks")

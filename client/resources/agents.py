@@ -1,0 +1,7 @@
+"""Routes for agents."""
+
+from pinfold.resource import Resource, W
+
+
+class Agents(Resource[W]):
+    pass

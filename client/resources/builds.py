@@ -1,0 +1,7 @@
+"""Routes for builds."""
+
+from pinfold.resource import Resource, W
+
+
+class Builds(Resource[W]):
+    pass

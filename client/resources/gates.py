@@ -1,0 +1,7 @@
+"""Routes for gates."""
+
+from pinfold.resource import Resource, W
+
+
+class Gates(Resource[W]):
+    pass

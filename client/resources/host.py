@@ -1,0 +1,38 @@
+"""Routes for the daemon itself."""
+
+from pinfold.asks import Ask, path
+from pinfold.protocols.api.host import Health, HeldLease, SigningKey, Status
+from pinfold.protocols.api.pages import Page
+from pinfold.protocols.api.tenants import AuditEntry
+from pinfold.resource import Resource, W, download, endpoint
+
+
+class Host(Resource[W]):
+    @endpoint
+    def health(self) -> Ask[Health]:
+        return Ask("GET", "/healthz", Health)
+
+    @endpoint
+    def status(self) -> Ask[Status]:
+        return Ask("GET", path("status"), Status)
+
+    @endpoint
+    def leases(self, *, cursor: str | None = None, limit: int | None = None) -> Ask[Page[HeldLease]]:
+        return Ask("GET", path("leases"), Page[HeldLease], query={"cursor": cursor, "limit": limit})
+
+    @endpoint
+    def signing_key(self) -> Ask[SigningKey]:
+        return Ask("GET", path("signing-key"), SigningKey)
+
+    @endpoint
+    def audit(self, *, cursor: str | None = None, limit: int | None = None) -> Ask[Page[AuditEntry]]:
+        return Ask("GET", path("audit"), Page[AuditEntry], query={"cursor": cursor, "limit": limit})
+
+    @endpoint
+    def metrics(self) -> Ask[bytes]:
+        return Ask("GET", "/metrics", bytes)
+
+    @download
+    def backup(self) -> Ask[bytes]:
+        """A tar of the data folder as it is now."""
+        return Ask("POST", path("backup"), bytes)

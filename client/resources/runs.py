@@ -1,0 +1,66 @@
+"""Routes for runs and blobs."""
+
+from collections.abc import Sequence
+from typing import IO
+
+from pinfold.asks import Ask, Body, path
+from pinfold.protocols.api.files import StoredBlob
+from pinfold.protocols.api.pages import Event, Page
+from pinfold.protocols.api.runs import Batch, Run
+from pinfold.resource import Resource, W, download, endpoint, stream
+
+
+class Runs(Resource[W]):
+    @endpoint
+    def submit(self, request: Body, *, wait: float | None = None) -> Ask[Run]:
+        """Submit a `CommandRequest` or a `CheckRequest`, and wait up to `wait` seconds for it to finish."""
+        return Ask("POST", path("runs"), Run, request, {"wait": wait})
+
+    @endpoint
+    def submit_batch(self, requests: Sequence[Body], *, wait: float | None = None) -> Ask[Batch]:
+        """All are stored, or none."""
+        return Ask("POST", path("runs", "batch"), Batch, {"runs": list(requests)}, {"wait": wait})
+
+    @endpoint
+    def get(self, run_id: str, *, wait: float | None = None) -> Ask[Run]:
+        return Ask("GET", path("runs", run_id), Run, query={"wait": wait})
+
+    @endpoint
+    def list(
+        self,
+        *,
+        kind: str | None = None,
+        state: str | None = None,
+        job: str | None = None,
+        cursor: str | None = None,
+        limit: int | None = None,
+    ) -> Ask[Page[Run]]:
+        query = {"kind": kind, "state": state, "job": job, "cursor": cursor, "limit": limit}
+        return Ask("GET", path("runs"), Page[Run], query=query)
+
+    @endpoint
+    def cancel(self, run_id: str) -> Ask[Run]:
+        return Ask("POST", path("runs", run_id, "cancel"), Run)
+
+    @endpoint
+    def log(self, run_id: str) -> Ask[bytes]:
+        return Ask("GET", path("runs", run_id, "log"), bytes)
+
+    @download
+    def evidence(self, run_id: str, evidence_path: str) -> Ask[bytes]:
+        return Ask("GET", path("runs", run_id, "evidence", *evidence_path.split("/")), bytes)
+
+    @stream
+    def events(self, run_id: str, *, after: int = 0) -> Ask[Event]:
+        return Ask("GET", path("runs", run_id, "events"), Event, query={"after": after})
+
+
+class Blobs(Resource[W]):
+    @endpoint
+    def upload(self, content: bytes | IO[bytes]) -> Ask[StoredBlob]:
+        """An open file is streamed."""
+        return Ask("POST", path("blobs"), StoredBlob, upload=content)
+
+    @endpoint
+    def delete(self, digest: str) -> Ask[StoredBlob]:
+        return Ask("DELETE", path("blobs", digest), StoredBlob)

@@ -1,0 +1,7 @@
+"""Routes for sessions."""
+
+from pinfold.resource import Resource, W
+
+
+class Sessions(Resource[W]):
+    pass

@@ -1,0 +1,92 @@
+"""The config file: TOML, in which every key is optional and an unknown one stops the start."""
+
+import tomllib
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, TypeAdapter
+
+from pinfold.daemon.config.agents import Budgets, ModelRoute, ToolServer
+from pinfold.daemon.config.builds import BuildSettings
+from pinfold.daemon.config.egress import EgressSettings
+from pinfold.daemon.config.gates import GateSettings
+from pinfold.daemon.config.host import (
+    PoolSettings,
+    QuotaSettings,
+    RetentionSettings,
+    SandboxSettings,
+    SchedulerSettings,
+    ServerSettings,
+    ShapeSettings,
+)
+from pinfold.daemon.config.images import ImagesConfig
+from pinfold.daemon.config.sessions import SessionSettings
+from pinfold.daemon.config.webhooks import WebhookSettings
+from pinfold.protocols.limits import Kind, Shape
+from pinfold.protocols.model import Model, Name
+from pinfold.protocols.problems import Problem
+from pinfold.protocols.text import Unreadable, decode_text, validate
+from pinfold.scheduler.policy import Policy, Pool
+from pinfold.scheduler.shapes import DEFAULT_SHAPES
+
+
+class BadConfig(Exception):
+    """The message names the file, the key or line, and the fix."""
+
+
+class Config(Model):
+    server: ServerSettings = ServerSettings()
+    sandbox: SandboxSettings = SandboxSettings()
+    scheduler: SchedulerSettings = SchedulerSettings()
+    shapes: Annotated[dict[Name, ShapeSettings], Field(min_length=1)] | None = None
+    pools: dict[Name, PoolSettings] = {}
+    quotas: QuotaSettings = QuotaSettings()
+    retention: RetentionSettings = RetentionSettings()
+    images: ImagesConfig = ImagesConfig()
+    sessions: SessionSettings = SessionSettings()
+    models: dict[Name, ModelRoute] = {}
+    tools: dict[Name, ToolServer] = {}
+    budgets: Budgets = Budgets()
+    egress: EgressSettings = EgressSettings()
+    builds: BuildSettings = BuildSettings()
+    gate: GateSettings = GateSettings()
+    webhooks: WebhookSettings = WebhookSettings()
+
+    @cached_property
+    def shape_table(self) -> tuple[Shape, ...]:
+        if self.shapes is None:
+            return DEFAULT_SHAPES
+        return tuple(Shape(name, **dict(size)) for name, size in self.shapes.items())
+
+    def policy(self, vcpu: float, memory_mb: int) -> Policy:
+        """What the scheduler may hand out on a host of that size."""
+        named = dict(self.pools)
+        named.setdefault("default", PoolSettings(kinds=[kind for kind in Kind if kind is not Kind.BUILD]))
+        pools = tuple(
+            Pool(name, frozenset(p.kinds), None if p.tenants is None else frozenset(p.tenants), p.max_leases)
+            for name, p in named.items()
+        )
+        return Policy(
+            vcpu=vcpu * self.scheduler.cpu_overcommit,
+            memory_mb=memory_mb,
+            max_leases=self.scheduler.max_leases,
+            max_leases_per_runner=self.scheduler.max_leases_per_runner,
+            pools=pools,
+            lease_seconds=self.scheduler.lease_seconds,
+        )
+
+
+def load(path: Path | None) -> Config:
+    if path is None:
+        return Config()
+    try:
+        return validate(TypeAdapter(Config), tomllib.loads(decode_text(path.read_bytes())))
+    except OSError as error:
+        raise BadConfig(f"The config file {path} cannot be read: {error.strerror}.") from None
+    except Unreadable as error:
+        raise BadConfig(f"{path} {error}.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise BadConfig(f"{path} is not valid TOML: {error}.") from None
+    except Problem as problem:
+        raise BadConfig(f"{path}: {problem.detail}") from None

@@ -1,0 +1,84 @@
+"""`[scheduler]`, `[shapes.*]`, `[pools.*]`, `[server]`, `[sandbox]`, `[quotas]` and `[retention]`."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from pinfold.protocols.api.tenants import Quota, Rate
+from pinfold.protocols.limits import Kind
+from pinfold.protocols.model import Model, Name, Number
+
+Count = Annotated[int, Field(ge=1)]
+Seconds = Annotated[Number, Field(gt=0)]
+
+
+def check_address(address: str) -> str:
+    host, _, port = address.rpartition(":")
+    if address.startswith("unix:") and address != "unix:":
+        return address
+    if not (host and port.isascii() and port.isdigit() and int(port) < 65536):
+        raise ValueError(f"{address!r} is neither HOST:PORT nor unix:PATH")
+    return address
+
+
+class SchedulerSettings(Model):
+    max_leases: Count = 16
+    max_leases_per_runner: Count = 8
+    max_queued_per_tenant: Count = 100_000
+    cpu_overcommit: Number = Field(default=1.0, gt=0)
+    spare_sandboxes: int = Field(default=2, ge=0)
+    #: A lease that is not renewed for this long is void. The daemon renews three times as often.
+    lease_seconds: Number = Field(default=60, ge=1)
+    #: For each step around the program itself: preparing, filling and collecting a sandbox.
+    step_seconds: Seconds = 600
+
+
+class ShapeSettings(Model):
+    #: The kernel's smallest CPU quota is a hundredth of its period.
+    vcpu: Number = Field(ge=0.01)
+    memory_mb: int = Field(ge=8)
+    disk_mb: Count
+    pids: Count = 512
+
+
+class PoolSettings(Model):
+    kinds: list[Kind]
+    tenants: list[Name] | None = None
+    max_leases: Count | None = None
+
+
+class ServerSettings(Model):
+    #: By default, a Unix socket in the state directory and 127.0.0.1:7420.
+    listen: list[Annotated[str, AfterValidator(check_address)]] | None = Field(default=None, min_length=1)
+    #: With these, every listener that is not on loopback speaks TLS.
+    tls_certificate: Path | None = None
+    tls_key: Path | None = None
+    drain_seconds: Number = Field(default=20, ge=0)
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    @model_validator(mode="after")
+    def _both_or_neither(self) -> Self:
+        if (self.tls_certificate is None) != (self.tls_key is None):
+            raise ValueError("set both tls_certificate and tls_key, or neither")
+        return self
+
+
+class SandboxSettings(Model):
+    runtime: str = "crun"
+    #: Pinfold makes a folder of its own inside it.
+    scratch_dir: Path | None = None
+    min_free_mb: int = Field(default=512, ge=0)
+
+
+class QuotaSettings(Model):
+    """For each tenant that has none of its own."""
+
+    max_stored_mb: Quota = 102_400
+    requests_per_second: Rate = 2000
+    max_blob_mb: Quota = 10_240
+
+
+class RetentionSettings(Model):
+    days: Number = Field(default=30, gt=0, le=36500)
+    sweep_seconds: Seconds = 600

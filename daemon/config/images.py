@@ -1,0 +1,7 @@
+"""`[images]`."""
+
+from pinfold.protocols.model import Model
+
+
+class ImagesConfig(Model):
+    pass

@@ -1,0 +1,7 @@
+"""`[sessions]`."""
+
+from pinfold.protocols.model import Model
+
+
+class SessionSettings(Model):
+    pass

@@ -1,0 +1,7 @@
+"""`[webhooks]`."""
+
+from pinfold.protocols.model import Model
+
+
+class WebhookSettings(Model):
+    pass

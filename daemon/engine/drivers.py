@@ -1,0 +1,67 @@
+"""What a kind of work adds to the engine: how to prepare a sandbox, talk to it, and read what it left."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+
+from pydantic import BaseModel
+
+from pinfold.protocols.endings import Exit
+from pinfold.protocols.limits import Kind, Shape
+from pinfold.store.blobs import Blob
+from pinfold.store.db import Db
+from pinfold.store.runs import Report, RunRecord
+
+if TYPE_CHECKING:
+    from pinfold.daemon.core import Core
+    from pinfold.daemon.engine.attempt import Attempt
+
+S = TypeVar("S", bound=BaseModel)
+
+#: For work that is safe to repeat, such as a check.
+RETRIED_ATTEMPTS = 3
+
+
+@dataclass(frozen=True, slots=True)
+class NewRun:
+    driver: type["Driver[Any]"]
+    #: Stored as JSON, and given back to the driver. It names blobs by digest and holds no secret.
+    spec: BaseModel
+    #: A reference that the tenant may use.
+    image: str
+    shape: Shape
+    #: Kept for as long as the run.
+    blobs: Sequence[Blob] = ()
+    priority: int = 0
+    pool: str | None = None
+    #: A lost attempt is followed by another until there have been this many.
+    max_attempts: int = 1
+    #: Withholds all but the result and score until it is released.
+    seal: str | None = None
+    id_prefix: str = "run"
+
+
+class Driver(ABC, Generic[S]):
+    #: Stored with each run, so it never changes.
+    name: ClassVar[str]
+    kind: ClassVar[Kind]
+    spec: type[S]
+
+    def __init__(self, core: "Core") -> None:
+        self.core = core
+
+    async def plan(self, tenant: str, request: Any) -> NewRun:
+        """Turn a body of `POST /v1/runs` into a run. Only the driver named like the body's kind is asked."""
+        raise NotImplementedError
+
+    @abstractmethod
+    async def attend(self, attempt: "Attempt", spec: S) -> Report:
+        """See one attempt through. Raising a Problem ends it as `failed_to_start`, with that detail."""
+
+    def unfinished(self, spec: S, exit: Exit) -> Report:
+        """The report of a run that `attend` never returned from: lost, cancelled, or never started."""
+        return Report(exit)
+
+    def settle(self, db: Db, run: RunRecord) -> None:
+        """Inside the transaction that finishes the run, before its final event. `run.report` is set."""

@@ -1,0 +1,120 @@
+"""Writing to event streams, and following them live. No event is seen before it is durable."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import trio
+
+from pinfold.store import events
+from pinfold.store.db import Db
+from pinfold.store.events import NewEvent, StoredEvent
+from pinfold.store.store import Store
+
+#: What is held for a follower that is not taking events. Past this it catches up from the database.
+MAX_BUFFERED_BYTES = 256 * 1024
+
+
+def event(type: str, data: object, *, seal: str | None = None, final: bool = False) -> NewEvent:
+    return NewEvent(type, json.dumps(data, separators=(",", ":")), seal, final)
+
+
+class Follower:
+    """One reader's place in one stream. Writers never wait for it."""
+
+    def __init__(self, store: Store, tenant: str, stream: str, after: int) -> None:
+        self.tenant = tenant
+        self._store = store
+        self._stream = stream
+        self._seq = after
+        self._buffer: list[StoredEvent] = []
+        self._buffered_bytes = 0
+        self._behind = True
+        self._missed = False
+        self._ended = False
+        self._woken = trio.Event()
+
+    def offer(self, batch: list[StoredEvent] | None) -> None:
+        """None says that there is news which only the database's read path may show."""
+        self._buffered_bytes += sum(len(e.data) for e in batch or ())
+        if batch is None or self._buffered_bytes > MAX_BUFFERED_BYTES:
+            self._drain()
+            self._behind = self._missed = True
+        else:
+            self._buffer += batch
+        self._woken.set()
+
+    def _drain(self) -> list[StoredEvent]:
+        batch, self._buffer, self._buffered_bytes = self._buffer, [], 0
+        return batch
+
+    def _read(self, db: Db) -> tuple[list[StoredEvent], bool]:
+        batch = events.after(db, self.tenant, self._stream, self._seq)
+        return batch, batch[-1].final if batch else events.ended(db, self.tenant, self._stream)
+
+    async def take(self, timeout: float = math.inf) -> list[StoredEvent] | None:
+        """The next events, in order; none if `timeout` passes first; None once the stream has ended."""
+        deadline = trio.current_time() + timeout
+        while not self._ended:
+            if self._behind:
+                self._missed = False
+                batch, self._ended = await self._store.read(self._read)
+                self._behind = self._missed or bool(batch)
+            elif self._buffer:
+                self._ended = self._buffer[-1].final
+                batch = [e for e in self._drain() if e.seq > self._seq]
+            else:
+                self._woken = trio.Event()
+                with trio.move_on_at(deadline):
+                    await self._woken.wait()
+                    continue
+                return []
+            if batch:
+                self._seq = batch[-1].seq
+                return batch
+        return None
+
+    def __aiter__(self) -> "Follower":
+        return self
+
+    async def __anext__(self) -> list[StoredEvent]:
+        if (batch := await self.take()) is None:
+            raise StopAsyncIteration
+        return batch
+
+
+class EventLog:
+    """A stream is named by the id of its run or job, and is collected with it."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._followers: defaultdict[str, set[Follower]] = defaultdict(set)
+
+    def append(self, db: Db, tenant: str, stream: str, batch: Sequence[NewEvent]) -> list[StoredEvent]:
+        """Inside a transaction, so that the events stand or fall with what they report."""
+        stored = events.append(db, tenant, stream, batch)
+        public = all(e.seal is None for e in batch)
+
+        def deliver() -> None:
+            for follower in self._followers.get(stream, ()):
+                if follower.tenant == tenant:
+                    follower.offer(stored if public else None)
+
+        db.after(deliver)
+        return stored
+
+    async def emit(self, tenant: str, stream: str, *batch: NewEvent) -> list[StoredEvent]:
+        return await self._store.insist(lambda db: self.append(db, tenant, stream, batch))
+
+    @contextmanager
+    def follow(self, tenant: str, stream: str, after: int = 0) -> Iterator[Follower]:
+        follower = Follower(self._store, tenant, stream, after)
+        self._followers[stream].add(follower)
+        try:
+            yield follower
+        finally:
+            self._followers[stream].discard(follower)
+            if not self._followers[stream]:
+                del self._followers[stream]

@@ -1,0 +1,1 @@
+"""The daemon itself over HTTP: health, status, metrics, backup and retention."""

@@ -1,0 +1,175 @@
+"""What happens around every route: token, scope, rate, validation, idempotency, and problem documents."""
+
+import logging
+import math
+import sys
+from collections import defaultdict
+from contextlib import AsyncExitStack
+from functools import partial
+from http import HTTPStatus
+from typing import Any
+from weakref import WeakValueDictionary
+
+import trio
+from pydantic import BaseModel, ValidationError
+from quart import Request, Response
+from quart.globals import request_ctx
+from quart_trio import QuartTrio
+from werkzeug.exceptions import HTTPException, MethodNotAllowed
+
+from pinfold.daemon.core import Core
+from pinfold.daemon.http.call import Call
+from pinfold.daemon.http.connection import Connection
+from pinfold.daemon.http.routes import PUBLIC, Route
+from pinfold.protocols.limits import MB
+from pinfold.protocols.problems import Problem, ProblemDocument
+from pinfold.protocols.text import Unreadable, field_errors, parse_json, refusal, validate
+from pinfold.store import idempotency
+
+log = logging.getLogger(__name__)
+
+MAX_JSON_BYTES = 16 * MB
+#: A larger body is parsed in a thread, and a tenant gets few of them in memory at once.
+SMALL_JSON_BYTES = 64 * 1024
+LARGE_BODIES_PER_TENANT = 2
+_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+
+
+def route_table(core: Core) -> list[Route]:
+    return [route for feature in core.features for routes in feature.routes for route in routes.table]
+
+
+class _Api:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._keys: WeakValueDictionary[idempotency.Key, trio.Lock] = WeakValueDictionary()
+        self._large = defaultdict[str, trio.Semaphore](partial(trio.Semaphore, LARGE_BODIES_PER_TENANT))
+
+    async def answer(self, route: Route, /, **arguments: Any) -> Response:
+        try:
+            reply = await self._call(route, request_ctx.request, arguments)
+        except Exception as error:
+            return _problem_response(error)
+        if not isinstance(reply, Response):
+            reply = Response(reply.model_dump_json(), route.status, content_type="application/json")
+        for name, value in _HEADERS.items():
+            reply.headers.setdefault(name, value)
+        return reply
+
+    async def _call(self, route: Route, request: Request, arguments: dict[str, Any]) -> Any:
+        core = self._core
+        if route.scopes == PUBLIC:
+            return await route.handler(core, **arguments)
+        token = await core.tenants.authenticate(request.headers.get("Authorization"))
+        core.tenants.check_rate(token)
+        if route.scopes.isdisjoint(token.scopes):
+            needed = " or ".join(sorted(route.scopes))
+            raise Problem(403, "forbidden", f"This needs a token with the scope {needed}. Ask the operator.")
+        call = Call(core, route, request, token)
+        if "query" in route.types:
+            try:
+                arguments["query"] = route.types["query"].model_validate(request.args.to_dict())
+            except ValidationError as error:
+                raise refusal(field_errors(error)) from None
+        if route.body is not None:
+            arguments["body"] = await self._body(call)
+        if call.key is None:
+            return await self._perform(call, arguments)
+        # A retry that overlaps the first request waits for it, unless that has committed and only waits itself.
+        if (earlier := await call.read(partial(idempotency.find, key=call.key))) is None:
+            async with self._keys.setdefault(call.key, trio.Lock()):
+                if (earlier := await call.read(partial(idempotency.find, key=call.key))) is None:
+                    return await self._perform(call, arguments)
+        return await self._replay(call, earlier, arguments)
+
+    async def _body(self, call: Call) -> Any:
+        data = bytearray()
+        async with AsyncExitStack() as stack:
+            async for chunk in call.chunks(MAX_JSON_BYTES, "Upload large files to /v1/blobs, and name them."):
+                if len(data) <= SMALL_JSON_BYTES < len(data) + len(chunk):
+                    await stack.enter_async_context(self._large[call.tenant])
+                data += chunk
+            if len(data) <= SMALL_JSON_BYTES:
+                return _parse(call, bytes(data))
+            return await trio.to_thread.run_sync(_parse, call, bytes(data))
+
+    async def _perform(self, call: Call, arguments: dict[str, Any]) -> Any:
+        reply = await call.route.handler(call, **arguments)
+        if not call.recorded and (call.key or call.audited):
+            await self._core.store.write(lambda db: call.record(db, reply))
+        return reply
+
+    async def _replay(
+        self, call: Call, earlier: idempotency.Remembered, arguments: dict[str, Any]
+    ) -> Response:
+        route = call.route
+        if route.upload:
+            async for _ in call.chunks(sys.maxsize):
+                pass  # Only its fingerprint matters.
+        if earlier.fingerprint != call.fingerprint.hexdigest():
+            detail = "That Idempotency-Key was used for another request. Use a new key for each new request."
+            raise Problem(409, "idempotency_key_reused", detail)
+        reply: BaseModel = route.types["return"].model_validate_json(earlier.reply)
+        if route.refresh is not None:
+            reply = await route.refresh(call, reply, arguments.get("query"))
+        headers = {"Idempotent-Replayed": "true"}
+        return Response(reply.model_dump_json(), route.status, headers, content_type="application/json")
+
+
+def _parse(call: Call, data: bytes) -> Any:
+    assert call.route.body is not None
+    try:
+        call.document = parse_json(data or b"{}")
+    except Unreadable as error:
+        raise Problem(400, "malformed_json", f"The body {error}.") from None
+    return validate(call.route.body, call.document)
+
+
+def _problem_response(error: Exception) -> Response:
+    headers = dict(_HEADERS)
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, Problem):
+        problem = error
+    elif isinstance(error, HTTPException) and error.code:
+        code = HTTPStatus(error.code).name.lower()
+        problem = Problem(error.code, code, "There is no such route. /openapi.json lists them all.")
+        if isinstance(error, MethodNotAllowed):
+            headers["Allow"] = ", ".join(sorted(error.valid_methods or ()))
+            problem.detail = f"This route takes {headers['Allow']}."
+    else:
+        log.error("a request failed in the daemon", exc_info=error)
+        problem = Problem(500, "internal_error", "The daemon failed. Its log has the cause.")
+    if problem.retry_after is not None:
+        headers["Retry-After"] = str(math.ceil(problem.retry_after))
+    if problem.status == HTTPStatus.UNAUTHORIZED:
+        headers["WWW-Authenticate"] = "Bearer"
+    document = ProblemDocument(
+        title=HTTPStatus(problem.status).phrase,
+        status=problem.status,
+        code=problem.code,
+        # A message may quote a guest's file name, which need not be Unicode.
+        detail=problem.detail.encode(errors="replace").decode(),
+        errors=tuple(problem.errors),
+    )
+    return Response(
+        document.model_dump_json(), problem.status, headers, content_type="application/problem+json"
+    )
+
+
+def create_app(core: Core) -> QuartTrio:
+    app = QuartTrio("pinfold", static_folder=None, template_folder=None, root_path="/", instance_path="/")
+    app.asgi_http_class = Connection
+    app.config.update(PROVIDE_AUTOMATIC_OPTIONS=False, MAX_CONTENT_LENGTH=None)
+    app.url_map.merge_slashes = False
+    api = _Api(core)
+    for route in route_table(core):
+        app.add_url_rule(
+            route.path, f"{route.method} {route.path}", partial(api.answer, route), methods=[route.method]
+        )
+
+    @app.errorhandler(Exception)
+    async def refuse(error: Exception) -> Response:
+        return _problem_response(error)
+
+    return app

@@ -1,0 +1,97 @@
+"""One authenticated request, as its route sees it."""
+
+import hashlib
+import json
+from collections.abc import AsyncIterator, Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import trio
+from pydantic import BaseModel
+from quart import Request
+
+from pinfold.daemon.http.connection import body_of
+from pinfold.daemon.http.routes import OPERATOR, Route
+from pinfold.protocols.api.tenants import Scope, Token
+from pinfold.protocols.problems import Problem, invalid
+from pinfold.store import audit, idempotency
+from pinfold.store.db import Db
+
+if TYPE_CHECKING:
+    from pinfold.daemon.core import Core
+
+T = TypeVar("T")
+R = TypeVar("R", bound=BaseModel)
+
+MAX_KEY_CHARACTERS = 255
+#: A body that sends nothing for this long is given up.
+BODY_IDLE_SECONDS = 60
+
+
+def too_large(max_bytes: int, advice: str) -> Problem:
+    return Problem(413, "too_large", f"The body is over the limit of {max_bytes} bytes. {advice}")
+
+
+class Call:
+    def __init__(self, core: "Core", route: Route, request: Request, token: Token) -> None:
+        self.core = core
+        self.route = route
+        self.request = request
+        self.token = token
+        self.tenant = token.tenant
+        self.operator = Scope.OPERATOR in token.scopes
+        #: The parsed body, for the audit trail.
+        self.document: Any = None
+        self.recorded = False
+        self.key = None
+        key = request.headers.get("Idempotency-Key")
+        if key is not None and route.method == "POST":
+            if not 0 < len(key) <= MAX_KEY_CHARACTERS:
+                raise invalid("Idempotency-Key", f"must be 1 to {MAX_KEY_CHARACTERS} characters")
+            self.key = idempotency.Key(token.tenant, token.subject or "", key)
+        asked = [request.path, sorted(item for item in request.args.items() if item[0] != "wait")]
+        self.fingerprint = hashlib.sha256(json.dumps(asked).encode())
+
+    async def read(self, function: Callable[[Db], T]) -> T:
+        return await self.core.store.read(function)
+
+    async def commit(self, function: Callable[[Db], R]) -> R:
+        """Make the request's write. Its idempotency key and audit entry go into the same transaction."""
+
+        def write(db: Db) -> R:
+            self.record(db, reply := function(db))
+            return reply
+
+        reply = await self.core.store.write(write)
+        self.recorded = True
+        return reply
+
+    @property
+    def audited(self) -> bool:
+        return self.route.scopes == OPERATOR and self.route.method != "GET"
+
+    def record(self, db: Db, reply: object) -> None:
+        if self.key is not None and isinstance(reply, BaseModel):
+            kept = reply.model_copy(update={self.route.secret: None}) if self.route.secret else reply
+            idempotency.remember(db, self.key, self.fingerprint.hexdigest(), kept.model_dump_json())
+        if self.audited:
+            audit.record(db, self.token.id, self.route.name, self.request.path, self.document)
+
+    async def chunks(self, max_bytes: int, advice: str = "Send less.") -> AsyncIterator[bytes]:
+        """The raw body, as fast as it is taken and no faster."""
+        if (self.request.content_length or 0) > max_bytes:
+            raise too_large(max_bytes, advice)
+        size, body = 0, body_of(self.request)
+        while True:
+            try:
+                with trio.fail_after(BODY_IDLE_SECONDS):
+                    chunk = await body.receive()
+            except trio.EndOfChannel:
+                return
+            except trio.TooSlowError:
+                detail = f"No part of the body came for {BODY_IDLE_SECONDS} seconds. Send it again."
+                raise Problem(408, "body_timeout", detail) from None
+            if (size := size + len(chunk)) > max_bytes:
+                raise too_large(max_bytes, advice)
+            if self.key is not None:
+                self.fingerprint.update(chunk)
+            yield chunk

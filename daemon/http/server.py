@@ -1,0 +1,80 @@
+"""Hypercorn on our own listeners, with each connection supervised on its own."""
+
+import logging
+import socket
+import ssl
+from contextlib import suppress
+from typing import Any, cast
+
+import trio
+from hypercorn.app_wrappers import ASGIWrapper
+from hypercorn.config import Config
+from hypercorn.trio.tcp_server import TCPServer
+from hypercorn.trio.worker_context import WorkerContext
+from quart_trio import QuartTrio
+
+from pinfold.daemon.listeners import is_local
+
+log = logging.getLogger(__name__)
+
+#: A peer that takes nothing for this long is dropped. A stream can be resumed.
+SEND_SECONDS = 120
+#: Longer than clients keep an idle connection, so that they do not send into one as it closes.
+IDLE_SECONDS = 75
+#: On stopping, for replies that are on their way.
+LAST_REPLY_SECONDS = 1
+
+
+class _Peer:
+    """Hypercorn shields its sends from cancellation, so a peer that stops reading would hold one for ever."""
+
+    def __init__(self, stream: trio.abc.Stream) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    async def send_all(self, data: bytes) -> None:
+        with trio.move_on_after(SEND_SECONDS):
+            return await self._stream.send_all(data)
+        await trio.aclose_forcefully(self._stream)
+        raise trio.BrokenResourceError("the peer stopped reading")
+
+
+class Server:
+    def __init__(self, app: QuartTrio, tls: ssl.SSLContext | None) -> None:
+        self._app = ASGIWrapper(app)
+        self._tls = tls
+        self._context = WorkerContext(None)
+        self._streams: set[trio.SocketStream] = set()
+        self._config = Config()
+        self._config.errorlog = log
+        self._config.include_server_header = False
+        self._config.keep_alive_timeout = IDLE_SECONDS
+        self._config.keep_alive_max_requests = 2**31
+
+    async def serve(self, sockets: list[socket.socket]) -> None:
+        listeners = [trio.SocketListener(trio.socket.from_stdlib_socket(sock)) for sock in sockets]
+        await trio.serve_listeners(self._converse, listeners)
+
+    async def _converse(self, plain: trio.SocketStream) -> None:
+        self._streams.add(plain)
+        try:
+            stream: trio.abc.Stream = plain
+            if self._tls is not None and not is_local(plain.socket.getsockname()):
+                stream = trio.SSLStream(plain, self._tls, server_side=True, https_compatible=True)
+            await TCPServer(self._app, self._config, self._context, {}, cast(Any, _Peer(stream))).run()
+        except Exception as error:
+            log.debug("a connection failed", exc_info=error)
+        finally:
+            self._streams.discard(plain)
+
+    async def stop(self) -> None:
+        """Close idle connections, let replies finish, and then cut what is left. Cancel `serve` afterwards."""
+        await self._context.terminated.set()
+        with trio.move_on_after(LAST_REPLY_SECONDS):
+            while self._streams:
+                await trio.sleep(0.01)
+        for stream in self._streams:
+            with suppress(OSError):
+                stream.socket.shutdown(socket.SHUT_RDWR)

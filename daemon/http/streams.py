@@ -1,0 +1,56 @@
+"""Replies that are not JSON: event streams and downloads."""
+
+from collections.abc import AsyncIterator
+from urllib.parse import quote
+
+from quart import Response
+
+from pinfold.daemon.http.call import Call
+from pinfold.protocols.api.pages import MAX_INTEGER, EventQuery
+from pinfold.protocols.problems import Problem, invalid
+from pinfold.store.blobs import Blob
+
+EVENT_STREAM = "text/event-stream"
+OCTET_STREAM = "application/octet-stream"
+#: A comment this often keeps proxies from closing a quiet stream, and finds a reader that has gone.
+HEARTBEAT_SECONDS = 15
+#: Whatever a guest wrote must never run as a page of this origin.
+_INERT = {"Content-Security-Policy": "default-src 'none'; sandbox"}
+
+
+def event_stream(call: Call, stream: str, query: EventQuery) -> Response:
+    """Follow a stream to its end. Look its owner up first, so that a missing one is a 404."""
+    last = call.request.headers.get("Last-Event-ID") or str(query.after)
+    if not (last.isascii() and last.isdigit() and len(last) < 20 and int(last) <= MAX_INTEGER):
+        raise invalid("Last-Event-ID", "must be the id of an event, which is a whole number")
+
+    async def frames() -> AsyncIterator[bytes]:
+        with call.core.events.follow(call.tenant, stream, int(last)) as follower:
+            yield b":\n\n"  # So that a reader knows at once that it is connected.
+            while (batch := await follower.take(HEARTBEAT_SECONDS)) is not None:
+                try:
+                    call.core.tenants.check_valid(call.token)
+                except Problem:
+                    return
+                # JSON holds line breaks only between its tokens, where a space does as well.
+                lines = ((e.seq, e.type, e.data.replace("\r", " ").replace("\n", " ")) for e in batch)
+                yield "".join(f"id: {n}\nevent: {t}\ndata: {d}\n\n" for n, t, d in lines).encode() or b":\n\n"
+
+    return Response(frames(), headers={"X-Accel-Buffering": "no"}, content_type=EVENT_STREAM)
+
+
+def download(body: bytes | AsyncIterator[bytes], filename: str, media_type: str = OCTET_STREAM) -> Response:
+    disposition = f"attachment; filename*=UTF-8''{quote(filename, safe='', errors='replace')}"
+    return Response(body, headers={"Content-Disposition": disposition, **_INERT}, content_type=media_type)
+
+
+def download_blob(call: Call, blob: Blob, filename: str, media_type: str = OCTET_STREAM) -> Response:
+    response = download(
+        call.core.blobs.chunks(blob) if blob.content is None else blob.content, filename, media_type
+    )
+    response.content_length = blob.size
+    return response
+
+
+def plain_text(body: bytes) -> Response:
+    return Response(body, headers=_INERT, content_type="text/plain; charset=utf-8")

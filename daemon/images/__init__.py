@@ -1,0 +1,1 @@
+"""Images for tenants: naming, pulling, importing and collecting them."""

@@ -1,0 +1,1 @@
+"""Runs and blobs over HTTP, and the plain command."""

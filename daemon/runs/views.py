@@ -1,0 +1,44 @@
+"""A run as its tenant may see it. Every route and webhook that shows a run shows this."""
+
+from pinfold.protocols.api.runs import Failure, Outcome, Resources, Run, Verdict
+from pinfold.store.runs import RunRecord
+
+
+def show(run: RunRecord, waiting_for: Failure | None = None) -> Run:
+    shape, report = run.shape, run.report
+    public = Run(
+        id=run.id,
+        kind=run.kind,
+        state=run.state,
+        image=run.image,
+        runtime_digest=run.runner,
+        shape=shape.name,
+        resources=Resources(
+            vcpu=shape.vcpu, memory_mb=shape.memory_mb, disk_mb=shape.disk_mb, pids=shape.pids
+        ),
+        priority=run.priority,
+        pool=run.pool,
+        job=run.job,
+        step=run.step,
+        created_at=run.created_at,
+        waiting_for=waiting_for,
+        sealed=run.withheld,
+    )
+    if run.withheld:
+        verdict = report and report.verdict
+        return public.model_copy(
+            update={"verdict": verdict and Verdict(result=verdict.result, score=verdict.score)}
+        )
+    shown: dict[str, object] = {"attempts": list(run.attempts), "finished_at": run.finished_at}
+    if report is not None:
+        exit = report.exit
+        outcome = Outcome(
+            ending=exit.ending,
+            exit_code=exit.exit_code,
+            signal=exit.signal,
+            detail=exit.detail,
+            log_truncated=report.log_truncated,
+            usage=exit.usage,
+        )
+        shown |= {"outcome": outcome, "verdict": report.verdict, "evidence": list(report.evidence)}
+    return public.model_copy(update=shown)

@@ -1,0 +1,144 @@
+"""The daemon's life, from its config file to its last commit.
+
+The order of the start matters. The lock comes first, so that a second daemon disturbs nothing. Sockets
+and keys are opened with the account's own rights. The namespace is entered while there is one thread.
+"""
+
+import fcntl
+import gc
+import logging
+import os
+import resource
+import signal
+import socket
+import ssl
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import trio
+
+from pinfold.daemon import listeners, logs, systemd
+from pinfold.daemon.config import BadConfig, Config, load
+from pinfold.daemon.core import Core
+from pinfold.daemon.http.app import create_app
+from pinfold.daemon.http.server import Server
+from pinfold.daemon.state import CannotStart, StateDir
+from pinfold.isolation import bootstrap
+from pinfold.isolation.host import open_host
+from pinfold.protocols.places import DEFAULT_ADDRESS
+from pinfold.protocols.problems import Problem
+from pinfold.store import audit
+from pinfold.store.schema import Unopenable, migrate
+from pinfold.store.store import open_store
+
+log = logging.getLogger(__name__)
+
+#: SQLite gives up the GIL at each step. At the default 5 ms, a busy event loop would stall every commit.
+GIL_SWITCH_SECONDS = 0.0002
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    config: Path | None
+    state_dir: Path
+    listen: list[str]
+    #: Stop once no process holds a shared lock on this file.
+    while_locked: Path | None = None
+    json_logs: bool = False
+
+
+def serve(options: Options) -> None:
+    """Returns after a clean stop. Raises CannotStart with the cause and the fix."""
+    try:
+        sockets = systemd.listen_fds()
+        config = load(options.config)
+        logs.configure(config.server.log_level, options.json_logs)
+        bootstrap.delegate()
+        os.umask(0o022)
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        state = StateDir(options.state_dir.resolve(), config.sandbox.scratch_dir)
+        state.lock()
+        migrate(state.database)
+        addresses = options.listen or config.server.listen or [f"unix:{state.socket}", DEFAULT_ADDRESS]
+        sockets = sockets or [listeners.bind(address) for address in addresses]
+        tls = listeners.tls_context(config.server, sockets)
+        ground = bootstrap.enter(state.cache, state.scratch)
+        sys.setswitchinterval(GIL_SWITCH_SECONDS)
+        trio.run(_live, options, config, state, ground, sockets, tls)
+    except* (BadConfig, Unopenable, CannotStart, Problem, bootstrap.Unfit) as group:
+        error: BaseException = group
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        raise CannotStart(str(error)) from None
+
+
+async def _live(
+    options: Options,
+    config: Config,
+    state: StateDir,
+    ground: bootstrap.Ground,
+    sockets: list[socket.socket],
+    tls: ssl.SSLContext | None,
+) -> None:
+    sandbox, spares = config.sandbox, config.scheduler.spare_sandboxes
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+        async with (
+            open_store(state.database) as store,
+            open_host(
+                ground, runtime=sandbox.runtime, spares=spares, min_free_mb=sandbox.min_free_mb
+            ) as host,
+            trio.open_nursery() as nursery,
+        ):
+            core = Core(config, state, ground, store, host, nursery)
+            server = Server(create_app(core), tls)
+            await core.start()
+            gc.freeze()  # Modules and schemas live for ever, so no collection need walk them again.
+            urls = " ".join(map(listeners.url, sockets))
+            nursery.start_soon(server.serve, sockets)
+            nursery.start_soon(systemd.watchdog)
+            if options.while_locked is not None:
+                nursery.start_soon(_stop_when_unused, options.while_locked)
+            if not ground.rootless:
+                log.warning("started by root, so not rootless; guests still never get the host's root")
+            log.info(
+                "ready", extra={"fields": {"urls": urls, "state_dir": state.root, "token": state.admin_token}}
+            )
+            systemd.notify("READY=1")
+
+            async for number in signals:
+                if number != signal.SIGHUP:
+                    break
+                await _reload(core, options.config)
+            systemd.notify("STOPPING=1")
+            log.info("draining", extra={"fields": {"seconds": core.config.server.drain_seconds}})
+            await core.drain()
+            await server.stop()
+            nursery.cancel_scope.cancel()
+    log.info("stopped")
+
+
+async def _reload(core: Core, path: Path | None) -> None:
+    try:
+        config = await trio.to_thread.run_sync(load, path)
+    except BadConfig as error:
+        log.error("the config was not reloaded, and the old one stays", extra={"fields": {"cause": error}})
+        return
+    old = core.config
+    fixed = {"listen", "tls_certificate", "tls_key"}
+    if config.sandbox != old.sandbox or config.server.model_dump(include=fixed) != old.server.model_dump(
+        include=fixed
+    ):
+        log.warning("changes to [sandbox], to listeners and to TLS take a restart")
+    logs.set_level(config.server.log_level)
+    core.reconfigure(config.model_copy(update={"sandbox": old.sandbox}))
+    core.spawn(core.store.write, lambda db: audit.record(db, "daemon", "reload_config", str(path)))
+    log.info("reloaded")
+
+
+async def _stop_when_unused(path: Path) -> None:
+    # The lock is kept until the exit, so a command that comes now waits and then starts a new daemon.
+    fd = os.open(path, os.O_RDONLY | os.O_CLOEXEC)
+    await trio.to_thread.run_sync(fcntl.flock, fd, fcntl.LOCK_EX, abandon_on_cancel=True)
+    signal.raise_signal(signal.SIGTERM)

@@ -1,0 +1,97 @@
+"""The state directory: its lock, its layout and its secrets.
+
+`data/` is the whole backup. `cache/` and `scratch/` hold files of subordinate ids and are disposable.
+"""
+
+import fcntl
+import hashlib
+import os
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+
+from pinfold.protocols.places import ADMIN_TOKEN_NAME, SOCKET_NAME
+from pinfold.protocols.signatures import Signer
+from pinfold.store.blobs import sync_folder
+
+DATABASE_NAME = "pinfold.db"
+
+
+class CannotStart(Exception):
+    """The message gives the cause and the fix."""
+
+
+@dataclass(frozen=True, slots=True)
+class StateDir:
+    root: Path
+    #: Another filesystem for scratch, which several daemons may share.
+    scratch_parent: Path | None = None
+
+    @property
+    def data(self) -> Path:
+        return self.root / "data"
+
+    @property
+    def cache(self) -> Path:
+        return self.root / "cache"
+
+    @property
+    def scratch(self) -> Path:
+        # Scratch is emptied at each start, so it is never a folder that the operator named.
+        if self.scratch_parent is None:
+            return self.root / "scratch"
+        return self.scratch_parent / f"pinfold-{hashlib.sha256(bytes(self.root)).hexdigest()[:12]}"
+
+    @property
+    def database(self) -> Path:
+        return self.data / DATABASE_NAME
+
+    @property
+    def socket(self) -> Path:
+        return self.root / SOCKET_NAME
+
+    @property
+    def admin_token(self) -> Path:
+        return self.root / ADMIN_TOKEN_NAME
+
+    def lock(self) -> int:
+        """Make the directory and take it for the life of this process."""
+        try:
+            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.data.mkdir(mode=0o700, exist_ok=True)
+            fd = os.open(self.root / "lock", os.O_RDWR | os.O_CREAT | os.O_CLOEXEC, 0o600)
+        except OSError as error:
+            raise CannotStart(
+                f"The state directory {self.root} cannot be used: {error.strerror}. Give another with --state-dir."
+            ) from None
+        try:
+            # A record lock, unlike flock, is not inherited, even between a fork and its exec.
+            fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            os.close(fd)
+            raise CannotStart(
+                f"Another daemon is using {self.root}. Stop it, or give this one its own --state-dir."
+            ) from None
+        return fd
+
+    def signer(self) -> Signer:
+        path = self.data / "signing.key"
+        if not path.exists():
+            write_secret(path, secrets.token_hex(32))
+        try:
+            return Signer(bytes.fromhex(path.read_text()))
+        except ValueError:
+            raise CannotStart(
+                f"{path} is damaged. Restore it from a backup, or delete it to get a new key."
+            ) from None
+
+
+def write_secret(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.new")
+    draft.unlink(missing_ok=True)
+    with open(draft, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(text + "\n")
+        file.flush()
+        os.fsync(file.fileno())
+    draft.rename(path)
+    sync_folder(path.parent)

@@ -1,0 +1,211 @@
+"""A real daemon for tests and benchmarks: its own process, state directory, socket and, if need be, account."""
+
+import os
+import pwd
+import re
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import httpx
+
+from pinfold import Client
+from pinfold.isolation import cgroups, hierarchy
+
+LAUNCHER = str(Path(sys.executable).with_name("pinfold"))
+ACCOUNT = "pinfold-test"
+START_SECONDS = 120
+
+
+def eventually(look, seconds=60):
+    """The first true value that `look` gives."""
+    deadline = time.monotonic() + seconds
+    while not (found := look()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return found
+
+
+class Account:
+    """Whom a process runs as. Root hands the unprivileged account a cgroup beneath the tests' own."""
+
+    def __init__(self, root=False):
+        self.switch = os.geteuid() == 0 and not root
+        entry = pwd.getpwnam(ACCOUNT) if self.switch else pwd.getpwuid(os.geteuid())
+        self.uid, self.gid = entry.pw_uid, entry.pw_gid
+        self.cgroups = []
+        own = hierarchy.current()
+        self._scope = own.version == 2 and self.switch
+        if own.version == 1 and os.geteuid() == 0:
+            name = f"pinfold-test-{secrets.token_hex(4)}"
+            self.cgroups = sorted({folder / name for folder in own.own.values()})
+            for folder in self.cgroups:
+                folder.mkdir()
+                for path in (folder, folder / "tasks", folder / "cgroup.procs"):
+                    self.give(path)
+
+    def give(self, path):
+        os.chown(path, self.uid, self.gid)
+
+    def command(self, *argv):
+        """`argv`, to be run as this account in its cgroup."""
+        argv = list(map(str, argv))
+        if self.switch:
+            argv = ["setpriv", f"--reuid={self.uid}", f"--regid={self.gid}", "--clear-groups", *argv]
+        if self._scope:
+            # On v2 only systemd may hand out a cgroup.
+            script = f'chown -R {self.uid} "/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)"; exec "$@"'
+            return [
+                "systemd-run",
+                "--scope",
+                "-q",
+                "--collect",
+                "-pDelegate=yes",
+                "sh",
+                "-c",
+                script,
+                "-",
+                *argv,
+            ]
+        join = "".join(f"echo $$ > {folder}/cgroup.procs && " for folder in self.cgroups)
+        return ["sh", "-c", join + 'exec "$@"', "-", *argv]
+
+    def close(self):
+        for folder in self.cgroups:
+            cgroups.destroy(str(folder))
+
+
+class Endpoint:
+    """A daemon that is running already."""
+
+    def __init__(self, url, token):
+        self.url, self.token = url, token
+        self._stack = ExitStack()
+
+    def client(self, token=None):
+        """By default, the operator's."""
+        return self._stack.enter_context(Client(self.url, token or self.token))
+
+    def tenant(self, name=None, **settings):
+        """A client of a new tenant. `client.link.token` is its token."""
+        with Client(self.url, self.token) as operator:
+            made = operator.tenants.create({"name": name or f"t{secrets.token_hex(6)}", **settings})
+        return self.client(made.token)
+
+    def http(self, token=None):
+        """For raw requests. `token=False` sends none."""
+        path = self.url.removeprefix("unix:") if self.url.startswith("unix:") else None
+        client = httpx.Client(
+            base_url="http://pinfold" if path else self.url,
+            transport=httpx.HTTPTransport(uds=path, verify=False),
+            headers={} if token is False else {"Authorization": f"Bearer {token or self.token}"},
+            timeout=120,
+            trust_env=False,
+        )
+        self._stack.callback(client.close)
+        return client
+
+    def environment(self, token=None):
+        return os.environ | {"PINFOLD_URL": self.url, "PINFOLD_TOKEN": token or self.token}
+
+    def cli(self, *arguments, token=None, env=None, **options):
+        """Run the real command line against this daemon, and give the finished process."""
+        options = {"capture_output": True, "text": True, "timeout": 240} | options
+        return subprocess.run(
+            [LAUNCHER, *map(str, arguments)], env=self.environment(token) | (env or {}), **options
+        )
+
+    def close(self):
+        self._stack.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+
+class Daemon(Endpoint):
+    """Runs unprivileged unless `root`. It cannot read pytest's `tmp_path`, so give it files with `write`."""
+
+    def __init__(self, config="", *, root=False, env=None, tcp=False):
+        self.folder = Path(tempfile.mkdtemp(prefix="pinfold-test-"))
+        self.folder.chmod(0o755)
+        self.state_dir = self.folder / "state"
+        super().__init__(f"unix:{self.folder}/socket/api", None)
+        self.account = Account(root)
+        for folder in (self.state_dir, self.folder / "socket"):
+            folder.mkdir()
+            self.account.give(folder)
+        self.config = self.write("pinfold.toml", config)
+        self.listen = ["127.0.0.1:0"] if tcp else [self.url]
+        self.env = env or {}
+        self.process = None
+
+    def write(self, name, content):
+        """A file that the daemon can read."""
+        path = self.folder / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        path.chmod(0o644)
+        return path
+
+    def command(self):
+        listen = [f"--listen={address}" for address in self.listen]
+        return self.account.command(
+            LAUNCHER, "serve", "--config", self.config, "--state-dir", self.state_dir, *listen
+        )
+
+    def log(self):
+        """Of the latest start."""
+        return (self.folder / "log").read_text(errors="replace")
+
+    def start(self):
+        with (self.folder / "log").open("wb") as log:
+            env = os.environ | {"HOME": str(self.folder)} | self.env
+            self.process = subprocess.Popen(
+                self.command(), stdin=subprocess.DEVNULL, stderr=log, env=env, cwd="/"
+            )
+        eventually(lambda: "message=ready" in self.log() or self.process.poll() is not None, START_SECONDS)
+        assert self.process.poll() is None, self.log()
+        self.url = re.search(r'urls="?([^\s"]+)', self.log())[1]
+        self.listen[0] = re.sub("^https?://", "", self.url)
+        self.token = (self.state_dir / "admin.token").read_text().strip()
+        return self
+
+    def stop(self, number=signal.SIGTERM):
+        """Gives the exit status."""
+        self.process.send_signal(number)
+        return self.process.wait(START_SECONDS)
+
+    def kill(self):
+        self.stop(signal.SIGKILL)
+
+    def reload(self, config):
+        """Replace the config file and send SIGHUP. Gives whether the daemon took it."""
+        before = len(self.log())
+        self.write("pinfold.toml", config)
+        self.process.send_signal(signal.SIGHUP)
+        return "not reloaded" not in eventually(lambda: re.search(".*reloaded.*", self.log()[before:]))[0]
+
+    def close(self):
+        super().close()
+        faults = []
+        if self.process is not None:
+            with suppress(subprocess.TimeoutExpired):
+                self.process.terminate()
+                self.process.wait(1)
+            self.kill()
+            faults = [line.replace("\\n", "\n") for line in self.log().splitlines() if "traceback=" in line]
+        if os.geteuid() != 0 and (self.state_dir / "data").exists():
+            subprocess.run(
+                [LAUNCHER, "reset", "--state-dir", self.state_dir], check=True, capture_output=True
+            )
+        self.account.close()
+        shutil.rmtree(self.folder)
+        assert not faults, "the daemon logged a fault:\n" + "\n".join(faults[:3])
