@@ -29,6 +29,12 @@ class Checker(Model):
         return cls(implementation=PurePosixPath(name).name, script=script, limits=stage.limits)
 
 
+class Submission(Model):
+    id: str
+    artifacts: tuple[InputFile, ...] = ()
+    summary_md: str | None = None
+
+
 class Package(Model):
     """A contract and the files that it names."""
 
