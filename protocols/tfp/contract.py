@@ -142,7 +142,7 @@ def input_file(key: str, path: str, files: Files, media_type: str | None = None)
 
 
 def contract_hash(contract: Contract, files: Files) -> str:
-    """Names what is asked. A stage's `implementation` and `limits` say how it is checked, and are left out."""
+    """Names what is asked. A stage's `implementation` and `limits` say how to check, and are left out."""
     # Defaults are left out too, so that spelling one, or adding a field to the format, changes no hash.
     document = contract.model_dump(
         mode="json", exclude_defaults=True, exclude={"stages": {"__all__": {"implementation", "limits"}}}

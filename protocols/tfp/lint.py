@@ -12,11 +12,12 @@ from pydantic import ValidationError
 
 from pinfold.protocols.oci.references import parse_reference
 from pinfold.protocols.problems import FieldError, Problem
-from pinfold.protocols.text import field_errors
+from pinfold.protocols.text import MAX_LISTED_ERRORS, field_errors
 from pinfold.protocols.tfp.builtins import PREFIX, builtin_faults
-from pinfold.protocols.tfp.contract import MAX_FIXTURES, Contract, Files, check_path, is_image, is_script
+from pinfold.protocols.tfp.contract import FILENAME, MAX_FIXTURES, Contract, Files, check_path, is_image, is_script
 
 MAX_SCRIPT_BYTES = 4 * 1024 * 1024
+MAX_FINDINGS = 1000
 
 _Object = dict[str, Any]
 _Findings = Iterator[tuple[str, str]]
@@ -130,7 +131,7 @@ class _Package:
         if self.sealed and stage.get("reference_input_slots") is None:
             yield (
                 f"{place}.reference_input_slots",
-                "is required, because the contract has sealed slots; list the keys that this stage reads, or []",
+                "is required, because the contract has sealed slots; list what this stage reads, or []",
             )
         for key in self._selected(stage):
             if key not in self.slot_by_key:
@@ -210,3 +211,8 @@ def lint(document: Any, files: Files) -> tuple[Contract | None, list[FieldError]
         found = [each for each in every if each.field not in inner]
     found += [FieldError(field=place, message=text) for place, text in _Package(document, files).findings()]
     return (None if found else contract), found
+
+
+def refused(findings: list[FieldError]) -> Problem:
+    listed = "; ".join(f"{each.field or FILENAME}: {each.message}" for each in findings[:MAX_LISTED_ERRORS])
+    return Problem(422, "invalid_package", listed, errors=findings[:MAX_FINDINGS])
