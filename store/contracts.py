@@ -131,7 +131,9 @@ def remove(db: Db, tenant: str, contract: str) -> None:
     db.run("DELETE FROM contracts WHERE id = ? AND tenant = ?", contract, tenant)
 
 
-def add_implementation(db: Db, of: Revision, stage_key: str, checker: Checker, image: str, runner: str) -> str:
+def add_implementation(
+    db: Db, of: Revision, stage_key: str, checker: Checker, image: str, runner: str
+) -> str:
     """Versions count on through a contract's revisions, so that a stage has one history."""
     sql = "SELECT max(version) FROM implementations WHERE contract = ? AND stage_key = ? AND tenant = ?"
     db.insert(
@@ -169,7 +171,9 @@ def current(versions: list[ImplementationRecord]) -> ImplementationRecord | None
 def implementations(
     db: Db, tenant: str, cursor: str | None, limit: int, contract: str | None, runner: str | None
 ) -> tuple[list[ImplementationRecord], str | None]:
-    rows, following = db.page(_IMPLEMENTATIONS, cursor, limit, tenant=tenant, contract=contract, runner=runner)
+    rows, following = db.page(
+        _IMPLEMENTATIONS, cursor, limit, tenant=tenant, contract=contract, runner=runner
+    )
     return [_implementation(row) for row in rows], following
 
 

@@ -14,7 +14,9 @@ _SELECT = "SELECT *, (SELECT revoked_at FROM tokens WHERE tokens.id = token) AS 
 
 
 def add(db: Db, tenant: str, contract: str, name: str, cap: int, expires_at: str | None) -> NewParticipant:
-    if db.one("SELECT 1 FROM participants WHERE contract = ? AND name = ? AND tenant = ?", contract, name, tenant):
+    if db.one(
+        "SELECT 1 FROM participants WHERE contract = ? AND name = ? AND tenant = ?", contract, name, tenant
+    ):
         raise Problem(409, "name_taken", f"The contract has a participant {name!r}. Choose another name.")
     subject = new_id("par")
     token = tokens.issue(db, tenant, name, [Scope.SUBMIT], subject=subject, expires_at=expires_at)
@@ -34,11 +36,15 @@ def add(db: Db, tenant: str, contract: str, name: str, cap: int, expires_at: str
 
 
 def contract_of(db: Db, tenant: str, subject: str) -> str | None:
-    found: str | None = db.value("SELECT contract FROM participants WHERE id = ? AND tenant = ?", subject, tenant)
+    found: str | None = db.value(
+        "SELECT contract FROM participants WHERE id = ? AND tenant = ?", subject, tenant
+    )
     return found
 
 
-def page(db: Db, tenant: str, contract: str, cursor: str | None, limit: int) -> tuple[list[Participant], str | None]:
+def page(
+    db: Db, tenant: str, contract: str, cursor: str | None, limit: int
+) -> tuple[list[Participant], str | None]:
     rows, following = db.page(_SELECT, cursor, limit, tenant=tenant, contract=contract)
     return [Participant(**dict(row)) for row in rows], following
 
@@ -57,7 +63,9 @@ def revoke_all(db: Db, tenant: str, contract: str) -> None:
 
 
 def _spent(what: str) -> Problem:
-    return Problem(403, "submission_cap_reached", f"This token has used all its {what}. Ask the contract's author.")
+    return Problem(
+        403, "submission_cap_reached", f"This token has used all its {what}. Ask the contract's author."
+    )
 
 
 def count_submission(db: Db, tenant: str, subject: str) -> None:

@@ -75,7 +75,9 @@ def unfinished(db: Db, tenant: str, contract: str) -> list[str]:
     return [row[0] for row in db.all(sql, contract, tenant, *states)]
 
 
-def move(db: Db, tenant: str, verification: str, state: VerificationState, verdict: Verdict | None = None) -> None:
+def move(
+    db: Db, tenant: str, verification: str, state: VerificationState, verdict: Verdict | None = None
+) -> None:
     """A finished or cancelled one stays as it is."""
     db.run(
         "UPDATE verifications SET state = ?, result = ?, score = ? WHERE id = ? AND tenant = ? AND state IN (?, ?)",
@@ -89,7 +91,9 @@ def reach(db: Db, tenant: str, verification: str, key: str, implementation: str 
     db.run(sql, verification, key, tenant, implementation)
 
 
-def settle(db: Db, tenant: str, verification: str, key: str, verdict: Verdict, run: str | None = None) -> None:
+def settle(
+    db: Db, tenant: str, verification: str, key: str, verdict: Verdict, run: str | None = None
+) -> None:
     reach(db, tenant, verification, key)
     db.run(
         "UPDATE stages SET verdict = ?, run = ? WHERE verification = ? AND key = ? AND tenant = ? AND verdict IS NULL",
@@ -98,7 +102,9 @@ def settle(db: Db, tenant: str, verification: str, key: str, verdict: Verdict, r
 
 
 def reached(db: Db, tenant: str, verification: str) -> dict[str, Reached]:
-    rows = db.all("SELECT * FROM stages WHERE verification = ? AND tenant = ? ORDER BY rowid", verification, tenant)
+    rows = db.all(
+        "SELECT * FROM stages WHERE verification = ? AND tenant = ? ORDER BY rowid", verification, tenant
+    )
     return {
         row["key"]: Reached(
             row["implementation"], row["run"], row["verdict"] and Verdict.model_validate_json(row["verdict"])

@@ -14,7 +14,15 @@ from pinfold.protocols.oci.references import parse_reference
 from pinfold.protocols.problems import FieldError, Problem
 from pinfold.protocols.text import MAX_LISTED_ERRORS, field_errors
 from pinfold.protocols.tfp.builtins import PREFIX, builtin_faults
-from pinfold.protocols.tfp.contract import FILENAME, MAX_FIXTURES, Contract, Files, check_path, is_image, is_script
+from pinfold.protocols.tfp.contract import (
+    FILENAME,
+    MAX_FIXTURES,
+    Contract,
+    Files,
+    check_path,
+    is_image,
+    is_script,
+)
 
 MAX_SCRIPT_BYTES = 4 * 1024 * 1024
 MAX_FINDINGS = 1000

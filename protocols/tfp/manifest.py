@@ -57,7 +57,8 @@ class PriorResult(Model):
 class Occasion(Model):
     """Which stage of which submission a check is."""
 
-    run_id: str
+    #: The verification. A fixture has none, and goes by its own run's id.
+    run_id: str | None = None
     verifier_contract_id: str
     problem_revision_id: str
     submission_id: str
@@ -115,7 +116,7 @@ def manifest(check: Check, run_id: str, limits: Limits) -> bytes:
     occasion = check.occasion or Occasion.alone(run_id)
     document = {
         "version": VERSION,
-        "run_id": occasion.run_id,
+        "run_id": occasion.run_id or run_id,
         "verifier_contract_id": occasion.verifier_contract_id,
         "stage_key": occasion.stage_key,
         "problem_revision_id": occasion.problem_revision_id,
