@@ -179,4 +179,4 @@ def drop(db: Db, tenant: str, owner: str, digest: str | None = None) -> None:
 
 
 def file_digests(db: Db) -> set[str]:
-    return {row[0] for row in db.all("SELECT digest FROM blobs WHERE size > ?", INLINE_BYTES)}
+    return {row[0] for row in db.all("SELECT digest FROM blobs WHERE content IS NULL")}

@@ -65,6 +65,14 @@ def print_facts(**facts: object) -> None:
     print_table((), [(name.replace("_", " "), value) for name, value in facts.items() if value is not None])
 
 
+def show(value: object, as_json: bool, /, **facts: object) -> None:
+    """The value as JSON, or else these facts about it."""
+    if as_json:
+        print_json(value)
+    else:
+        print_facts(**facts)
+
+
 def print_list(
     fetch: Callable[..., Page[T]], limit: int, as_json: bool, **columns: Callable[[T], object]
 ) -> None:

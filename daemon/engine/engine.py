@@ -151,6 +151,11 @@ class Engine:
         with self.eagerly(admission):
             return await self._core.store.write(lambda db: self.add(db, admission))
 
+    @property
+    def boxes(self) -> set[str]:
+        """The ids of the sandboxes that are leased."""
+        return {attempt.box.id for attempt in self.attempts.values() if attempt.box is not None}
+
     # The queue
 
     def _enqueue(self, ticket: Ticket, *, dispatch: bool = True) -> None:

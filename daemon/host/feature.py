@@ -1,14 +1,27 @@
-"""Routes for health, capacity and leases."""
+"""Routes for the daemon itself: health, capacity, leases, metrics, backup and the API reference."""
+
+import json
+from functools import partial
+
+import trio
+from quart import Response
 
 from pinfold.daemon.core import Core
 from pinfold.daemon.features import Feature
+from pinfold.daemon.host import backup
+from pinfold.daemon.host.metrics import Metrics
+from pinfold.daemon.host.retention import sweep_for_ever
+from pinfold.daemon.http import streams
+from pinfold.daemon.http.app import route_table
 from pinfold.daemon.http.call import Call
-from pinfold.daemon.http.routes import ANYONE, PUBLIC, Routes
+from pinfold.daemon.http.openapi import document
+from pinfold.daemon.http.routes import ANYONE, OPERATOR, PUBLIC, Routes
 from pinfold.protocols.api.host import Health, HeldLease, PoolStatus, Room, ShapeSize, SigningKey, Status
 from pinfold.protocols.api.pages import Page, PageQuery
 from pinfold.protocols.version import VERSION
-from pinfold.store import leases
-from pinfold.store.runs import parse_shape
+from pinfold.store import leases, tenants
+from pinfold.store.db import Db
+from pinfold.store.runs import RunRecord, parse_shape
 
 routes = Routes("Host")
 
@@ -72,5 +85,46 @@ async def list_leases(call: Call, query: PageQuery) -> Page[HeldLease]:
     return Page(items=items, next_cursor=items[-1].attempt if len(rows) > query.limit else None)
 
 
+@routes.get("/openapi.json", scopes=PUBLIC, download="application/json")
+async def get_openapi(core: Core) -> Response:
+    """This document."""
+    return Response(await core.feature(HostFeature).openapi(), content_type="application/json")
+
+
+@routes.get("/metrics", scopes=OPERATOR, download="text/plain")
+async def get_metrics(call: Call) -> Response:
+    """Get metrics in Prometheus's text format."""
+    text = call.core.feature(HostFeature).metrics.text(await call.read(tenants.everyone))
+    return Response(text, content_type="text/plain; version=0.0.4; charset=utf-8")
+
+
+@routes.post("/v1/backup", status=200, scopes=OPERATOR, download="application/x-tar")
+async def create_backup(call: Call) -> Response:
+    """Download all that the daemon keeps, for every tenant, as it is now."""
+    snapshot = await trio.to_thread.run_sync(backup.take_snapshot, call.core.state)
+    return streams.download(backup.as_tar(snapshot), "pinfold-backup.tar", "application/x-tar")
+
+
 class HostFeature(Feature):
     routes = (routes,)
+
+    def __init__(self, core: Core) -> None:
+        super().__init__(core)
+        self.metrics = Metrics(core)
+        self._openapi: str | None = None
+        self._describing = trio.Lock()
+
+    async def openapi(self) -> str:
+        async with self._describing:
+            if self._openapi is None:
+                self._openapi = json.dumps(await trio.to_thread.run_sync(document, route_table(self.core)))
+        return self._openapi
+
+    async def start(self) -> None:
+        await trio.to_thread.run_sync(backup.remove_snapshots, self.core.state)
+
+    async def serve(self) -> None:
+        await sweep_for_ever(self.core)
+
+    def run_finished(self, db: Db, run: RunRecord) -> None:
+        db.after(partial(self.metrics.count, run))

@@ -1,0 +1,45 @@
+"""`pinfold backup` and `pinfold restore`."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from pinfold.cli import terminal
+from pinfold.cli.daemon import StateFolder, refusals, state_folder
+from pinfold.cli.terminal import Json, size
+from pinfold.client import Client
+from pinfold.protocols.problems import Problem
+
+#: The progress line changes after this many bytes.
+STEP_BYTES = 256 << 20
+
+
+def backup(file: Path, as_json: Json = False) -> None:
+    """Save all that a running daemon keeps to a tar file, which holds every tenant's data and the signing key."""
+    if not file.parent.is_dir() or (file.exists() and not file.is_file()):
+        raise Problem(400, "bad_path", f"{file} cannot be a backup. Name a file in a folder that exists.")
+    # An older backup of that name is replaced only by a whole one.
+    with Client() as client, tempfile.TemporaryDirectory(dir=file.parent, prefix=".pinfold-") as work:
+        draft = Path(work, "backup")
+        with draft.open("wb") as target, terminal.progress("Saving") as say:
+            os.fchmod(target.fileno(), 0o600)
+            for chunk in client.host.backup():
+                target.write(chunk)
+                if steps := target.tell() // STEP_BYTES:
+                    say(f"Saving: {size(steps * STEP_BYTES)}")
+            target.flush()
+            os.fsync(target.fileno())
+        draft.rename(file)
+    count = file.stat().st_size
+    terminal.show({"file": file, "size_bytes": count}, as_json, file=file, size=size(count))
+
+
+def restore(file: Path, state_dir: StateFolder = None, as_json: Json = False) -> None:
+    """Fill a state directory that has no data from a backup. Run it as the daemon's account."""
+    from pinfold.daemon.host.backup import restore
+    from pinfold.daemon.state import StateDir
+
+    state = StateDir(state_folder(state_dir))
+    with refusals(), terminal.progress("Restoring"):
+        restore(file, state)
+    terminal.show({"state_dir": state.root}, as_json, restored=state.root)

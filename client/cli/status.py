@@ -1,0 +1,33 @@
+"""`pinfold status`."""
+
+from pinfold.cli import terminal
+from pinfold.cli.terminal import Json, table_lines
+from pinfold.client import Client
+from pinfold.protocols.api.host import Status
+
+
+def status_lines(host: Status) -> list[str]:
+    rootless = "rootless" if host.rootless else "started by root"
+    used, most = host.used, host.capacity
+    return [
+        terminal.one_line(
+            f"Pinfold {host.version}, {rootless}, cgroup v{host.cgroup_version}, up since {terminal.moment(host.started_at)}"
+        ),
+        f"Leases {used.leases}/{most.leases}   vCPU {used.vcpu:g}/{most.vcpu:g}   "
+        f"Memory {used.memory_mb}/{most.memory_mb} MB   Queued {sum(host.queued.values())}",
+        "",
+        *table_lines(
+            ("POOL", "LEASES", "CAP", "KINDS"),
+            [(p.name, p.leases, p.max_leases, ",".join(p.kinds)) for p in host.pools],
+        ),
+    ]
+
+
+def status(as_json: Json = False) -> None:
+    """Show the host's capacity, and how much of it your tenant uses. An operator sees everyone's use."""
+    with Client() as client:
+        host = client.host.status()
+    if as_json:
+        terminal.print_json(host)
+    else:
+        print("\n".join(status_lines(host)))

@@ -1,0 +1,61 @@
+"""The periodic sweep: old work, blobs that nothing names, and sandboxes that have no lease."""
+
+import logging
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from functools import partial
+
+import trio
+
+from pinfold.daemon.core import Core
+from pinfold.protocols.model import timestamp
+from pinfold.store import blobs, retention
+from pinfold.store.db import Db
+from pinfold.store.store import DiskTrouble
+
+log = logging.getLogger(__name__)
+
+#: Things deleted in one transaction, which every other write waits behind.
+BATCH = 50
+IDEMPOTENCY_DAYS = 1
+
+
+async def sweep_for_ever(core: Core) -> None:
+    while True:
+        await trio.sleep(core.config.retention.sweep_seconds)
+        for step in (
+            partial(_unleased, core),
+            partial(_old, core),
+            *(f.sweep for f in core.features.values()),
+        ):
+            try:
+                await step()
+            except DiskTrouble as trouble:
+                log.warning("a sweep must wait for the disk", extra={"fields": {"cause": trouble.detail}})
+            except Exception:
+                log.exception("a sweep failed")
+
+
+def cutoff(days: float) -> str:
+    return timestamp(datetime.now(UTC) - timedelta(days=days))
+
+
+async def _unleased(core: Core) -> None:
+    if found := await core.host.sweep(core.engine.boxes):
+        log.warning("removed sandboxes that had no lease", extra={"fields": {"sandboxes": " ".join(found)}})
+
+
+async def _old(core: Core) -> None:
+    days, folder = core.config.retention.days, core.blobs.folder
+    steps: list[Callable[[Db], int]] = [
+        partial(retention.old_jobs, before=cutoff(days), limit=BATCH),
+        partial(retention.old_runs, before=cutoff(days), limit=BATCH),
+        partial(retention.old_uploads, before=cutoff(days), limit=BATCH),
+        partial(retention.old_keys, before=cutoff(min(days, IDEMPOTENCY_DAYS)), limit=BATCH),
+        partial(retention.loose_blobs, folder=folder, limit=BATCH),
+    ]
+    for step in steps:
+        while await core.store.write(step) == BATCH:
+            await trio.lowlevel.checkpoint()
+    named = await core.store.read(blobs.file_digests)
+    await trio.to_thread.run_sync(folder.collect, named.__contains__, min(blobs.GRACE_SECONDS, days * 86400))

@@ -1,0 +1,1 @@
+"""Telling a tenant's own server that work has finished."""

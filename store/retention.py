@@ -1,0 +1,82 @@
+"""Deleting what is old. A run or job stays while something holds it or its seal is not released.
+
+Each function deletes at most `limit` things, so that no transaction is long, and says how many it did.
+"""
+
+from pinfold.store import blobs, holds, seals, tenants
+from pinfold.store.db import Db
+
+
+def _free(table: str) -> str:
+    return (
+        f"NOT EXISTS (SELECT 1 FROM holds WHERE held = {table}.id) AND NOT {seals.withheld(f'{table}.seal')}"
+    )
+
+
+def _forget(db: Db, tenant: str, owner: str) -> None:
+    db.run("DELETE FROM events WHERE stream = ?", owner)
+    blobs.drop(db, tenant, owner)
+    holds.let_go(db, tenant, owner)
+
+
+def _delete_run(db: Db, run_id: str) -> None:
+    tenant, charged = db.all("DELETE FROM runs WHERE id = ? RETURNING tenant, charged", run_id)[0]
+    tenants.charge(db, tenant, stored_bytes=-charged)
+    _forget(db, tenant, run_id)
+
+
+def old_runs(db: Db, before: str, limit: int) -> int:
+    """Those of a job go with it."""
+    rows = db.all(
+        f"SELECT id FROM runs WHERE finished_at < ? AND job IS NULL AND {_free('runs')} LIMIT ?",
+        before,
+        limit,
+    )
+    for row in rows:
+        _delete_run(db, row["id"])
+    return len(rows)
+
+
+def old_jobs(db: Db, before: str, limit: int) -> int:
+    rows = db.all(
+        f"SELECT id, tenant FROM jobs WHERE finished_at < ? AND {_free('jobs')} "
+        f"AND NOT EXISTS (SELECT 1 FROM runs WHERE job = jobs.id AND NOT ({_free('runs')})) LIMIT ?",
+        *(before, limit),
+    )
+    for job_id, tenant in rows:
+        for run in db.all("SELECT id FROM runs WHERE job = ?", job_id):
+            _delete_run(db, run["id"])
+        db.run("DELETE FROM jobs WHERE id = ?", job_id)
+        _forget(db, tenant, job_id)
+    return len(rows)
+
+
+def old_uploads(db: Db, before: str, limit: int) -> int:
+    rows = db.all(
+        "SELECT tenant, digest FROM blob_refs WHERE owner = ? AND created_at < ? LIMIT ?",
+        blobs.UPLOAD,
+        before,
+        limit,
+    )
+    for tenant, digest in rows:
+        blobs.drop(db, tenant, blobs.UPLOAD, digest)
+    return len(rows)
+
+
+def old_keys(db: Db, before: str, limit: int) -> int:
+    return db.run(
+        "DELETE FROM idempotency WHERE rowid IN (SELECT rowid FROM idempotency WHERE created_at < ? LIMIT ?)",
+        before,
+        limit,
+    )
+
+
+def loose_blobs(db: Db, folder: blobs.BlobFolder, limit: int) -> int:
+    """Blobs that no tenant refers to. A file outlives its row, for whoever found it a moment ago."""
+    rows = db.all("SELECT digest FROM loose_blobs LIMIT ?", limit)
+    for (digest,) in rows:
+        db.run("DELETE FROM loose_blobs WHERE digest = ?", digest)
+        if not db.one("SELECT 1 FROM blob_refs WHERE digest = ? LIMIT 1", digest):
+            folder.spare(digest)
+            db.run("DELETE FROM blobs WHERE digest = ?", digest)
+    return len(rows)

@@ -1,0 +1,100 @@
+"""Webhooks, and the outbox of what each has yet to be told."""
+
+import sqlite3
+
+from pinfold.protocols.api.webhooks import MAX_WEBHOOKS, Delivery, NewWebhook, Topic, WebhookRequest
+from pinfold.protocols.ids import new_id
+from pinfold.protocols.problems import Problem, not_found
+from pinfold.store.db import Db
+
+
+def _webhook(row: sqlite3.Row) -> NewWebhook:
+    return NewWebhook.model_validate({**dict(row), "topics": row["topics"].split()})
+
+
+def create(db: Db, tenant: str, request: WebhookRequest, secret: str) -> NewWebhook:
+    if db.value("SELECT count(*) FROM webhooks WHERE tenant = ?", tenant) >= MAX_WEBHOOKS:
+        raise Problem(
+            409, "too_many_webhooks", f"A tenant may have {MAX_WEBHOOKS} webhooks. Delete one first."
+        )
+    webhook_id, topics = new_id("whk"), " ".join(dict.fromkeys(request.topics))
+    db.insert(
+        "webhooks",
+        id=webhook_id,
+        tenant=tenant,
+        url=request.url,
+        topics=topics,
+        secret=secret,
+        created_at=db.now,
+    )
+    return get(db, tenant, webhook_id)
+
+
+def get(db: Db, tenant: str, webhook_id: str) -> NewWebhook:
+    """With its secret."""
+    if (row := db.one("SELECT * FROM webhooks WHERE id = ? AND tenant = ?", webhook_id, tenant)) is None:
+        raise not_found("webhook", webhook_id)
+    return _webhook(row)
+
+
+def page(db: Db, tenant: str, cursor: str | None, limit: int) -> tuple[list[NewWebhook], str | None]:
+    rows, following = db.page("SELECT * FROM webhooks", cursor, limit, tenant=tenant)
+    return [_webhook(row) for row in rows], following
+
+
+def delete(db: Db, tenant: str, webhook_id: str) -> NewWebhook:
+    webhook = get(db, tenant, webhook_id)
+    db.run("DELETE FROM webhooks WHERE id = ?", webhook_id)
+    return webhook
+
+
+def announce(db: Db, tenant: str, topic: Topic, subject: str) -> list[str]:
+    """Gives the webhooks that now have something to deliver."""
+    ids = [
+        row[0]
+        for row in db.all("SELECT id FROM webhooks WHERE tenant = ? AND instr(topics, ?)", tenant, topic)
+    ]
+    for webhook_id in ids:
+        db.insert(
+            "deliveries",
+            id=new_id("dlv"),
+            webhook=webhook_id,
+            topic=topic,
+            subject=subject,
+            created_at=db.now,
+            due_at=db.now,
+        )
+    return ids
+
+
+def deliveries(
+    db: Db, tenant: str, webhook_id: str, cursor: str | None, limit: int
+) -> tuple[list[Delivery], str | None]:
+    rows, following = db.page(
+        "SELECT * FROM deliveries", cursor, limit, webhook=get(db, tenant, webhook_id).id
+    )
+    return [Delivery.model_validate(dict(row)) for row in rows], following
+
+
+def behind(db: Db) -> list[sqlite3.Row]:
+    """The tenant and id of every webhook that has something to deliver."""
+    return db.all(
+        "SELECT tenant, id FROM webhooks WHERE EXISTS (SELECT 1 FROM deliveries WHERE webhook = webhooks.id AND due_at IS NOT NULL)"
+    )
+
+
+def soonest(db: Db, webhook_id: str, limit: int) -> list[Delivery]:
+    sql = "SELECT * FROM deliveries WHERE webhook = ? AND due_at IS NOT NULL ORDER BY due_at LIMIT ?"
+    return [Delivery.model_validate(dict(row)) for row in db.all(sql, webhook_id, limit)]
+
+
+def record_try(db: Db, delivery_id: str, error: str | None, due_at: str | None) -> None:
+    db.run(
+        "UPDATE deliveries SET tries = tries + 1, error = ?, due_at = ?, delivered_at = ? WHERE id = ?",
+        *(error, due_at, None if error else db.now, delivery_id),
+    )
+
+
+def forget_settled(db: Db, before: str, limit: int) -> int:
+    sql = "DELETE FROM deliveries WHERE id IN (SELECT id FROM deliveries WHERE due_at IS NULL AND created_at < ? LIMIT ?)"
+    return db.run(sql, before, limit)
