@@ -1,7 +1,49 @@
-"""Routes for images."""
+"""Routes for images. An `image` is a pinned reference, a built-in name, or (but for `pull`) a bare digest."""
 
-from pinfold.resource import Resource, W
+from typing import IO
+
+from pinfold.asks import Ask, path
+from pinfold.protocols.api.images import ImageView, Pushed, Retried
+from pinfold.protocols.api.pages import Page
+from pinfold.resource import Resource, W, download, endpoint
 
 
 class Images(Resource[W]):
-    pass
+    @endpoint
+    def pull(self, image: str, *, wait: float | None = None) -> Ask[ImageView]:
+        """Register the reference, and wait up to `wait` seconds for it to be available or to fail."""
+        return Ask("POST", path("images"), ImageView, {"image": image}, {"wait": wait})
+
+    @endpoint
+    def upload(self, archive: bytes | IO[bytes], *, name: str | None = None) -> Ask[ImageView]:
+        """Import an OCI archive or a `docker save` file. An open file is streamed."""
+        return Ask("POST", path("images", "import"), ImageView, query={"name": name}, upload=archive)
+
+    @endpoint
+    def get(self, image: str, *, wait: float | None = None) -> Ask[ImageView]:
+        return Ask("GET", path("images", image), ImageView, query={"wait": wait})
+
+    @endpoint
+    def list(self, *, cursor: str | None = None, limit: int | None = None) -> Ask[Page[ImageView]]:
+        return Ask("GET", path("images"), Page[ImageView], query={"cursor": cursor, "limit": limit})
+
+    @endpoint
+    def remove(self, image: str) -> Ask[ImageView]:
+        return Ask("DELETE", path("images", image), ImageView)
+
+    @download
+    def export(self, image: str) -> Ask[bytes]:
+        """As an OCI archive."""
+        return Ask("GET", path("images", image, "archive"), bytes)
+
+    @endpoint
+    def push(
+        self, image: str, destination: str, *, username: str | None = None, password: str | None = None
+    ) -> Ask[Pushed]:
+        body = {"destination": destination, "username": username, "password": password}
+        return Ask("POST", path("images", image, "push"), Pushed, body)
+
+    @endpoint
+    def retry(self, image: str) -> Ask[Retried]:
+        """For an operator: enqueue a failed image again."""
+        return Ask("POST", path("images", image, "retry"), Retried)

@@ -16,7 +16,6 @@ import sysconfig
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, cast
 
 import certifi
 
@@ -180,7 +179,8 @@ def pack(name: str, depot: Depot) -> str:
         parcels.append(parcel)
         # Not compressed: that would take longer than all the rest, and zlib's output varies by version.
         with contextlib.closing(depot.draft()) as draft:
-            parcel.write(cast(IO[bytes], draft))
+            for chunk in parcel.chunks():
+                draft.write(chunk)
             draft.keep()
         layers.append(manifests.describe(manifests.OCI_LAYER, draft.digest, draft.size))
     config = manifests.encode(

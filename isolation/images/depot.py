@@ -1,22 +1,24 @@
 """Where images lie. Everything here blocks, and nothing knows of tenants.
 
     data/images/HEX          a manifest, config or packed layer, synced before it has this name
-    cache/layers/HEX         that layer unpacked
-    cache/layers/HEX.json    its diff id and size, written last: without it the folder is litter
+    cache/layers/HEX         an unpacked layer, named by its diff id so that every compression shares it
+    cache/layers/HEX.json    what the blob HEX was seen to unpack to. Without one, a folder is litter
 
 Work in progress has a name that starts with a dot, so an interrupted step leaves nothing usable.
 """
 
 import contextlib
+import ctypes
 import hashlib
 import json
 import os
 import posixpath
 import secrets
-import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Set
 from pathlib import Path
 
+from pinfold.isolation import beneath
 from pinfold.isolation.image import Image
 from pinfold.isolation.images.layer import OPAQUE, Size, Unpacked, unpack
 from pinfold.isolation.images.stream import BadImage
@@ -25,65 +27,89 @@ from pinfold.protocols.oci.manifests import Config, Manifest
 
 ARCHITECTURE = manifests.architecture_of(os.uname().machine)
 UNLIMITED = Size(bytes=2**62, files=2**62)
+#: Dirty pages are flushed in steps, so that a large layer does not stall every commit behind one sync.
+SYNC_BYTES = 32 * 1024 * 1024
+#: By now the kernel has written a layer back by itself, so syncing it costs little.
+SETTLED_SECONDS = 60
+
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def _hex(digest: str) -> str:
     return digest.removeprefix("sha256:")
 
 
+def _hidden(folder: Path) -> Path:
+    return folder / f".{secrets.token_hex(8)}"
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def _sync(path: Path) -> None:
+    with _opened(path) as fd:
+        os.fsync(fd)
+
+
+def discard(path: Path) -> None:
+    if path.is_dir():
+        beneath.remove(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
 class Draft:
-    """A blob being written. It is hashed on the way."""
+    """A blob being written, and hashed on the way. It holds no descriptor between writes."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.size = 0
-        self._file = path.open("xb")
+        self._synced = 0
         self._hash = hashlib.sha256()
+        path.touch(0o600, exist_ok=False)
 
-    def write(self, data: bytes) -> int:
+    def write(self, data: bytes | memoryview) -> None:
+        with self.path.open("ab") as file:
+            file.write(data)
         self._hash.update(data)
         self.size += len(data)
-        return self._file.write(data)
-
-    def tell(self) -> int:
-        return self.size
+        if self.size - self._synced >= SYNC_BYTES:
+            _sync(self.path)
+            self._synced = self.size
 
     @property
     def digest(self) -> str:
         return f"sha256:{self._hash.hexdigest()}"
 
     def keep(self) -> None:
-        if (final := self.path.with_name(_hex(self.digest))).exists():
-            return
-        self._file.flush()
-        os.fsync(self._file.fileno())
-        self.path.rename(final)
-        folder = os.open(final.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        if not (final := self.path.with_name(_hex(self.digest))).exists():
+            _sync(self.path)
+            self.path.rename(final)
+            _sync(final.parent)
 
     def close(self) -> None:
         self.path.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):  # On a full disk it fails to flush what nobody wants.
-            self._file.close()
 
 
 class Depot:
     def __init__(self, data_dir: Path, cache_dir: Path) -> None:
-        self.data_dir = data_dir
-        self.cache_dir = cache_dir
-        self._blobs = data_dir / "images"
-        self._layers = cache_dir / "layers"
-        self._blobs.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._layers.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.blobs = data_dir / "images"
+        self.layers = cache_dir / "layers"
+        self.blobs.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.layers.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._boot = _BOOT_ID.read_text().strip()
 
     def blob(self, digest: str) -> Path:
-        return self._blobs / _hex(digest)
+        return self.blobs / _hex(digest)
 
     def draft(self) -> Draft:
-        return Draft(self._blobs / f".{secrets.token_hex(8)}")
+        return Draft(_hidden(self.blobs))
 
     def put(self, data: bytes) -> str:
         with contextlib.closing(self.draft()) as draft:
@@ -99,34 +125,41 @@ class Depot:
     def config(self, manifest: Manifest) -> Config:
         return manifests.parse_config(self.blob(manifest.config.digest).read_bytes(), manifest, ARCHITECTURE)
 
-    def layer(self, digest: str) -> Path:
-        return self._layers / _hex(digest)
+    def layer(self, diff_id: str) -> Path:
+        return self.layers / _hex(diff_id)
 
-    def unpacked(self, digest: str) -> Unpacked | None:
+    def _record(self, digest: str) -> tuple[Unpacked, str | None] | None:
         try:
-            diff_id, size, files = json.loads(self.layer(digest).with_suffix(".json").read_bytes())
+            diff_id, size, files, boot = json.loads(self.layer(digest).with_suffix(".json").read_bytes())
         except (FileNotFoundError, ValueError):
             return None
-        return Unpacked(diff_id, Size(size, files)) if self.layer(digest).is_dir() else None
+        return Unpacked(diff_id, Size(size, files)), boot
+
+    def _write_record(self, digest: str, unpacked: Unpacked, boot: str | None) -> None:
+        record = [unpacked.diff_id, unpacked.size.bytes, unpacked.size.files, boot]
+        (draft := _hidden(self.layers)).write_text(json.dumps(record))
+        draft.rename(self.layer(digest).with_suffix(".json"))
+
+    def unpacked(self, digest: str) -> Unpacked | None:
+        """What the blob unpacks to, if that folder is here and whole."""
+        if not (found := self._record(digest)) or not (own := self._record(found[0].diff_id)):
+            return None
+        unpacked, boot = own
+        # A power cut may have emptied the files of a folder that an earlier boot never synced.
+        return unpacked if boot in (None, self._boot) and self.layer(unpacked.diff_id).is_dir() else None
 
     def new_folder(self) -> Path:
-        (folder := self._layers / f".{secrets.token_hex(8)}").mkdir(mode=0o700)
+        (folder := _hidden(self.layers)).mkdir(mode=0o700)
         return folder
 
-    @contextlib.contextmanager
-    def folder(self) -> Iterator[Path]:
-        folder = self.new_folder()
-        try:
-            yield folder
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
-
     def keep_layer(self, digest: str, folder: Path, unpacked: Unpacked) -> None:
-        """The caller makes sure that no one else is unpacking this layer."""
-        shutil.rmtree(self.layer(digest), ignore_errors=True)
-        folder.rename(self.layer(digest))
-        record = [unpacked.diff_id, unpacked.size.bytes, unpacked.size.files]
-        self.layer(digest).with_suffix(".json").write_text(json.dumps(record))
+        """One call at a time. `folder` stays where it is if the depot has that layer already."""
+        if not self.unpacked(unpacked.diff_id):
+            beneath.remove(self.layer(unpacked.diff_id))
+            folder.rename(self.layer(unpacked.diff_id))
+            self._write_record(unpacked.diff_id, unpacked, self._boot)
+        if digest != unpacked.diff_id:
+            self._write_record(digest, unpacked, None)
 
     def image(self, digest: str) -> Image:
         """Describe an image whose layers are all unpacked."""
@@ -137,7 +170,7 @@ class Depot:
             unpacked = self.unpacked(layer.digest)
             if unpacked is None or unpacked.diff_id != diff_id:
                 raise BadImage(f"layer {layer.digest} is not the one that the image's config names")
-            folder = self.layer(layer.digest)
+            folder = self.layer(diff_id)
             # overlayfs ignores the mark on a layer's root, and refuses to stack one folder twice.
             below = [] if OPAQUE in os.listxattr(folder) else layers
             layers = [*(lower for lower in below if lower != folder), folder]
@@ -155,6 +188,37 @@ class Depot:
         """Unpack a trusted image in this process."""
         for layer in self.manifest(digest).layers:
             if not self.unpacked(layer.digest):
-                with self.folder() as folder, self.blob(layer.digest).open("rb") as source:
+                folder = self.new_folder()
+                with self.blob(layer.digest).open("rb") as source:
                     self.keep_layer(layer.digest, folder, unpack(source, folder, UNLIMITED))
         return self.image(digest)
+
+    def settle(self, age: float = SETTLED_SECONDS) -> None:
+        """Sync the layers that this boot unpacked, so that the next may trust them."""
+        fresh = [
+            found[0]
+            for record in self.layers.glob("*.json")
+            if (found := self._record(record.stem))
+            and found[1] == self._boot
+            and record.stat().st_mtime <= time.time() - age
+        ]
+        if fresh:
+            with _opened(self.layers) as fd:
+                if ctypes.CDLL(None).syncfs(fd) != 0:
+                    return
+        for unpacked in fresh:
+            self._write_record(unpacked.diff_id, unpacked, None)
+
+    def litter(self) -> list[Path]:
+        """Unfinished work. Only at the start is all of it abandoned."""
+        return [*self.blobs.glob(".*"), *self.layers.glob(".*")]
+
+    def set_aside(self, wanted: Set[str]) -> list[Path]:
+        """Hide all that the `wanted` blobs do not need. Deleting is slow, so the caller does that later."""
+        diff_ids = {found[0].diff_id for digest in wanted if (found := self._record(digest))}
+        hidden = []
+        for folder, digests in ((self.blobs, wanted), (self.layers, {*wanted, *diff_ids})):
+            for path in list(folder.iterdir()):
+                if not path.name.startswith(".") and f"sha256:{path.stem}" not in digests:
+                    hidden.append(path.rename(_hidden(folder)))
+        return hidden

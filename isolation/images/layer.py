@@ -13,10 +13,10 @@ import stat
 import tarfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, cast
+from typing import cast
 
 from pinfold.isolation import ids
-from pinfold.isolation.images.stream import BadImage, TarStream, decompress
+from pinfold.isolation.images.stream import BadImage, TarStream
 
 OPAQUE = "user.overlay.opaque"
 #: Deeper than any node_modules, and shallow enough for the recursive tools that clean up.
@@ -257,29 +257,23 @@ class _Tree:
 
 
 def _extract(stream: TarStream, tree: _Tree) -> None:
-    name = ""
-    try:
-        archive = tarfile.TarFile(fileobj=cast(IO[bytes], stream), encoding="utf-8")
-        while entry := archive.next():
-            archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
-            name = entry.name[:200]
+    for entry in stream.entries():
+        try:
             tree.add(entry)
-    except (tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError) as error:
-        # tarfile lets the last four out when an extended header is malformed.
-        if stream.tell():
-            raise BadImage(f"it is not a valid tar archive ({str(error)[:200]})") from None
-    except NotADirectoryError:
-        raise BadImage(f"the path {name!r} leads through a link or a file") from None
-    except OSError as error:
-        if error.errno not in (errno.ENAMETOOLONG, errno.EMLINK, errno.ENOENT, errno.EINVAL):
-            raise
-        raise BadImage(f"{name!r} cannot be made ({error.strerror})") from None
+        except NotADirectoryError:
+            raise BadImage(f"the path {entry.name[:200]!r} leads through a link or a file") from None
+        except (ValueError, OverflowError) as error:
+            raise BadImage(f"{entry.name[:200]!r} has a malformed header ({error})") from None
+        except OSError as error:
+            if error.errno not in (errno.ENAMETOOLONG, errno.EMLINK, errno.ENOENT):
+                raise
+            raise BadImage(f"{entry.name[:200]!r} cannot be made ({error.strerror})") from None
     tree.date_folders()
 
 
 def unpack(source: io.BufferedReader, folder: Path, limit: Size) -> Unpacked:
     """Fill the empty `folder`. After an error the caller removes what is there."""
-    stream = TarStream(decompress(source), limit.bytes)
+    stream = TarStream(source, limit.bytes)
     root = os.open(folder, _FOLDER)
     try:
         os.fchown(root, ids.outer(0), ids.outer(0))

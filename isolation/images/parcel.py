@@ -1,17 +1,16 @@
 """One layer's worth of the host's files, packed the same way every time."""
 
-import io
 import os
 import posixpath
 import re
 import shutil
 import subprocess
 import tarfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
+from pinfold.isolation.images.export import END_OF_ARCHIVE, member
 from pinfold.isolation.images.stream import CHUNK_BYTES, BadImage
 
 #: Searched before PATH, which may begin with a version manager's shims.
@@ -117,16 +116,20 @@ class Parcel:
                 if lower.get(path := f"usr/lib/{soname}") != source:
                     self._add(path, _Entry(tarfile.REGTYPE, 0o755, source))
 
-    def write(self, output: IO[bytes]) -> None:
-        with tarfile.TarFile(
-            fileobj=output, mode="w", format=tarfile.GNU_FORMAT, encoding="utf-8", copybufsize=CHUNK_BYTES
-        ) as archive:
-            for path, entry in sorted(self.entries.items(), key=lambda item: item[0].split("/")):
-                header = tarfile.TarInfo(path)
-                header.type, header.mode, header.linkname = entry.kind, entry.mode, entry.target
-                header.mtime = FIXED_TIME
-                content = entry.content
-                with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as file:
-                    header.size = file.seek(0, os.SEEK_END)
-                    file.seek(0)
-                    archive.addfile(header, file)
+    def _pieces(self) -> Iterator[bytes]:
+        for path, entry in sorted(self.entries.items(), key=lambda item: item[0].split("/")):
+            header = tarfile.TarInfo(path)
+            header.type, header.mode, header.linkname = entry.kind, entry.mode, entry.target
+            header.mtime = FIXED_TIME
+            yield from member(header, entry.content)
+        yield END_OF_ARCHIVE
+
+    def chunks(self) -> Iterator[bytes]:
+        """The layer as a tar archive."""
+        pending = bytearray()
+        for piece in self._pieces():
+            pending += piece
+            if len(pending) >= CHUNK_BYTES:
+                yield bytes(pending)
+                pending.clear()
+        yield bytes(pending)

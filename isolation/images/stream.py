@@ -2,8 +2,10 @@
 
 import hashlib
 import io
+import tarfile
 import zlib
 from collections.abc import Callable, Iterator
+from typing import IO, cast
 
 import zstandard
 
@@ -40,15 +42,20 @@ def _gunzip(source: io.BufferedReader) -> Iterator[bytes]:
         raise BadImage("its gzip stream ends early")
 
 
-def decompress(source: io.BufferedReader) -> Iterator[bytes]:
+def compression_of(source: io.BufferedReader) -> str:
     """The bytes decide the format: `docker save` and some registries give the wrong media type."""
     magic = source.peek(len(_ZSTD_MAGIC))
+    return "+gzip" if magic.startswith(_GZIP_MAGIC) else "+zstd" if magic.startswith(_ZSTD_MAGIC) else ""
+
+
+def _decompress(source: io.BufferedReader) -> Iterator[bytes]:
+    compression = compression_of(source)
     try:
-        if magic.startswith(_GZIP_MAGIC):
+        if compression == "+gzip":
             yield from _gunzip(source)
             return
         read: Read = source.read
-        if magic.startswith(_ZSTD_MAGIC):
+        if compression == "+zstd":
             read = zstandard.ZstdDecompressor().stream_reader(source, read_across_frames=True).read
         while chunk := read(CHUNK_BYTES):
             yield chunk
@@ -59,12 +66,13 @@ def decompress(source: io.BufferedReader) -> Iterator[bytes]:
 class TarStream:
     """As much of a file as tarfile needs. It hashes and counts all that passes."""
 
-    def __init__(self, chunks: Iterator[bytes], max_bytes: int) -> None:
-        self._chunks = chunks
+    def __init__(self, source: io.BufferedReader, max_bytes: int) -> None:
+        self._chunks = _decompress(source)
         self._max_bytes = max_bytes
         self._hash = hashlib.sha256()
         self._buffer = memoryview(b"")
         self._taken = 0
+        self._header_bytes = 0
 
     def _fill(self) -> bool:
         while not self._buffer:
@@ -85,8 +93,9 @@ class TarStream:
             yield piece
 
     def read(self, size: int) -> bytes:
-        if not 0 <= size <= MAX_HEADER_BYTES:
-            raise BadImage(f"it has a tar header of {size} bytes")
+        self._header_bytes += size
+        if size < 0 or self._header_bytes > MAX_HEADER_BYTES:
+            raise BadImage(f"it has a tar header of more than {MAX_HEADER_BYTES} bytes")
         return b"".join(self.pieces(size))
 
     def tell(self) -> int:
@@ -98,10 +107,24 @@ class TarStream:
         for _ in self.pieces(position - self.tell()):
             pass
 
+    def entries(self) -> Iterator[tarfile.TarInfo]:
+        """Each header. A file's content comes next in the stream, and need not be read."""
+        try:
+            archive = tarfile.TarFile(fileobj=cast(IO[bytes], self), encoding="utf-8")
+            while entry := archive.next():
+                archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
+                archive.pax_headers = {}  # And every global key; Go's reader ignores those too.
+                self._header_bytes = 0
+                yield entry
+        except (tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError) as error:
+            # tarfile lets the last four out when an extended header is malformed.
+            if self._taken:  # Some tools write an empty layer as no bytes at all.
+                raise BadImage(f"it is not a valid tar archive ({str(error)[:200]})") from None
+
     def finish(self) -> str:
         """Read the padding after the last entry, and give the digest of the whole."""
         while self._fill():
-            if any(self._buffer):
+            if bytes(self._buffer).strip(b"\0"):
                 raise BadImage("it has a damaged tar header, or data after the archive's end")
             self._buffer = memoryview(b"")
         return f"sha256:{self._hash.hexdigest()}"

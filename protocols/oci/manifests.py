@@ -19,6 +19,7 @@ DOCKER_INDEX = "application/vnd.docker.distribution.manifest.list.v2+json"
 DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
 DOCKER_CONFIG = "application/vnd.docker.container.image.v1+json"
 MANIFEST_TYPES = (OCI_INDEX, OCI_MANIFEST, DOCKER_INDEX, DOCKER_MANIFEST)
+NAME_ANNOTATION = "org.opencontainers.image.ref.name"
 
 #: What the distribution specification asks registries to accept for a manifest. Configs get the same.
 MAX_DOCUMENT_BYTES = 4 * 1024 * 1024
@@ -194,3 +195,13 @@ def write_manifest(config: bytes, layers: Sequence[Mapping[str, Any]]) -> bytes:
             "layers": layers,
         }
     )
+
+
+def as_oci_layer(layer: Descriptor) -> dict[str, Any]:
+    compression = next((f"+{name}" for name in ("gzip", "zstd") if layer.media_type.endswith(name)), "")
+    return describe(OCI_LAYER + compression, layer.digest, layer.size)
+
+
+def blob_path(digest: str) -> str:
+    """Where a layout keeps a blob."""
+    return f"blobs/{digest.replace(':', '/')}"

@@ -101,11 +101,13 @@ class Packed:
         for digest in self.blobs:
             yield f"blobs/sha256/{digest[7:]}", self.read(digest)
 
+    def archive(self, name="localhost/test:latest"):
+        """An OCI archive, for `client.images.upload`."""
+        return tar(*(entry(member, data) for member, data in self.files(name)))
+
     def save(self, path, name="localhost/test:latest"):
-        """Write an OCI archive, for `pinfold image import` or `client.images.upload`."""
-        with tarfile.open(path, "w") as archive:
-            for member, data in self.files(name):
-                archive.addfile(entry(member, data)[0], io.BytesIO(data))
+        """Write that archive, for `pinfold image import`."""
+        path.write_bytes(self.archive(name))
         return path
 
 

@@ -1,0 +1,162 @@
+"""`pinfold image`."""
+
+import contextlib
+import sys
+import tarfile
+from pathlib import Path
+from typing import IO, Annotated
+
+import typer
+
+from pinfold.cli import private
+from pinfold.cli.packing import packed
+from pinfold.cli.terminal import Json, Limit, moment, print_facts, print_json, print_list, progress, size
+from pinfold.client import Client
+from pinfold.protocols.api.images import ImageState, ImageView
+from pinfold.protocols.problems import Problem, invalid
+
+app = typer.Typer()
+
+Image = Annotated[str, typer.Argument(help="A pinned reference, a built-in image, or a digest.")]
+POLL_SECONDS = 0.5
+
+
+def _open(path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
+    if str(path) == "-":
+        return contextlib.nullcontext(sys.stdin.buffer)
+    if not path.is_dir():
+        return path.open("rb")
+    names = [name for name in ("index.json", "blobs") if (path / name).exists()]
+    if "index.json" not in names:
+        raise invalid("PATH", f"{path} has no index.json, so it is not an OCI layout")
+
+    def fill(archive: tarfile.TarFile) -> None:
+        archive.dereference = True
+        for name in names:
+            archive.add(path / name, name)
+
+    return packed(fill)
+
+
+@app.command("import")
+def import_(
+    path: Annotated[
+        Path, typer.Argument(help="An OCI layout, OCI archive or `docker save` file; - is stdin.")
+    ],
+    name: Annotated[str | None, typer.Option(help="What to call it. Also picks one of several.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Import an image, and print the reference to run it by."""
+    with _open(path) as archive, private.connect() as client, progress(f"Importing {path}"):
+        view = client.images.upload(archive, name=name)
+    print_json(view) if as_json else print(view.image)
+
+
+def _progress(view: ImageView) -> str | None:
+    if not view.progress or view.state.settled:
+        return None
+    total, done = max(view.size_bytes, 1), view.progress
+    fetched, unpacked = done.downloaded_bytes * 100 // total, done.unpacked_bytes * 100 // total
+    return f"{fetched}% of {size(total)} downloaded, {unpacked}% unpacked"
+
+
+def settled(client: Client, view: ImageView) -> ImageView:
+    """Wait for a pull, and show its progress."""
+    if not view.state.settled:
+        with progress(f"Pulling {view.image}") as say:
+            while not (view := client.images.get(view.image, wait=POLL_SECONDS)).state.settled:
+                say(_progress(view) or view.state)
+    return view
+
+
+def _show(view: ImageView, as_json: bool) -> None:
+    if as_json:
+        print_json(view)
+    else:
+        print_facts(
+            image=view.image,
+            runtime_digest=view.runtime_digest,
+            source=view.source,
+            size=size(view.size_bytes),
+            state=view.state,
+            reason=view.state_reason,
+            progress=_progress(view),
+        )
+    if view.state is ImageState.PROVISIONING_FAILED:
+        raise typer.Exit(1)
+
+
+@app.command()
+def pull(image: Annotated[str, typer.Argument(help="NAME@sha256:…")], as_json: Json = False) -> None:
+    """Pull a public image by its digest. Exit 1 if it cannot be provisioned."""
+    with private.connect() as client:
+        _show(settled(client, client.images.pull(image)), as_json)
+
+
+@app.command()
+def status(image: Image, as_json: Json = False) -> None:
+    """Show an image's state. Exit 1 if its provisioning failed."""
+    with private.connect() as client:
+        _show(client.images.get(image), as_json)
+
+
+@app.command("list")
+def list_(limit: Limit = 100, as_json: Json = False) -> None:
+    """List your images, newest first."""
+    with private.connect() as client:
+        print_list(
+            client.images.list,
+            limit,
+            as_json,
+            image=lambda view: view.image,
+            source=lambda view: view.source,
+            state=lambda view: view.state,
+            size=lambda view: size(view.size_bytes),
+            created=lambda view: moment(view.created_at),
+        )
+
+
+@app.command()
+def export(
+    image: Image,
+    file: Annotated[Path, typer.Argument(help="The OCI archive to write; - is stdout.")],
+    as_json: Json = False,
+) -> None:
+    """Write an image as an OCI archive, which `podman load` reads."""
+    if str(file) == "-" and (as_json or sys.stdout.isatty()):
+        raise Problem(400, "invalid_request", "An archive cannot share stdout with a terminal or --json.")
+    with private.connect() as client:
+        view = client.images.get(image)
+        pieces = client.images.export(view.image)
+        if str(file) == "-":
+            sys.stdout.buffer.writelines(pieces)
+            return
+        # A file that is there stays until the new one is whole. A device or a pipe is written in place.
+        file = file.resolve() if file.is_file() else file
+        draft = file if file.exists() and not file.is_file() else file.with_name(f"{file.name}.partial")
+        try:
+            with draft.open("wb") as output:
+                output.writelines(pieces)
+            if draft != file:
+                draft.replace(file)
+        finally:
+            if draft != file:
+                draft.unlink(missing_ok=True)
+    if as_json:
+        print_json({"image": view.image, "file": file})
+
+
+@app.command()
+def remove(image: Image, as_json: Json = False) -> None:
+    """Remove one of your images. One that a contract or a harness uses stays."""
+    with private.connect() as client:
+        view = client.images.remove(image)
+    print_json(view) if as_json else print(f"Removed {view.image}")
+
+
+@app.command()
+def retry(image: Image, as_json: Json = False) -> None:
+    """As an operator, enqueue a failed image again, whichever tenants name it."""
+    with private.connect() as client:
+        retried = client.images.retry(image)
+    print_json(retried) if as_json else print(f"{retried.runtime_digest} is {retried.state}")

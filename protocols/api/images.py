@@ -1,0 +1,70 @@
+"""Images over HTTP."""
+
+from enum import StrEnum
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from pinfold.protocols.model import Digest, Model, Reply, Time
+
+Source = Literal["builtin", "registry", "import", "build"]
+ImageText = Annotated[str, Field(min_length=1, max_length=512)]
+
+
+class ImageState(StrEnum):
+    REGISTERED = "registered"
+    PROVISIONING = "provisioning"
+    AVAILABLE = "available"
+    PROVISIONING_FAILED = "provisioning_failed"
+
+    @property
+    def settled(self) -> bool:
+        return self in (ImageState.AVAILABLE, ImageState.PROVISIONING_FAILED)
+
+
+class ImageProgress(Reply):
+    """Both count packed bytes, so both end at the image's `size_bytes`."""
+
+    downloaded_bytes: int
+    unpacked_bytes: int
+
+
+class ImageView(Reply):
+    #: The pinned reference to run it by.
+    image: str
+    #: The digest of the manifest that runs. It differs from the reference's for a multi-platform image.
+    runtime_digest: Digest
+    source: Source
+    state: ImageState
+    state_reason: str | None = None
+    size_bytes: int
+    progress: ImageProgress | None = None
+    created_at: Time
+
+
+class NewImage(Model):
+    image: ImageText
+
+
+class ImportQuery(Model):
+    name: ImageText | None = Field(
+        default=None, description="What to call it. It also picks one image of an archive that has several."
+    )
+
+
+class Retried(Reply):
+    runtime_digest: Digest
+    state: ImageState
+
+
+class Push(Model):
+    #: `registry/repository:tag`
+    destination: ImageText
+    #: Used for this one push and never stored.
+    username: Annotated[str, Field(max_length=1024)] | None = None
+    password: Annotated[str, Field(max_length=16384, repr=False)] | None = None
+
+
+class Pushed(Reply):
+    #: The pinned reference in the registry.
+    image: str

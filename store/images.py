@@ -1,0 +1,237 @@
+"""Images, and the per-tenant references through which they are reached."""
+
+import sqlite3
+from collections.abc import Mapping
+
+from pinfold.protocols.api.images import ImageState, ImageView, Source
+from pinfold.protocols.ids import new_id
+from pinfold.protocols.oci.references import BUILTIN, LOCAL, Reference
+from pinfold.store import tenants
+from pinfold.store.db import Db
+
+#: Every name that tenant ?1 can see. Built-in images sort after its own.
+_VISIBLE = """
+    SELECT * FROM (
+        SELECT id, name, digest AS pinned, image, source, created_at FROM image_references WHERE tenant = ?1
+        UNION ALL SELECT name, name, image, image, 'builtin', created_at FROM builtin_images
+        WHERE stamp IS NOT NULL OR ?2
+    ) JOIN images ON images.digest = image
+"""
+_NEEDED = """
+    SELECT held FROM holds UNION ALL SELECT runner FROM runs WHERE finished_at IS NULL
+"""
+
+
+def _view(row: sqlite3.Row) -> ImageView:
+    return ImageView(
+        image=f"{row['name']}@{row['pinned']}",
+        runtime_digest=row["image"],
+        source=row["source"],
+        state=row["state"],
+        state_reason=row["state_reason"],
+        size_bytes=row["size"],
+        created_at=row["created_at"],
+    )
+
+
+def page(db: Db, tenant: str, cursor: str | None, limit: int) -> tuple[list[ImageView], str | None]:
+    sql = f"{_VISIBLE} WHERE ?3 IS NULL OR id < ?3 ORDER BY id DESC LIMIT ?4"
+    rows = db.all(sql, tenant, False, cursor, limit + 1)
+    return [_view(row) for row in rows[:limit]], rows[limit - 1]["id"] if len(rows) > limit else None
+
+
+def by_digest(db: Db, tenant: str, digest: str) -> list[ImageView]:
+    """The tenant's names for a pinned or runtime digest, newest first."""
+    return [
+        _view(r)
+        for r in db.all(f"{_VISIBLE} WHERE ?3 IN (pinned, image) ORDER BY id DESC", tenant, True, digest)
+    ]
+
+
+def find(db: Db, tenant: str, reference: Reference) -> ImageView | None:
+    """With no digest, the newest image of that name."""
+    sql = f"{_VISIBLE} WHERE name = ?3 AND (?4 IS NULL OR pinned = ?4) ORDER BY id DESC LIMIT 1"
+    if row := db.one(sql, tenant, reference.digest is not None, reference.name, reference.digest):
+        return _view(row)
+    if reference.digest is None or reference.registry in (BUILTIN, LOCAL):
+        return None
+    # A host with no network runs `docker.io/…@digest` from an archive of that very digest.
+    return next((view for view in by_digest(db, tenant, reference.digest) if view.source != "registry"), None)
+
+
+def resolved(db: Db, reference: Reference) -> str | None:
+    """The runtime digest, if the registry has been asked about this reference before, for anyone."""
+    sql = "SELECT image FROM image_references WHERE digest = ? AND name = ? AND source = 'registry' LIMIT 1"
+    found: str | None = db.value(sql, reference.digest, reference.name)
+    return found
+
+
+def state(db: Db, digest: str) -> sqlite3.Row | None:
+    return db.one("SELECT state, state_reason, transient FROM images WHERE digest = ?", digest)
+
+
+def unsettled(db: Db) -> list[str]:
+    return [
+        row[0] for row in db.all("SELECT digest FROM images WHERE state IN ('registered', 'provisioning')")
+    ]
+
+
+def worth_retrying(db: Db, digest: str) -> bool:
+    return bool(db.value("SELECT transient FROM images WHERE digest = ?", digest))
+
+
+def runtime_digest(db: Db, digest: str) -> str | None:
+    """Of any tenant's pinned or runtime digest."""
+    found: str | None = db.value("SELECT image FROM image_references WHERE ? IN (digest, image)", digest)
+    return found
+
+
+def count_unsettled(db: Db, tenant: str, but: str | None = None) -> int:
+    rows = f"{_VISIBLE} WHERE state IN ('registered', 'provisioning') AND pinned IS NOT ?3"
+    return int(db.value(f"SELECT count(DISTINCT image) FROM ({rows})", tenant, False, but))
+
+
+def sources(db: Db, digest: str) -> list[str]:
+    """The registry references that an image may be pulled from, newest first."""
+    sql = "SELECT name || '@' || digest FROM image_references WHERE image = ? AND source = 'registry'"
+    return list(dict.fromkeys(row[0] for row in db.all(f"{sql} ORDER BY id DESC", digest)))
+
+
+def _charge(db: Db, tenant: str) -> None:
+    """A tenant pays once for each blob, packed and unpacked, however many of its images share it."""
+    owed = db.value(
+        "SELECT coalesce(sum(bytes), 0) FROM (SELECT max(size + unpacked) AS bytes FROM image_blobs "
+        "WHERE image IN (SELECT image FROM image_references WHERE tenant = ?) GROUP BY digest)",
+        tenant,
+    )
+    paid = db.value("SELECT bytes FROM image_charges WHERE tenant = ?", tenant) or 0
+    db.run("INSERT OR REPLACE INTO image_charges VALUES (?, ?)", tenant, owed)
+    tenants.charge(db, tenant, stored_bytes=owed - paid)
+
+
+def _charge_users(db: Db, digest: str) -> None:
+    for row in db.all("SELECT DISTINCT tenant FROM image_references WHERE image = ?", digest):
+        _charge(db, row[0])
+
+
+def enqueue(db: Db, digest: str, blobs: Mapping[str, int]) -> None:
+    """Record a new image, or give a failed one another try. Any other is left as it is."""
+    db.run(
+        "INSERT INTO images (digest, state, size) VALUES (?, 'registered', ?) ON CONFLICT DO UPDATE "
+        "SET state = 'registered', state_reason = NULL, transient = 0 WHERE state = 'provisioning_failed'",
+        *(digest, sum(blobs.values())),
+    )
+    for blob, size in blobs.items():
+        db.run("INSERT OR IGNORE INTO image_blobs (image, digest, size) VALUES (?, ?, ?)", digest, blob, size)
+    _charge_users(db, digest)
+
+
+def begin(db: Db, digest: str) -> None:
+    db.run("UPDATE images SET state = 'provisioning' WHERE digest = ? AND state = 'registered'", digest)
+
+
+def succeed(db: Db, digest: str, unpacked: Mapping[str, int]) -> None:
+    db.run("UPDATE images SET state = 'available', state_reason = NULL WHERE digest = ?", digest)
+    for blob, size in unpacked.items():
+        db.run("UPDATE image_blobs SET unpacked = ? WHERE image = ? AND digest = ?", size, digest, blob)
+    _charge_users(db, digest)
+
+
+def fail(db: Db, digest: str, reason: str, *, transient: bool) -> None:
+    """An image that was ever available keeps its blobs, since an imported one has no other copy."""
+    sql = "UPDATE images SET state = ?, state_reason = ?, transient = ? WHERE digest = ? AND state != 'available'"
+    if db.run(sql, ImageState.PROVISIONING_FAILED, reason, transient, digest):
+        db.run("DELETE FROM image_blobs WHERE image = ?", digest)
+        _charge_users(db, digest)
+
+
+def mark_public(db: Db, image: str, blob: str) -> None:
+    db.run("UPDATE image_blobs SET public = 1 WHERE image = ? AND digest = ?", image, blob)
+
+
+def is_public(db: Db, blob: str, size: int) -> bool:
+    return (
+        db.one("SELECT 1 FROM image_blobs WHERE digest = ? AND size = ? AND public", blob, size) is not None
+    )
+
+
+def is_private(db: Db, digest: str) -> bool:
+    """Whether the image is here only because someone imported or built it."""
+    sql = "SELECT 1 FROM images JOIN image_blobs ON image = images.digest WHERE image = ? AND state = 'available'"
+    return db.one(f"{sql} AND NOT public LIMIT 1", digest) is not None
+
+
+def usable_blobs(db: Db, tenant: str) -> dict[str, int]:
+    """The blobs that the tenant may build on without showing them."""
+    usable = f"SELECT image FROM ({_VISIBLE} WHERE state = 'available')"
+    sql = f"SELECT digest, size FROM image_blobs WHERE image IN ({usable})"
+    return {row[0]: row[1] for row in db.all(sql, tenant, True)}
+
+
+def refer(db: Db, tenant: str, reference: Reference, image: str, source: Source) -> None:
+    # A new id each time, so that importing an older image again makes it the newest of its name.
+    db.run(
+        "INSERT INTO image_references VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?7) "
+        "ON CONFLICT (digest, name, tenant) DO UPDATE SET id = ?1, used_at = ?7",
+        *(new_id("img"), tenant, reference.name, reference.digest, image, source, db.now),
+    )
+    _charge(db, tenant)
+
+
+def touch(db: Db, tenant: str, image: str) -> None:
+    db.run("UPDATE image_references SET used_at = ? WHERE image = ? AND tenant = ?", db.now, image, tenant)
+
+
+def _drop(db: Db, where: str, *parameters: object) -> bool:
+    dropped = db.all(f"DELETE FROM image_references WHERE {where} RETURNING tenant", *parameters)
+    for tenant in {row[0] for row in dropped}:
+        _charge(db, tenant)
+    return bool(dropped)
+
+
+def drop_unproven(db: Db, digest: str) -> bool:
+    """Before an import completes an image: those who failed to pull it must not gain it that way."""
+    if (row := state(db, digest)) and row["state"] != ImageState.AVAILABLE:
+        return _drop(db, "image = ? AND source = 'registry'", digest)
+    return False
+
+
+def remove(db: Db, tenant: str, view: ImageView) -> None:
+    _drop(db, "tenant = ? AND name = ? AND digest = ?", tenant, *view.image.split("@"))
+
+
+def holders(db: Db, tenant: str, image: str) -> list[str]:
+    return [row[0] for row in db.all("SELECT holder FROM holds WHERE held = ? AND tenant = ?", image, tenant)]
+
+
+def builtin(db: Db, name: str, stamp: str) -> str | None:
+    found: str | None = db.value("SELECT image FROM builtin_images WHERE name = ? AND stamp = ?", name, stamp)
+    return found
+
+
+def set_builtin(db: Db, name: str, stamp: str, digest: str, blobs: Mapping[str, int]) -> None:
+    enqueue(db, digest, blobs)
+    succeed(db, digest, {})
+    db.run("UPDATE image_blobs SET public = 1 WHERE image = ?", digest)
+    db.run("UPDATE builtin_images SET stamp = NULL WHERE name = ?", name)
+    db.run("INSERT OR REPLACE INTO builtin_images VALUES (?, ?, ?, ?)", name, digest, stamp, db.now)
+
+
+def expire(db: Db, unused_since: str) -> bool:
+    """Only a pulled image expires, since it can be pulled again."""
+    return _drop(db, f"source = 'registry' AND used_at < ? AND image NOT IN ({_NEEDED})", unused_since)
+
+
+def collect(db: Db) -> list[str]:
+    """Delete the images that nothing needs, and name them."""
+    rows = db.all(
+        "DELETE FROM images WHERE digest NOT IN (SELECT image FROM image_references) "
+        "AND digest NOT IN (SELECT image FROM builtin_images WHERE stamp IS NOT NULL) "
+        f"AND digest NOT IN ({_NEEDED}) RETURNING digest"
+    )
+    return [row[0] for row in rows]
+
+
+def files(db: Db) -> set[str]:
+    """The digest of every file that some image needs."""
+    return {row[0] for row in db.all("SELECT digest FROM images UNION ALL SELECT digest FROM image_blobs")}
