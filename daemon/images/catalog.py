@@ -207,7 +207,9 @@ class Images:
                 raise core.tenants.storage_full()
 
         contents = Contents(self.depot, owned, core.config.images.max_size_mb * MB, check)
-        with self._arrival(tenant, unsettled), as_problems():
+        # A build holds a lease, which bounds it already, and lets it finish while the daemon drains.
+        arrival = contextlib.nullcontext() if origin == "build" else self._arrival(tenant, unsettled)
+        with arrival, as_problems():
             try:
                 # A limiter of its own: a slow upload must not hold one of the threads that runs need.
                 found = await trio.to_thread.run_sync(

@@ -137,7 +137,15 @@ async def push_image(call: Call, image: str, body: Push) -> Pushed:
             for blob, size in manifest.blobs.items():
                 await repository.upload(blob, size, catalog.depot.blob(blob))
             await repository.publish(catalog.depot.blob(digest).read_bytes(), manifest.media_type)
-    return Pushed(image=str(target.pinned(digest)))
+    pushed = target.pinned(digest)
+    try:
+        async with registries.for_pull(call.core.config.images, pushed) as repository:
+            await repository.resolve()
+    except Problem as problem:
+        if problem.status >= 500:
+            raise
+        return Pushed(image=str(pushed), public=False)
+    return Pushed(image=str(pushed), public=True)
 
 
 @routes.post("/v1/images/<path:image>/retry", status=200, scopes=OPERATOR)

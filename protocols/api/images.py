@@ -68,3 +68,5 @@ class Push(Model):
 class Pushed(Reply):
     #: The pinned reference in the registry.
     image: str
+    #: Whether the registry shows it to everyone, which another host needs to pull it.
+    public: bool

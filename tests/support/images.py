@@ -7,6 +7,7 @@ import gzip
 import hashlib
 import io
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -17,12 +18,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+import pytest
 import zstandard
 
 from pinfold.isolation.images import builtin
 from pinfold.isolation.images.depot import ARCHITECTURE, Depot
 from pinfold.protocols.oci import manifests
 from pinfold.protocols.oci.manifests import OCI_INDEX, OCI_LAYER, OCI_MANIFEST, describe, digest_of, encode
+from pinfold.protocols.problems import Problem
 
 COMPRESSORS = {
     "": bytes,
@@ -208,3 +211,28 @@ def registry(folder):
             yield Registry(address, client)
         finally:
             server.kill()
+
+
+def output(client, image, *command):
+    """What a command prints in the image. It must succeed."""
+    run = client.runs.submit({"kind": "command", "image": image, "command": command or None}, wait=120)
+    log = client.runs.log(run.id).decode()
+    assert run.outcome.exit_code == 0, (run, log)
+    return log
+
+
+def refusal(function, *arguments, **options):
+    with pytest.raises(Problem) as caught:
+        function(*arguments, **options)
+    return caught.value
+
+
+def podman(folder, *arguments):
+    """Podman with its storage in `folder` and its mounts in a namespace of its own. Gives its output."""
+    private = ["unshare", "--mount"] if os.geteuid() == 0 else ["unshare", "--user", "--map-auto", "-rm"]
+    places = [f"--root={folder}/root", f"--runroot={folder}/run", f"--tmpdir={folder}/tmp"]
+    options = ["--storage-driver=overlay", "--events-backend=none", "--cgroup-manager=cgroupfs"]
+    command = [*private, "podman", *places, *options, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd="/")
+    assert done.returncode == 0, done.stderr
+    return done.stdout
