@@ -1,19 +1,26 @@
 """A verifier package on disk: a folder with `verifier-contract.json` and the files that it names."""
 
+import base64
 import hashlib
 import json
 import re
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+from pinfold.protocols.api.files import StoredBlob
 from pinfold.protocols.problems import FieldError, Problem
 from pinfold.protocols.text import Unreadable, parse_json
-from pinfold.protocols.tfp.contract import FILENAME, PackageFile, contract_hash
+from pinfold.protocols.tfp.contract import FILENAME, PackageFile, contract_hash, is_image
 from pinfold.protocols.tfp.lint import MAX_SCRIPT_BYTES, lint, named_files, named_schemas, refused
 
 STARTER = Path(__file__).with_name("starter")
+#: Files travel inside their request until they add up to this. The rest are uploaded first.
+INLINE_BYTES = 4 * 1024 * 1024
+
+Upload = Callable[[IO[bytes]], StoredBlob]
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +29,7 @@ class LocalPackage:
     #: By the paths that the contract gives.
     files: dict[str, Path]
     contract_hash: str
+    images: list[str]
 
 
 def _described(path: Path) -> PackageFile:
@@ -70,7 +78,26 @@ def read_package(folder: Path) -> LocalPackage:
     contract, findings = lint(document, described)
     if contract is None or faults:
         raise refused(findings + [FieldError(field=place, message=message) for place, message in faults])
-    return LocalPackage(document, files, contract_hash(contract, described))
+    images = {s.implementation for s in contract.stages if s.implementation and is_image(s.implementation)}
+    return LocalPackage(document, files, contract_hash(contract, described), sorted(images))
+
+
+def contents(files: dict[str, Path], upload: Upload) -> dict[str, dict[str, str]]:
+    """Each file as a request gives it."""
+    given, room = {}, INLINE_BYTES
+    for name, path in files.items():
+        with path.open("rb") as file:
+            if path.is_file() and (size := path.stat().st_size) <= room:
+                room -= size
+                given[name] = {"base64": base64.b64encode(file.read()).decode()}
+            else:
+                given[name] = {"blob": upload(file).blob}
+    return given
+
+
+def package_request(package: LocalPackage, upload: Upload) -> dict[str, Any]:
+    """The body for `client.contracts.upload` or `test`. `upload` is `client.blobs.upload`."""
+    return {"contract": package.document, "files": contents(package.files, upload)}
 
 
 def write_starter(folder: Path) -> list[Path]:

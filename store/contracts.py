@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from pinfold.protocols.api.contracts import ConformanceState
+from pinfold.protocols.api.images import ImageState
 from pinfold.protocols.ids import new_id
 from pinfold.protocols.problems import not_found
 from pinfold.protocols.tfp.stages import Checker, Package
-from pinfold.store import seals
+from pinfold.store import images, seals
 from pinfold.store.db import Db
 
 
@@ -38,8 +39,7 @@ class ImplementationRecord:
     stage_key: str
     version: int
     checker: Checker
-    #: What it runs on, and that image's runtime digest.
-    image: str
+    #: The runtime digest of what it runs on.
     runner: str
     created_at: str
     yanked_at: str | None
@@ -63,7 +63,8 @@ def _revision(row: sqlite3.Row) -> Revision:
 
 def _implementation(row: sqlite3.Row) -> ImplementationRecord:
     fields = dict(row)
-    fields.update(checker=Checker.model_validate_json(row["checker"]), state=ConformanceState(row["state"]))
+    state = ConformanceState(row["state"] or ConformanceState.PENDING)
+    fields.update(checker=Checker.model_validate_json(row["checker"]), state=state)
     return ImplementationRecord(**fields)
 
 
@@ -131,9 +132,7 @@ def remove(db: Db, tenant: str, contract: str) -> None:
     db.run("DELETE FROM contracts WHERE id = ? AND tenant = ?", contract, tenant)
 
 
-def add_implementation(
-    db: Db, of: Revision, stage_key: str, checker: Checker, image: str, runner: str
-) -> str:
+def add_implementation(db: Db, of: Revision, stage_key: str, checker: Checker, runner: str) -> str:
     """Versions count on through a contract's revisions, so that a stage has one history."""
     sql = "SELECT max(version) FROM implementations WHERE contract = ? AND stage_key = ? AND tenant = ?"
     db.insert(
@@ -145,7 +144,6 @@ def add_implementation(
         stage_key=stage_key,
         version=(db.value(sql, of.contract, stage_key, of.tenant) or 0) + 1,
         checker=checker.model_dump_json(),
-        image=image,
         runner=runner,
         created_at=db.now,
     )
@@ -190,3 +188,15 @@ def conformances(db: Db, tenant: str, implementation_id: str) -> list[str]:
     """Their jobs, newest first."""
     sql = "SELECT id FROM conformances WHERE implementation = ? AND tenant = ? ORDER BY rowid DESC"
     return [row[0] for row in db.all(sql, implementation_id, tenant)]
+
+
+def conforming(db: Db, tenant: str, contract: str) -> list[str]:
+    """The contract's unfinished conformance jobs."""
+    sql = """SELECT jobs.id FROM implementations JOIN conformances ON implementation = implementations.id
+        JOIN jobs ON jobs.id = conformances.id WHERE contract = ? AND jobs.tenant = ? AND finished_at IS NULL"""
+    return [row[0] for row in db.all(sql, contract, tenant)]
+
+
+def provisioning_failure(db: Db, runner: str) -> str | None:
+    row = images.state(db, runner)
+    return str(row["state_reason"]) if row and row["state"] == ImageState.PROVISIONING_FAILED else None

@@ -1,5 +1,7 @@
 """Participants: each has a token that submits to one contract, up to a cap."""
 
+import sqlite3
+
 from pinfold.protocols.api.contracts import NewParticipant, Participant
 from pinfold.protocols.api.tenants import Scope
 from pinfold.protocols.ids import new_id
@@ -49,17 +51,29 @@ def page(
     return [Participant(**dict(row)) for row in rows], following
 
 
-def revoke(db: Db, tenant: str, contract: str, name: str) -> Participant:
+def _named(db: Db, tenant: str, contract: str, name: str) -> sqlite3.Row:
     sql = f"{_SELECT} WHERE contract = ? AND name = ? AND tenant = ?"
     if (row := db.one(sql, contract, name, tenant)) is None:
         raise not_found("participant", name)
+    return row
+
+
+def get(db: Db, tenant: str, contract: str, name: str) -> Participant:
+    return Participant(**dict(_named(db, tenant, contract, name)))
+
+
+def names(db: Db, tenant: str, contract: str) -> list[str]:
+    return [
+        row[0]
+        for row in db.all("SELECT name FROM participants WHERE contract = ? AND tenant = ?", contract, tenant)
+    ]
+
+
+def dismiss(db: Db, tenant: str, contract: str, name: str) -> str:
+    """Drop the participant's uploads. Gives the id of the token, for the caller to revoke."""
+    row = _named(db, tenant, contract, name)
     blobs.drop(db, tenant, row["id"])
-    return Participant(**{**dict(row), "revoked_at": tokens.revoke(db, tenant, row["token"]).revoked_at})
-
-
-def revoke_all(db: Db, tenant: str, contract: str) -> None:
-    for row in db.all("SELECT name FROM participants WHERE contract = ? AND tenant = ?", contract, tenant):
-        revoke(db, tenant, contract, row["name"])
+    return str(row["token"])
 
 
 def _spent(what: str) -> Problem:
@@ -68,10 +82,16 @@ def _spent(what: str) -> Problem:
     )
 
 
-def count_submission(db: Db, tenant: str, subject: str) -> None:
-    sql = "UPDATE participants SET submissions = submissions + 1 WHERE id = ? AND tenant = ?"
-    if not db.run(f"{sql} AND submissions < max_submissions", subject, tenant):
+def check_cap(db: Db, tenant: str, subject: str) -> None:
+    sql = "SELECT submissions < max_submissions FROM participants WHERE id = ? AND tenant = ?"
+    if not db.value(sql, subject, tenant):
         raise _spent("submissions")
+
+
+def count_submission(db: Db, tenant: str, subject: str) -> None:
+    db.run(
+        "UPDATE participants SET submissions = submissions + 1 WHERE id = ? AND tenant = ?", subject, tenant
+    )
 
 
 def count_upload(db: Db, tenant: str, subject: str, roles: int) -> None:

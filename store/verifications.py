@@ -87,6 +87,7 @@ def move(
 
 
 def reach(db: Db, tenant: str, verification: str, key: str, implementation: str | None = None) -> None:
+    get(db, tenant, verification)  # Its contract may have been deleted just now.
     sql = "INSERT OR IGNORE INTO stages (verification, key, tenant, implementation) VALUES (?, ?, ?, ?)"
     db.run(sql, verification, key, tenant, implementation)
 

@@ -27,6 +27,12 @@ class PackageRequest(Model):
     )
 
 
+class TrialRequest(PackageRequest):
+    reveal: bool = Field(
+        default=False, description="Seal nothing, so that the tenant's readers see what sealed stages print."
+    )
+
+
 class ConformanceState(StrEnum):
     PENDING = "pending"
     PASSED = "passed"
@@ -180,6 +186,10 @@ class VerificationState(StrEnum):
     AWAITING_RESULT = "awaiting_result"
     FINISHED = "finished"
     CANCELLED = "cancelled"
+
+    @property
+    def ended(self) -> bool:
+        return self in (VerificationState.FINISHED, VerificationState.CANCELLED)
 
 
 class Score(Reply):

@@ -128,6 +128,15 @@ class Contract(Model):
     def is_sealed(self, stage: Stage) -> bool:
         return any(slot.sealed for slot in self.selected(stage))
 
+    def public_paths(self) -> set[str]:
+        """The files that hold no label. A fixture of a sealed stage may be a copy of the labels."""
+        paths = {slot.file for slot in self.reference_inputs if not slot.sealed}
+        paths |= {stage.implementation or "" for stage in self.sandbox_stages}
+        for fixture in self.conformance_fixtures:
+            if not self.is_sealed(self.stage(fixture.stage_key)):
+                paths |= {*fixture.artifacts.values(), *fixture.reference.values()}
+        return paths
+
 
 def is_script(implementation: str) -> bool:
     return implementation.endswith(".py") and not implementation.startswith(PREFIX)

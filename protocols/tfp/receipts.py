@@ -56,3 +56,9 @@ def of_check(run: Run, check: Check, limits: Limits, salt: str | None) -> dict[s
         payload["finished_at"] = run.finished_at
         payload["salt"] = salt
     return payload
+
+
+def covers(payload: dict[str, Any], content_hash: str) -> bool:
+    """Whether the receipt shows that a file with this hash was its script or one of its inputs."""
+    inputs = [*payload["artifacts"], *payload["reference"]]
+    return content_hash in [payload["script_hash"], *(entry.get("content_hash") for entry in inputs)]

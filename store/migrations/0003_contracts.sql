@@ -26,7 +26,6 @@ CREATE TABLE implementations (
     stage_key TEXT NOT NULL,
     version INTEGER NOT NULL,
     checker TEXT NOT NULL,
-    image TEXT NOT NULL,
     runner TEXT NOT NULL,
     created_at TEXT NOT NULL,
     yanked_at TEXT,

@@ -1,0 +1,1 @@
+"""Contracts: packages, the conformance of their checkers, and the verification of submissions."""
