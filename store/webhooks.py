@@ -79,7 +79,8 @@ def deliveries(
 def behind(db: Db) -> list[sqlite3.Row]:
     """The tenant and id of every webhook that has something to deliver."""
     return db.all(
-        "SELECT tenant, id FROM webhooks WHERE EXISTS (SELECT 1 FROM deliveries WHERE webhook = webhooks.id AND due_at IS NOT NULL)"
+        "SELECT tenant, id FROM webhooks WHERE EXISTS "
+        "(SELECT 1 FROM deliveries WHERE webhook = webhooks.id AND due_at IS NOT NULL)"
     )
 
 
@@ -96,5 +97,5 @@ def record_try(db: Db, delivery_id: str, error: str | None, due_at: str | None) 
 
 
 def forget_settled(db: Db, before: str, limit: int) -> int:
-    sql = "DELETE FROM deliveries WHERE id IN (SELECT id FROM deliveries WHERE due_at IS NULL AND created_at < ? LIMIT ?)"
-    return db.run(sql, before, limit)
+    settled = "SELECT id FROM deliveries WHERE due_at IS NULL AND created_at < ? LIMIT ?"
+    return db.run(f"DELETE FROM deliveries WHERE id IN ({settled})", before, limit)

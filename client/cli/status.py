@@ -8,10 +8,10 @@ from pinfold.protocols.api.host import Status
 
 def status_lines(host: Status) -> list[str]:
     rootless = "rootless" if host.rootless else "started by root"
-    used, most = host.used, host.capacity
+    used, most, since = host.used, host.capacity, terminal.moment(host.started_at)
     return [
         terminal.one_line(
-            f"Pinfold {host.version}, {rootless}, cgroup v{host.cgroup_version}, up since {terminal.moment(host.started_at)}"
+            f"Pinfold {host.version}, {rootless}, cgroup v{host.cgroup_version}, up since {since}"
         ),
         f"Leases {used.leases}/{most.leases}   vCPU {used.vcpu:g}/{most.vcpu:g}   "
         f"Memory {used.memory_mb}/{most.memory_mb} MB   Queued {sum(host.queued.values())}",

@@ -31,7 +31,7 @@ def _age(since: str) -> str:
 
 def _screen(host: Status, leases: list[HeldLease], queued: list[Run]) -> str:
     held = Counter(lease.tenant for lease in leases)
-    tables = [
+    tables: list[tuple[tuple[str, ...], list[tuple[object, ...]]]] = [
         (
             ("TENANT", "LEASES", "QUEUED"),
             [(name, held[name], count) for name, count in host.queued.items() if count or held[name]],

@@ -1,7 +1,7 @@
 """The periodic sweep: old work, blobs that nothing names, and sandboxes that have no lease."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
@@ -21,13 +21,11 @@ IDEMPOTENCY_DAYS = 1
 
 
 async def sweep_for_ever(core: Core) -> None:
+    steps: list[Callable[[], Awaitable[None]]] = [partial(_unleased, core), partial(_old, core)]
+    steps += [feature.sweep for feature in core.features.values()]
     while True:
         await trio.sleep(core.config.retention.sweep_seconds)
-        for step in (
-            partial(_unleased, core),
-            partial(_old, core),
-            *(f.sweep for f in core.features.values()),
-        ):
+        for step in steps:
             try:
                 await step()
             except DiskTrouble as trouble:

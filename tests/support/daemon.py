@@ -41,7 +41,7 @@ class Account:
         self.uid, self.gid = entry.pw_uid, entry.pw_gid
         self.cgroups = []
         own = hierarchy.current()
-        self._scope = own.version == 2 and self.switch
+        self.delegated = own.version == 2 and self.switch
         if own.version == 1 and os.geteuid() == 0:
             name = f"pinfold-test-{secrets.token_hex(4)}"
             self.cgroups = sorted({folder / name for folder in own.own.values()})
@@ -58,7 +58,7 @@ class Account:
         argv = list(map(str, argv))
         if self.switch:
             argv = ["setpriv", f"--reuid={self.uid}", f"--regid={self.gid}", "--clear-groups", *argv]
-        if self._scope:
+        if self.delegated:
             # On v2 only systemd may hand out a cgroup.
             script = f'chown -R {self.uid} "/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)"; exec "$@"'
             return [
@@ -160,6 +160,16 @@ class Daemon(Endpoint):
         return self.account.command(
             LAUNCHER, "serve", "--config", self.config, "--state-dir", self.state_dir, *listen
         )
+
+    def cgroup(self, controller):
+        """The folder beneath which the running daemon makes its cgroups."""
+        found = hierarchy.locate(
+            *(
+                Path(f"/proc/{pid}/{name}").read_text()
+                for pid, name in ((self.process.pid, "cgroup"), ("self", "mountinfo"))
+            )
+        )
+        return found.own[controller].parent if found.version == 2 else found.own[controller]
 
     def log(self):
         """Of the latest start."""

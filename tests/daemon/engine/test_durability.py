@@ -1,0 +1,149 @@
+import os
+import random
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from pinfold import Problem
+from tests.support import traces
+from tests.support.crashes import crash_under_load
+from tests.support.daemon import Daemon, eventually
+from tests.support.guests import output, processes, request, running, shell
+
+ONE_LEASE = "[scheduler]\nmax_leases = 1\nspare_sandboxes = 0"
+
+
+@pytest.mark.parametrize("root", [False, True], ids=["rootless", "root"])
+def test_after_kill_9_no_guest_is_left_and_each_run_gets_its_one_outcome(start_daemon, root):
+    daemon = start_daemon(ONE_LEASE, root=root)
+    client = daemon.client()
+    interrupted, queued = running(client, "exec sleep 60128"), client.runs.submit(request("echo later"))
+    daemon.kill()
+    eventually(lambda: not processes("60128"))
+    daemon.start()
+    assert [a.ending for a in client.runs.get(interrupted.id, wait=60).attempts] == ["lost"]
+    assert client.runs.log(interrupted.id) == b"started\n"
+    assert client.runs.get(queued.id, wait=60).outcome.exit_code == 0
+    eventually(lambda: not any(traces.sandboxes(daemon).values()))
+
+
+def test_a_command_that_asked_is_retried_under_a_new_id_and_its_stream_carries_on(start_daemon):
+    daemon = start_daemon()
+    client = daemon.client()
+    run = running(client, "sleep 1", retries=1)
+    events = client.runs.events(run.id)
+    seen = [next(events)]
+    daemon.kill()
+    daemon.start()
+    seen += events
+    assert [e.type for e in seen] == ["queued", "started", "output", "lost", "started", "output", "finished"]
+    first, second = client.runs.get(run.id).attempts
+    assert (first.ending, second.ending) == ("lost", "exited")
+    assert first.id != second.id
+
+
+@pytest.mark.slow
+def test_kills_at_random_moments_under_load_lose_double_and_leak_nothing(start_daemon):
+    daemon = start_daemon()
+    shell(daemon.tenant(), "true")
+    runs, lost = crash_under_load(daemon, 6, random.Random(1))
+    assert runs > lost / 6 > 0
+
+
+def test_a_guest_that_is_killed_from_outside_is_lost(client):
+    run = running(client, "exec sleep 60129")
+    (pid,) = eventually(lambda: processes("60129"))
+    os.kill(int(Path(f"/proc/{pid}/stat").read_text().split()[3]), signal.SIGKILL)
+    assert client.runs.get(run.id, wait=60).outcome.ending == "lost"
+
+
+def test_an_attempt_whose_lease_expired_cannot_write_its_outcome(start_daemon):
+    daemon = start_daemon("[scheduler]\nlease_seconds = 1")
+    client = daemon.client()
+    run = running(client, "sleep 1")
+    daemon.process.send_signal(signal.SIGSTOP)
+    time.sleep(1.5)
+    daemon.process.send_signal(signal.SIGCONT)
+    outcome = client.runs.get(run.id, wait=60).outcome
+    assert (outcome.ending, outcome.exit_code) == ("lost", None)
+    assert "lease expired" in outcome.detail
+
+
+def test_a_lease_is_renewed_for_as_long_as_its_run_takes(start_daemon):
+    assert (
+        output(shell(start_daemon("[scheduler]\nlease_seconds = 2").client(), "sleep 3; echo done")) == "done"
+    )
+
+
+def test_a_step_that_hangs_meets_its_deadline():
+    with Daemon() as daemon:
+        runtime = daemon.write("crun", "#!/bin/sh\nexec sleep 60130\n")
+        runtime.chmod(0o755)
+        settings = "[scheduler]\nlease_seconds = 1\nstep_seconds = 0.5\nspare_sandboxes = 0"
+        daemon.write("pinfold.toml", f'{settings}\n[sandbox]\nruntime = "{runtime}"')
+        assert "deadline" in shell(daemon.start().client(), "true")[0].outcome.detail
+        assert daemon.stop() == 0
+        assert not processes("60130")
+
+
+def test_sigterm_lets_short_runs_finish_refuses_new_ones_and_keeps_the_queue(start_daemon):
+    daemon = start_daemon("[server]\ndrain_seconds = 3\n[scheduler]\nmax_leases = 2")
+    client = daemon.client()
+    long, short, queued = running(client), running(client, "sleep 1"), client.runs.submit(request("true"))
+    daemon.process.terminate()
+    eventually(lambda: "draining" in daemon.log())
+    with pytest.raises(Problem) as refused:
+        client.runs.submit(request("true"))
+    assert (refused.value.status, refused.value.code) == (503, "draining")
+    assert daemon.process.wait(60) == 0
+    assert not any(traces.sandboxes(daemon).values())
+    daemon.start()
+    endings = [client.runs.get(run.id, wait=60).outcome.ending for run in (long, short, queued)]
+    assert endings == ["lost", "exited", "exited"]
+
+
+def test_a_second_daemon_on_one_state_directory_is_refused_and_disturbs_nothing(start_daemon):
+    daemon = start_daemon()
+    run = running(daemon.client())
+    second = subprocess.run(daemon.command(), capture_output=True, text=True, cwd="/")
+    assert (second.returncode, "Another daemon is using" in second.stderr) == (2, True)
+    assert daemon.client().runs.get(run.id).state == "running"
+
+
+class OnSmallDisk(Daemon):
+    """Its data folder is a filesystem of 200 MB, in a mount namespace of its own."""
+
+    def command(self):
+        data = self.state_dir / "data"
+        data.mkdir(exist_ok=True)
+        mount = f'mount -t tmpfs -o size=200m,uid={self.account.uid} none {data} && exec "$@"'
+        return ["unshare", "--mount", "--propagation=private", "sh", "-c", mount, "-", *super().command()]
+
+    def fill(self):
+        filler = Path(f"/proc/{self.process.pid}/root{self.state_dir}/data/filler")
+        subprocess.run(["dd", "if=/dev/zero", f"of={filler}", "bs=64k"], capture_output=True)
+        return filler
+
+
+@pytest.mark.parametrize("floor", [0, 16])
+def test_a_full_disk_refuses_new_work_keeps_outcomes_and_recovers(floor):
+    with OnSmallDisk(f"[sandbox]\nmin_free_mb = {floor}") as daemon:
+        client = daemon.start().client()
+        run = running(client, "sleep 1; seq 20000")
+        filler = daemon.fill()
+        for refused in (
+            lambda: client.blobs.upload(b"x" * 200_000),
+            lambda: client.runs.submit(request("x" * 50_000)),
+        ):
+            with pytest.raises(Problem, match="disk is full") as problem:
+                refused()
+            assert (problem.value.status, problem.value.code) == (507, "storage_unavailable")
+        eventually(lambda: "waiting for the disk" in daemon.log())
+        filler.unlink()
+        assert client.runs.get(run.id, wait=60).outcome.exit_code == 0
+        assert client.runs.log(run.id).split()[1:] == [b"%d" % n for n in range(1, 20001)]
+        assert output(shell(client, "echo again")) == "again"
+        assert len(client.runs.list().items) == 2

@@ -1,0 +1,98 @@
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from pinfold import Problem
+from pinfold.protocols.api.webhooks import sign, verify
+from tests.support.daemon import Daemon, eventually
+from tests.support.guests import shell
+
+
+class Receiver(BaseHTTPRequestHandler):
+    """Answers with the statuses in its path, one for each try."""
+
+    def do_POST(self):
+        tries = self.server.seen.setdefault(self.path, [])
+        tries.append((dict(self.headers), self.rfile.read(int(self.headers["Content-Length"]))))
+        self.send_response(int(self.path.split("/")[len(tries)]))
+        self.send_header("Location", "/200/redirected")
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def receiver():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Receiver) as server:
+        server.seen, server.address = {}, f"127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.05,)).start()
+        yield server
+        server.shutdown()
+
+
+def config(receiver, pauses):
+    return f'[webhooks]\nallow = ["{receiver.address}"]\nretry_seconds = {pauses}'
+
+
+@pytest.fixture(scope="module")
+def daemon(receiver):
+    with Daemon(config(receiver, [0.05, 0.05])) as own:
+        yield own.start()
+
+
+def settled(client, webhook):
+    (delivery,) = eventually(
+        lambda: [d for d in client.webhooks.deliveries(webhook.id).items if not d.due_at]
+    )
+    return delivery
+
+
+def test_the_signature_is_hmac_sha256_of_id_time_and_body():
+    # From `printf 'a.1.{}' | openssl dgst -sha256 -hmac key -binary | base64`.
+    assert (
+        sign("whsec_a2V5", "a", 1, b"{}")["webhook-signature"]
+        == "v1,bL1jQXV9xdvhtjVTxMVmcec+7wicDeM5+UJZVhyrJw0="
+    )
+
+
+def test_a_finished_run_is_delivered_signed_and_retried_under_one_id(daemon, client, receiver):
+    webhook = client.webhooks.create({"url": f"http://{receiver.address}/500/204"})
+    shell(daemon.tenant(), "true")
+    run, _ = shell(client, "exit 3")
+    delivery = settled(client, webhook)
+    assert (delivery.subject, delivery.tries, delivery.error) == (run.id, 2, None)
+    for headers, body in receiver.seen["/500/204"]:
+        assert (headers["webhook-id"], json.loads(body)["data"]) == (delivery.id, run.model_dump(mode="json"))
+        assert verify(webhook.secret, headers, body, time.time())
+        assert not verify(webhook.secret, headers, body + b" ", time.time())
+        assert not verify(webhook.secret, headers, body, time.time() + 400)
+    assert webhook.secret not in daemon.http(client.link.token).get("/v1/webhooks").text
+
+
+def test_a_redirect_is_not_followed_and_tries_are_bounded(client, receiver):
+    webhook = client.webhooks.create({"url": f"http://{receiver.address}/307/307/307"})
+    shell(client, "true")
+    delivery = settled(client, webhook)
+    assert (delivery.tries, delivery.delivered_at, delivery.error) == (3, None, "The receiver answered 307.")
+    assert "/200/redirected" not in receiver.seen
+
+
+def test_an_address_that_the_operator_did_not_list_is_refused(client, receiver):
+    with pytest.raises(Problem, match=r"webhooks\.allow"):
+        client.webhooks.create({"url": f"http://localhost:{receiver.server_port}/200"})
+    assert client.webhooks.list().items == []
+
+
+def test_a_delivery_that_is_due_survives_a_crash(start_daemon, receiver):
+    daemon = start_daemon(config(receiver, [2]))
+    client = daemon.client()
+    webhook = client.webhooks.create({"url": f"http://{receiver.address}/503/200"})
+    shell(client, "true")
+    eventually(lambda: client.webhooks.deliveries(webhook.id).items[0].tries)
+    daemon.kill()
+    daemon.start()
+    assert settled(client, webhook).delivered_at

@@ -1,0 +1,79 @@
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+import trio
+
+from pinfold.protocols.problems import Problem
+from pinfold.store import tenants
+from pinfold.store.schema import MIGRATIONS, Unopenable, migrate
+from pinfold.store.store import open_store
+
+
+def query(path, sql):
+    with closing(sqlite3.connect(path)) as db, db:
+        return db.execute(sql).fetchall()
+
+
+@pytest.fixture
+def database(tmp_path):
+    migrate(tmp_path / "db")
+    query(tmp_path / "db", "INSERT INTO tenants (name, created_at) VALUES ('kept', '')")
+    return tmp_path / "db"
+
+
+def newer_release(tmp_path, *scripts):
+    folder = shutil.copytree(MIGRATIONS, tmp_path / "migrations")
+    for number, script in enumerate(scripts, 900):
+        (folder / f"0{number}_next.sql").write_text(script)
+    return folder
+
+
+def test_an_upgrade_keeps_the_data_and_the_older_release_then_refuses_it_untouched(database, tmp_path):
+    migrate(database, newer_release(tmp_path, "ALTER TABLE tenants ADD COLUMN colour DEFAULT 'red';"))
+    assert query(database, "SELECT name, colour FROM tenants") == [("kept", "red")]
+    before = database.read_bytes()
+    with pytest.raises(Unopenable, match="from a newer Pinfold"):
+        migrate(database)
+    assert database.read_bytes() == before
+
+
+def test_an_upgrade_that_fails_leaves_what_the_older_release_can_open(database, tmp_path):
+    with pytest.raises(Unopenable):
+        migrate(database, newer_release(tmp_path, "DELETE FROM tenants;", "NOT SQL;"))
+    migrate(database)
+    assert query(database, "SELECT name FROM tenants") == [("kept",)]
+
+
+def test_a_file_that_is_no_database_is_refused_with_the_fix(tmp_path):
+    (tmp_path / "db").write_text("not a database, and long enough to look at" * 10)
+    with pytest.raises(Unopenable, match="restore a backup"):
+        migrate(tmp_path / "db")
+
+
+async def test_a_write_that_fails_takes_nothing_from_the_others_of_its_commit(tmp_path):
+    hooks = []
+
+    async def create(number):
+        def write(db):
+            tenants.create(db, f"t{number:02}", {})
+            db.after(lambda: hooks.append(number))
+            if number % 2:
+                tenants.get(db, "missing")
+
+        if number % 2:
+            with pytest.raises(Problem):
+                await store.write(write)
+        else:
+            await store.write(write)
+
+    async with open_store(tmp_path / "db") as store:
+        async with trio.open_nursery() as nursery:
+            for number in range(40):
+                nursery.start_soon(create, number)
+        assert [t.name for t in await store.read(tenants.everyone)] == [f"t{n:02}" for n in range(0, 40, 2)]
+        assert await store.write(
+            lambda db: (db.value("PRAGMA journal_mode"), db.value("PRAGMA synchronous"))
+        ) == ("wal", 2)
+    assert sorted(hooks) == list(range(0, 40, 2))
