@@ -5,6 +5,8 @@ import importlib
 import sys
 from pathlib import Path
 
+from bench.plot import bars
+
 AREAS = sorted(p.stem for p in Path(__file__).parent.glob("*.py") if "\ndef measure(" in p.read_text())
 
 
@@ -12,6 +14,9 @@ def main() -> int:
     parser = argparse.ArgumentParser("bench", description="Measure Pinfold beside its peers.")
     parser.add_argument("areas", nargs="*", metavar="AREA", help=f"by default, all of {', '.join(AREAS)}")
     parser.add_argument("--quick", action="store_true", help="small sizes, to see that it works")
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", help="draw the times of `latency` in this SVG file"
+    )
     options = parser.parse_args()
     if unknown := set(options.areas) - set(AREAS):
         parser.error(f"no such area: {', '.join(unknown)}")
@@ -20,6 +25,8 @@ def main() -> int:
         rows = importlib.import_module(f"bench.{area}").measure(options.quick)
         print(f"\n### {area}\n\n| Measure | Result | Target | Detail |\n|---|---|---|---|")
         print("\n".join(row.markdown() for row in rows), flush=True)
+        if options.plot and area == "latency":
+            options.plot.write_text(bars([row for row in rows if row.unit == "ms"]))
         met &= all(row.met for row in rows)
     return 0 if met else 1
 

@@ -19,8 +19,8 @@ class Row:
     @property
     def target(self) -> str:
         if self.at_most is not None:
-            return f"at most {self.at_most:g}"
-        return "" if self.at_least is None else f"at least {self.at_least:g}"
+            return f"at most {self.at_most:.6g}"
+        return "" if self.at_least is None else f"at least {round(self.at_least, 2):g}"
 
     @property
     def met(self) -> bool:

@@ -81,7 +81,7 @@ need_venv() {
     "$system_python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
         fail "$system_python is older than 3.11; use Debian 12, Ubuntu 24.04 or later"
     say "Creating a Python environment in $1"
-    "$system_python" -m venv --clear "$1"
+    "$system_python" -m venv "$1"
 }
 
 # copy_source FOLDER: the checkout without anything built, so that nothing stale gets into a wheel.

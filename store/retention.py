@@ -40,7 +40,7 @@ def old_runs(db: Db, before: str, limit: int) -> int:
 def old_jobs(db: Db, before: str, limit: int) -> int:
     rows = db.all(
         f"SELECT id, tenant FROM jobs WHERE finished_at < ? AND {_free('jobs')} "
-        f"AND NOT EXISTS (SELECT 1 FROM runs WHERE job = jobs.id AND NOT ({_free('runs')})) LIMIT ?",
+        "AND NOT EXISTS (SELECT 1 FROM runs JOIN holds ON held = runs.id WHERE job = jobs.id) LIMIT ?",
         *(before, limit),
     )
     for job_id, tenant in rows:

@@ -61,6 +61,10 @@ def run(
         "files": [],
     }
     with private.connect() as client:
+        if not image.startswith("builtin:"):
+            from pinfold.cli.image import settled
+
+            settled(client, client.images.pull(image))
         for path in file or ():
             with path.open("rb") as content:
                 request["files"].append({"filename": path.name, "blob": client.blobs.upload(content).blob})

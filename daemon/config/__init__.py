@@ -81,12 +81,14 @@ def load(path: Path | None) -> Config:
     if path is None:
         return Config()
     try:
-        return validate(TypeAdapter(Config), tomllib.loads(decode_text(path.read_bytes())))
+        text = decode_text(path.read_bytes())
+        return validate(TypeAdapter(Config), tomllib.loads(text))
     except OSError as error:
         raise BadConfig(f"The config file {path} cannot be read: {error.strerror}.") from None
     except Unreadable as error:
         raise BadConfig(f"{path} {error}.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise BadConfig(f"{path} is not valid TOML: {error}.") from None
+        cause = str(error).replace("end of document", f"line {len(text.splitlines())}, the last")
+        raise BadConfig(f"{path} is not valid TOML: {cause}.") from None
     except Problem as problem:
         raise BadConfig(f"{path}: {problem.detail}") from None

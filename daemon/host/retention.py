@@ -56,4 +56,4 @@ async def _old(core: Core) -> None:
         while await core.store.write(step) == BATCH:
             await trio.lowlevel.checkpoint()
     named = await core.store.read(blobs.file_digests)
-    await trio.to_thread.run_sync(folder.collect, named.__contains__, min(blobs.GRACE_SECONDS, days * 86400))
+    await trio.to_thread.run_sync(folder.collect, named.__contains__)

@@ -44,7 +44,13 @@ def _view(call: Call, run: RunRecord) -> Run:
 async def _admit(call: Call, request: CommandRequest | CheckRequest) -> Admission:
     engine = call.core.engine
     engine.check_room(call.tenant)
-    return await engine.admit(call.tenant, await engine.drivers[request.kind].plan(call.tenant, request))
+    try:
+        return await engine.admit(call.tenant, await engine.drivers[request.kind].plan(call.tenant, request))
+    except Problem as problem:
+        if not problem.errors and problem.code.startswith(("image_", "invalid_reference", "wrong_platform")):
+            field = "image" if isinstance(request, CommandRequest) else "implementation"
+            problem.errors = [FieldError(field=field, message=problem.detail)]
+        raise
 
 
 async def _await_run(call: Call, run: Run, query: WaitQuery) -> Run:

@@ -44,7 +44,8 @@ def test_on_the_host_a_guest_is_neither_root_nor_the_daemon_and_shares_no_namesp
 
 
 def test_only_the_scratch_folders_are_writable(client):
-    script = "for d in / /usr /etc /dev /proc/sys /sys/fs/cgroup /tmp /workspace /dev/shm; do touch $d/x 2>&- && echo $d; done; grep ' / ' /proc/mounts"
+    folders = "/ /usr /etc /dev /proc/sys /sys/fs/cgroup /tmp /workspace /dev/shm"
+    script = f"for d in {folders}; do touch $d/x 2>&- && echo $d; done; grep ' / ' /proc/mounts"
     *writable, root = output(shell(client, script)).splitlines()
     assert writable == ["/tmp", "/workspace", "/dev/shm"]
     assert root.split()[3].startswith("ro,")
@@ -67,7 +68,8 @@ def test_a_guest_sees_no_file_variable_descriptor_or_process_of_the_host(daemon,
         import json, os
         fds = [fd for fd in range(3, 1024) if os.path.exists(f"/proc/self/fd/{{fd}}")]
         files = [p for p in {[str(daemon.folder), __file__, "/etc/shadow", "/etc/subuid"]} if os.path.exists(p)]
-        print(json.dumps([fds, files, sorted(os.environ), [p for p in os.listdir("/proc") if p.isdigit()], os.getpid()]))
+        pids = [p for p in os.listdir("/proc") if p.isdigit()]
+        print(json.dumps([fds, files, sorted(os.environ), pids, os.getpid()]))
     """
     fds, files, variables, pids, own = json.loads(output(python(client, source, env={"GIVEN": "1"})))
     assert (fds, files, pids) == ([], [], ["1", str(own)])
@@ -75,8 +77,11 @@ def test_a_guest_sees_no_file_variable_descriptor_or_process_of_the_host(daemon,
 
 
 def test_nothing_is_left_from_the_previous_run(client):
-    look = "ls -A /tmp /workspace /dev/shm | grep -c left; grep -c . /proc/sysvipc/shm; grep -l '6012[4]' /proc/*/cmdline"
-    leave = "touch /tmp/left /workspace/left /dev/shm/left; python3 -c 'import ctypes; ctypes.CDLL(None).shmget(7, 4096, 0o1666)'"
+    look = (
+        "ls -A /tmp . /dev/shm | grep -c left; grep -c . /proc/sysvipc/shm; grep -l '6012[4]' /proc/*/cmdline"
+    )
+    leave = "touch /tmp/left left /dev/shm/left; "
+    leave += "python3 -c 'import ctypes; ctypes.CDLL(None).shmget(7, 4096, 0o1666)'"
     assert shell(client, f"{leave}; setsid sleep $((60123 + 1)) & {look}")[1].split()[:2] == ["3", "2"]
     assert shell(client, look)[1].split() == ["0", "1"]
     assert not processes("60124")
@@ -106,5 +111,5 @@ def test_a_guest_cannot_kill_or_read_the_init_that_reports_on_it(client):
 
 
 def test_the_memory_limit_holds(client):
-    run, _ = shell(client, "tail /dev/zero", limits={"vcpu": 0.25})
+    run, _ = shell(client, "dd if=/dev/zero of=/dev/null bs=1500M count=1")
     assert run.outcome.ending == "out_of_memory"

@@ -46,6 +46,8 @@ def test_a_command_that_asked_is_retried_under_a_new_id_and_its_stream_carries_o
 
 
 @pytest.mark.slow
+# httpcore leaves a Unix socket that failed to connect to the garbage collector.
+@pytest.mark.filterwarnings("ignore:unclosed <socket:ResourceWarning")
 def test_kills_at_random_moments_under_load_lose_double_and_leak_nothing(start_daemon):
     daemon = start_daemon()
     shell(daemon.tenant(), "true")

@@ -174,12 +174,19 @@ def test_retention_deletes_old_runs_and_their_blobs_but_nothing_that_live_work_n
     old = client.idempotent("k").runs.submit(request("echo old", stdin={"text": "o" * 100_000}), wait=60)
     holder = running(client)
     queued = client.runs.submit(request("wc -c", stdin={"blob": client.blobs.upload(b"q" * 100_000).blob}))
-    eventually(lambda: len(list(data.glob("blobs/" + "?" * 64))) == 1)
+
+    def files():
+        """Each is also made older than its grace period."""
+        found = list(data.glob("blobs/" + "?" * 64))
+        subprocess.run(["touch", "--no-create", "--date=2 hours ago", data / "none", *found], check=True)
+        return len(found)
+
+    eventually(lambda: files() == 1)
     with pytest.raises(Problem, match="no run"):
         client.runs.get(old.id)
     client.runs.cancel(holder.id)
     assert [e.data["text"] for e in client.runs.events(queued.id) if e.type == "output"] == ["100000\n"]
-    eventually(lambda: not client.runs.list().items and not list(data.glob("blobs/" + "?" * 64)))
+    eventually(lambda: not client.runs.list().items and not files())
     assert client.tokens.identity().tenant.usage.stored_bytes == 0
     with closing(sqlite3.connect(f"file:{data}/pinfold.db?mode=ro", uri=True)) as db:
         tables = ("events", "attempts", "blobs", "blob_refs", "idempotency")

@@ -1,0 +1,123 @@
+"""Bare crun and rootless Podman, run as the daemon's account in a mount namespace and cgroup of their own."""
+
+import io
+import json
+import subprocess
+import sys
+import tarfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support.daemon import Daemon
+from tests.support.images import Packed
+
+#: crun refuses a host that has both cgroup versions mounted.
+_HIDE = '[ ! -d /sys/fs/cgroup/unified ] || mount -t tmpfs none /sys/fs/cgroup/unified; exec "$@"'
+
+
+@dataclass(frozen=True, slots=True)
+class Peer:
+    """A command, timed by a process that is already where the command must run."""
+
+    stopwatch: subprocess.Popen[str]
+    argv: list[str]
+
+    def _ask(self, at_once: int, seconds: float) -> tuple[int, float]:
+        assert self.stopwatch.stdin is not None
+        assert self.stopwatch.stdout is not None
+        print(json.dumps([self.argv, at_once, seconds]), file=self.stopwatch.stdin, flush=True)
+        count, taken = json.loads(self.stopwatch.stdout.readline())
+        return count, taken
+
+    def once(self) -> float:
+        return self._ask(1, 0)[1]
+
+    def per_second(self, at_once: int, seconds: float) -> float:
+        count, taken = self._ask(at_once, seconds)
+        return count / taken
+
+
+def _bundle(folder: Path, image: Packed) -> None:
+    """No seccomp, no cgroup and no overlay: the least that is still a container."""
+    for layer in json.loads(image.read(image.digest))["layers"]:
+        with tarfile.open(fileobj=io.BytesIO(image.read(layer["digest"]))) as tar:
+            tar.extraction_filter = lambda member, _: member
+            tar.extractall(folder / "rootfs")
+    ids = [{"containerID": 0, "hostID": 0, "size": 1}]
+    config = {
+        "ociVersion": "1.0.2",
+        "root": {"path": "rootfs", "readonly": True},
+        "process": {
+            "args": ["true"],
+            "env": ["PATH=/usr/bin:/bin"],
+            "cwd": "/",
+            "user": {"uid": 0, "gid": 0},
+        },
+        "mounts": [
+            {"destination": "/proc", "type": "proc", "source": "proc"},
+            {"destination": "/dev", "type": "tmpfs", "source": "tmpfs"},
+        ],
+        "linux": {
+            "namespaces": [{"type": kind} for kind in ("user", "pid", "mount", "network", "ipc", "uts")],
+            "uidMappings": ids,
+            "gidMappings": ids,
+        },
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@contextmanager
+def peers(image: Packed) -> Iterator[dict[str, Peer]]:
+    """`crun` and `podman` run `true` in the image. `python` starts the host's interpreter."""
+    # A daemon that is never started, for its folder, account and cgroup.
+    with Daemon() as home, ExitStack() as stack:
+        folder = home.state_dir
+        _bundle(folder / "bundle", image)
+        image.save(folder / "image.tar", "localhost/small:latest")
+        (folder / "run").mkdir()
+        subprocess.run(["chown", "-R", f"{home.account.uid}:{home.account.gid}", folder], check=True)
+        script = home.write("stopwatch.py", Path(__file__).with_name("stopwatch.py").read_text())
+        env = {"PATH": "/usr/bin:/bin", "HOME": str(folder), "XDG_RUNTIME_DIR": str(folder / "run")}
+
+        def stopwatch(*wrapper: str) -> subprocess.Popen[str]:
+            argv = [
+                "unshare",
+                "--mount",
+                "sh",
+                "-c",
+                _HIDE,
+                "-",
+                *home.account.command(*wrapper, sys.executable, script),
+            ]
+            pipe = subprocess.PIPE
+            return stack.enter_context(
+                subprocess.Popen(argv, stdin=pipe, stdout=pipe, text=True, env=env, cwd=folder)
+            )
+
+        # Inside a user namespace already, as under Podman, so that crun need not call newuidmap.
+        plain, mapped = stopwatch(), stopwatch("unshare", "--map-root-user", "--mount")
+        podman = ["podman", "--log-level=error", "--cgroup-manager=cgroupfs", "--events-backend=none"]
+        Peer(plain, [*podman, "load", "--quiet", "--input=image.tar"]).once()
+        # This ends Podman's pause process.
+        stack.callback(Peer(plain, [*podman, "system", "migrate"]).once)
+        yield {
+            "crun": Peer(
+                mapped,
+                [
+                    "crun",
+                    "--cgroup-manager=disabled",
+                    "--root=run/crun",
+                    "run",
+                    "--no-new-keyring",
+                    "--bundle=bundle",
+                    "NAME",
+                ],
+            ),
+            "podman": Peer(
+                plain,
+                [*podman, "run", "--rm", "--network=none", "--cgroups=disabled", "localhost/small", "true"],
+            ),
+            "python": Peer(plain, [str(Path(sys.executable).resolve()), "-I", "-S", "-c", "pass"]),
+        }
