@@ -90,6 +90,7 @@ class Ledger:
         remedy = f"It is renewed each {self.limits.period}, and the operator can raise it under [budgets]."
         fresh = Account(f"Tenant {tenant!r}", remedy, self.limits.of_tenant(tenant))
         account, since = self._accounts.setdefault(tenant, fresh), self.period_start()
+        account.limit = fresh.limit  # The config may have been reloaded.
         if account.limit is not None and self._periods.get(tenant) != since:
             async with self._loading:
                 if self._periods.get(tenant) != since:

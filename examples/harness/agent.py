@@ -107,7 +107,7 @@ class Session:
         function = {"name": name, "description": description, "parameters": schema}
         self.tools.append({"type": "function", "function": function})
 
-    def update(self, kind, **fields):
+    def update(self, kind, /, **fields):
         send(
             method="session/update",
             params={"sessionId": self.id, "update": {"sessionUpdate": kind, **fields}},

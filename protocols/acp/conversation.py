@@ -84,8 +84,6 @@ class Conversation:
         self.ready = False
         self.turns = 0
         self.questions: dict[int, Question] = {}
-        #: The replies to `request`, None while awaited. The caller removes its entry.
-        self.replies: dict[int, Json | None] = {}
         #: Once set, stdin is to be closed; `kill` follows at once or after the grace period.
         self.end: End | None = None
         self.kill = False
@@ -136,10 +134,9 @@ class Conversation:
         self._resolve(permission, self.questions.pop(permission).request_id, option_id, "user")
 
     def request(self, method: str, params: Json, now: float) -> int:
+        """Gives the request's id. Its reply is logged like any other message."""
         self._require_ready(now)
-        request_id = self._ask(method, {**params, "sessionId": self._session_id})
-        self.replies[request_id] = None
-        return request_id
+        return self._ask(method, {**params, "sessionId": self._session_id})
 
     def close(self, now: float, end: End = events.CLOSED) -> None:
         """Let the agent finish what is in flight, for the grace period."""
@@ -152,6 +149,8 @@ class Conversation:
             raise Problem(409, "session_ended", f"{self.end.detail} Open a new session.")
         if not self.ready:
             raise Problem(409, "session_not_ready", "The agent is still starting. Try again shortly.")
+        if self._full():
+            raise Problem(409, "session_ended", "The session's log is full. Open a new session.")
         self._active = now
 
     # What time does.
@@ -246,8 +245,6 @@ class Conversation:
                 self._shake(message.body, now)
         elif self._turn and message.id == self._turn.request_id:
             self._end_turn(self._turn, message.body, now)
-        elif isinstance(message.id, int) and self.replies.get(message.id, {}) is None:
-            self.replies[message.id] = message.body
 
     def _step(self) -> str:
         return "initialize" if self._initialized is None else "session/new"

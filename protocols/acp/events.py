@@ -18,6 +18,8 @@ TURN_STARTED = "turn.started"
 TURN_ENDED = "turn.ended"
 PERMISSION_REQUESTED = "permission.requested"
 PERMISSION_RESOLVED = "permission.resolved"
+TOOL_UNAVAILABLE = "tool.unavailable"
+EGRESS_REFUSED = "egress.refused"
 
 #: A type, and its data as JSON text on one line.
 Record = tuple[str, str]

@@ -1,13 +1,14 @@
 """The conformance grammar: the rules that a session's log must keep. A live session forgives; this does not.
 
-It reads the log alone, so anyone who has a session's events can judge them again.
+All but `declared_capabilities` are read from the log alone, so anyone who has it can judge it again.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from pinfold.protocols.acp import events
 from pinfold.protocols.acp.framing import Json, dump, member
+from pinfold.protocols.acp.pins import WRITABLE
 from pinfold.protocols.api.harnesses import Rule
 
 RULES = {
@@ -23,6 +24,17 @@ RULES = {
     "correlated_tool_ids": "Every tool_call_update names an earlier tool_call.",
     "declared_capabilities": "What initialize declares is served when it is tried.",
     "posture": "The sandbox had the contract's user, mounts and privileges, as seen from outside.",
+}
+#: The image contract, in the terms of a sandbox's posture.
+POSTURE = {
+    "user": 65532,
+    "capabilities": 0,
+    "no_new_privileges": True,
+    "seccomp": True,
+    "read_only_root": True,
+    "namespaces": ["cgroup", "ipc", "mnt", "net", "pid", "user", "uts"],
+    "interfaces": ["lo"],
+    "writable": sorted(WRITABLE),
 }
 STOP_REASONS = ("end_turn", "max_tokens", "max_turn_requests", "refusal", "cancelled")
 #: The first turns carry plain text. Later ones try capabilities, and may end in an error.
@@ -51,7 +63,7 @@ class _Reader:
         self._named: set[str] = set()
         self._tools: set[str] = set()
         self._turns = 0
-        self._ready = False
+        self._ready = self._attested = False
 
     def breach(self, rule: str, detail: str) -> None:
         self.breaches.setdefault(rule, detail)
@@ -69,12 +81,21 @@ class _Reader:
                 self._call(data)
             else:
                 self._reply(data)
+        elif kind == events.STARTED:
+            self._posture(data["posture"])
         elif kind == events.READY:
             self._ready, self._session = True, data["session"]["sessionId"]
         elif kind == events.TURN_ENDED and data["outcome"] == events.TurnOutcome.TIMEOUT:
             self.breach("one_terminal", f"Turn {data['turn']} was not answered in time. {data['detail']}")
         elif kind == events.ENDED:
             self._end(data["detail"])
+
+    def _posture(self, posture: Json) -> None:
+        self._attested = True
+        for name, wanted in POSTURE.items():
+            found = sorted(posture[name]) if isinstance(posture.get(name), list) else posture.get(name)
+            if found != wanted:
+                self.breach("posture", f"{name} was {quote(found)}, not {quote(wanted)}.")
 
     def _reply(self, reply: Json) -> None:
         method = self._open.pop(reply["id"], None)
@@ -123,14 +144,18 @@ class _Reader:
             self.breach("one_terminal", f"Turn {self._turns} was never answered. {detail}")
         elif self._turns < PLAIN_TURNS:
             self.breach("stop_reason", f"The session did not last for {PLAIN_TURNS} turns. {detail}")
+        if self._ready and not self._attested:
+            self.breach("posture", "The sandbox was never inspected.")
         if self._ready and (others := self._named - {quote(self._session)}):
             self.breach("own_session", f"An update names {min(others)}, not {quote(self._session)}.")
 
 
-def judge(log: Iterable[tuple[str, Json]], breaches: Mapping[str, str | None]) -> list[Rule]:
-    """Every rule, with its first breach. `breaches` holds those that the log cannot show."""
+def judge(log: Iterable[tuple[str, Json]], broken_declaration: str | None = None) -> list[Rule]:
+    """Every rule, with its first breach."""
     reader = _Reader()
     for kind, data in log:
         reader.read(kind, data)
-    found = {rule: reader.breaches.get(rule) or breaches.get(rule) for rule in RULES}
+    if broken_declaration:
+        reader.breach("declared_capabilities", broken_declaration)
+    found = {rule: reader.breaches.get(rule) for rule in RULES}
     return [Rule(name=rule, passed=detail is None, detail=detail) for rule, detail in found.items()]

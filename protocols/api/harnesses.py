@@ -137,6 +137,10 @@ class Profile(Revision):
     created_at: Time
 
 
+class VersionQuery(Model):
+    version: Version | None = Field(default=None, description="By default, the newest.")
+
+
 class NewConformance(Model):
     profile: Id | None = None
     version: Version | None = Field(default=None, description="By default, the profile's newest.")

@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from pinfold.protocols.acp.patches import LINK
+from pinfold.protocols.workspace.patches import LINK
 
 Listing = Mapping[str, str]
 

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from pinfold.protocols.acp.mirroring import plan
+from pinfold.protocols.workspace.mirroring import plan
 
 
 def test_only_a_file_that_the_user_left_alone_is_pulled():

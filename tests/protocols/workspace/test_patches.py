@@ -2,7 +2,7 @@ import os
 import random
 import subprocess
 
-from pinfold.protocols.acp.patches import EXECUTABLE, FILE, LINK, Version, diff
+from pinfold.protocols.workspace.patches import EXECUTABLE, FILE, LINK, Version, diff
 
 NAMES = ["plain", "with space", 'q"uote\\', "é\t\n", os.fsdecode(b"\xff"), "deep/er"]
 

@@ -1,7 +1,7 @@
 import random
 import subprocess
 
-from pinfold.protocols.acp.ignores import Ignores
+from pinfold.protocols.workspace.ignores import Ignores
 
 NAMES = ["a", "b", "ab", "a.c", "#a", "!a", "a b", "*"]
 STEPS = ["a", "b", "*", "**", "a*", "*.c", "?", "[ab]", "[^a]", "[!b]b", "\\#a", "\\!a", "a\\ b", "\\*"]

@@ -1,0 +1,1 @@
+"""Agents: a verified harness, bound to a model route, a size, a budget and tools."""

@@ -1,0 +1,1 @@
+"""ACP sessions: the driver, the routes and the workspace."""

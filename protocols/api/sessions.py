@@ -1,0 +1,114 @@
+"""Sessions, their turns and their workspaces."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, JsonValue, model_validator
+
+from pinfold.protocols.acp.events import Reason
+from pinfold.protocols.acp.pins import Permissions
+from pinfold.protocols.api.agents import ModelUsage
+from pinfold.protocols.api.files import Content
+from pinfold.protocols.api.harnesses import Id
+from pinfold.protocols.api.runs import Failure
+from pinfold.protocols.model import Argument, Model, Reply, Time
+
+MAX_PATHS = 100_000
+
+#: The daemon sends these itself, and keeps count of them.
+_OWN_METHODS = ("initialize", "session/new", "session/prompt", "session/cancel")
+
+SessionState = Literal["queued", "starting", "idle", "busy", "closing", "ended"]
+
+
+def _check_method(method: str) -> str:
+    if method in _OWN_METHODS:
+        raise ValueError("is sent by the daemon; use the session's own routes for prompts and cancels")
+    return method
+
+
+class NewSession(Model):
+    agent: Id = Field(description="A published agent's name or id.")
+    workspace: Content | None = Field(default=None, description="A tar or tar.gz, to unpack in /workspace.")
+
+
+class PermissionOption(Reply):
+    option_id: str
+    name: str
+    kind: str
+
+
+class PermissionRequest(Reply):
+    permission: int
+    title: str
+    options: list[PermissionOption]
+
+
+class SessionEnd(Reply):
+    reason: Reason
+    detail: str
+
+
+class Session(Reply):
+    """A session is a run, so its id also works under `/v1/runs`."""
+
+    id: str
+    state: SessionState
+    agent: str | None
+    profile: str | None
+    profile_version: int | None
+    release: str | None
+    conformance: str | None = Field(description="Set if conformance drives it. It can then only be read.")
+    image: str
+    shape: str
+    model: str | None
+    permissions: Permissions
+    turns: int
+    questions: list[PermissionRequest] = Field(description="Permission requests that wait for an answer.")
+    usage: ModelUsage
+    waiting_for: Failure | None
+    created_at: Time
+    ended_at: Time | None
+    end: SessionEnd | None
+
+
+class Prompt(Model):
+    text: str | None = None
+    prompt: list[dict[str, JsonValue]] | None = Field(
+        default=None, min_length=1, description="ACP content blocks, in place of `text`."
+    )
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if (self.text is None) == (self.prompt is None):
+            raise ValueError("give exactly one of text and prompt")
+        return self
+
+
+class Turn(Reply):
+    session: str
+    turn: int
+
+
+class Answer(Model):
+    option_id: str | None = Field(description="One of the request's options, or null to cancel it.")
+
+
+class AgentRequest(Model):
+    method: Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_check_method)]
+    params: dict[str, JsonValue] = Field(default={}, description="`sessionId` is filled in.")
+
+
+class SentRequest(Reply):
+    id: int = Field(description="The reply is the `acp.received` event with this id and no method.")
+
+
+class Paths(Model):
+    paths: list[Annotated[Argument, Field(min_length=1, max_length=4096)]] = Field(
+        default=[], max_length=MAX_PATHS, description="Relative to /workspace."
+    )
+
+
+class Listing(Reply):
+    files: dict[str, str] = Field(
+        description="For each path, git's mode, a colon, and the content's SHA-256."
+    )
