@@ -30,7 +30,8 @@ class Caller:
 
     def send(self, path: str, body: object = None) -> None:
         content = b"" if body is None else json.dumps(body).encode()
-        head = f"{'POST' if content else 'GET'} {path} HTTP/1.1\r\n{self._headers}Content-Length: {len(content)}\r\n\r\n"
+        method = "POST" if content else "GET"
+        head = f"{method} {path} HTTP/1.1\r\n{self._headers}Content-Length: {len(content)}\r\n\r\n"
         self.began = time.time()
         self.socket.sendall(head.encode() + content)
 

@@ -41,7 +41,7 @@ class Peer:
 
 def _bundle(folder: Path, image: Packed) -> None:
     """No seccomp, no cgroup and no overlay: the least that is still a container."""
-    for layer in json.loads(image.read(image.digest))["layers"]:
+    for layer in json.loads(image.manifest)["layers"]:
         with tarfile.open(fileobj=io.BytesIO(image.read(layer["digest"]))) as tar:
             tar.extraction_filter = lambda member, _: member
             tar.extractall(folder / "rootfs")

@@ -52,7 +52,7 @@ def disk():
 def build_disk(work, requirements):
     root, wheels, built = work / "root", work / "wheels", work / "built"
     # cgroupspy is published only as source, and pip fetches for another Python only from wheels.
-    pip("wheel", "-c", CONSTRAINTS, "--no-deps", "--wheel-dir", wheels, "cgroupspy")
+    pip("wheel", "-c", CONSTRAINTS, "--use-pep517", "--no-deps", "--wheel-dir", wheels, "cgroupspy")
     platforms = [f"--platform=manylinux{glibc}_x86_64" for glibc in ("2014", "_2_17", "_2_28", "_2_34")]
     target = [f"--python-version={PYTHON}", "--only-binary=:all:", *platforms]
     pip("download", "-c", CONSTRAINTS, *target, "--find-links", wheels, "--dest", wheels, *requirements)

@@ -51,8 +51,9 @@ def test_after_kill_9_systemd_restarts_it_and_the_interrupted_run_is_retried(gue
 
 
 def test_a_reload_takes_effect_and_a_stop_drains_and_leaves_nothing(guest):
-    guest.run(r"""printf '[scheduler]\nmax_leases = 5\n[server]\ndrain_seconds = 1\n' | sudo tee /etc/pinfold/pinfold.toml
-        sudo systemctl reload pinfold; until sudo journalctl -u pinfold -o cat | grep -q message=reloaded; do sleep 0.2; done""")
+    guest.run(r"""printf '[scheduler]\nmax_leases = 5\n[server]\ndrain_seconds = 1' | sudo tee /etc/pinfold/pinfold.toml
+        sudo systemctl reload pinfold
+        until sudo journalctl -u pinfold -o cat | grep -q message=reloaded; do sleep 0.2; done""")
     assert api(guest, "status")["capacity"]["leases"] == 5
     guest.run("sudo systemctl stop pinfold.service")
     assert (
@@ -71,7 +72,8 @@ def test_a_reload_takes_effect_and_a_stop_drains_and_leaves_nothing(guest):
 def test_an_instance_takes_its_capacity_from_its_own_cgroup(guest):
     status = guest.run("""sudo touch /etc/pinfold/small.toml
         sudo systemctl set-property pinfold@small MemoryMax=1536M CPUQuota=150%; sudo systemctl start pinfold@small
-        curl -sS --unix-socket /run/pinfold/small.sock -H "Authorization: Bearer $(sudo cat /var/lib/pinfold-small/admin.token)" http://x/v1/status
+        token=$(sudo cat /var/lib/pinfold-small/admin.token)
+        curl -sS --unix-socket /run/pinfold/small.sock -H "Authorization: Bearer $token" http://pinfold/v1/status
         sudo systemctl stop pinfold@small.socket pinfold@small""")
     assert json.loads(status)["capacity"] == {"leases": 16, "vcpu": 1.5, "memory_mb": 1536}
 
