@@ -1,0 +1,44 @@
+"""Routes for the console's files. They hold no tenant's data, so they need no token."""
+
+from pathlib import Path
+
+from quart import Response
+
+from pinfold.daemon.core import Core
+from pinfold.daemon.features import Feature
+from pinfold.daemon.http.routes import PUBLIC, Routes
+from pinfold.protocols.problems import Problem
+
+routes = Routes("Console")
+
+_FILES = {path.name: path for path in Path(__file__).with_name("static").iterdir()}
+_MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+#: With trusted types and no policy, the browser refuses to parse any string as HTML.
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'"
+)
+
+
+def _file(name: str) -> Response:
+    if (path := _FILES.get(name)) is None:
+        raise Problem(404, "not_found", "The console has no such file. It starts at /.")
+    headers = {"Content-Security-Policy": _POLICY, "Referrer-Policy": "no-referrer"}
+    return Response(path.read_bytes(), headers=headers, content_type=f"{_MEDIA_TYPES[path.suffix]}; charset=utf-8")
+
+
+@routes.get("/", scopes=PUBLIC, download="text/html")
+async def get_console(core: Core) -> Response:
+    """Get the console's page."""
+    return _file("index.html")
+
+
+@routes.get("/console/<name>", scopes=PUBLIC, download="*/*")
+async def get_console_file(core: Core, name: str) -> Response:
+    """Get one of the console's scripts or styles."""
+    return _file(name)
+
+
+class Console(Feature):
+    routes = (routes,)
