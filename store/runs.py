@@ -43,6 +43,8 @@ class RunRecord:
     #: JSON text that the driver reads. Empty where only the summary was read.
     spec: str
     created_at: str
+    #: Only to show. The driver enforces it.
+    timeout_seconds: float | None = None
     priority: int = 0
     pool: str | None = None
     max_attempts: int = 1
@@ -68,6 +70,7 @@ _GIVEN = (
     "image",
     "runner",
     "created_at",
+    "timeout_seconds",
     "priority",
     "pool",
     "max_attempts",

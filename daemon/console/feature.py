@@ -25,7 +25,9 @@ def _file(name: str) -> Response:
     if (path := _FILES.get(name)) is None:
         raise Problem(404, "not_found", "The console has no such file. It starts at /.")
     headers = {"Content-Security-Policy": _POLICY, "Referrer-Policy": "no-referrer"}
-    return Response(path.read_bytes(), headers=headers, content_type=f"{_MEDIA_TYPES[path.suffix]}; charset=utf-8")
+    return Response(
+        path.read_bytes(), headers=headers, content_type=f"{_MEDIA_TYPES[path.suffix]}; charset=utf-8"
+    )
 
 
 @routes.get("/", scopes=PUBLIC, download="text/html")

@@ -41,6 +41,11 @@ class NewRun:
     seal: str | None = None
     id_prefix: str = "run"
 
+    @property
+    def timeout_seconds(self) -> float | None:
+        """To show with the run, where the spec has `timeout_seconds` or `limits`."""
+        return getattr(getattr(self.spec, "limits", self.spec), "timeout_seconds", None)
+
 
 class Driver(ABC, Generic[S]):
     #: Stored with each run, so it never changes.

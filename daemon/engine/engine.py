@@ -96,6 +96,7 @@ class Engine:
             shape=new.shape,
             spec=new.spec.model_dump_json(),
             created_at=timestamp(datetime.now(UTC)),
+            timeout_seconds=new.timeout_seconds,
             priority=new.priority,
             pool=new.pool,
             max_attempts=new.max_attempts,

@@ -1,6 +1,7 @@
 """Routes for the daemon itself: health, capacity, leases, metrics, backup and the API reference."""
 
 import json
+from datetime import UTC, datetime
 from functools import partial
 
 import trio
@@ -18,6 +19,7 @@ from pinfold.daemon.http.openapi import document
 from pinfold.daemon.http.routes import ANYONE, OPERATOR, PUBLIC, Routes
 from pinfold.protocols.api.host import Health, HeldLease, PoolStatus, Room, ShapeSize, SigningKey, Status
 from pinfold.protocols.api.pages import Page, PageQuery
+from pinfold.protocols.model import timestamp
 from pinfold.protocols.version import VERSION
 from pinfold.store import leases, tenants
 from pinfold.store.db import Db
@@ -48,6 +50,7 @@ async def get_status(call: Call) -> Status:
     return Status(
         version=VERSION,
         started_at=core.started_at,
+        time=timestamp(datetime.now(UTC)),
         rootless=core.ground.rootless,
         cgroup_version=core.ground.cgroup_version,
         capacity=Room(leases=policy.max_leases, vcpu=policy.vcpu, memory_mb=policy.memory_mb),

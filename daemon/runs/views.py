@@ -16,6 +16,7 @@ def show(run: RunRecord, waiting_for: Failure | None = None) -> Run:
         resources=Resources(
             vcpu=shape.vcpu, memory_mb=shape.memory_mb, disk_mb=shape.disk_mb, pids=shape.pids
         ),
+        timeout_seconds=run.timeout_seconds,
         priority=run.priority,
         pool=run.pool,
         job=run.job,

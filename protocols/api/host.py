@@ -61,6 +61,8 @@ class Status(Reply):
 
     version: str
     started_at: Time
+    #: The daemon's clock, against which a client can age its other times.
+    time: Time
     rootless: bool
     cgroup_version: int
     capacity: Room

@@ -168,6 +168,7 @@ class Run(Reply):
     runtime_digest: Digest
     shape: str
     resources: Resources
+    timeout_seconds: Number | None = Field(default=None, description="Of a command or a check.")
     priority: int = 0
     pool: str | None = None
     job: str | None = Field(

@@ -128,6 +128,7 @@ CREATE TABLE runs (
     image TEXT NOT NULL,
     runner TEXT NOT NULL,
     shape TEXT NOT NULL,
+    timeout_seconds REAL,
     max_attempts INTEGER NOT NULL,
     seal TEXT REFERENCES seals,
     cancelled INTEGER NOT NULL DEFAULT 0,
