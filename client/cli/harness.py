@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from pinfold.cli import conformance, private, terminal
+from pinfold.cli import builds, conformance, private, terminal
 from pinfold.cli.conformance import Route, Sandbox, Timeout
 from pinfold.cli.releases import (
     Args,
@@ -41,6 +41,7 @@ from pinfold.protocols.api.host import Signed
 from pinfold.protocols.problems import Problem, invalid
 
 app = typer.Typer()
+app.add_typer(builds.harness_build_app, name="build")
 
 
 class Source(StrEnum):

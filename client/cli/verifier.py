@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from pinfold import packages
-from pinfold.cli import private, submissions, terminal
+from pinfold.cli import builds, private, submissions, terminal
 from pinfold.cli.image import settled
 from pinfold.cli.submissions import ContractName, result_text
 from pinfold.cli.terminal import Json, Limit
@@ -252,4 +252,5 @@ def delete(contract: ContractName, as_json: Json = False) -> None:
     terminal.print_json(deleted) if as_json else print(f"Deleted {deleted.name}.")
 
 
+app.command("build")(builds.verifier_build)
 app.add_typer(submissions.app)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 
 from pinfold.protocols.problems import Problem
+from pinfold.protocols.text import Unreadable, decode_text
 
 MAX_DOCKERFILE_BYTES = 1024 * 1024
 MAX_IMAGES = 64
@@ -19,6 +20,13 @@ _WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)(?:(:?[-+])([^{}$]*(?:\$(?:\w+|\{\w+\})[^{}$]*)*))?\}")
 _FLAGS = re.compile(r"\s*\S+(?:\s+--\S+)*")
 _SOURCE = re.compile(r"(\s--from=)(\S+)|(\s--mount=(?:\S*,)?from=)([^\s,]+)")
+
+
+def decode(data: bytes) -> str:
+    try:
+        return decode_text(data)
+    except Unreadable as error:
+        raise Problem(422, "invalid_dockerfile", f"The Dockerfile {error}.") from None
 
 
 def _refusal(line: int, message: str) -> Problem:

@@ -227,12 +227,16 @@ def refusal(function, *arguments, **options):
     return caught.value
 
 
+def privately(*command):
+    """`command`, with its mounts in a namespace of its own. A rootless podman or buildah makes one itself."""
+    return [*(["unshare", "--mount"] if os.geteuid() == 0 else []), *map(str, command)]
+
+
 def podman(folder, *arguments):
-    """Podman with its storage in `folder` and its mounts in a namespace of its own. Gives its output."""
-    private = ["unshare", "--mount"] if os.geteuid() == 0 else ["unshare", "--user", "--map-auto", "-rm"]
+    """Podman with its storage in `folder`. Gives its output."""
     places = [f"--root={folder}/root", f"--runroot={folder}/run", f"--tmpdir={folder}/tmp"]
     options = ["--storage-driver=overlay", "--events-backend=none", "--cgroup-manager=cgroupfs"]
-    command = [*private, "podman", *places, *options, *map(str, arguments)]
+    command = privately("podman", *places, *options, *arguments)
     done = subprocess.run(command, capture_output=True, text=True, cwd="/")
     assert done.returncode == 0, done.stderr
     return done.stdout

@@ -3,12 +3,14 @@
 A RUN step can take this process over, so it holds no secret and the daemon trusts nothing that it leaves.
 """
 
+import hashlib
 import json
 import os
 import resource
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 WORK = Path("/work")
 CACHE = Path("/cache")
@@ -30,6 +32,28 @@ def ulimits() -> list[str]:
     return [f"--ulimit={name}={limit}:{limit}" for name, limit in limits.items()]
 
 
+def blob(digest: str) -> Path:
+    return WORK / "image/blobs/sha256" / digest.removeprefix("sha256:")
+
+
+def export(image_id: str, base_layers: dict[str, Any]) -> None:
+    """Write only the new layers. A base's are named as the daemon has them, by diff id in `base_layers`."""
+    # A push skips each layer that the layout seems to have.
+    for diff_id in base_layers:
+        blob(diff_id).touch()
+    run(*BUILDAH, "push", "--quiet", "--format=oci", "--compression-level=1", image_id, f"oci:{WORK}/image")
+    for diff_id in base_layers:
+        blob(diff_id).unlink()
+    index = json.loads((WORK / "image/index.json").read_text())
+    [entry] = index["manifests"]
+    manifest = json.loads(blob(entry["digest"]).read_text())
+    manifest["layers"] = [base_layers.get(layer["digest"], layer) for layer in manifest["layers"] or ()]
+    data = json.dumps(manifest, sort_keys=True).encode()
+    entry.update(digest=f"sha256:{hashlib.sha256(data).hexdigest()}", size=len(data))
+    blob(entry["digest"]).write_bytes(data)
+    (WORK / "image/index.json").write_text(json.dumps(index))
+
+
 def main() -> None:
     order = json.loads((WORK / "order.json").read_text())
     for folder in (LOADED, CACHE / "tmp", WORK / "context", WORK / "image/blobs/sha256"):
@@ -39,8 +63,8 @@ def main() -> None:
     run("tar", "-xf", WORK / "context.tar", "-C", WORK / "context", "--no-same-owner")
     (WORK / "context.tar").unlink()
     for image_id in order["load"]:
-        run(*BUILDAH, "pull", "--quiet", f"oci:{WORK}/bases/{image_id}", quiet=True)
-        run("rm", "-r", WORK / "bases" / image_id)
+        run(*BUILDAH, "pull", "--quiet", f"dir:{WORK}/{image_id}", quiet=True)
+        run("rm", "-r", WORK / image_id)
         (LOADED / image_id).touch()
     run(
         *BUILDAH,
@@ -57,11 +81,7 @@ def main() -> None:
         *order["options"],
         WORK / "context",
     )
-    # A push skips each layer that the layout seems to have, and the daemon has the bases' already.
-    for diff_id in order["base_layers"]:
-        (WORK / "image/blobs/sha256" / diff_id.removeprefix("sha256:")).touch()
-    image = (WORK / "id").read_text().strip()
-    run(*BUILDAH, "push", "--quiet", "--format=oci", "--compression-level=1", image, f"oci:{WORK}/image")
+    export((WORK / "id").read_text().strip(), order["base_layers"])
 
 
 if __name__ == "__main__":

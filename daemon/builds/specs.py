@@ -1,0 +1,49 @@
+"""What a build stores, and what its runs report to it. No branch, tag or secret is among it."""
+
+from pinfold.protocols.api.builds import Recipe
+from pinfold.protocols.api.harnesses import BaseImage, ReleaseContract
+from pinfold.protocols.api.runs import Failure
+from pinfold.protocols.limits import Shape
+from pinfold.protocols.model import Reply
+
+
+class BuildSpec(Reply):
+    recipe: Recipe
+    name: str
+    shape: Shape
+    timeout_seconds: float
+    #: As it was given, and where it is after any redirect.
+    repository: str | None = None
+    url: str | None = None
+    commit: str | None = None
+    folder: str | None = None
+    #: With these, a success mints a harness release.
+    terms: ReleaseContract | None = None
+
+
+class Fetched(Reply):
+    """Digests of blobs."""
+
+    dockerfile: str
+    context: str
+
+
+class BakeSpec(Fetched):
+    build: BuildSpec
+    #: The runtime digest of each image, by the name that the Dockerfile gives it.
+    bases: dict[str, str]
+
+
+class Stop(Reply):
+    """Where a run stopped short. Without `failure`, its ending says why."""
+
+    failure: Failure | None = None
+    step: str | None = None
+    output: str = ""
+
+
+class Built(Reply):
+    image: str
+    runtime_digest: str
+    bases: list[BaseImage] = []
+    release: str | None = None

@@ -1,0 +1,131 @@
+"""A build as a job: fetch the source, pin the base images, run buildah, and mint the release."""
+
+from typing import Any
+
+import trio
+from pydantic import BaseModel
+
+from pinfold.daemon.builds.baking import BakeDriver
+from pinfold.daemon.builds.fetching import FetchDriver
+from pinfold.daemon.builds.guests import IMAGE
+from pinfold.daemon.builds.specs import BakeSpec, BuildSpec, Built, Fetched, Stop
+from pinfold.daemon.engine.drivers import RETRIED_ATTEMPTS, Driver, NewRun
+from pinfold.daemon.engine.jobs import Job, Workflow
+from pinfold.daemon.harnesses import releases
+from pinfold.isolation.images.depot import ARCHITECTURE
+from pinfold.protocols.api.harnesses import BaseImage, Provenance
+from pinfold.protocols.api.images import ImageView
+from pinfold.protocols.builds import dockerfile
+from pinfold.protocols.endings import Ending, Exit
+from pinfold.protocols.oci.references import BUILTIN, LOCAL, parse_name
+from pinfold.protocols.problems import Problem
+from pinfold.store import blobs, holds, images, jobs, runs
+from pinfold.store.db import Db
+from pinfold.store.jobs import JobRecord
+
+_ADVICE = {
+    Ending.TIMEOUT: " Give it more time.",
+    Ending.OUT_OF_MEMORY: " Choose a larger shape.",
+    Ending.OUT_OF_DISK: " Choose a larger shape.",
+}
+
+
+def stop_of(data: Any) -> Stop | None:
+    """Of a run's report. None if the run did all that it should."""
+    return Stop.model_validate(data or {}) if not data or "failure" in data else None
+
+
+def _problem(step: str, exit: Exit, stop: Stop) -> Problem:
+    if stop.failure:
+        return Problem(422, stop.failure.code, stop.failure.detail)
+    where = f"The {step} stopped at {stop.step!r}." if stop.step else f"The {step} stopped."
+    if exit.ending in (Ending.EXITED, Ending.SIGNALED):
+        return Problem(422, f"{step}_failed", f"{where} Its output says why.")
+    return Problem(
+        422, exit.ending.value, f"{where} {exit.detail or 'It was cancelled.'}{_ADVICE.get(exit.ending, '')}"
+    )
+
+
+class BuildWorkflow(Workflow[BuildSpec]):
+    name = "build"
+    id_prefix = "hbld"
+    spec = BuildSpec
+
+    async def perform(self, job: Job, spec: BuildSpec) -> Built:
+        async def run(step: str, driver: type[Driver[Any]], order: BaseModel) -> Any:
+            new = NewRun(
+                driver, order, IMAGE, spec.shape, pool=spec.recipe.pool, max_attempts=RETRIED_ATTEMPTS
+            )
+            report = (await job.run(step, new)).report
+            assert report is not None
+            if stop := stop_of(report.data):
+                raise _problem(step, report.exit, stop)
+            return report.data
+
+        fetched = Fetched.model_validate(await run("fetch", FetchDriver, spec))
+        text = await self.core.blobs.read(await self.core.blobs.get(job.tenant, fetched.dockerfile))
+        names = await trio.to_thread.run_sync(
+            dockerfile.images, dockerfile.decode(text), spec.recipe.build_args, ARCHITECTURE
+        )
+        pinned = {name: await self._base(job, name) for name in names}
+        order = BakeSpec(**dict(fetched), build=spec, bases={n: v.runtime_digest for n, v in pinned.items()})
+        built = Built.model_validate(await run("build", BakeDriver, order))
+        bases = [BaseImage(reference=n, digest=view.image.partition("@")[2]) for n, view in pinned.items()]
+
+        def mint(db: Db) -> str | None:
+            if not (spec.terms and spec.repository and spec.commit):
+                return None
+            if not images.by_digest(db, job.tenant, built.runtime_digest):
+                raise Problem(
+                    409, "image_not_found", "The image was removed before its release. Build again."
+                )
+            provenance = Provenance(
+                build_id=job.id, repository=spec.repository, commit=spec.commit, bases=bases
+            )
+            return releases.mint(db, job.tenant, spec.terms, built.image, built.runtime_digest, provenance).id
+
+        # A cancel that comes now is too late: a build that minted a release has succeeded.
+        with trio.CancelScope(shield=True):
+            release = await job.once("mint", mint)
+        return built.model_copy(update={"bases": bases, "release": release})
+
+    async def _base(self, job: Job, name: str) -> ImageView:
+        """What `name` meant when this build first asked. It is held, and has been pulled."""
+        step = f"base {name}"
+        try:
+            if earlier := await self.core.store.read(lambda db: jobs.recall(db, job.record, step)):
+                view = ImageView.model_validate(earlier[0])
+            else:
+                view = await self._find(job.tenant, name)
+
+                def keep(db: Db) -> object:
+                    holds.hold(db, job.tenant, job.id, view.runtime_digest)
+                    return view.model_dump(mode="json")
+
+                await job.once(step, keep)
+            await job.emit(step, "output", {"text": f"{name} is {view.image}\n"})
+            await self.core.images.ready(view.runtime_digest)
+        except Problem as problem:
+            if self.core.draining:
+                await trio.sleep_forever()  # The next start takes it up again.
+            raise Problem(
+                problem.status, problem.code, f"The base image {name[:255]!r}: {problem.detail}"
+            ) from None
+        return view
+
+    async def _find(self, tenant: str, name: str) -> ImageView:
+        reference, catalog = parse_name(name), self.core.images
+        if reference.digest or reference.registry == BUILTIN:
+            return await catalog.register(tenant, name)
+        if reference.registry != LOCAL:
+            return await catalog.pull(tenant, reference)
+        view = await self.core.store.read(lambda db: images.find(db, tenant, reference))
+        if view is None or reference.version != "latest":
+            advice = "Your own images have no tags; `pinfold image list` shows their names and digests."
+            raise Problem(422, "image_not_found", f"You have no such image. {advice}")
+        return view
+
+    def settle(self, db: Db, job: JobRecord) -> None:
+        holds.let_go(db, job.tenant, job.id)
+        for owner in (job.id, *(run.id for run in runs.of_job(db, job.tenant, job.id))):
+            blobs.drop(db, job.tenant, owner)
