@@ -26,7 +26,11 @@ async def check_terms(tenant: str, terms: ReleaseContract) -> None:
 
 
 def _contract(terms: ReleaseContract, image: str, runtime_digest: str) -> Contract:
-    settled: dict[str, Any] = {"image": image, "platform": PLATFORM, "model_wires": sorted(set(terms.model_wires))}
+    settled: dict[str, Any] = {
+        "image": image,
+        "platform": PLATFORM,
+        "model_wires": sorted(set(terms.model_wires)),
+    }
     return Contract(**dict(terms) | settled, runtime_digest=runtime_digest)
 
 

@@ -29,9 +29,10 @@ def published(client, profile, **settings):
 class Talk:
     """A session that is ready, and a place in its log."""
 
-    def __init__(self, client, agent, **request):
+    def __init__(self, client, agent=None, session=None, **request):
         self.client = client
-        session = client.sessions.create({"agent": agent, **request}, wait=120)
+        session = session or client.sessions.create({"agent": agent, **request})
+        session = client.sessions.get(session.id, wait=60)
         assert session.state == "idle", session
         self.id, self.last = session.id, 0
 
