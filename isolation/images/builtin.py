@@ -6,6 +6,7 @@ always give the same digest.
 
 import contextlib
 import importlib.util
+import inspect
 import marshal
 import shutil
 import ssl
@@ -163,7 +164,9 @@ RECIPES: dict[str, tuple[str, tuple[Callable[[Parcel], None], ...]]] = {
 def stamp() -> str:
     """Changes when the host's programs do. Every upgrade of a library rewrites the loader's cache."""
     programs = [sys.executable, *map(shutil.which, ("node", "npm", "git", "buildah", "sh"))]
-    files = [Path(name) for name in (*programs, __file__, "/etc/ld.so.cache") if name]
+    files = [
+        Path(name) for name in (*programs, __file__, inspect.getfile(Parcel), "/etc/ld.so.cache") if name
+    ]
     facts = [(str(file.resolve()), file.stat().st_mtime_ns) for file in files if file.exists()]
     return manifests.digest_of(repr(facts).encode())
 

@@ -20,6 +20,8 @@ FIXED_TIME = 946684800
 LDD_TIMEOUT_SECONDS = 120
 
 _LIBRARY = re.compile(r"^\t(?:(\S+) => )?(/.+) \(0x[0-9a-f]+\)$", re.MULTILINE)
+#: glibc loads the first when a thread exits. Prebuilt Node addons and Python wheels link to the rest.
+_UNLISTED = ("libgcc_s.so.1", "libdl.so.2", "libm.so.6", "libpthread.so.0", "librt.so.1", "libutil.so.1")
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,9 +111,9 @@ class Parcel:
         lower = {path: entry.content for parcel in below for path, entry in parcel.entries.items()}
         for name, found in sorted(set(_LIBRARY.findall(listing))):
             libraries = {posixpath.basename(name or found): Path(found).resolve()}
-            # glibc loads this one by name when a thread exits, so no listing shows it.
-            if name == "libc.so.6" and (unwinder := Path(found).with_name("libgcc_s.so.1")).exists():
-                libraries[unwinder.name] = unwinder.resolve()
+            if name == "libc.so.6":
+                beside = [Path(found).with_name(each) for each in _UNLISTED]
+                libraries |= {each.name: each.resolve() for each in beside if each.exists()}
             for soname, source in libraries.items():
                 if lower.get(path := f"usr/lib/{soname}") != source:
                     self._add(path, _Entry(tarfile.REGTYPE, 0o755, source))
