@@ -6,17 +6,13 @@
 import compileall
 import hashlib
 import importlib.util
-import re
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 GUEST_PATH = "/checker"
 PACKAGE = "pinfold.daemon.checks.builtins"
-
-ENVIRONMENT = {"PYTHONPATH": GUEST_PATH, "LD_LIBRARY_PATH": f"{GUEST_PATH}/lib"}
 
 _MODULES = (
     PACKAGE,
@@ -47,16 +43,6 @@ def _sources() -> Iterator[tuple[Path, Path]]:
         for path in sorted(folder.rglob("*")):
             if path.is_file() and _LEFT_OUT.isdisjoint(path.relative_to(folder).parts):
                 yield place / path.relative_to(folder), path
-                if path.suffix == ".so":
-                    yield from _libraries(path)
-
-
-def _libraries(extension: Path) -> Iterator[tuple[Path, Path]]:
-    """What an extension links to. The C library must stay the image's, which matches the image's loader."""
-    listing = subprocess.run(["ldd", extension], capture_output=True, text=True, check=False).stdout
-    for name, source in re.findall(r"^\s*(lib\S+) => (/.+) \(", listing, re.MULTILINE):
-        if not name.startswith("libc."):
-            yield Path("lib", name), Path(source)
 
 
 def assemble(cache: Path) -> Path:

@@ -141,7 +141,7 @@ class CheckDriver(Driver[CheckSpec]):
             box = await attempt.sandbox(Layout(_FOLDERS, binds=(await self._builtins(),)))
             argv, env = (
                 [*_PYTHON, "-m", f"{bundle.PACKAGE}.{builtin.module}"],
-                bundle.ENVIRONMENT,
+                {"PYTHONPATH": bundle.GUEST_PATH},
             )
         else:
             if not (argv := image_command(image.entrypoint, image.cmd)):

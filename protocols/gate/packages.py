@@ -1,6 +1,7 @@
 """What a tree's package files ask to have installed, and when that is refused."""
 
 import hashlib
+import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -20,6 +21,9 @@ MAX_SHOWN_NAME = 214
 _SECTIONS = ("dependencies", "devDependencies", "optionalDependencies", "peerDependencies")
 _ELSEWHERE = re.compile(r"git\+|(bitbucket|file|gist|git|github|gitlab|link):")
 _REGISTRY = re.compile(r"(https?)://([^/@*\s]+?)(?::([0-9]+))?(/[^?#\s\0]*)?")
+#: A package's name and its tarball's, after whatever path some registry puts before them.
+_TARBALL = re.compile(r"/((?:@[^/]+/)?[^/]+)/-/(?:@[^/]+/)?([^/?#]+\.tgz)")
+_MAX_URL_CHARACTERS = 2048
 
 
 class Uninstallable(Exception):
@@ -91,6 +95,20 @@ def package_to_install(files: Mapping[str, bytes]) -> Package | None:
             "are installed, so depend on a published version or commit the code"
         )
     return Package(files[MANIFEST], lockfile, files[lockfile])
+
+
+def relocated(lockfile: bytes, registry: str) -> bytes:
+    """The lockfile with each tarball at `registry`. npm itself would change the host, and keep the path."""
+
+    def move(record: dict[str, Any]) -> dict[str, Any]:
+        url = record.get("resolved")
+        if isinstance(url, str) and (found := _TARBALL.search(url[:_MAX_URL_CHARACTERS].partition("://")[2])):
+            record["resolved"] = f"{registry.rstrip('/')}/{found[1]}/-/{found[2]}"
+        return record
+
+    return json.dumps(
+        json.loads(lockfile.decode(errors="replace"), object_hook=move, parse_int=float)
+    ).encode()
 
 
 def registry_endpoint(url: str) -> str:

@@ -74,7 +74,11 @@ def read_check(number: int, data: bytes) -> Check:
     return Check(number, name, command, _timeout(fields.get("timeoutSeconds")), expected)
 
 
+def round_numbers(files: Mapping[str, bytes]) -> list[int]:
+    """In order. A folder without `check.json` is no round."""
+    return sorted(int(found[1]) for path in files if (found := _MANIFEST.fullmatch(path)))
+
+
 def select_checks(files: Mapping[str, bytes], current: int) -> list[Check]:
-    """This round's check and every earlier one, by number. A folder without `check.json` is no check."""
-    numbers = sorted(int(found[1]) for path in files if (found := _MANIFEST.fullmatch(path)))
-    return [read_check(number, files[manifest_path(number)]) for number in numbers if number <= current]
+    """This round's check and every earlier one, by number."""
+    return [read_check(n, files[manifest_path(n)]) for n in round_numbers(files) if n <= current]

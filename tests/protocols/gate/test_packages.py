@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from pinfold.protocols.gate.packages import Uninstallable, package_to_install, registry_endpoint
+from pinfold.protocols.gate.packages import Uninstallable, package_to_install, registry_endpoint, relocated
 
 NEEDS = b'{"devDependencies": {"a": "1"}}'
 
@@ -65,3 +65,18 @@ def test_a_registry_url_gives_its_endpoint_and_may_hold_no_credentials():
     for url in ("npm.test", "https://me:secret@npm.test/", "https://npm.test:0/"):
         with pytest.raises(ValueError, match="must be"):
             registry_endpoint(url)
+
+
+@pytest.mark.parametrize(
+    ("url", "path"),
+    [
+        ("https://old.example/a/-/a-1.0.0.tgz", "a/-/a-1.0.0.tgz"),
+        ("http://old.example/api/npm/all/@s/a/-/@s/a-1.0.0.tgz?x=1", "@s/a/-/a-1.0.0.tgz"),
+    ],
+)
+def test_a_tarball_moves_to_the_registry_whatever_path_it_had(url, path):
+    lockfile = json.dumps({"dependencies": {"b": {"dependencies": {"alias": {"resolved": url}}}}}).encode()
+    moved = json.loads(relocated(lockfile, "https://new.example/npm/"))
+    assert (
+        moved["dependencies"]["b"]["dependencies"]["alias"]["resolved"] == f"https://new.example/npm/{path}"
+    )

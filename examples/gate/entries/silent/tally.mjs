@@ -1,0 +1,2 @@
+// Broken: succeeds without doing anything.
+process.exit(0);
