@@ -1,5 +1,6 @@
 """A build from a git host to a runnable image, against `buildah bud` on a checkout of the same commit."""
 
+import json
 import os
 import subprocess
 import tempfile
@@ -38,7 +39,8 @@ def _sources() -> dict[str, str]:
 def _buildah(storage: Path, *arguments: object) -> float:
     places = [f"--root={storage}/root", f"--runroot={storage}/run", "--storage-driver=overlay"]
     began = time.perf_counter()
-    subprocess.run(privately("buildah", *places, *arguments), check=True, capture_output=True)
+    done = subprocess.run(privately("buildah", *places, *arguments), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
     return time.perf_counter() - began
 
 
@@ -49,7 +51,10 @@ def measure(quick: bool) -> list[Row]:
         registry(Path(name) / "registry") as images,
         git_host(Path(name) / "git") as host,
     ):
-        base = images.push(pack())
+        # Packed anew, or the daemon would have the layers already, as those of a built-in image.
+        python = pack()
+        layers = [python.read(layer["digest"]) for layer in json.loads(python.manifest)["layers"]]
+        base = images.push(pack(base=None, layers=layers, history=True))
         source = host.repository("app", {"Dockerfile": DOCKERFILE.format(base=base), **_sources()})
         # The peer has the whole host, so the build gets a shape of that size.
         config = f"""

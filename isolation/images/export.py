@@ -1,8 +1,7 @@
-"""An image written out as an OCI layout: a folder, or the same files as a tar archive."""
+"""An image written out as an OCI archive."""
 
 import io
 import os
-import shutil
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -47,16 +46,3 @@ def archive(depot: Depot, digest: str, name: str) -> Iterator[bytes]:
     for path, content in _files(depot, digest, name).items():
         yield from member(tarfile.TarInfo(path), content)
     yield END_OF_ARCHIVE
-
-
-def write_layout(depot: Depot, digest: str, name: str, folder: Path) -> None:
-    """Copies, never hard links: the reader may be a sandbox. Anyone who reaches `folder` may read it."""
-    for level in (folder, folder / "blobs", folder / "blobs/sha256"):
-        level.mkdir(parents=True, exist_ok=True)
-        level.chmod(0o755)
-    for path, content in _files(depot, digest, name).items():
-        if isinstance(content, Path):
-            shutil.copyfile(content, folder / path)
-        else:
-            (folder / path).write_bytes(content)
-        (folder / path).chmod(0o644)

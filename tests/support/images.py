@@ -115,7 +115,14 @@ class Packed:
 
 
 def pack(
-    files=None, *, base="builtin:python", layers=(), compression="+gzip", architecture=ARCHITECTURE, **process
+    files=None,
+    *,
+    base="builtin:python",
+    layers=(),
+    compression="+gzip",
+    architecture=ARCHITECTURE,
+    history=False,
+    **process,
 ):
     """An image of `base` (or None), then raw tar `layers`, then `files`.
 
@@ -141,6 +148,7 @@ def pack(
             "architecture": architecture,
             "config": {"Env": builtin.ENV, **process},
             "rootfs": {"type": "layers", "diff_ids": diff_ids},
+            **({"history": [{"created": "2000-01-01T00:00:00Z"}] * len(diff_ids)} if history else {}),
         }
     )
     return Packed(manifests.write_manifest(config, described), blobs | {digest_of(config): config})
