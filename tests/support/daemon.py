@@ -219,3 +219,17 @@ class Daemon(Endpoint):
         self.account.close()
         shutil.rmtree(self.folder)
         assert not faults, "the daemon logged a fault:\n" + "\n".join(faults[:3])
+
+
+class Offline(Daemon):
+    """It has a network namespace of its own, with only loopback and `ADDRESS`, so it can reach nothing."""
+
+    ADDRESS = "192.0.2.1"
+
+    def command(self):
+        network = f'ip link set lo up && ip address add {self.ADDRESS} dev lo && exec "$@"'
+        return ["unshare", "--net", "sh", "-c", network, "-", *super().command()]
+
+    def beside(self, *argv):
+        """`argv`, to be run in that namespace."""
+        return ["nsenter", f"--net=/proc/{self.process.pid}/ns/net", *map(str, argv)]

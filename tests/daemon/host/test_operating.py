@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 from pinfold import Problem
 from pinfold.daemon.config import BadConfig, Config, load
-from tests.support.daemon import LAUNCHER, Daemon, eventually
+from tests.support.daemon import LAUNCHER, Daemon, Offline, eventually
 from tests.support.guests import output, request, running, shell
 
 EXAMPLE = Path(__file__).parents[3] / "etc/pinfold/pinfold.toml"
@@ -82,19 +82,9 @@ def test_sighup_reloads_limits_and_keeps_the_old_config_if_the_new_one_is_bad(st
     assert client.runs.get(waiting.id, wait=60).state == "finished"
 
 
-class Exposed(Daemon):
-    """It listens on an address that is not loopback's, in a network namespace of its own."""
-
-    ADDRESS = "192.0.2.1"
-
-    def command(self):
-        self.listen = [self.url, f"{self.ADDRESS}:7420"]
-        network = f'ip link set lo up && ip address add {self.ADDRESS} dev lo && exec "$@"'
-        return ["unshare", "--net", "sh", "-c", network, "-", *super().command()]
-
-
 def test_a_listener_off_loopback_needs_tls_and_then_speaks_it():
-    with Exposed() as daemon:
+    with Offline() as daemon:
+        daemon.listen.append(f"{daemon.ADDRESS}:7420")
         refused = subprocess.run(daemon.command(), capture_output=True, text=True, cwd="/")
         assert (refused.returncode, "server.tls_certificate" in refused.stderr) == (2, True)
         pem = daemon.folder / "tls.pem"
@@ -109,15 +99,7 @@ def test_a_listener_off_loopback_needs_tls_and_then_speaks_it():
         daemon.start()
 
         def run(scheme, **env):
-            inside = [
-                "nsenter",
-                f"--net=/proc/{daemon.process.pid}/ns/net",
-                LAUNCHER,
-                "run",
-                "builtin:python",
-                "echo",
-                "hi",
-            ]
+            inside = daemon.beside(LAUNCHER, "run", "builtin:python", "echo", "hi")
             env = daemon.environment() | {"PINFOLD_URL": f"{scheme}://{daemon.ADDRESS}:7420"} | env
             return subprocess.run(inside, capture_output=True, text=True, env=env)
 

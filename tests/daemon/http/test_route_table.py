@@ -1,0 +1,168 @@
+"""Promises about every route. They walk the daemon's own table, so a new route fails here until it is covered."""
+
+import re
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.daemon import Offline
+from tests.support.estate import CONFIG, furnish
+from tests.support.guests import request
+
+pytestmark = pytest.mark.slow
+
+PUBLIC = {"/", "/console/{name}", "/healthz", "/openapi.json"}
+#: What the first step of a path holds, as an attribute of the estate.
+NOUNS = {
+    "agents": "agent", "blobs": "blob", "builds": "build", "conformances": "conformance", "contracts": "contract",
+    "gates": "gate", "harness-conformances": "harness_conformance", "harness-profiles": "profile",
+    "harness-releases": "release", "images": "image", "implementations": "implementation", "organizations": "tenant",
+    "runs": "run", "sessions": "session", "tenants": "tenant", "tokens": "token", "verifications": "verification",
+    "webhooks": "webhook",
+}  # fmt: skip
+#: Valid bodies, so that a request gets as far as the thing that its path names.
+BODIES = {
+    "harness-builds": {"repository": "https://git.example.org/a.git", "ref": "main", "entrypoint": "a"},
+    "harness-profiles/{name}": {"expected_version": 1, "configuration": {}},
+    "participants": {"name": "other"},
+    "permissions/{permission}": {"option_id": None},
+    "prompts": {"text": "pass"},
+    "push": {"destination": "registry.example.org/a:b"},
+    "requests": {"method": "_any", "params": {}},
+    "result": {"result": "verified"},
+    **{f"workspace/{verb}": {"paths": ["a"]} for verb in ("list", "read", "remove")},
+}
+
+
+@pytest.fixture(scope="module")
+def daemon():
+    with Offline(CONFIG) as own:
+        own.listen.append("127.0.0.1:7420")
+        yield own.start()
+
+
+@pytest.fixture(scope="module")
+def owner(daemon):
+    return daemon.tenant()
+
+
+@pytest.fixture(scope="module")
+def own(owner):
+    return furnish(owner)
+
+
+@pytest.fixture(scope="module")
+def routes(daemon):
+    paths = daemon.http(False).get("/openapi.json").json()["paths"]
+    return [
+        SimpleNamespace(method=method, path=path, operator=found["description"].endswith("scope operator."), **found)
+        for path, methods in paths.items()
+        for method, found in methods.items()
+    ]
+
+
+def call(http, route, own, first=None):
+    """The route, aimed at the owner's things, or with `first` in place of the first of them."""
+    inner = {"key": "format", "path": "page.html", "permission": "1", "name": own.participant, "build_id": own.build}
+    path = route.path
+    for index, name in enumerate(re.findall(r"{(\w+)}", path)):
+        value = inner[name] if index else first or getattr(own, NOUNS[path.split("/")[2]])
+        path = path.replace(f"{{{name}}}", value)
+    body = next((body for end, body in BODIES.items() if route.path.endswith(end)), {})
+    return http.request(route.method, path, json=body if hasattr(route, "requestBody") else None)
+
+
+def test_every_route_is_described(routes):
+    assert [route.path for route in routes if not route.summary] == []
+    assert len({route.operationId for route in routes}) == len(routes)
+
+
+def test_no_route_but_the_public_ones_answers_without_a_token(daemon, own, routes):
+    assert {route.path for route in routes if not route.security} == PUBLIC
+    for http in (daemon.http(False), daemon.http("pf_unknown")):
+        assert {call(http, route, own).status_code for route in routes if route.security} == {401}
+
+
+def test_an_operators_routes_are_refused_to_a_tenant_and_writes_to_a_reader(daemon, owner, own, routes):
+    http = daemon.http(owner.link.token)
+    assert {call(http, route, own).status_code for route in routes if route.operator} == {403}
+    reader = daemon.http(daemon.client().tokens.create({"tenant": own.tenant, "scopes": ["read"]}).token)
+    writes = [r for r in routes if r.method != "get" and not r.path.endswith(("workspace/list", "workspace/read"))]
+    assert [route.path for route in writes if call(reader, route, own).status_code != 403] == []
+
+
+def test_another_tenants_thing_looks_like_none_on_every_route(daemon, client, owner, own, routes):
+    stranger, checked = daemon.http(client.link.token), 0
+    for route in (route for route in routes if "{" in route.path and route.security and not route.operator):
+        real = getattr(own, NOUNS[route.path.split("/")[2]])
+        unreal = real[:-1] + ("0" if real[-1] != "0" else "1")
+        refused = call(stranger, route, own)
+        assert refused.status_code == 404, (route.path, refused.text)
+        assert refused.text.replace(real, unreal) == call(stranger, route, own, unreal).text, route.path
+        if route.method == "get" and route.path.count("{") == 1 and not route.path.endswith(("events", "builds")):
+            checked += 1
+            assert call(daemon.http(owner.link.token), route, own).status_code == 200, route.path
+    assert checked > 20
+
+
+def test_no_list_shows_anything_of_another_tenant(daemon, client, owner, own, routes):
+    names = [value for value in vars(own).values() if isinstance(value, str)]
+    lists = [r for r in routes if r.method == "get" and "{" not in r.path and not r.operator]
+
+    def seen(token):
+        text = " ".join(call(daemon.http(token), route, own).text for route in lists)
+        return {name for name in names if name in text}
+
+    assert seen(client.link.token) == set()
+    assert {own.run, own.image, own.session, own.agent, own.gate, own.build} <= seen(owner.link.token)
+
+
+def test_no_request_body_can_name_another_tenants_thing(daemon, client, own, routes):
+    file = {"role": "a", "filename": "a", "blob": own.blob}
+    naming = {
+        "agents": [{"name": "a", "harness": own.profile}],
+        "builds": [{"folder": own.folder}],
+        "conformances": [own.package],
+        "contracts": [own.package],
+        "gates": [own.gate_request],
+        "harness-conformances": [{"profile": own.profile}, {"trial": {"image": own.image, "entrypoint": "a"}}],
+        "harness-profiles": [{"name": "p", "release": own.release}],
+        "harness-releases": [{"image": own.image, "entrypoint": "a"}],
+        "images": [{"image": own.image}],
+        "runs": [
+            request("true", stdin={"blob": own.blob}),
+            request("true", image=own.image),
+            {"kind": "check", "script": "", "artifacts": [file]},
+            {"kind": "check", "implementation": own.image},
+        ],
+        "runs/batch": [{"runs": [request("true", image=own.image)]}],
+        "sessions": [{"agent": own.agent}],
+        "verifications": [{"contract": own.contract, "summary_md": "a"}],
+        **dict.fromkeys(("blobs", "images/import", "webhooks"), ()),
+    }
+    creating = [r.path for r in routes if r.method == "post" and "{" not in r.path and not r.operator]
+    assert sorted(f"/v1/{path}" for path in naming) == sorted(creating)
+    for path, body in ((path, body) for path, bodies in naming.items() for body in bodies):
+        refused = daemon.http(client.link.token).post(f"/v1/{path}", json=body)
+        assert refused.status_code in (404, 422), (path, refused.text)
+        assert re.search("There is no|there is no|no image", refused.text), (path, refused.text)
+
+
+def test_tenants_do_not_share_idempotency_keys(daemon):
+    first, second = (daemon.tenant().idempotent("k").runs.submit(request("true"), wait=60) for _ in range(2))
+    assert first.id != second.id
+
+
+def test_schemathesis_finds_no_server_error_and_no_mismatch(daemon, tmp_path):
+    # Streams and waits are tested elsewhere. Here they would only be waited for.
+    (tmp_path / "schemathesis.toml").write_text('[parameters]\n"query.wait" = 0\n')
+    checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+    options = ["--seed=1", "--max-examples=12", "--phases=examples,fuzzing", f"--checks={checks}", "--no-color"]
+    options += ["--exclude-operation-id=revoke_token", "--suppress-health-check=all", "--generation-database=none"]
+    program = [sys.executable, "-c", "from schemathesis.cli import schemathesis; schemathesis()"]
+    argv = daemon.beside(*program, "run", "http://127.0.0.1:7420/openapi.json", f"-HAuthorization: Bearer {daemon.token}", *options)
+    done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
+    assert int(re.search(r"Tested: (\d+)", done.stdout)[1]) > 90
