@@ -13,7 +13,7 @@ from pinfold.protocols.api.runs import AttemptSummary, Evidence, RunState, Verdi
 from pinfold.protocols.endings import Exit
 from pinfold.protocols.limits import Kind, Shape
 from pinfold.protocols.problems import not_found
-from pinfold.store import seals
+from pinfold.store import seals, tenants
 from pinfold.store.db import Db
 
 
@@ -108,8 +108,10 @@ def _record(row: sqlite3.Row) -> RunRecord:
 
 
 def add(db: Db, run: RunRecord) -> None:
+    """The tenant is charged for the spec now, and for the log and the outcome at the end."""
     given = {column: getattr(run, column) for column in (*_GIVEN, "job", "step", "seal", "state", "spec")}
     db.insert("runs", **given, shape=_shape_text(run.shape))
+    tenants.charge(db, run.tenant, stored_bytes=len(run.spec))
 
 
 def get(db: Db, tenant: str, run_id: str, *, spec: bool = True) -> RunRecord:
@@ -167,12 +169,12 @@ def set_state(db: Db, run: RunRecord, state: RunState) -> None:
 
 
 def finish(db: Db, run: RunRecord, report: Report) -> int:
-    """Write the one outcome. Returns the bytes that the run takes up, apart from its blobs."""
+    """Write the one outcome. Returns the bytes that the run has gained since it was added, apart from blobs."""
     charged = db.value(
         "UPDATE runs SET state = 'finished', finished_at = ?1, report = ?2, "
         "charged = length(spec) + length(?2) "
         "+ (SELECT coalesce(sum(length(data)), 0) FROM events WHERE stream = runs.id AND seal IS NULL) "
-        "WHERE id = ?3 AND tenant = ?4 AND finished_at IS NULL RETURNING charged",
+        "WHERE id = ?3 AND tenant = ?4 AND finished_at IS NULL RETURNING charged - length(spec)",
         *(db.now, _REPORT.dump_json(report).decode(), run.id, run.tenant),
     )
     if charged is None:

@@ -85,6 +85,8 @@ def test_stored_bytes_are_limited(daemon):
     client.blobs.upload(b"a" * 700_000)
     assert over_quota(client.blobs.upload, b"b" * 700_000) == "storage_quota"
     assert over_quota(client.runs.submit, request("true", stdin={"text": "c" * 700_000})) == "storage_quota"
+    wordy = request("true", env={"A": "a" * 100_000})
+    assert over_quota(client.runs.submit_batch, [wordy] * 4) == "storage_quota"
     assert client.runs.list().items == []
 
 
