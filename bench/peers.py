@@ -98,7 +98,13 @@ def peers(image: Packed) -> Iterator[dict[str, Peer]]:
 
         # Inside a user namespace already, as under Podman, so that crun need not call newuidmap.
         plain, mapped = stopwatch(), stopwatch("unshare", "--map-root-user", "--mount")
-        podman = ["podman", "--log-level=error", "--cgroup-manager=cgroupfs", "--events-backend=none"]
+        podman = [
+            "podman",
+            "--storage-driver=overlay",
+            "--log-level=error",
+            "--cgroup-manager=cgroupfs",
+            "--events-backend=none",
+        ]
         Peer(plain, [*podman, "load", "--quiet", "--input=image.tar"]).once()
         # This ends Podman's pause process.
         stack.callback(Peer(plain, [*podman, "system", "migrate"]).once)

@@ -34,12 +34,21 @@ def gate_request(client):
     trees = tar(entry(".launchpad/checks/round-1/check.json", json.dumps(check).encode()))
     blob = client.blobs.upload(trees).blob
     ids = dict.fromkeys(("base", "commit", "tree"), "1" * 40)
-    return {"project": "tally", "round": 1, **ids, "checks_touched": False, "entry_tar": blob, "base_tar": blob}
+    return {
+        "project": "tally",
+        "round": 1,
+        **ids,
+        "checks_touched": False,
+        "entry_tar": blob,
+        "base_tar": blob,
+    }
 
 
 def furnish(client):
     """The daemon needs `CONFIG`. Gives the names and ids of what was made."""
-    own = SimpleNamespace(tenant=client.tokens.identity().tenant.name, token=client.tokens.identity().token.id)
+    own = SimpleNamespace(
+        tenant=client.tokens.identity().tenant.name, token=client.tokens.identity().token.id
+    )
     own.blob = client.blobs.upload(b"private").blob
     own.image = client.images.upload(pack({"/private": "yes"}, base="builtin:sh").archive()).image
     own.folder = client.blobs.upload(tar(entry("Dockerfile", b"FROM scratch\nCOPY Dockerfile /\n"))).blob
@@ -53,7 +62,11 @@ def furnish(client):
     own.contract, own.implementation = contract.id, contract.implementations[0].id
     own.conformance = contract.implementations[0].conformance[0].id
     own.participant = client.contracts.add_participant(own.contract, {"name": "entrant"}).name
-    answer = {"role": "predictions", "filename": "p.json", "text": (LABELS / "fixtures/all-cats.json").read_text()}
+    answer = {
+        "role": "predictions",
+        "filename": "p.json",
+        "text": (LABELS / "fixtures/all-cats.json").read_text(),
+    }
     verification = client.verifications.submit({"contract": own.contract, "artifacts": [answer]}, wait=120)
     own.verification, own.sealed_run = verification.id, verification.stages[1].run_id
 

@@ -36,7 +36,9 @@ def browser():
     with sync_playwright() as playwright:
         program = shutil.which("chromium") or shutil.which("chromium-browser")
         # No name resolves, so the browser's own services reach nothing.
-        yield playwright.chromium.launch(executable_path=program, args=["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"])
+        yield playwright.chromium.launch(
+            executable_path=program, args=["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        )
 
 
 @pytest.fixture
@@ -87,7 +89,12 @@ def test_a_wrong_token_is_refused_with_the_cause_and_signing_out_forgets_the_rig
 def test_the_browser_refuses_to_parse_any_string_as_html(daemon, browser):
     with browser.new_page() as page:
         page.goto(daemon.url)
-        assert page.evaluate("() => { try { document.body.innerHTML = '<b>' } catch (error) { return error.name } }") == "TypeError"
+        assert (
+            page.evaluate(
+                "() => { try { document.body.innerHTML = '<b>' } catch (error) { return error.name } }"
+            )
+            == "TypeError"
+        )
 
 
 def test_light_and_dark_follow_the_system(daemon, visit):
@@ -98,7 +105,9 @@ def test_light_and_dark_follow_the_system(daemon, visit):
     assert colours == ["rgb(245, 246, 247)", "rgb(18, 22, 25)"]
 
 
-def test_the_overview_shows_leases_and_why_the_queue_waits_and_only_an_operator_sees_other_tenants(daemon, own, visit):
+def test_the_overview_shows_leases_and_why_the_queue_waits_and_only_an_operator_sees_other_tenants(
+    daemon, own, visit
+):
     client = daemon.tenant("contest", max_leases=2)
     client.runs.submit_batch([request(f"sleep 0.{n}") for n in range(1, 7)], wait=60)
     holders = [running(client) for _ in range(2)]
@@ -148,7 +157,9 @@ def test_sealed_output_stays_sealed_and_another_tenant_sees_nothing(client, owne
     expect(page.locator("dl")).to_contain_text("withheld until label release")
     expect(page.get_by_role("log")).to_be_hidden()
     expect(page.locator("dt", has_text="Reason")).to_have_count(0)
-    expect(visit(client.link.token, f"runs/{own.run}").get_by_role("alert")).to_contain_text("There is no run")
+    expect(visit(client.link.token, f"runs/{own.run}").get_by_role("alert")).to_contain_text(
+        "There is no run"
+    )
 
 
 def test_a_session_is_prompted_and_its_question_answered_by_keyboard(owner, own, visit):

@@ -57,7 +57,9 @@ def own(owner):
 def routes(daemon):
     paths = daemon.http(False).get("/openapi.json").json()["paths"]
     return [
-        SimpleNamespace(method=method, path=path, operator=found["description"].endswith("scope operator."), **found)
+        SimpleNamespace(
+            method=method, path=path, operator=found["description"].endswith("scope operator."), **found
+        )
         for path, methods in paths.items()
         for method, found in methods.items()
     ]
@@ -65,7 +67,13 @@ def routes(daemon):
 
 def call(http, route, own, first=None):
     """The route, aimed at the owner's things, or with `first` in place of the first of them."""
-    inner = {"key": "format", "path": "page.html", "permission": "1", "name": own.participant, "build_id": own.build}
+    inner = {
+        "key": "format",
+        "path": "page.html",
+        "permission": "1",
+        "name": own.participant,
+        "build_id": own.build,
+    }
     path = route.path
     for index, name in enumerate(re.findall(r"{(\w+)}", path)):
         value = inner[name] if index else first or getattr(own, NOUNS[path.split("/")[2]])
@@ -89,7 +97,9 @@ def test_an_operators_routes_are_refused_to_a_tenant_and_writes_to_a_reader(daem
     http = daemon.http(owner.link.token)
     assert {call(http, route, own).status_code for route in routes if route.operator} == {403}
     reader = daemon.http(daemon.client().tokens.create({"tenant": own.tenant, "scopes": ["read"]}).token)
-    writes = [r for r in routes if r.method != "get" and not r.path.endswith(("workspace/list", "workspace/read"))]
+    writes = [
+        r for r in routes if r.method != "get" and not r.path.endswith(("workspace/list", "workspace/read"))
+    ]
     assert [route.path for route in writes if call(reader, route, own).status_code != 403] == []
 
 
@@ -101,7 +111,11 @@ def test_another_tenants_thing_looks_like_none_on_every_route(daemon, client, ow
         refused = call(stranger, route, own)
         assert refused.status_code == 404, (route.path, refused.text)
         assert refused.text.replace(real, unreal) == call(stranger, route, own, unreal).text, route.path
-        if route.method == "get" and route.path.count("{") == 1 and not route.path.endswith(("events", "builds")):
+        if (
+            route.method == "get"
+            and route.path.count("{") == 1
+            and not route.path.endswith(("events", "builds"))
+        ):
             checked += 1
             assert call(daemon.http(owner.link.token), route, own).status_code == 200, route.path
     assert checked > 20
@@ -127,7 +141,10 @@ def test_no_request_body_can_name_another_tenants_thing(daemon, client, own, rou
         "conformances": [own.package],
         "contracts": [own.package],
         "gates": [own.gate_request],
-        "harness-conformances": [{"profile": own.profile}, {"trial": {"image": own.image, "entrypoint": "a"}}],
+        "harness-conformances": [
+            {"profile": own.profile},
+            {"trial": {"image": own.image, "entrypoint": "a"}},
+        ],
         "harness-profiles": [{"name": "p", "release": own.release}],
         "harness-releases": [{"image": own.image, "entrypoint": "a"}],
         "images": [{"image": own.image}],
@@ -159,10 +176,26 @@ def test_schemathesis_finds_no_server_error_and_no_mismatch(daemon, tmp_path):
     # Streams and waits are tested elsewhere. Here they would only be waited for.
     (tmp_path / "schemathesis.toml").write_text('[parameters]\n"query.wait" = 0\n')
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-    options = ["--seed=1", "--max-examples=12", "--phases=examples,fuzzing", f"--checks={checks}", "--no-color"]
-    options += ["--exclude-operation-id=revoke_token", "--suppress-health-check=all", "--generation-database=none"]
+    options = [
+        "--seed=1",
+        "--max-examples=12",
+        "--phases=examples,fuzzing",
+        f"--checks={checks}",
+        "--no-color",
+    ]
+    options += [
+        "--exclude-operation-id=revoke_token",
+        "--suppress-health-check=all",
+        "--generation-database=none",
+    ]
     program = [sys.executable, "-c", "from schemathesis.cli import schemathesis; schemathesis()"]
-    argv = daemon.beside(*program, "run", "http://127.0.0.1:7420/openapi.json", f"-HAuthorization: Bearer {daemon.token}", *options)
+    argv = daemon.beside(
+        *program,
+        "run",
+        "http://127.0.0.1:7420/openapi.json",
+        f"-HAuthorization: Bearer {daemon.token}",
+        *options,
+    )
     done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
     assert int(re.search(r"Tested: (\d+)", done.stdout)[1]) > 90
