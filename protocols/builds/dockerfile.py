@@ -24,9 +24,10 @@ _SOURCE = re.compile(r"(\s--from=)(\S+)|(\s--mount=(?:\S*,)?from=)([^\s,]+)")
 
 def decode(data: bytes) -> str:
     try:
-        return decode_text(data)
+        text = decode_text(data)
     except Unreadable as error:
         raise Problem(422, "invalid_dockerfile", f"The Dockerfile {error}.") from None
+    return text if "\n" in text else text.replace("\r", "\n")
 
 
 def _refusal(line: int, message: str) -> Problem:

@@ -192,9 +192,27 @@ def test_an_older_commit_is_fetched_from_a_host_without_protocol_2(builder, host
     assert built(builder, source, ref=source.head).commit == source.head
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_dockerfile_as_windows_saves_it_builds(builder, host, encoding):
-    text = "FROM scratch\r\nCOPY \\\r\n  é /note\r\n"
+def test_users_owners_deletions_and_the_images_own_command_survive_a_build(builder):
+    dockerfile = """
+        FROM builtin:python AS wanted
+        SHELL ["bash", "-c"]
+        RUN --mount=type=cache,target=/c [[ -d /c ]] && install -d -o 1000 /home/me && rm /usr/bin/yes
+        USER 1000
+        WORKDIR /home/me
+        RUN id -u > me
+        ENV WORD=set
+        ENTRYPOINT ["sh", "-c", "echo $(cat me) $(stat -c %u me) $WORD $(which yes) $HTTP_PROXY"]
+        FROM wanted
+        RUN false
+    """
+    assert (
+        output(builder, built(builder, dockerfile, target="wanted", no_cache=True).image) == "1000 1000 set\n"
+    )
+
+
+@pytest.mark.parametrize(("encoding", "end"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")])
+def test_a_dockerfile_builds_however_it_was_saved(builder, host, encoding, end):
+    text = f"FROM scratch{end}COPY \\{end}  é /note{end}"
     built(builder, repository(host, {"Dockerfile": text.encode(encoding), "é": "1"}))
 
 
