@@ -22,8 +22,8 @@ SESSIONS = 50
 PACED_PER_SECOND = 10
 CONFIG = """
 [scheduler]
-max_leases = 64
-max_leases_per_runner = 64
+max_leases = 128
+max_leases_per_runner = 128
 cpu_overcommit = 64
 spare_sandboxes = 0
 

@@ -11,6 +11,7 @@ from pinfold.daemon.gateway.door import Exchange
 from pinfold.daemon.gateway.ledger import MAX_PARALLEL_CALLS, Caller, Ledger
 from pinfold.daemon.gateway.tool_servers import ProbeTool, RemoteTools, ToolSource
 from pinfold.daemon.gateway.upstreams import permitted
+from pinfold.protocols.acp.events import TOOL_UNAVAILABLE
 from pinfold.protocols.api.agents import ToolCall
 from pinfold.protocols.gateway import mcp
 from pinfold.protocols.gateway.mcp import Json, RpcError
@@ -87,7 +88,7 @@ class ToolDoor:
                     "session %s goes without the tools of %s: %s", self._caller.session, server, error
                 )
                 if self._caller.record:
-                    await self._caller.record("tool.unavailable", {"server": server, "detail": str(error)})
+                    await self._caller.record(TOOL_UNAVAILABLE, {"server": server, "detail": str(error)})
             else:
                 listed += [tool for tool in tools if self._granted.get(tool["name"]) == server]
         return listed

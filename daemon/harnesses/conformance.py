@@ -1,6 +1,7 @@
 """Conformance: a job that runs one exercised session, judges its log, and signs the findings."""
 
 import json
+import math
 from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
@@ -25,6 +26,7 @@ from pinfold.protocols.api.agents import CallQuery
 from pinfold.protocols.api.harnesses import EVIDENCE_TYPE, Conformance, Findings, Subject
 from pinfold.protocols.api.host import Signed
 from pinfold.protocols.api.runs import Evidence
+from pinfold.protocols.endings import Ending
 from pinfold.protocols.gateway import mcp
 from pinfold.protocols.limits import MB
 from pinfold.protocols.model import Number, Reply, timestamp
@@ -40,6 +42,10 @@ MAX_EVENTS = 50_000
 MAX_LOG_BYTES = 16 * MB
 #: The exercise has fewer steps than this, and each has the timeout.
 MAX_STEPS = 20
+#: An agent that cannot be interrupted gets this long to finish a cancelled turn.
+GRACE_SECONDS = 20
+#: For output that follows the end of input. No workspace is kept, so nothing else is waited for.
+EXIT_SECONDS = 1
 STDERR_CHARACTERS = 4000
 
 
@@ -52,7 +58,7 @@ class ExerciseDriver(SessionDriver):
     name = "conformance"
 
     def bounds(self, pins: Pins) -> Bounds:
-        return Bounds(handshake_seconds=pins.turn_seconds, max_events=MAX_EVENTS, max_log_bytes=MAX_LOG_BYTES)
+        return Bounds(pins.turn_seconds, min(GRACE_SECONDS, pins.turn_seconds), MAX_EVENTS, MAX_LOG_BYTES)
 
     async def accompany(self, live: LiveSession, pins: Pins, data: dict[str, Any]) -> None:
         taps, exercise = self.core.feature(Gateway).ledger.taps, Exercise(self.core, live, pins)
@@ -60,6 +66,9 @@ class ExerciseDriver(SessionDriver):
         try:
             await exercise.run()
             await live.act(lambda talk, now: talk.close(now))
+            with trio.move_on_after(EXIT_SECONDS):
+                await live.box.wait(math.inf)
+            live.box.stop(Ending.CANCELLED)
         finally:
             del taps[live.id]
             data["trials"] = {name: asdict(trial) for name, trial in exercise.trials.items()}

@@ -24,7 +24,7 @@ from pinfold.store import gateway as calls
 
 #: Lets output that trails a reply arrive before the next prompt would make it look in order.
 SETTLE_SECONDS = 0.1
-#: How long a cancel or a steer has to be answered while the model is held. It is under a session's grace.
+#: How long a cancel or a steer has to be answered while the model is held.
 HOLD_SECONDS = 3
 
 _NO_CALL = Trial(False, "The turn made no model call, so it could not be caught in the middle.")
@@ -36,6 +36,7 @@ _REQUESTS: dict[str, tuple[str, Json]] = {
     "session_resume": ("session/resume", _PLACE),
     "session_close": ("session/close", {}),
     "session_delete": ("session/delete", {}),
+    "logout": ("logout", {}),
 }
 
 
