@@ -55,7 +55,7 @@ class ConformanceSpec(Reply):
 
 
 class ExerciseDriver(SessionDriver):
-    name = "conformance"
+    name = "harness exercise"
 
     def bounds(self, pins: Pins) -> Bounds:
         return Bounds(pins.turn_seconds, min(GRACE_SECONDS, pins.turn_seconds), MAX_EVENTS, MAX_LOG_BYTES)
@@ -120,7 +120,7 @@ def _findings(job: Job, subject: Subject, run: RunRecord, stored: list[tuple[str
 
 
 class ConformanceWorkflow(Workflow[ConformanceSpec]):
-    name = "conformance"
+    name = "harness conformance"
     id_prefix = "hconf"
     spec = ConformanceSpec
 
