@@ -52,8 +52,12 @@ class Core:
         self.images = Images(self)
         self.features = {feature: feature(self) for feature in discover()}
         for feature in self.features:
-            self.engine.drivers |= {driver.name: driver(self) for driver in feature.drivers}
-            self.jobs.workflows |= {workflow.name: workflow(self) for workflow in feature.workflows}
+            for driver in feature.drivers:
+                assert driver.name not in self.engine.drivers, f"two drivers are named {driver.name}"
+                self.engine.drivers[driver.name] = driver(self)
+            for workflow in feature.workflows:
+                assert workflow.name not in self.jobs.workflows, f"two workflows are named {workflow.name}"
+                self.jobs.workflows[workflow.name] = workflow(self)
 
     def feature(self, kind: type[F]) -> F:
         return cast(F, self.features[kind])

@@ -15,6 +15,10 @@ from pinfold.protocols.limits import MB
 POLL_SECONDS = 0.1
 #: After a long walk the watch rests this many times as long, so that a large tree cannot occupy a core.
 REST_FACTOR = 4
+#: Writing takes CPU. A guest that has used less than this since the last walk has written some tens of MB at
+#: most, so it is walked only now and then, and one that has used none is not walked at all.
+BUSY_NS = 20_000_000
+QUIET_SECONDS = 5
 #: Room for the largest node_modules. Each also costs a block of the budget, so small shapes run out sooner.
 MAX_FILES = 1_000_000
 BLOCK_BYTES = 4096
@@ -26,6 +30,11 @@ WRITER_BYTES = MB
 
 class TooDeep(Exception):
     """A tree cannot be measured."""
+
+
+async def _next_poll() -> None:
+    """On a beat that all sandboxes share, so that many of them wake the event loop once."""
+    await trio.sleep_until((trio.current_time() // POLL_SECONDS + 1) * POLL_SECONDS)
 
 
 def free_bytes(folder: Path) -> int:
@@ -132,13 +141,15 @@ class Budget:
         except trio.WouldBlock:
             return await trio.to_thread.run_sync(lambda: self._measure(alive=False))
 
-    async def watch(self) -> str:
+    async def watch(self, cpu_ns: Callable[[], int]) -> str:
         while True:
-            began = time.monotonic()
+            began, cpu_before = time.monotonic(), cpu_ns()
             reason = await trio.to_thread.run_sync(lambda: self._measure(alive=True), abandon_on_cancel=True)
             if reason:
                 return reason
             await trio.sleep(max(POLL_SECONDS, REST_FACTOR * (time.monotonic() - began)))
+            while cpu_ns() - cpu_before < (BUSY_NS if time.monotonic() - began < QUIET_SECONDS else 1):
+                await _next_poll()
 
     async def watch_floor(self, scratch: Path, floor_mb: int) -> str:
         """Apart from `watch`, which a guest can slow down with many files or blind by hiding them."""
@@ -151,4 +162,4 @@ class Budget:
                 before = before or now
                 if max(now[0] - before[0], now[1] - before[1]) >= WRITER_BYTES:
                     return f"It kept writing while the host had less than {floor_mb} MB of disk free."
-            await trio.sleep(POLL_SECONDS)
+            await _next_poll()

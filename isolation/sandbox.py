@@ -242,7 +242,7 @@ class Sandbox:
         # Most runs end before the first look.
         await trio.sleep(POLL_SECONDS)
         floor = partial(self._budget.watch_floor, self._ground.scratch_dir, self._min_free_mb)
-        for watch in (self._budget.watch, floor):
+        for watch in (partial(self._budget.watch, self._container.cgroup.cpu_ns), floor):
             nursery.start_soon(self._enforce, watch)
 
     async def _enforce(self, watch: Callable[[], Awaitable[str]]) -> None:

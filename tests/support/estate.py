@@ -30,8 +30,10 @@ json.dump({{"result": "refuted", "reason": {HOSTILE!r}, "findings": [{HOSTILE!r}
 
 def gate_request(client):
     report = json.dumps({"tests": [{"name": HOSTILE, "status": "passed"}]})
-    check = {"command": ["sh", "-c", 'echo "$0" > /out/report.json', report.replace("\\", "\\\\")]}
-    trees = tar(entry(".launchpad/checks/round-1/check.json", json.dumps(check).encode()))
+    check = json.dumps({"run": "cp report.json /out"})
+    trees = tar(
+        entry(".launchpad/checks/round-1/check.json", check.encode()), entry("report.json", report.encode())
+    )
     blob = client.blobs.upload(trees).blob
     ids = dict.fromkeys(("base", "commit", "tree"), "1" * 40)
     return {
