@@ -48,7 +48,8 @@ for _ in range({}):
 FIRST_TOKENS = """
 import http.client, time
 connection, waits = http.client.HTTPConnection("127.0.0.1", {}), []
-body = json.dumps(dict(model="m", stream=True, messages=[dict(role="user", content="word " * 2000)])).encode()
+messages = [dict(role="system", content="word " * 2000), dict(role="user", content="Hello")]
+body = json.dumps(dict(model="m", stream=True, messages=messages)).encode()
 headers = dict(Authorization="Bearer " + os.environ.get("OPENAI_API_KEY", ""))
 for _ in range({}):
     start = time.monotonic()

@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -111,24 +112,44 @@ def _text(block: Any) -> str:
     return text if isinstance(text, str) else f"[{member(block, 'type')}]"
 
 
+class _Withdrawn(Exception):
+    """The user cancelled the turn in place of answering a question."""
+
+
 class Chat:
     def __init__(self, client: Client, session_id: str, screen: Screen, *, yes: bool) -> None:
         self.ended = False
         self._sessions, self._id, self._screen, self._yes = client.sessions, session_id, screen, yes
         self._last = 0
+        self._asking = False
 
     def turn(self, text: str) -> TurnOutcome:
         return self.follow(self._sessions.prompt(self._id, text).turn)
 
     def follow(self, turn: int) -> TurnOutcome:
         """Show that turn to its end. The first Ctrl-C cancels it, and a second leaves."""
+        canceller = threading.Thread(target=self._cancel, daemon=True)
+
+        def interrupt(*_: object) -> None:
+            # Raising in the middle of an event would show it twice, or not at all.
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            canceller.start()
+            if self._asking:
+                raise _Withdrawn
+
+        before = signal.signal(signal.SIGINT, interrupt)
         try:
-            return self._watch(turn)
-        except KeyboardInterrupt:
-            self._screen.aside("[cancelling; Ctrl-C again to leave]")
-            with suppress(Problem):
-                self._sessions.cancel(self._id)
-            return self._watch(turn)
+            outcome = self._watch(turn)
+        finally:
+            signal.signal(signal.SIGINT, before)
+        if canceller.is_alive():
+            canceller.join()  # Or it could cancel the next turn.
+        return outcome
+
+    def _cancel(self) -> None:
+        terminal.note("\n[cancelling; Ctrl-C again to leave]")
+        with suppress(Problem):
+            self._sessions.cancel(self._id)
 
     def _watch(self, turn: int) -> TurnOutcome:
         # Joining a session, earlier turns are passed over.
@@ -138,11 +159,10 @@ class Chat:
             if not showing:
                 continue
             self._screen.show(event)
+            self._last = event.id
             if event.type == events.TURN_ENDED and event.data["turn"] == turn:
                 self.ended = self._sessions.get(self._id).state in ("closing", "ended")
-                self._last = event.id
                 return TurnOutcome(event.data["outcome"])
-            self._last = event.id
             if event.type == events.PERMISSION_REQUESTED and event.data["ask"]:
                 self._permit(event.data["permission"])
         self.ended = True
@@ -151,7 +171,13 @@ class Chat:
     def _permit(self, number: int) -> None:
         for question in self._sessions.get(self._id).questions:
             if question.permission == number:
-                choice = self._choose(question)
+                try:
+                    self._asking = True
+                    choice = self._choose(question)
+                except _Withdrawn:
+                    return
+                finally:
+                    self._asking = False
                 with _unless_answered():
                     self._sessions.answer(self._id, number, choice)
 

@@ -52,15 +52,16 @@ def test_with_sync_even_a_crashed_agents_edit_reaches_the_folder_and_its_text_ca
     assert "exited with status 1" in done.stderr
 
 
-def test_ctrl_c_cancels_the_turn_and_the_chat_goes_on(daemon, tenant):
-    command = [LAUNCHER, "session", "chat", "puppet", "-p", "say('go\\n'); receive()", "-p", "say('next')"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    # A test runner that was started in the background has SIGINT ignored, and a child would inherit that.
-    listening = ["env", "--default-signal=INT", *command]
-    with subprocess.Popen(listening, env=daemon.environment(tenant.link.token), **pipes) as chat:
-        assert chat.stdout.readline() == "go\n"
+@pytest.mark.parametrize(
+    ("code", "cue"), [("update('tool_call'); receive()", "[tool]"), ("ask()", "[permission]")]
+)
+def test_ctrl_c_cancels_the_turn_and_the_chat_goes_on(daemon, tenant, code, cue):
+    command = [LAUNCHER, "session", "chat", "puppet", "-p", code, "-p", "say('next')"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, env=daemon.environment(tenant.link.token), text=True, **pipes) as chat:
+        assert any(line.startswith(cue) for line in chat.stderr)
         chat.send_signal(signal.SIGINT)
-        output, notes = chat.communicate()
+        output, notes = chat.stdout.read(), chat.stderr.read()
     assert (chat.returncode, output, "[turn cancelled]" in notes) == (1, "next\n", True)
 
 
