@@ -13,7 +13,7 @@ from pydantic_core import core_schema
 
 from pinfold.daemon.http.call import MAX_KEY_CHARACTERS
 from pinfold.daemon.http.routes import PUBLIC, Route
-from pinfold.daemon.http.streams import EVENT_STREAM
+from pinfold.daemon.http.streams import EVENT_STREAM, OCTET_STREAM
 from pinfold.protocols.problems import ProblemDocument
 from pinfold.protocols.version import VERSION
 
@@ -123,6 +123,10 @@ def _operation(route: Route, query: dict[str, Any], body: Any, reply: Any) -> di
         },
     }
     if body or route.upload:
-        sent = {route.upload: {"schema": _BYTES}} if route.upload else {"application/json": {"schema": body}}
+        sent = (
+            {kind: {"schema": _BYTES} for kind in (route.upload, OCTET_STREAM)}
+            if route.upload
+            else {"application/json": {"schema": body}}
+        )
         operation["requestBody"] = {"required": True, "content": sent}
     return operation

@@ -30,7 +30,7 @@ export function sessions(signal) {
 }
 
 // An agent may send any JSON at all, so nothing here assumes a shape.
-const words = (content) => (typeof content?.text === "string" ? content.text : `[${JSON.stringify(content?.type)}]`);
+const words = (content) => (typeof content?.text === "string" ? content.text : "[not text]");
 const join = (...parts) => parts.filter((part) => typeof part === "string").join(" ");
 
 function describeUpdate(update) {

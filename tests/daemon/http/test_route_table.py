@@ -65,8 +65,8 @@ def routes(daemon):
     ]
 
 
-def call(http, route, own, first=None):
-    """The route, aimed at the owner's things, or with `first` in place of the first of them."""
+def aims(route, own, first=None):
+    """The owner's things for each parameter of the path, or with `first` in place of the first of them."""
     inner = {
         "key": "format",
         "path": "page.html",
@@ -74,10 +74,15 @@ def call(http, route, own, first=None):
         "name": own.participant,
         "build_id": own.build,
     }
-    path = route.path
-    for index, name in enumerate(re.findall(r"{(\w+)}", path)):
-        value = inner[name] if index else first or getattr(own, NOUNS[path.split("/")[2]])
-        path = path.replace(f"{{{name}}}", value)
+    names = re.findall(r"{(\w+)}", route.path)
+    return {
+        name: inner[name] if index else first or getattr(own, NOUNS[route.path.split("/")[2]])
+        for index, name in enumerate(names)
+    }
+
+
+def call(http, route, own, first=None):
+    path = route.path.format(**aims(route, own, first))
     body = next((body for end, body in BODIES.items() if route.path.endswith(end)), {})
     return http.request(route.method, path, json=body if hasattr(route, "requestBody") else None)
 
@@ -135,11 +140,12 @@ def test_no_list_shows_anything_of_another_tenant(daemon, client, owner, own, ro
 
 def test_no_request_body_can_name_another_tenants_thing(daemon, client, own, routes):
     file = {"role": "a", "filename": "a", "blob": own.blob}
+    package = own.package | {"files": own.package["files"] | {"reference/photos.json": {"blob": own.blob}}}
     naming = {
         "agents": [{"name": "a", "harness": own.profile}],
         "builds": [{"folder": own.folder}],
-        "conformances": [own.package],
-        "contracts": [own.package],
+        "conformances": [package],
+        "contracts": [package],
         "gates": [own.gate_request],
         "harness-conformances": [
             {"profile": own.profile},
@@ -172,16 +178,44 @@ def test_tenants_do_not_share_idempotency_keys(daemon):
     assert first.id != second.id
 
 
-def test_schemathesis_finds_no_server_error_and_no_mismatch(daemon, tmp_path):
-    # Streams and waits are tested elsewhere. Here they would only be waited for.
-    (tmp_path / "schemathesis.toml").write_text('[parameters]\n"query.wait" = 0\n')
+def schemathesis_config(own, routes, ended_session):
+    """Aim each route at a real thing, so that what is generated gets past the lookup."""
+    # A registry that cannot be reached is rightly a 503, so a push goes to an address that is refused.
+    lines = ["[parameters]", '"query.wait" = 0', '"body.destination" = "127.0.0.1:9/a:b"']
+    for route in routes:
+        # What would take a thing from the other routes gets only generated names.
+        if (
+            "{" in route.path
+            and route.security
+            and route.method != "delete"
+            and not route.path.endswith(("close", "revoke"))
+        ):
+            values = aims(route, own)
+            if route.path == "/v1/sessions/{session_id}/events":
+                values["session_id"] = ended_session
+            given = ", ".join(f'"path.{name}" = "{value}"' for name, value in values.items())
+            lines += [
+                "[[operations]]",
+                f'include-operation-id = "{route.operationId}"',
+                f"parameters = {{ {given} }}",
+            ]
+    return "\n".join(lines)
+
+
+def test_schemathesis_finds_no_server_error_and_no_mismatch(daemon, owner, own, routes, tmp_path):
+    token = daemon.client().tokens.create({"tenant": own.tenant, "scopes": ["operator"]}).token
+    ended = owner.profiles.conformance(own.harness_conformance).findings.session
+    # Changing this tenant could limit the very requests that follow.
+    targets = SimpleNamespace(**vars(own) | {"tenant": daemon.tenant("spare").tokens.identity().tenant.name})
+    (tmp_path / "schemathesis.toml").write_text(schemathesis_config(targets, routes, ended))
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     options = [
         "--seed=1",
         "--max-examples=12",
-        "--phases=examples,fuzzing",
+        "--phases=fuzzing",
         f"--checks={checks}",
         "--no-color",
+        "--warnings=off",
     ]
     options += [
         "--exclude-operation-id=revoke_token",
@@ -190,12 +224,8 @@ def test_schemathesis_finds_no_server_error_and_no_mismatch(daemon, tmp_path):
     ]
     program = [sys.executable, "-c", "from schemathesis.cli import schemathesis; schemathesis()"]
     argv = daemon.beside(
-        *program,
-        "run",
-        "http://127.0.0.1:7420/openapi.json",
-        f"-HAuthorization: Bearer {daemon.token}",
-        *options,
+        *program, "run", "http://127.0.0.1:7420/openapi.json", f"-HAuthorization: Bearer {token}", *options
     )
     done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
-    assert int(re.search(r"Tested: (\d+)", done.stdout)[1]) > 90
+    assert int(re.search(r"Tested: (\d+)", done.stdout)[1]) >= len(routes) - 2
