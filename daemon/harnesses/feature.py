@@ -156,11 +156,11 @@ async def _subject(call: Call, body: NewConformance) -> Subject:
 
 
 async def _await_conformance(call: Call, reply: Conformance, query: WaitQuery) -> Conformance:
-    return await get_conformance(call, reply.id, query)
+    return await get_harness_conformance(call, reply.id, query)
 
 
 @routes.post("/v1/harness-conformances", status=202, refresh=_await_conformance)
-async def create_conformance(call: Call, body: NewConformance, query: WaitQuery) -> Conformance:
+async def create_harness_conformance(call: Call, body: NewConformance, query: WaitQuery) -> Conformance:
     """Run conformance on a version of a profile, or on an image that is not registered."""
     subject = await _subject(call, body)
     bindings.check_route(call.core, call.tenant, subject.model, subject.contract)
@@ -172,7 +172,7 @@ async def create_conformance(call: Call, body: NewConformance, query: WaitQuery)
 
 
 @routes.get("/v1/harness-conformances")
-async def list_conformances(call: Call, query: PageQuery) -> Page[Conformance]:
+async def list_harness_conformances(call: Call, query: PageQuery) -> Page[Conformance]:
     """List conformance tests, newest first."""
     found, following = await call.read(
         lambda db: jobs.page(db, call.tenant, _WORKFLOW, query.cursor, query.limit)
@@ -181,16 +181,16 @@ async def list_conformances(call: Call, query: PageQuery) -> Page[Conformance]:
 
 
 @routes.get("/v1/harness-conformances/<conformance_id>")
-async def get_conformance(call: Call, conformance_id: str, query: WaitQuery) -> Conformance:
+async def get_harness_conformance(call: Call, conformance_id: str, query: WaitQuery) -> Conformance:
     """Get a conformance test, with its findings and signed evidence once it is finished."""
     return conformance.show(await call.core.jobs.finished(call.tenant, conformance_id, query.wait, _WORKFLOW))
 
 
 @routes.post("/v1/harness-conformances/<conformance_id>/cancel", status=200)
-async def cancel_conformance(call: Call, conformance_id: str) -> Conformance:
+async def cancel_harness_conformance(call: Call, conformance_id: str) -> Conformance:
     """Cancel a conformance test. One that is finished stays as it is."""
     await call.core.store.write(lambda db: call.core.jobs.cancel(db, call.tenant, conformance_id, _WORKFLOW))
-    return await get_conformance(call, conformance_id, WaitQuery(wait=CANCEL_SECONDS))
+    return await get_harness_conformance(call, conformance_id, WaitQuery(wait=CANCEL_SECONDS))
 
 
 class Harnesses(Feature):
