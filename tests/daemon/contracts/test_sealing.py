@@ -151,3 +151,16 @@ def test_a_participant_has_a_cap_and_sees_only_its_own_contract_submissions_and_
     assert client.contracts.revoke_participant("labels", "two").submissions == 1
     with pytest.raises(Problem, match="revoked"):
         two.verifications.list()
+
+
+def test_a_sealed_receipt_commits_to_the_labels_that_a_later_one_reveals(client, package):
+    package.upload(client)
+    view = submit(client)
+    before = client.verifications.receipt(view.id, "score").payload
+    client.contracts.release_labels("labels")
+    after = client.verifications.receipt(view.id, "score").payload
+    assert (before["score"], "salt" in before, after["reference"][0]["content_hash"]) == (0.5, False, DIGEST)
+    assert (
+        before["reference"][0]["commitment"][7:]
+        == hashlib.sha256(f"{after['salt']}{DIGEST}".encode()).hexdigest()
+    )
