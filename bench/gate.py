@@ -21,14 +21,6 @@ ROUNDS = (1, 2)
 ROOMY = "[scheduler]\ncpu_overcommit = 2"
 
 
-def _with_overlay(podman: Peer) -> Peer:
-    """Debian's rootless Podman may default to vfs, which copies the whole image for each container."""
-    program, *rest = podman.argv
-    start = [program, "--storage-driver=overlay", "--root=overlay", "--runroot=run/overlay"]
-    Peer(podman.stopwatch, [*start, *rest[: rest.index("run")], "load", "--input=image.tar"]).once()
-    return Peer(podman.stopwatch, [*start, *rest])
-
-
 def _under_podman(podman: Peer, number: int) -> Peer:
     """The runner's own posture, less the cgroup that rootless Podman cannot always have."""
     *start, image, _ = podman.argv
@@ -56,8 +48,7 @@ def measure(quick: bool) -> list[Row]:
     with tempfile.TemporaryDirectory() as folder, Daemon() as plain, Daemon(ROOMY) as roomy:
         repository = Repository.example(Path(folder) / "tally")
         with peers(pack({"/work": repository.folder}, base="builtin:node")) as peer:
-            podman = _with_overlay(peer["podman"])
-            checks = [_under_podman(podman, number) for number in ROUNDS]
+            checks = [_under_podman(peer["podman"], number) for number in ROUNDS]
             contestants = {
                 "default config": partial(_gate, repository, plain.start().client()),
                 "cpu_overcommit = 2": partial(_gate, repository, roomy.start().client()),
