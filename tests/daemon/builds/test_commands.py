@@ -58,7 +58,7 @@ def test_a_harness_is_built_adopted_verified_and_chatted_with(daemon, builder, h
 
     succeed(daemon, "agent", "create", "helper", "--harness=mine", "--sandbox=standard")
     succeed(daemon, "agent", "publish", "helper")
-    assert "42" in succeed(daemon, "session", "chat", "helper", input="!echo $((6 * 7))\n").stdout
+    assert "42" in succeed(daemon, "session", "chat", "helper", "--yes", input="!echo $((6 * 7))\n").stdout
 
 
 def test_a_checker_is_built_pinned_in_place_and_passes_its_fixtures(daemon, package):
