@@ -36,12 +36,17 @@ def _under_podman(podman: Peer, number: int) -> Peer:
     return Peer(podman.stopwatch, [*start, *posture, *where, image, *check])
 
 
-def _gate(repository: Repository, client) -> float:
+def _gate(repository: Repository, client, inside: list[float]) -> float:
+    """Adds to `inside` how long the checks themselves ran."""
     began = time.perf_counter()
     gate = repository.submit(client, "base", max(ROUNDS))
     client.gates.transcript(gate.id)
+    taken = time.perf_counter() - began
     assert gate.outcome.result == "pass", gate
-    return time.perf_counter() - began
+    inside.append(
+        sum(client.runs.get(check.run).outcome.usage.wall_ms for check in gate.outcome.checks) / 1000
+    )
+    return taken
 
 
 def measure(quick: bool) -> list[Row]:
@@ -49,9 +54,10 @@ def measure(quick: bool) -> list[Row]:
         repository = Repository.example(Path(folder) / "tally")
         with peers(pack({"/work": repository.folder}, base="builtin:node")) as peer:
             checks = [_under_podman(peer["podman"], number) for number in ROUNDS]
+            inside: list[float] = []
             contestants = {
-                "default config": partial(_gate, repository, plain.start().client()),
-                "cpu_overcommit = 2": partial(_gate, repository, roomy.start().client()),
+                "default config": partial(_gate, repository, plain.start().client(), inside),
+                "cpu_overcommit = 2": partial(_gate, repository, roomy.start().client(), []),
                 "podman": lambda: sum(check.once() for check in checks),
             }
             times = defaultdict(list)
@@ -68,4 +74,11 @@ def measure(quick: bool) -> list[Row]:
             detail=f"{spread(theirs)} against {spread(ours[1:])}",
         )
         for name, ours in times.items()
+    ] + [
+        Row(
+            "The two checks' own time, default config",
+            p50(inside[1:]) * 1000,
+            "ms",
+            detail=spread(inside[1:]),
+        )
     ]

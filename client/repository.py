@@ -5,6 +5,7 @@ import subprocess
 import tarfile
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -112,15 +113,18 @@ class Entry:
     def __init__(self, folder: Path, base: str, commit: str = "HEAD") -> None:
         self._repository = _Repository(folder)
         self._base = self._repository.commit(base)
-        self._revision = self._repository.revision(commit, self._base)
-        self._base_files = self._repository.base_files(self._base)
+        with ThreadPoolExecutor(1) as beside:
+            base_files = beside.submit(self._repository.base_files, self._base)
+            self._revision = self._repository.revision(commit, self._base)
+        self._base_files = base_files.result()
         self.newest_round = max(round_numbers(self._base_files), default=0)
 
     def request(
         self, upload: Callable[[IO[bytes]], StoredBlob], project: str, round: int, image: str | None = None
     ) -> GateRequest:
         """The body for `client.gates.submit`. `upload` is `client.blobs.upload`."""
-        with tempfile.TemporaryFile() as archive:
+        with tempfile.TemporaryFile() as archive, ThreadPoolExecutor(1) as beside:
+            base_tar = beside.submit(upload, io.BytesIO(_tar_of(self._base_files)))
             self._repository.archive(self._revision.commit, archive)
             archive.seek(0)
             entry_tar = upload(archive).blob
@@ -132,6 +136,6 @@ class Entry:
             tree=self._revision.tree,
             checks_touched=self._revision.checks_touched,
             entry_tar=entry_tar,
-            base_tar=upload(io.BytesIO(_tar_of(self._base_files))).blob,
+            base_tar=base_tar.result().blob,
             image=image,
         )
