@@ -1,5 +1,6 @@
 """A build from a git host to a runnable image, against `buildah bud` on a checkout of the same commit."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -8,7 +9,7 @@ import time
 from pathlib import Path
 
 from bench.report import Row, p50
-from tests.support.daemon import Daemon
+from tests.support.daemon import Account, Daemon
 from tests.support.git_host import git_host
 from tests.support.images import pack, privately, registry
 
@@ -38,10 +39,13 @@ def _sources() -> dict[str, str]:
 
 def _buildah(storage: Path, *arguments: object) -> float:
     places = [f"--root={storage}/root", f"--runroot={storage}/run", "--storage-driver=overlay"]
-    began = time.perf_counter()
-    done = subprocess.run(privately("buildah", *places, *arguments), capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return time.perf_counter() - began
+    # In a cgroup of its own, as the daemon is, so that a busy host gives both the same share.
+    with contextlib.closing(Account(root=True)) as account:
+        began = time.perf_counter()
+        command = account.command(*privately("buildah", *places, *arguments))
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return time.perf_counter() - began
 
 
 def measure(quick: bool) -> list[Row]:

@@ -11,6 +11,7 @@ from pinfold.daemon.builds.specs import BakeSpec, Built, Stop
 from pinfold.daemon.core import Core
 from pinfold.daemon.engine.attempt import Attempt
 from pinfold.daemon.engine.drivers import Driver
+from pinfold.daemon.images.provisioner import as_problems
 from pinfold.isolation import beneath
 from pinfold.isolation.images.depot import ARCHITECTURE
 from pinfold.isolation.layout import Bind, Folder, Layout, Profile
@@ -53,7 +54,8 @@ class BakeDriver(Driver[BakeSpec]):
             work = (await attempt.sandbox(layout)).folder(WORK)
             await self.core.blobs.copy(await attempt.blob(spec.context), work / "context.tar")
             text = await self.core.blobs.read(await attempt.blob(spec.dockerfile))
-            order, names = await trio.to_thread.run_sync(self._fill, work, loan, spec, text)
+            with as_problems():
+                order, names = await trio.to_thread.run_sync(self._fill, work, loan, spec, text)
             transcript = Transcript(names)
             exit = await run_guest(attempt, "build", order, {}, build.timeout_seconds, transcript)
             loan.sound = exit.ending is Ending.EXITED
@@ -62,6 +64,8 @@ class BakeDriver(Driver[BakeSpec]):
         try:
             with beneath.open_folder(work, "image"):
                 pass  # It is a folder, and no link to one of the host's.
+            for digest in spec.bases.values():
+                await self.core.images.ready(digest)
             view = await self.core.images.add(attempt.tenant, work / "image", build.name, "build")
         except DiskTrouble:
             raise

@@ -90,7 +90,7 @@ class BuildWorkflow(Workflow[BuildSpec]):
         return built.model_copy(update={"bases": bases, "release": release})
 
     async def _base(self, job: Job, name: str) -> ImageView:
-        """What `name` meant when this build first asked. It is held, and has been pulled."""
+        """What `name` meant when this build first asked. It is held, and has been downloaded."""
         step = f"base {name}"
         try:
             if earlier := await self.core.store.read(lambda db: jobs.recall(db, job.record, step)):
@@ -104,7 +104,8 @@ class BuildWorkflow(Workflow[BuildSpec]):
 
                 await job.once(step, keep)
             await job.emit(step, "output", {"text": f"{name} is {view.image}\n"})
-            await self.core.images.ready(view.runtime_digest)
+            # buildah unpacks its own copy, so it need not wait for the daemon's.
+            await self.core.images.runners.fetched(view.runtime_digest)
         except Problem as problem:
             if self.core.draining:
                 await trio.sleep_forever()  # The next start takes it up again.

@@ -34,6 +34,8 @@ class Progress:
 
     downloaded: dict[str, int] = field(default_factory=dict)
     unpacked: dict[str, int] = field(default_factory=dict)
+    #: Set once every blob is here and verified, or the work has ended.
+    fetched: trio.Event = field(default_factory=trio.Event)
 
     def view(self) -> ImageProgress:
         return ImageProgress(
@@ -128,6 +130,7 @@ class Provisioner:
     ) -> Provisioned:
         downloads = trio.Semaphore(MAX_DOWNLOADS)
         sizes: dict[str, Size] = {}
+        missing = set(manifest.blobs)
 
         def room() -> Size:
             return Size(
@@ -140,6 +143,9 @@ class Provisioner:
                 async with downloads:
                     await self._fetch(source, digest, blob, progress)
             progress.downloaded[blob.digest] = blob.size
+            missing.discard(blob.digest)
+            if not missing:
+                progress.fetched.set()
 
         async def layer(blob: Descriptor) -> None:
             await fetch(blob)

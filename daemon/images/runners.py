@@ -94,6 +94,14 @@ class Runners:
             raise _failed(work.outcome)
         return work.outcome
 
+    async def fetched(self, digest: str) -> None:
+        """Wait only for the packed layers. The image may still fail as they are unpacked."""
+        self.start(digest)
+        if work := self._work.get(digest):
+            await work.progress.fetched.wait()
+            if work.done.is_set() and isinstance(work.outcome, str):
+                raise _failed(work.outcome)
+
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._delete, self._litter)
@@ -110,6 +118,7 @@ class Runners:
                 self.loaded[digest] = outcome
             work.outcome = outcome
             work.done.set()
+            work.progress.fetched.set()
 
     async def _attend(self, digest: str, work: _Work) -> None:
         with work.scope:

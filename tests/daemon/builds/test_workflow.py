@@ -4,6 +4,7 @@ import base64
 import json
 import secrets
 import socket
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -286,3 +287,10 @@ def test_a_build_waits_for_a_pool_keeps_its_commit_and_resumes_after_a_crash(sta
     assert (done.returncode, made["commit"]) == (0, source.head), done.stderr
     assert output(client, made["image"], "cat", "/note") == "first"
     assert not any(b"a-moving-branch" in path.read_bytes() for path in daemon.state_dir.glob("data/*.*"))
+
+
+def test_a_base_with_a_refused_layer_makes_no_image(client, registry):
+    base = registry.push(pack(base=None, layers=[tar(entry("pipe", type=tarfile.CHRTYPE, devmajor=1))]))
+    made = build(client, f"FROM {base}\nENV A=b")
+    assert (made.state, made.image) == ("failed", None)
+    assert "build" not in [view.source for view in client.images.list().items]
