@@ -60,6 +60,8 @@ def measure(quick: bool) -> list[Row]:
         layers = [python.read(layer["digest"]) for layer in json.loads(python.manifest)["layers"]]
         base = images.push(pack(base=None, layers=layers, history=True))
         source = host.repository("app", {"Dockerfile": DOCKERFILE.format(base=base), **_sources()})
+        # As a real host keeps it. Otherwise each fetch would time the host's search for deltas.
+        source.git("repack", "-adq")
         # The peer has the whole host, so the build gets a shape of that size.
         config = f"""
             shapes.whole = {{vcpu = {len(os.sched_getaffinity(0))}, memory_mb = 2048, disk_mb = 8000}}
