@@ -16,38 +16,77 @@ from pinfold.protocols.workspace.mirroring import CONFLICT_SUFFIX
 MAX_BYTES = 8 * 1024**3
 
 
+class _Git:
+    """The repository that a folder is in, if any. It knows what is tracked, and ignore rules from elsewhere."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._place: list[str] = []
+        #: Where it keeps its data, which need not be named `.git`.
+        self.store: Path | None = None
+        found = self._run("rev-parse", "--is-inside-work-tree", "--show-cdup", "--absolute-git-dir")
+        if found.startswith("true\n"):
+            _, top, store = found.removesuffix("\n").split("\n", 2)
+            self.store = Path(store)
+            # In a folder that is ignored whole, such as a scratch one, the repository would hide everything.
+            if not (top and self._run("check-ignore", ".")):
+                # Fixed now, so that files which an agent writes are never taken for a repository.
+                self._place = [f"--git-dir={store}", f"--work-tree={top or '.'}"]
+
+    def _run(self, *words: str, stdin: str = "") -> str:
+        command = ["git", "-c", "core.fsmonitor=false", "-c", "safe.bareRepository=explicit", *words]
+        try:
+            done = subprocess.run(command, cwd=self._root, input=os.fsencode(stdin), capture_output=True)
+        except FileNotFoundError:
+            return ""
+        return os.fsdecode(done.stdout)
+
+    def _paths(self, *words: str, stdin: str = "") -> set[str]:
+        found = self._run(*self._place, *words, "-z", stdin=stdin) if self._place else ""
+        return set(filter(None, found.split("\0")))
+
+    def tracked(self) -> set[str]:
+        return self._paths("ls-files", "--cached")
+
+    def matching(self, paths: Iterable[str]) -> set[str]:
+        """Those that an ignore rule names, whether or not they exist."""
+        asked = "".join(f"./{path}\0" for path in paths)
+        found = self._paths("check-ignore", "--no-index", "--stdin", stdin=asked) if asked else ()
+        return {path.removeprefix("./") for path in found}
+
+    def ignored(self) -> set[str]:
+        found = self._paths("ls-files", "--others", "--ignored", "--exclude-standard", "--directory")
+        # It also lists a folder that no rule names, if all that it holds just now is ignored.
+        folders = {path for path in found if path.endswith("/")}
+        return (found - folders) | self.matching(folder.removesuffix("/") for folder in folders)
+
+
 class Folder:
     def __init__(self, root: Path) -> None:
         self.root = root
+        self.git = _Git(root)
         self._tree = Tree(root)
         # What was ever ignored stays so. Otherwise an agent could get `.env` by editing `.gitignore`.
-        self._hidden: set[str] = set()
+        self._hidden = {os.path.relpath(self.git.store, root.resolve())} if self.git.store else set()
+        self._tracked: set[str] = set()
         self._umask = os.umask(0o077)
         os.umask(self._umask)
-        # Git also knows the user's global excludes, those of folders above, and what is tracked regardless.
-        self._tracked = self._ask_git("--cached")
-        self._hidden.update(self._ask_git("--others", "--ignored", "--exclude-standard", "--directory"))
-
-    def _ask_git(self, *options: str) -> set[str]:
-        command = ["git", "-c", "core.fsmonitor=false", "ls-files", "-z", *options]
-        try:
-            done = subprocess.run(command, cwd=self.root, stdin=subprocess.DEVNULL, capture_output=True)
-        except FileNotFoundError:
-            return set()
-        return {os.fsdecode(path).rstrip("/") for path in done.stdout.split(b"\0") if path}
 
     def hides(self, path: str) -> bool:
-        return not self._hidden.isdisjoint(itertools.accumulate(path.split("/"), "{}/{}".format))
+        """As of the last listing."""
+        trail = itertools.accumulate(path.split("/"), "{}/{}".format)
+        return path not in self._tracked and not self._hidden.isdisjoint(trail)
 
-    def listing(self, known: Iterable[str] = ()) -> dict[str, str]:
-        ignored = projects.ignored(self._tree)
+    def listing(self) -> dict[str, str]:
+        ignored, self._tracked = projects.ignored(self._tree), self.git.tracked()
+        self._hidden |= self.git.ignored()
 
         def skip(path: str, is_folder: bool) -> bool:
             if ignored(path, is_folder):
                 self._hidden.add(path)
             return path in self._hidden
 
-        found = projects.entries(self._tree, skip, self._tracked.union(known))
+        found = projects.entries(self._tree, skip, self._tracked)
         return projects.portable(projects.listing(found, Budget(MAX_BYTES)))
 
     def pack(self, paths: Iterable[str], out: IO[bytes]) -> None:

@@ -59,20 +59,40 @@ class Mirror:
 
     def sync(self, *, push: bool = True) -> list[str]:
         """Gives what the user should be told. Without `push` it also works on a session that has ended."""
-        self._notes, base = [], self._base
+        self._notes = []
         with _in_folder():
-            local = self._folder.listing(base)
-            remote = self._remote({*base, *local})
-            plan = mirroring.plan(base, local, remote)
-            for path in {*base, *local}:
-                if local.get(path) == remote.get(path):
-                    self._agree(path, local.get(path))
-            for path, why in plan.refused.items():
-                self._note_once(f"{path} was not copied to your folder: {why}.")
-            self._pull(plan, remote)
-            if push:
-                self._push(plan.push, local)
+            pulled, ignored = self._exchange(push)
+            if ignored and any(path.endswith(".gitignore") for path in pulled):
+                _, ignored = self._exchange(push)
+        if ignored:
+            self._note_once(
+                f"New files that git ignores, such as {min(ignored)}, were not copied to your folder."
+            )
         return self._notes
+
+    def _exchange(self, push: bool) -> tuple[list[str], set[str]]:
+        """Gives the paths that were pulled, and the agent's new ones that were not, since git ignores them."""
+        base, local = self._base, self._folder.listing()
+        # Users put their keys into a file once it is ignored, even one that the agent made.
+        if dropped := sorted(filter(self._folder.hides, base)):
+            others = f", and neither are {len(dropped) - 1} more" if dropped[1:] else ""
+            self._notes.append(f"{dropped[0]} is ignored now, so it is no longer mirrored{others}.")
+            for path in dropped:
+                del base[path]
+        known = {*base, *local}
+        remote = self._remote(known)
+        ignored = self._folder.git.matching(remote.keys() - known)
+        remote = {path: mark for path, mark in remote.items() if path not in ignored}
+        plan = mirroring.plan(base, local, remote)
+        for path in known:
+            if local.get(path) == remote.get(path):
+                self._agree(path, local.get(path))
+        for path, why in plan.refused.items():
+            self._note_once(f"{path} was not copied to your folder: {why}.")
+        self._pull(plan, remote)
+        if push:
+            self._push(plan.push, local)
+        return plan.pull, ignored
 
     def _agree(self, path: str, fingerprint: str | None) -> None:
         if fingerprint is None:

@@ -111,3 +111,53 @@ def test_writing_back_follows_no_link_makes_none_and_never_touches_git(mirrored,
     assert sorted(path.name for path in root.iterdir()) == [".git", "to-file", "to-folder"]
     assert "link was not copied" in notes
     assert "to-folder/file was not copied" in notes
+
+
+def git(*words):
+    subprocess.run(["git", *words], check=True, capture_output=True)
+
+
+def test_a_file_that_comes_to_be_ignored_is_no_longer_mirrored_unless_it_is_tracked(mirrored, tmp_path):
+    git("init", tmp_path / "project")
+    root, mirror, talk = mirrored({"tracked": "1"})
+    git("-C", root, "add", "tracked")
+    sh(talk, "printf KEY= > .env")
+    mirror.sync()
+    for name, text in {".gitignore": ".env\ntracked\n", ".env": "KEY=secret", "tracked": "2"}.items():
+        (root / name).write_text(text)
+    assert mirror.sync() == [".env is ignored now, so it is no longer mirrored."]
+    assert theirs(talk) == ours(root) | {".env": "KEY="}
+    assert (root / ".env").read_text() == "KEY=secret"
+
+
+def test_the_rules_of_the_repository_above_hold_for_files_made_later_on_either_side(mirrored, tmp_path):
+    git("init", tmp_path)
+    (tmp_path / ".gitignore").write_text(".env\nnode_modules/\n")
+    root, mirror, talk = mirrored({".gitignore": "lib/\n"})
+    (root / ".env").write_text("secret")
+    sh(talk, "mkdir node_modules lib; touch node_modules/a lib/a; : > .gitignore")
+    [note] = mirror.sync()
+    assert "such as node_modules/a" in note
+    assert ours(root).keys() == {".gitignore", ".env", "lib/a"}
+    assert ".env" not in theirs(talk)
+
+
+@pytest.mark.parametrize("rules", ["*.pyc", "project"])
+def test_a_new_file_is_mirrored_in_a_folder_that_held_only_ignored_ones(mirrored, tmp_path, rules):
+    git("init", tmp_path)
+    (tmp_path / ".gitignore").write_text(rules)
+    root, mirror, talk = mirrored({"a": "1", "src/old.pyc": "1"})
+    (root / "src/user.py").touch()
+    sh(talk, "mkdir -p src; touch src/agent.py")
+    assert mirror.sync() == []
+    assert {"src/user.py", "src/agent.py"} <= ours(root).keys() & theirs(talk).keys()
+
+
+def test_the_repository_is_left_alone_under_another_name_too(mirrored, tmp_path):
+    (tmp_path / "project").mkdir()
+    git("init", "--separate-git-dir", tmp_path / "project/.store", tmp_path / "project")
+    root, mirror, talk = mirrored({"a": "1"})
+    assert theirs(talk) == {"a": "1"}
+    sh(talk, "mkdir -p .store/hooks; touch .store/hooks/pre-commit")
+    mirror.sync()
+    assert not (root / ".store/hooks/pre-commit").exists()
