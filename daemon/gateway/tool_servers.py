@@ -3,15 +3,14 @@
 import itertools
 import json
 from contextlib import suppress
-from typing import Protocol
 
 import httpx
 import trio
 
 from pinfold.daemon.config.agents import ToolServer
 from pinfold.daemon.gateway.upstreams import chunks_of, read_key
+from pinfold.protocols.acp.framing import Json
 from pinfold.protocols.gateway import mcp
-from pinfold.protocols.gateway.mcp import Json
 from pinfold.protocols.gateway.redaction import Redactor
 from pinfold.protocols.gateway.sse import EventData
 from pinfold.protocols.limits import MB
@@ -24,12 +23,6 @@ LIST_SECONDS = 20
 GOODBYE_SECONDS = 1
 
 
-class ToolSource(Protocol):
-    async def tools(self) -> list[Json]: ...
-    async def call(self, tool: str, arguments: Json) -> Json: ...
-    async def aclose(self) -> None: ...
-
-
 class _SessionExpired(Exception):
     pass
 
@@ -38,7 +31,7 @@ class RemoteTools:
     """Raises `RpcError` for the server's own errors, and `Problem` when it cannot be talked to."""
 
     def __init__(self, http: httpx.AsyncClient, name: str, server: ToolServer) -> None:
-        self._http, self._name, self._server = http, name, server
+        self._http, self._name, self.server = http, name, server
         self._ids = itertools.count(1)
         self._greeting = trio.Lock()
         self._greeted = False
@@ -47,7 +40,7 @@ class RemoteTools:
     async def tools(self) -> list[Json]:
         found: list[Json] = []
         params: Json = {}
-        with trio.move_on_after(min(LIST_SECONDS, self._server.timeout_seconds)):
+        with trio.move_on_after(min(LIST_SECONDS, self.server.timeout_seconds)):
             for _ in range(MAX_PAGES):
                 page = await self._request("tools/list", params)
                 if not isinstance(tools := page.get("tools"), list):
@@ -59,15 +52,15 @@ class RemoteTools:
         raise self._trouble("did not finish listing its tools")
 
     async def call(self, tool: str, arguments: Json) -> Json:
-        with trio.move_on_after(self._server.timeout_seconds):
+        with trio.move_on_after(self.server.timeout_seconds):
             return await self._request("tools/call", {"name": tool, "arguments": arguments})
-        raise self._trouble(f"did not answer in {self._server.timeout_seconds:g} s")
+        raise self._trouble(f"did not answer in {self.server.timeout_seconds:g} s")
 
     async def aclose(self) -> None:
         if "mcp-session-id" in self._session:
             with trio.move_on_after(GOODBYE_SECONDS, shield=True), suppress(httpx.HTTPError, Problem):
-                headers = self._headers(await read_key(self._name, self._server))
-                await self._http.delete(self._server.url, headers=headers)
+                headers = self._headers(await read_key(self._name, self.server))
+                await self._http.delete(self.server.url, headers=headers)
 
     def _trouble(self, what: str) -> Problem:
         return Problem(
@@ -102,10 +95,10 @@ class RemoteTools:
             self._greeted = True
 
     async def _post(self, message: Json) -> Json:
-        key = await read_key(self._name, self._server)
+        key = await read_key(self._name, self.server)
         headers, content = self._headers(key), json.dumps({"jsonrpc": "2.0", **message})
         try:
-            async with self._http.stream("POST", self._server.url, headers=headers, content=content) as reply:
+            async with self._http.stream("POST", self.server.url, headers=headers, content=content) as reply:
                 if reply.status_code == 404 and "mcp-session-id" in headers:
                     raise _SessionExpired
                 if not reply.is_success:
@@ -143,6 +136,3 @@ class ProbeTool:
 
     async def call(self, tool: str, arguments: Json) -> Json:
         return mcp.text_result(str(arguments.get("word", ""))[::-1])
-
-    async def aclose(self) -> None:
-        """It holds nothing."""

@@ -9,12 +9,14 @@ import trio
 
 from pinfold.daemon.gateway.door import Exchange
 from pinfold.daemon.gateway.ledger import MAX_PARALLEL_CALLS, Caller, Ledger
-from pinfold.daemon.gateway.tool_servers import ProbeTool, RemoteTools, ToolSource
+from pinfold.daemon.gateway.tool_servers import ProbeTool, RemoteTools
 from pinfold.daemon.gateway.upstreams import permitted
+from pinfold.protocols.acp import framing
 from pinfold.protocols.acp.events import TOOL_UNAVAILABLE
+from pinfold.protocols.acp.framing import Json
 from pinfold.protocols.api.agents import ToolCall
 from pinfold.protocols.gateway import mcp
-from pinfold.protocols.gateway.mcp import Json, RpcError
+from pinfold.protocols.gateway.mcp import RpcError
 from pinfold.protocols.ids import new_id
 from pinfold.protocols.limits import MB
 from pinfold.protocols.model import timestamp
@@ -29,12 +31,12 @@ class ToolDoor:
     def __init__(self, ledger: Ledger, caller: Caller) -> None:
         self._ledger, self._caller = ledger, caller
         self._granted = mcp.servers_by_tool(caller.pins.grants)
-        self._sources: dict[str, ToolSource] = {}
+        self._sources: dict[str, RemoteTools] = {}
         self._slots = trio.Semaphore(MAX_PARALLEL_CALLS)
 
     async def aclose(self) -> None:
-        for source in self._sources.values():
-            await source.aclose()
+        for name in filter(self._is_current, self._sources):
+            await self._sources[name].aclose()
 
     async def __call__(self, exchange: Exchange) -> None:
         try:
@@ -48,33 +50,36 @@ class ToolDoor:
                 answer = None if request is None else await self._answer(request)
             await exchange.reply(202 if answer is None else 200, answer)
         except Problem as problem:
-            error = RpcError(mcp.INVALID_REQUEST, problem.detail)
-            await exchange.reply(problem.status, mcp.failure(None, error))
+            await exchange.reply(problem.status, framing.error(None, framing.INVALID_REQUEST, problem.detail))
         except RpcError as error:
-            await exchange.reply(400, mcp.failure(None, error))
+            await exchange.reply(400, framing.error(None, error.code, error.message))
 
     async def _answer(self, request: mcp.Request) -> Json:
         try:
             match request.method:
                 case "initialize":
-                    return mcp.success(request.id, mcp.greeting(request.params))
+                    return framing.result(request.id, mcp.greeting(request.params))
                 case "ping":
-                    return mcp.success(request.id, {})
+                    return framing.result(request.id, {})
                 case "tools/list":
-                    return mcp.success(request.id, {"tools": await self._list()})
+                    return framing.result(request.id, {"tools": await self._list()})
                 case "tools/call":
-                    return mcp.success(request.id, await self._call(*mcp.read_call(request.params)))
-            raise RpcError(mcp.METHOD_NOT_FOUND, "This server has only tools.")
+                    return framing.result(request.id, await self._call(*mcp.read_call(request.params)))
+            raise RpcError(framing.METHOD_NOT_FOUND, "This server has only tools.")
         except RpcError as error:
-            return mcp.failure(request.id, error)
+            return framing.error(request.id, error.code, error.message)
 
-    def _source(self, name: str) -> ToolSource:
+    def _source(self, name: str) -> ProbeTool | RemoteTools:
         if name == mcp.PROBE_SERVER:
             return ProbeTool()
         server = permitted(self._ledger.servers, "tool server", name, self._caller.tenant)
-        if name not in self._sources:
+        if not self._is_current(name):
             self._sources[name] = RemoteTools(self._ledger.http, name, server)
         return self._sources[name]
+
+    def _is_current(self, name: str) -> bool:
+        """After a reload, a new key must not go to the old address, not even with a goodbye."""
+        return name in self._sources and self._sources[name].server == self._ledger.servers.get(name)
 
     async def _list(self) -> list[Json]:
         self._caller.count_call()
@@ -109,7 +114,7 @@ class ToolDoor:
         outcome = "denied"
         try:
             if server is None:
-                raise RpcError(mcp.INVALID_PARAMS, f"This agent was granted no tool {tool!r}.")
+                raise RpcError(framing.INVALID_PARAMS, f"This agent was granted no tool {tool!r}.")
             source = self._source(server)
             outcome = "interrupted"
             await self._ledger.begin(self._caller, entry)

@@ -196,12 +196,16 @@ class Conversation:
         for line in self._stdout.feed(data) if data else self._stdout.finish():
             if self._full():
                 return
+            if not line.strip():
+                # Not worth recording, but a flood of them must meet the limits too.
+                self._events += 1
+                self._log_bytes += len(line)
+                continue
             try:
                 message = framing.parse(line)
             except Noise as noise:
-                if line.strip():
-                    text = line[:MAX_TEXT_BYTES].decode(errors="replace")
-                    self.record(events.NOISE, dump({"text": text, "reason": f"The line {noise}."}))
+                text = line[:MAX_TEXT_BYTES].decode(errors="replace")
+                self.record(events.NOISE, dump({"text": text, "reason": f"The line {noise}."}))
             else:
                 self.record(events.RECEIVED, message.text)
                 if "id" in message.body:

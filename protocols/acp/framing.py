@@ -12,6 +12,7 @@ MAX_VALUES = 250_000
 MAX_DEPTH = 200
 
 PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
 METHOD_NOT_FOUND = -32601
 INVALID_PARAMS = -32602
 INTERNAL_ERROR = -32603
@@ -78,7 +79,10 @@ def _finite(literal: str) -> float:
 _decode = json.JSONDecoder(parse_constant=_finite, parse_float=_finite).decode
 
 
-def _too_many_values(line: bytes) -> bool:
+def too_many_values(line: bytes) -> bool:
+    """Of a guest's JSON in UTF-8, before it is parsed: parsing holds the interpreter's lock to the end."""
+    if len(line) <= MAX_VALUES:
+        return False
     bare = line.replace(b"\\\\", b"").replace(b'\\"', b"")
     if bare.count(b'"') > 4 * MAX_VALUES:
         return True
@@ -97,7 +101,7 @@ def _too_deep(body: Any) -> bool:
 
 def parse(line: bytes) -> Message:
     """Unlike a user's JSON, this may hold half of a surrogate pair: agents cut streamed text anywhere."""
-    if len(line) > MAX_VALUES and _too_many_values(line):
+    if too_many_values(line):
         raise Noise(f"holds more than {MAX_VALUES:,} values")
     try:
         text = line.decode().removeprefix("\ufeff").strip(" \t\r")

@@ -5,13 +5,19 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pinfold.protocols.acp.framing import MAX_VALUES, too_many_values
 from pinfold.protocols.acp.pins import Dialect
 from pinfold.protocols.problems import Problem
 
 #: The usual figure for English and code. It sizes reservations, and charges calls that report nothing.
 BYTES_PER_TOKEN = 4
 
-_OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+# A provider may pass over another dialect's limit, so that must not cap what a broken stream is charged.
+_OUTPUT_LIMITS = {
+    Dialect.OPENAI_CHAT: ("max_tokens", "max_completion_tokens"),
+    Dialect.OPENAI_RESPONSES: ("max_output_tokens",),
+    Dialect.ANTHROPIC_MESSAGES: ("max_tokens",),
+}
 _PASSED_HEADERS = ("accept", "anthropic-version", "anthropic-beta", "openai-beta")
 # Some servers match keys without regard to case, and routers take a list of fallback `models`.
 _MODEL_KEYS = ("model", "models")
@@ -89,8 +95,10 @@ def _positive(value: object) -> int:
 
 def rewrite(endpoint: Endpoint, body: bytes, model: str, default_output: int) -> Call:
     """Name the route's model, and see to it that the reply will report its usage."""
+    if too_many_values(body):
+        raise Problem(413, "request_too_large", f"A request may hold {MAX_VALUES:,} JSON values. Send less.")
     try:
-        sent = json.loads(body)
+        sent = json.loads(body.decode("utf-8-sig"))
         if not isinstance(sent, dict):
             raise ValueError("not an object")
         request = {key: value for key, value in sent.items() if key.casefold() not in _MODEL_KEYS}
@@ -103,12 +111,12 @@ def rewrite(endpoint: Endpoint, body: bytes, model: str, default_output: int) ->
         # Written afresh, so that the provider cannot read a repeated key differently than we did.
         rewritten = json.dumps(request, separators=(",", ":"), allow_nan=False).encode()
     except (ValueError, RecursionError):
-        raise Problem(400, "invalid_json", "The body must be one JSON object.") from None
+        raise Problem(400, "invalid_json", "The body must be one JSON object, in UTF-8.") from None
     if request.get("background"):
         raise Problem(400, "unsupported_parameter", "A background call reports no usage. Leave it out.")
     if not endpoint.billed:
         return Call(endpoint, rewritten, 0, 0)
-    ceiling = max(_positive(request.get(key)) for key in _OUTPUT_LIMITS) or default_output
+    ceiling = max(_positive(request.get(key)) for key in _OUTPUT_LIMITS[endpoint.dialect]) or default_output
     return Call(endpoint, rewritten, estimate_tokens(len(body)), ceiling * (_positive(request.get("n")) or 1))
 
 

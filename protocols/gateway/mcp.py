@@ -4,8 +4,16 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from pinfold.protocols.acp.framing import (
+    INTERNAL_ERROR,
+    INVALID_PARAMS,
+    INVALID_REQUEST,
+    MAX_VALUES,
+    PARSE_ERROR,
+    Json,
+    too_many_values,
+)
 from pinfold.protocols.problems import invalid
 
 SERVER_NAME = "checkfu-control"
@@ -13,19 +21,11 @@ PATH = "/mcp"
 #: Newest first. What is used of them here is the same in all.
 VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26")
 
-PARSE_ERROR = -32700
-INVALID_REQUEST = -32600
-METHOD_NOT_FOUND = -32601
-INVALID_PARAMS = -32602
-INTERNAL_ERROR = -32603
-
 #: The one tool of conformance. It is served by the daemon itself, and no agent can be granted it.
 PROBE_SERVER = "builtin:conformance"
 PROBE_TOOL = "conformance_probe"
 
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
-
-Json = dict[str, Any]
 
 
 class RpcError(Exception):
@@ -44,8 +44,10 @@ class Request:
 
 def read_request(body: bytes) -> Request | None:
     """None for a notification or a reply, which get no answer."""
+    if too_many_values(body):
+        raise RpcError(INVALID_REQUEST, f"A request may hold {MAX_VALUES:,} JSON values. Send less.")
     try:
-        message = json.loads(body)
+        message = json.loads(body.decode("utf-8-sig"))
         json.dumps(message, allow_nan=False)
     except (ValueError, RecursionError):
         raise RpcError(PARSE_ERROR, "The body is not JSON.") from None
@@ -73,14 +75,6 @@ def read_result(data: bytes, request_id: int) -> Json | None:
         code = error["code"] if type(error.get("code")) is int else INTERNAL_ERROR
         raise RpcError(code, str(error.get("message")))
     return result if isinstance(result := message.get("result"), dict) else None
-
-
-def success(request_id: int | str, result: Json) -> Json:
-    return {"jsonrpc": "2.0", "id": request_id, "result": result}
-
-
-def failure(request_id: int | str | None, error: RpcError) -> Json:
-    return {"jsonrpc": "2.0", "id": request_id, "error": {"code": error.code, "message": error.message}}
 
 
 def greeting(params: Json) -> Json:

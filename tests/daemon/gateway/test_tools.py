@@ -78,6 +78,16 @@ async def test_an_upstream_session_is_renewed_when_it_expires_and_ended_with_our
     assert not upstream.sessions
 
 
+async def test_a_running_session_follows_a_server_that_the_operator_has_moved(gateway, upstream, session):
+    await ask(session, "tools/call", name="lookup")
+    with McpServer(["lookup"]) as moved:
+        gateway.ledger.servers = {"docs": ToolServer(url=moved.url)}
+        await ask(session, "tools/call", name="lookup")
+        await session.door.aclose()
+        assert (upstream.called, moved.called) == (["lookup"], ["lookup"])
+        assert len(upstream.sessions) == 1, "its key file may now hold the new server's key"
+
+
 async def test_the_servers_key_goes_up_and_never_comes_back(gateway, upstream, session):
     upstream.perform = lambda request, *_: {"error": {"code": 7, "message": request.headers["authorization"]}}
     reply = await ask(session, "tools/call", name="lookup")

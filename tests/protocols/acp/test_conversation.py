@@ -135,6 +135,12 @@ def test_a_flood_stops_at_the_limit(bounds):
     assert len(talk.records) <= 25
 
 
+@pytest.mark.parametrize("bounds", [Bounds(max_events=20), Bounds(max_log_bytes=1500)])
+def test_a_flood_of_blank_lines_stops_too(bounds):
+    (talk := in_turn(bounds)).stdout(b"   \r\n" * 500, 0)
+    assert (talk.end.reason, logged(talk, events.NOISE)) == ("output_limit", [])
+
+
 def test_an_agent_that_never_reads_cannot_fill_memory_with_replies():
     hear(talk := in_turn(), *[{"id": "x" * 2**22, "method": "x"}] * 12)
     assert talk.end.reason == "unresponsive"

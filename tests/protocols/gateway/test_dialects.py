@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from pinfold.protocols.acp.framing import MAX_VALUES
 from pinfold.protocols.acp.pins import Dialect
 from pinfold.protocols.gateway.dialects import (
     ENDPOINTS,
@@ -40,6 +41,13 @@ def test_only_a_post_to_a_declared_dialects_exact_path_passes(method, path, stat
     assert refused.value.status == status
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_body_that_would_take_many_times_its_size_in_memory_is_refused(encoding):
+    body = '{"\u2200":[' + "{}," * MAX_VALUES + "0]}"
+    with pytest.raises(Problem, match=r"JSON values|in UTF-8"):
+        rewrite(CHAT, body.encode(encoding), "admitted", 1000)
+
+
 def test_no_spelling_of_the_model_survives():
     body = (
         b'{"model":"a","input":"\\ud83d \xc3\xa9","model":"b","Model":"c","models":["d"],"x":{"model":"e"}}'
@@ -60,6 +68,7 @@ def test_a_chat_stream_always_reports_usage(options):
     [
         ({}, 1000),
         ({"max_tokens": -1}, 1000),
+        ({"max_output_tokens": 1}, 1000),
         ({"max_tokens": "7"}, 1000),
         ({"max_tokens": 7, "max_completion_tokens": 50}, 50),
         ({"max_tokens": 7, "n": 3}, 21),

@@ -1,5 +1,6 @@
 import pytest
 
+from pinfold.protocols.acp import framing
 from pinfold.protocols.gateway import mcp
 from pinfold.protocols.problems import Problem
 
@@ -30,14 +31,15 @@ def test_a_grant_must_name_one_tool_that_exists(asked, code):
 @pytest.mark.parametrize(
     ("body", "code"),
     [
-        (b"{", mcp.PARSE_ERROR),
-        (b"[" * 100_000, mcp.PARSE_ERROR),
-        (b'{"jsonrpc":"2.0","id":1,"method":"a","params":{"b":NaN}}', mcp.PARSE_ERROR),
-        (b'[{"jsonrpc":"2.0","id":1,"method":"ping"}]', mcp.INVALID_REQUEST),
-        (b'{"jsonrpc":"2.0","id":true,"method":"ping"}', mcp.INVALID_REQUEST),
-        (b'{"jsonrpc":"2.0","id":0,"method":"ping","params":[1]}', mcp.INVALID_REQUEST),
+        (b"{", framing.PARSE_ERROR),
+        (b"[" * 100_000, framing.PARSE_ERROR),
+        (b'{"jsonrpc":"2.0","id":1,"method":"a","params":{"b":NaN}}', framing.PARSE_ERROR),
+        (b'[{"jsonrpc":"2.0","id":1,"method":"ping"}]', framing.INVALID_REQUEST),
+        (b'{"jsonrpc":"2.0","id":true,"method":"ping"}', framing.INVALID_REQUEST),
+        (b'{"jsonrpc":"2.0","id":0,"method":"ping","params":[1]}', framing.INVALID_REQUEST),
+        (b'{"jsonrpc":"2.0","params":[%s0]}' % (b"0," * framing.MAX_VALUES), framing.INVALID_REQUEST),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_malformed_request_is_refused(body, code):
     with pytest.raises(mcp.RpcError) as refused:
