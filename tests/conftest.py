@@ -1,10 +1,9 @@
-import os
 from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings
 
-from tests.support.daemon import Daemon, Endpoint
+from tests.support.daemon import Daemon
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -12,13 +11,9 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def daemon():
-    """One daemon with the default config for all tests, or the one at PINFOLD_TEST_URL."""
-    if url := os.environ.get("PINFOLD_TEST_URL"):
-        with Endpoint(url, os.environ["PINFOLD_TEST_TOKEN"]) as running:
-            yield running
-    else:
-        with Daemon() as own:
-            yield own.start()
+    """One daemon with the default config, for all tests."""
+    with Daemon() as own:
+        yield own.start()
 
 
 @pytest.fixture

@@ -135,7 +135,8 @@ class Daemon(Endpoint):
     """Runs unprivileged unless `root`. It cannot read pytest's `tmp_path`, so give it files with `write`."""
 
     def __init__(self, config="", *, root=False, env=None, tcp=False):
-        self.folder = Path(tempfile.mkdtemp(prefix="pinfold-test-"))
+        # Not /tmp, which may be memory.
+        self.folder = Path(tempfile.mkdtemp(prefix="pinfold-test-", dir="/var/tmp"))
         self.folder.chmod(0o755)
         self.state_dir = self.folder / "state"
         super().__init__(f"unix:{self.folder}/socket/api", None)

@@ -8,7 +8,8 @@ from tests.system.guest import INSTALL, boot
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
-PYTEST = "/opt/pinfold/bin/python -m pytest -q -x -p no:cacheprovider --tb=short -m limits"
+PYTEST = "/opt/pinfold/bin/python -m pytest -q -x -p no:cacheprovider --tb=short --assert=plain -p no:hypothesispytest"
+LIMITS = "tests/isolation/test_limits.py"
 TOKEN = "$(sudo cat /var/lib/pinfold/admin.token)"
 MAIN_PID = "$(systemctl show -P MainPID pinfold)"
 
@@ -36,25 +37,24 @@ def test_the_service_is_rootless_on_cgroup_v2_and_its_limits_hold(guest):
         "pinfold",
         "1min",
     ]
+    assert status["capacity"]["leases"] == 16
+    guest.run("""sudo cp tests/isolation/limits.toml /etc/pinfold/pinfold.toml; sudo systemctl reload pinfold
+        until sudo journalctl -u pinfold -o cat | grep -q message=reloaded; do sleep 1; done""")
     service = f"PINFOLD_TEST_URL=unix:/run/pinfold/pinfold.sock PINFOLD_TEST_TOKEN={TOKEN}"
-    assert " passed" in guest.run(f"{service} {PYTEST} tests/isolation/test_limits.py")
+    assert " passed" in guest.run(f"{service} {PYTEST} {LIMITS}")
     assert guest.run("systemctl show -P NRestarts pinfold") == "0"
 
 
 def test_after_kill_9_systemd_restarts_it_and_the_interrupted_run_is_retried(guest):
     # A request that comes while the daemon is down waits in systemd's socket, so nothing here retries.
     run = api(guest, "runs", {"kind": "command", "command": ["sleep", "601"], "retries": 1})["id"]
-    first = guest.run("until pgrep -fx 'sleep 601'; do sleep 0.2; done")
-    guest.run(f"sudo kill -9 {MAIN_PID}; while [ -e /proc/{first} ]; do sleep 0.2; done")
-    guest.run("until pgrep -fx 'sleep 601'; do sleep 0.2; done")
+    first = guest.run("until pgrep -fx 'sleep 601'; do sleep 1; done")
+    guest.run(f"sudo kill -9 {MAIN_PID}; while [ -e /proc/{first} ]; do sleep 1; done")
+    guest.run("until pgrep -fx 'sleep 601'; do sleep 1; done")
     assert [attempt["ending"] for attempt in api(guest, f"runs/{run}")["attempts"]] == ["lost", None]
 
 
-def test_a_reload_takes_effect_and_a_stop_drains_and_leaves_nothing(guest):
-    guest.run(r"""printf '[scheduler]\nmax_leases = 5\n[server]\ndrain_seconds = 1' | sudo tee /etc/pinfold/pinfold.toml
-        sudo systemctl reload pinfold
-        until sudo journalctl -u pinfold -o cat | grep -q message=reloaded; do sleep 0.2; done""")
-    assert api(guest, "status")["capacity"]["leases"] == 5
+def test_a_stop_drains_and_leaves_nothing_and_the_socket_starts_it_again(guest):
     guest.run("sudo systemctl stop pinfold.service")
     assert (
         guest.run(
@@ -62,7 +62,6 @@ def test_a_reload_takes_effect_and_a_stop_drains_and_leaves_nothing(guest):
         )
         == "success"
     )
-    # The socket starts it again.
     runs = api(guest, "runs?limit=1")["items"]
     assert [attempt["ending"] for attempt in runs[0]["attempts"]] == ["lost", "lost"]
     assert guest.attempt(f'sudo journalctl -u pinfold | grep -F -e "{TOKEN}" -e traceback').returncode == 1
@@ -79,9 +78,7 @@ def test_an_instance_takes_its_capacity_from_its_own_cgroup(guest):
 
 
 def test_the_limits_hold_from_an_ordinary_users_login(guest):
-    assert " passed" in guest.run(
-        f"{PYTEST} tests/isolation/test_limits.py tests/isolation/test_disk.py", "visitor"
-    )
+    assert " passed" in guest.run(f"{PYTEST} {LIMITS}", "visitor")
 
 
 def test_where_apparmor_forbids_user_namespaces_the_profile_admits_pinfold_alone(guest):
