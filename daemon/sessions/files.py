@@ -16,7 +16,7 @@ from pinfold.daemon.http.call import Call
 from pinfold.daemon.http.routes import READ, Routes
 from pinfold.daemon.sessions import views, workspaces
 from pinfold.daemon.sessions.driver import SessionSpec
-from pinfold.daemon.sessions.workspaces import blocking, max_bytes
+from pinfold.daemon.sessions.workspaces import blocking, max_bytes, max_bytes_out
 from pinfold.isolation import projects, trees
 from pinfold.isolation.sandbox import Sandbox
 from pinfold.isolation.trees import Budget, Tree
@@ -100,7 +100,7 @@ async def get_workspace(call: Call, session_id: str) -> Response:
         return streams.download_blob(call, await workspaces.kept(call.core, run), name, TAR)
     async with _reading(call, session_id) as (_, folder):
         return await _download(
-            call, lambda out: trees.pack(folder, out, max_bytes=max_bytes(run.shape)), name, TAR
+            call, lambda out: trees.pack(folder, out, max_bytes=max_bytes_out(run.shape)), name, TAR
         )
 
 
@@ -113,7 +113,7 @@ async def get_patch(call: Call, session_id: str) -> Response:
         async with workspaces.unpacked(call.core, base, run.shape) as old:
 
             def write(out: IO[bytes]) -> None:
-                projects.write_patch(Tree(old), Tree(new), out, max_bytes(run.shape))
+                projects.write_patch(Tree(old), Tree(new), out, max_bytes_out(run.shape))
 
             return await _download(call, write, f"{session_id}.patch", PATCH)
 
@@ -124,7 +124,7 @@ async def list_files(call: Call, session_id: str, body: Paths) -> Listing:
     async with _reading(call, session_id) as (run, folder):
         tree = Tree(folder)
         found = projects.entries(tree, projects.ignored(tree), body.paths)
-        prints = await blocking(lambda: projects.listing(found, Budget(max_bytes(run.shape))))
+        prints = await blocking(lambda: projects.listing(found, Budget(max_bytes_out(run.shape))))
     return Listing(files=projects.portable(prints))
 
 
@@ -132,7 +132,7 @@ async def list_files(call: Call, session_id: str, body: Paths) -> Listing:
 async def read_files(call: Call, session_id: str, body: Paths) -> Response:
     """Download the given paths as a tar. Those that do not exist are left out."""
     async with _reading(call, session_id) as (run, folder):
-        found, budget = Tree(folder).pick(body.paths), Budget(max_bytes(run.shape))
+        found, budget = Tree(folder).pick(body.paths), Budget(max_bytes_out(run.shape))
         return await _download(call, lambda out: trees.write_tar(found, out, budget), "files.tar", TAR)
 
 

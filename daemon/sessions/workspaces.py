@@ -28,7 +28,13 @@ KEPT_NAME = "workspace.tar"
 
 
 def max_bytes(shape: Shape) -> int:
+    """Of what goes in."""
     return shape.disk_mb * MB
+
+
+def max_bytes_out(shape: Shape) -> int:
+    """An agent is stopped only once it is past its disk, and a tar holds a hard link's content again."""
+    return 2 * max_bytes(shape)
 
 
 async def blocking(work: Callable[[], T]) -> T:
@@ -69,7 +75,7 @@ async def keep(core: Core, live: LiveSession) -> Blob:
     def pack() -> Blob:
         with core.blobs.folder.writer() as writer:
             sink = cast(IO[bytes], _Sink(writer))
-            trees.pack(live.box.folder(WORKSPACE), sink, max_bytes=max_bytes(live.box.order.shape))
+            trees.pack(live.box.folder(WORKSPACE), sink, max_bytes=max_bytes_out(live.box.order.shape))
             return writer.finish()
 
     async with live.workspace_lock:
@@ -92,7 +98,9 @@ async def unpacked(core: Core, tar: Blob | None, shape: Shape) -> AsyncIterator[
     try:
         if tar is not None:
             with core.blobs.open(tar) as archive:
-                await blocking(lambda: trees.unpack(archive, folder, owner=None, max_bytes=max_bytes(shape)))
+                await blocking(
+                    lambda: trees.unpack(archive, folder, owner=None, max_bytes=max_bytes_out(shape))
+                )
         yield folder
     finally:
         with trio.CancelScope(shield=True):

@@ -54,5 +54,6 @@ def stage(_stage):
 
 
 @pytest.fixture
-def own_stage(start_daemon):
-    return lambda config="", leases=16: Stage(start_daemon(config + CONFIG.replace("= 16", f"= {leases}")))
+def narrow_stage(start_daemon):
+    """A test's own, with room for one session."""
+    return Stage(start_daemon(CONFIG.replace("max_leases = 16", "max_leases = 1")))

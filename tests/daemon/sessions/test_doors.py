@@ -24,9 +24,16 @@ def upstreams():
         yield provider, tools
 
 
-def test_the_model_and_tools_are_reached_through_doors_under_the_operators_rules(own_stage, upstreams):
-    (provider, tools), stage = upstreams, own_stage()
-    client, base = stage.client, stage.daemon.config.read_text()
+@pytest.fixture
+def base(stage):
+    """The shared daemon's config, which is put back afterwards."""
+    text = stage.daemon.config.read_text()
+    yield text
+    assert stage.daemon.reload(text)
+
+
+def test_the_model_and_tools_are_reached_through_doors_under_the_operators_rules(stage, base, upstreams):
+    (provider, tools), client = upstreams, stage.client
     config = f"""
         [models.primary]
         dialects = ["openai-chat"]
@@ -42,6 +49,7 @@ def test_the_model_and_tools_are_reached_through_doors_under_the_operators_rules
     profile = verified_profile(client, release_of(REFERENCE))
     talk = Talk(client, published(client, profile, model="primary", grants=["lookup"], permissions="allow"))
 
+    earlier = client.agents.usage().calls
     events = talk.turn(scripted.order("lookup", {"q": 1}))
     assert said(events) == 'The tool returned: lookup got {"q": 1}'
     assert said(talk.turn(scripted.order("erase", {}))) == "I was offered no tool named erase."
@@ -51,7 +59,7 @@ def test_the_model_and_tools_are_reached_through_doors_under_the_operators_rules
     assert {(r.json["model"], r.headers["authorization"]) for r in provider.requests} == {
         ("admitted", f"Bearer {KEY}")
     }
-    assert client.sessions.get(talk.id).usage.calls == client.agents.usage().calls == 3
+    assert client.sessions.get(talk.id).usage.calls == client.agents.usage().calls - earlier == 3
 
     variables = dict(line.split("=", 1) for line in said(talk.turn("!env")).splitlines())
     token, origin = variables["CHECKFU_MODEL_TOKEN"], variables["ANTHROPIC_BASE_URL"]
@@ -75,9 +83,9 @@ def test_the_model_and_tools_are_reached_through_doors_under_the_operators_rules
     assert KEY not in json.dumps([event.data for event in talk.log()]) + stage.daemon.log()
 
 
-def test_the_proxy_admits_only_what_the_operator_lists(own_stage, upstreams):
+def test_the_proxy_admits_only_what_the_operator_lists(stage, base, upstreams):
     listed, unlisted = (upstream.origin.removeprefix("http://") for upstream in upstreams)
-    stage = own_stage(f'[egress]\nsession = ["{listed}"]\n')
+    assert stage.daemon.reload(f'{base}\n[egress]\nsession = ["{listed}"]\n')
     talk, path = stage.talk(), "/v1/chat/completions"
     door = "int(os.environ['https_proxy'].rpartition(':')[2])"
     calls = f"[call({door}, 'http://{listed}{path}'), call({door}, 'http://{unlisted}{path}')]"

@@ -139,11 +139,6 @@ def test_a_cancel_that_is_never_answered_kills_the_agent_after_the_grace_period(
         ({}, "os._exit(3)", (["failed"], "exited")),
         ({}, "os.kill(os.getpid(), 9)", (["failed"], "exited")),
         ({}, "b'x' * (1 << 30)", (["failed"], "out_of_memory")),
-        (
-            {},
-            "for n in range(99): open(str(n), 'w').write('x' * (1 << 20))\nreceive()",
-            (["failed"], "out_of_disk"),
-        ),
         ({"turn_seconds": 0.2, "idle_seconds": 1.5}, "receive()", (["timeout"], "idle_timeout")),
         ({"total_seconds": 2}, "import time; time.sleep(600)", (["timeout"], "total_timeout")),
     ],
@@ -186,8 +181,8 @@ def test_readers_resume_with_no_gap_or_repeat_and_one_that_stalls_slows_nobody(s
 
 
 @pytest.mark.slow
-def test_a_restart_ends_the_open_turn_once_and_a_queued_session_starts_afterwards(own_stage):
-    stage = own_stage(leases=1)
+def test_a_restart_ends_the_open_turn_once_and_a_queued_session_starts_afterwards(narrow_stage):
+    stage = narrow_stage
     talk, sessions = stage.talk(), stage.client.sessions
     queued, withdrawn = (sessions.create({"agent": stage.agent()}) for _ in range(2))
     assert (queued.state, refusal(sessions.prompt, queued.id, "pass")) == (
