@@ -83,11 +83,11 @@ def view(db: Db, tenant: str, job_id: str) -> Conformance:
     reason, fixtures = job.error.detail if job.error else None, []
     if job.result is not None:
         found = Findings.model_validate_json(job.result)
-        reasons = {
-            run.id: verdict.reason for run in runs.of_job(db, tenant, job.id) if (verdict := _verdict(run))
-        }
         state = found.state
-        fixtures = [each.model_copy(update={"reason": reasons.get(each.run_id)}) for each in found.fixtures]
+        # One run at a time, since each may have megabytes of findings.
+        for each in found.fixtures:
+            verdict = _verdict(runs.get(db, tenant, each.run_id))
+            fixtures.append(each.model_copy(update={"reason": verdict and verdict.reason}))
         if wrong := [fixture.name for fixture in fixtures if not fixture.agreed]:
             reason = f"{len(wrong)} of {len(fixtures)} fixtures disagreed, first {wrong[0]!r}."
     return Conformance(

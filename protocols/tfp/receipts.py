@@ -32,6 +32,7 @@ def of_check(run: Run, check: Check, limits: Limits, salt: str | None) -> dict[s
     assert run.verdict is not None
     # A sealed stage's fixture is often the labels themselves.
     artifact_salt = salt if run.id.startswith("cfx_") else None
+    summary = check.summary_md
     payload = {
         "run_id": run.id,
         "implementation": check.implementation,
@@ -39,7 +40,7 @@ def of_check(run: Run, check: Check, limits: Limits, salt: str | None) -> dict[s
         "runtime_digest": run.runtime_digest,
         "artifacts": [_input("role", file, artifact_salt, run.sealed) for file in check.artifacts],
         "reference": [_input("key", file, salt, run.sealed) for file in check.reference],
-        "summary_hash": None if check.summary_md is None else commitment("", check.summary_md),
+        "summary_hash": None if summary is None else commitment(artifact_salt or "", summary),
         "limits": limits.model_dump(),
         "shape": run.shape,
         "result_kind": check.result_kind.value,

@@ -39,6 +39,9 @@ def package(example):
     (package.folder / "reference/labels.json").write_text(LABELS)
     with (package.folder / "score.py").open("a") as script:
         script.write(TELL_ALL)
+    for fixture in package.document["conformance_fixtures"]:
+        if fixture["stage_key"] == "score":
+            fixture["summary_md"] = LABELS
     return package
 
 
