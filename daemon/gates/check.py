@@ -1,6 +1,5 @@
 """One round's check in its sandbox, and the probe that asks an image for its Node."""
 
-import io
 import os
 from contextlib import suppress
 from importlib.resources import files
@@ -9,7 +8,7 @@ import trio
 
 from pinfold.daemon.engine.attempt import Attempt
 from pinfold.daemon.engine.drivers import Driver
-from pinfold.daemon.gates import sources
+from pinfold.daemon.gates import blame, sources
 from pinfold.daemon.gates.cache import MODULES, cache_of
 from pinfold.isolation import beneath, trees
 from pinfold.isolation.layout import Bind, Folder, Layout, Profile
@@ -70,7 +69,8 @@ class RoundDriver(Driver[RoundSpec]):
         box = await attempt.sandbox(Layout(_FOLDERS, Profile.GATE, user=0, binds=binds))
         entry, base = await attempt.blob(spec.entry_tar), await attempt.blob(spec.base_tar)
         try:
-            await trio.to_thread.run_sync(self._fill, box, spec, entry, base)
+            with blame.writing():
+                await trio.to_thread.run_sync(self._fill, box, spec, entry, base)
         except trees.BadTree as fault:
             return Report(Exit(Ending.FAILED_TO_START, detail=str(fault)), data=str(fault))
         inherited = DEFAULT_ENV | dict(each.partition("=")[::2] for each in attempt.image.env)
@@ -85,6 +85,7 @@ class RoundDriver(Driver[RoundSpec]):
             "NODE_OPTIONS": f"--require={_GATE}/{_PRELOAD}",
         }
         exit = await attempt.execute(["/bin/sh", "-c", spec.command], env, _WORK, spec.timeout_seconds)
+        blame.check_ending(self.core, exit)
         # An unreadable report is one with no tests.
         with (
             suppress(FileNotFoundError, beneath.Hostile),
@@ -107,8 +108,9 @@ class RoundDriver(Driver[RoundSpec]):
             os.rename(work / _PLATFORM / name, box.folder(f"{_WORK}/{_PLATFORM}") / name)
         checks = trees.Tree(box.folder(f"{_WORK}/{CHECKS_FOLDER}"), 0)
         with self.core.blobs.open(base) as tar:
-            for path, content in sources.base_files(tar)[0].items():
-                checks.write(path.removeprefix(f"{CHECKS_FOLDER}/"), io.BytesIO(content), 0o644)
+            for path, _, content in sources.base_members(tar):
+                if path.startswith(f"{CHECKS_FOLDER}/"):
+                    checks.write(path.removeprefix(f"{CHECKS_FOLDER}/"), content, 0o644)
         (box.folder(_GATE) / _PRELOAD).write_bytes((files(__package__) / _PRELOAD).read_bytes())
 
 

@@ -9,6 +9,7 @@ import trio
 
 from pinfold.daemon.engine.attempt import Attempt
 from pinfold.daemon.engine.drivers import Driver
+from pinfold.daemon.gates import blame
 from pinfold.daemon.gates.cache import cache_of
 from pinfold.isolation.layout import Folder, Layout
 from pinfold.isolation.proxy import proxy_environment, serve_proxy
@@ -76,12 +77,14 @@ class InstallDriver(Driver[InstallSpec]):
             nursery.start_soon(serve_proxy, door, AllowList([registry_endpoint(spec.registry)]), refused)
             exit = await attempt.execute([*_NPM, f"--registry={spec.registry}"], env, _PROJECT, SECONDS)
             nursery.cancel_scope.cancel()
+        blame.check_ending(self.core, exit)
         if exit.ending is Ending.EXITED and exit.exit_code == 0:
             keep = cache_of(self.core).keep
             try:
-                await trio.to_thread.run_sync(
-                    keep, attempt.tenant, spec.key, box.folder(_PROJECT), ENTRY_USER
-                )
+                with blame.writing():
+                    await trio.to_thread.run_sync(
+                        keep, attempt.tenant, spec.key, box.folder(_PROJECT), ENTRY_USER
+                    )
             except BadTree as fault:
                 return Report(exit, data=str(fault))
         return Report(exit)

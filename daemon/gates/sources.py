@@ -1,6 +1,6 @@
 """Reads a gate's two tars without unpacking them. All but `read_plan` blocks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, TypeVar
 
@@ -21,8 +21,6 @@ MAX_ENTRY_BYTES = 1024 * MB
 #: The checks and the base's package files together. They are held in memory to be hashed in order.
 MAX_BASE_BYTES = 256 * MB
 MAX_PACKAGE_FILE_BYTES = 32 * MB
-#: Each is a run, and all of a gate's are queued at once.
-MAX_CHECKS = 1000
 
 #: Each reader may hold a whole base in memory.
 _readers = trio.CapacityLimiter(2)
@@ -56,19 +54,25 @@ def entry_package_files(archive: IO[bytes]) -> dict[str, bytes]:
     return files
 
 
-def base_files(archive: IO[bytes]) -> tuple[dict[str, bytes], dict[str, bytes]]:
-    """The checks and the package files, each by repository path."""
-    checks, packages = {}, {}
+def base_members(archive: IO[bytes]) -> Iterator[tuple[str, int, trees.Source]]:
+    """Each file's repository path, size and content."""
     for member, content in trees.members(archive, trees.Budget(MAX_BASE_BYTES)):
         name = "/".join(trees.parts(member.name))
         if member.isdir():
             continue
         if not member.isreg() or name.encode(errors="replace").decode() != name:
             raise trees.BadTree(f"{name[:200]!r} must be a regular file that is named in UTF-8.")
+        yield name, member.size, content
+
+
+def _base_files(archive: IO[bytes]) -> tuple[dict[str, bytes], dict[str, bytes]]:
+    """The checks and the package files, each by repository path."""
+    checks, packages = {}, {}
+    for name, size, content in base_members(archive):
         if name in PACKAGE_FILES:
-            packages[name] = _package_file(name, member.size, content)
+            packages[name] = _package_file(name, size, content)
         elif name.startswith(f"{CHECKS_FOLDER}/"):
-            checks[name] = content.read(member.size)
+            checks[name] = content.read(size)
     return checks, packages
 
 
@@ -80,12 +84,10 @@ def _plan(blobs: Blobs, entry: Blob, base: Blob, current: int) -> Plan:
         except trees.BadTree as fault:
             raise invalid(field, str(fault), "bad_tree") from None
 
-    files, tools = read("base_tar", base, base_files)
+    files, tools = read("base_tar", base, _base_files)
     if not files:
         raise invalid("base_tar", f"has no checks under {CHECKS_FOLDER}; commit them first", "no_checks")
     digest, checks = harness_digest(files), select_checks(files, current)
-    if len(checks) > MAX_CHECKS:
-        raise invalid("base_tar", f"has more than {MAX_CHECKS} rounds up to this one; merge some")
     given = {
         "the entry's dependencies": read("entry_tar", entry, entry_package_files),
         "the base's tools": tools,

@@ -23,7 +23,7 @@ from pinfold.protocols.endings import Ending
 from pinfold.protocols.gate import transcript
 from pinfold.protocols.gate.javascript import well_formed
 from pinfold.protocols.gate.packages import MANIFEST, Package, relocated
-from pinfold.protocols.gate.reports import Reported, Status, judge, read_report
+from pinfold.protocols.gate.reports import Allowance, Reported, Status, judge, read_report
 from pinfold.protocols.gate.rounds import Check
 from pinfold.protocols.gate.transcript import Checked, Transcript
 from pinfold.protocols.limits import Shape
@@ -83,6 +83,10 @@ class GateWorkflow(Workflow[GateSpec]):
         self._default_registry: str | None = None
         #: By tenant and key, so that gates which start together install once.
         self._installing: WeakValueDictionary[tuple[str, str], trio.Lock] = WeakValueDictionary()
+        #: By tenant. A gate at work holds its package files and tests in memory; one that waits here, nothing.
+        self._working: WeakValueDictionary[str, trio.Semaphore] = WeakValueDictionary()
+        #: Held to read a report, which takes many times its size.
+        self._reading = trio.Lock()
 
     def _run(self, spec: GateSpec, driver: Drivers, run: BaseModel, disk_mb: int, *inputs: Blob) -> NewRun:
         return NewRun(
@@ -90,14 +94,20 @@ class GateWorkflow(Workflow[GateSpec]):
         )
 
     async def perform(self, job: Job, spec: GateSpec) -> GateOutcome:
-        core, request = self.core, spec.request
+        # More than this could not all hold a lease.
+        most = self.core.engine.policy.max_leases
+        async with self._working.setdefault(job.tenant, trio.Semaphore(most)):
+            return await self._perform(job, spec)
+
+    async def _perform(self, job: Job, spec: GateSpec) -> GateOutcome:
+        core, request, allowance = self.core, spec.request, Allowance()
         entry, base = [await core.blobs.get(job.tenant, tar) for tar in (request.entry_tar, request.base_tar)]
         plan = await sources.read_plan(core.blobs, entry, base, request.round)
         version = await self._node_version(job, spec)
         found: dict[int, tuple[Checked, GateCheck]] = {}
 
         async def settle(each: Check, keys: list[str | None] | _Fault) -> None:
-            status, tests, reason, run = await self._check(job, spec, each, keys)
+            status, tests, reason, run = await self._check(job, spec, each, keys, allowance)
             name, reason = well_formed(each.name), reason and well_formed(reason)
             summary = GateCheck(
                 round=each.round, name=name, status=status, tests=len(tests), reason=reason, run=run
@@ -195,7 +205,7 @@ class GateWorkflow(Workflow[GateSpec]):
         return str(report.data or report.exit.detail or log[:QUOTED_BYTES].decode(errors="replace").strip())
 
     async def _check(
-        self, job: Job, spec: GateSpec, each: Check, keys: list[str | None] | _Fault
+        self, job: Job, spec: GateSpec, each: Check, keys: list[str | None] | _Fault, allowance: Allowance
     ) -> tuple[Status, list[Reported], str | None, str | None]:
         """Its status, tests, reason and run."""
         if isinstance(keys, _Fault):
@@ -218,7 +228,9 @@ class GateWorkflow(Workflow[GateSpec]):
         if report.data:
             return Status.ERROR, [], f"the trees cannot be unpacked. {report.data}", run.id
         for file in report.evidence:
-            content = await self.core.blobs.read(await self.core.blobs.get(job.tenant, file.content_hash))
-            tests = await trio.to_thread.run_sync(read_report, content)
+            blob = await self.core.blobs.get(job.tenant, file.content_hash)
+            async with self._reading:
+                tests = await trio.to_thread.run_sync(read_report, await self.core.blobs.read(blob))
+                allowance.spend(tests)
         status, reason = judge(report.exit.ending, report.exit.exit_code, tests, each.expected)
         return status, tests, reason, run.id

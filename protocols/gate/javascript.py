@@ -10,7 +10,11 @@ import re
 from decimal import Decimal
 from typing import Any, NoReturn
 
+from pinfold.protocols.problems import Problem
 from pinfold.protocols.text import Unreadable
+
+#: Counted before parsing, since three bytes of `[],` become some seventy in memory.
+MAX_PUNCTUATION = 1_000_000
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MARKS = (b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")
@@ -26,6 +30,10 @@ def parse(data: bytes) -> Any:
     """`JSON.parse` of a file read as UTF-8. Every number is a float, and a repeated key's last value wins."""
     if data.startswith(_MARKS):
         raise Unreadable("starts with a byte order mark, which the platform refuses; save it as plain UTF-8")
+    if sum(map(data.count, b"[{,")) > MAX_PUNCTUATION:
+        # Not Unreadable: the platform would read it, so a transcript must not say otherwise.
+        detail = f"A report, check.json or package file has over {MAX_PUNCTUATION:,} commas and brackets."
+        raise Problem(422, "too_large", f"{detail} Make it smaller.")
     try:
         return json.loads(data.decode(errors="replace"), parse_int=float, parse_constant=_no_constant)
     except json.JSONDecodeError as error:

@@ -8,9 +8,13 @@ from typing import Any
 
 from pinfold.protocols.endings import Ending
 from pinfold.protocols.gate import javascript
+from pinfold.protocols.problems import Problem
 from pinfold.protocols.text import Unreadable
 
 MAX_REPORT_BYTES = 8 * 1024 * 1024
+#: Of all of a gate's reports together, which are held in memory until the transcript is written.
+MAX_TESTS = 100_000
+MAX_NAME_CHARACTERS = 16_000_000
 MAX_NAMES_IN_REASON = 5
 MAX_SHOWN_NAME = 200
 
@@ -72,6 +76,20 @@ def read_report(data: bytes) -> list[Reported]:
     else:
         tests = [_reported(item, "name") for item in _items(_member(document, "tests"))]
     return sorted(tests, key=lambda test: javascript.order(test.name))
+
+
+class Allowance:
+    """Counts one gate's tests against their limits."""
+
+    def __init__(self) -> None:
+        self._tests = self._characters = 0
+
+    def spend(self, tests: Sequence[Reported]) -> None:
+        self._tests += len(tests)
+        self._characters += sum(len(test.name) for test in tests)
+        if self._tests > MAX_TESTS or self._characters > MAX_NAME_CHARACTERS:
+            limits = f"{MAX_TESTS:,} tests or {MAX_NAME_CHARACTERS:,} characters of names"
+            raise Problem(422, "too_large", f"The checks report over {limits} in all. Group their tests.")
 
 
 def _listing(names: Iterable[str]) -> str:

@@ -7,12 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from pinfold.protocols.gate import javascript
+from pinfold.protocols.problems import invalid
 from pinfold.protocols.text import Unreadable
 
 CHECKS_FOLDER = ".launchpad/checks"
 MAX_TIMEOUT_SECONDS = 600
 #: Linux passes no longer argument to a program.
 MAX_COMMAND_BYTES = 128 * 1024 - 1
+#: Each is a run, and all of a gate's are queued at once.
+MAX_CHECKS = 1000
+#: A gate's `check.json` files together. What they say is held in memory until it ends.
+MAX_MANIFEST_BYTES = 4 * 1024 * 1024
 
 _MANIFEST = re.compile(r"\.launchpad/checks/round-(0|[1-9][0-9]{0,14})/check\.json")
 _DECIMAL = re.compile(r"\s*\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?\s*")
@@ -81,4 +86,9 @@ def round_numbers(files: Mapping[str, bytes]) -> list[int]:
 
 def select_checks(files: Mapping[str, bytes], current: int) -> list[Check]:
     """This round's check and every earlier one, by number."""
-    return [read_check(n, files[manifest_path(n)]) for n in round_numbers(files) if n <= current]
+    manifests = {n: files[manifest_path(n)] for n in round_numbers(files) if n <= current}
+    if len(manifests) > MAX_CHECKS:
+        raise invalid("base_tar", f"has more than {MAX_CHECKS} rounds up to this one; merge some")
+    if sum(map(len, manifests.values())) > MAX_MANIFEST_BYTES:
+        raise invalid("base_tar", f"has over {MAX_MANIFEST_BYTES:,} bytes of check.json; list fewer tests")
+    return [read_check(number, data) for number, data in manifests.items()]

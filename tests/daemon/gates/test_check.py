@@ -11,10 +11,11 @@ import pytest
 
 from pinfold.protocols.problems import Problem
 from pinfold.repository import Entry
-from tests.support.daemon import eventually
+from tests.support.daemon import Daemon, eventually
 from tests.support.repositories import round_of
 
 PASSING = "report({ works: true });"
+TRUE = {"kind": "command", "image": "builtin:node", "command": ["true"]}
 
 
 def assert_passes(client, gate):
@@ -84,6 +85,7 @@ def test_each_earlier_round_runs_in_order_and_is_judged_by_the_pass_rule(client,
         **round_of("fs.symlinkSync('/etc/passwd', process.env.LAUNCHPAD_GATE_OUT);", 6),
         ".launchpad/checks/round-7/check.json": "{",
         **round_of(PASSING, 8, timeoutSeconds=0),
+        **round_of(PASSING, 9, run="node .launchpad/checks/round-9/run.cjs; exec truncate -s 2G big"),
         **round_of("report({ [process.env.LAUNCHPAD_ROUND]: true });", 10, tests=["10"], name="ten"),
         **round_of(PASSING, 11),
     }
@@ -98,9 +100,46 @@ def test_each_earlier_round_runs_in_order_and_is_judged_by_the_pass_rule(client,
         ("round-6", "failed", 0),
         ("round-7", "error", 0),
         ("round-8", "timeout", 0),
+        ("round-9", "failed", 1),
         ("ten", "passed", 1),
     ]
-    assert [event.type for event in client.gates.events(gate.id)] == ["check"] * 9 + ["finished"]
+    assert "disk" in gate.outcome.checks[8].reason
+    assert [event.type for event in client.gates.events(gate.id)] == ["check"] * 10 + ["finished"]
+
+
+def test_a_gate_holds_only_so_many_tests(client, repository):
+    script = 'fs.writeFileSync(process.env.LAUNCHPAD_GATE_OUT, `{"tests": [${Array(60000).fill(0)}]}`);'
+    gate = repository.submit(client, repository.commit(round_of(script, 1) | round_of(script, 2)), round=2)
+    assert (gate.outcome, gate.error.code) == (None, "too_large")
+
+
+class OnSmallScratch(Daemon):
+    """Its scratch folder is a filesystem of 32 MB, in a mount namespace of its own."""
+
+    def command(self):
+        (scratch := self.state_dir / "scratch").mkdir(exist_ok=True)
+        options = f"size=32m,mode=711,uid={self.account.uid},gid={self.account.gid}"
+        mount = f'mount -t tmpfs -o {options} none {scratch} && exec "$@"'
+        return ["unshare", "--mount", "--propagation=private", "sh", "-c", mount, "-", *super().command()]
+
+
+@pytest.mark.slow
+def test_a_host_that_runs_out_of_disk_is_no_finding_about_the_entry(repository):
+    def writing(command):
+        return repository.commit(round_of(PASSING, run=command))
+
+    with OnSmallScratch("[sandbox]\nmin_free_mb = 24") as daemon:
+        client = daemon.start().client()
+        for commit in (
+            lambda: writing("while head -c 1M /dev/zero >>big; do sleep 0.05; done; sleep 60"),
+            lambda: writing("head -c 40M /dev/zero >big"),
+            lambda: repository.commit({"big": "0" * 40_000_000}),
+        ):
+            gate = repository.submit(client, commit())
+            assert (gate.outcome, gate.error.code) == (None, "sandbox_failed")
+            run = client.runs.list(job=gate.id).items[0]
+            assert (run.step, run.attempts[0].ending) == ("round 1", "lost")
+            eventually(lambda: client.runs.submit(TRUE, wait=60).outcome.exit_code == 0)
 
 
 def test_the_transcript_is_sorted_and_written_as_node_would(client, repository):

@@ -4,7 +4,8 @@ import random
 import pytest
 
 from pinfold.protocols.endings import Ending
-from pinfold.protocols.gate.reports import Mark, Reported, judge, read_report
+from pinfold.protocols.gate.reports import Allowance, Mark, Reported, judge, read_report
+from pinfold.protocols.problems import Problem
 
 
 def read(document):
@@ -31,6 +32,15 @@ def test_a_vitest_report_gives_full_names_else_titles():
 @pytest.mark.parametrize("data", [b"", b"{", b"null", b'{"tests": {}}', b'\xef\xbb\xbf{"tests": [{}]}'])
 def test_an_unreadable_report_has_no_tests(data):
     assert read_report(data) == []
+
+
+def test_what_would_fill_the_memory_stops_the_gate_and_is_not_called_unreadable():
+    with pytest.raises(Problem, match="commas and brackets"):
+        read_report(b"[%s[]]" % (b"[]," * 500_000))
+    allowance, long = Allowance(), [Reported("n" * 8_000_001, Mark.PASSED)]
+    allowance.spend(long)
+    with pytest.raises(Problem, match="characters of names"):
+        allowance.spend(long)
 
 
 def test_no_report_of_any_shape_breaks_the_reader():

@@ -4,6 +4,7 @@ import json
 import pytest
 
 from pinfold.protocols.gate.rounds import Check, harness_digest, read_check, select_checks
+from pinfold.protocols.problems import Problem
 
 
 def test_earlier_rounds_run_in_numeric_order_and_later_ones_wait():
@@ -12,6 +13,13 @@ def test_earlier_rounds_run_in_numeric_order_and_later_ones_wait():
     files[".launchpad/checks/round-4/run.mjs"] = b""
     files[".launchpad/checks/round-5/lib/check.json"] = b"{}"
     assert select_checks(files, 10) == [Check(n, f"round-{n}", "true") for n in (1, 2, 10)]
+
+
+@pytest.mark.parametrize(("count", "size", "cause"), [(1001, 0, "1000 rounds"), (5, 1 << 20, "bytes")])
+def test_too_many_rounds_or_too_much_check_json_is_refused(count, size, cause):
+    files = {f".launchpad/checks/round-{number}/check.json": b" " * size for number in range(count)}
+    with pytest.raises(Problem, match=cause):
+        select_checks(files, count)
 
 
 def test_the_digest_covers_paths_and_contents_in_utf16_order():
