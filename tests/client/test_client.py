@@ -55,7 +55,5 @@ def test_a_daemon_that_does_not_answer_is_named():
 def test_events_are_the_same_however_the_bytes_are_cut(cuts):
     wire = ':\n\nid: 1\nevent: a\ndata: "x\u2028: y"\n\n:\n\nid: 2\nevent: b\ndata: {}\n\nid: 3\nev'.encode()
     reader, edges = EventReader(), [0, *sorted(cuts), len(wire)]
-    events = [
-        event for start, end in pairwise(edges) for event in reader.feed(wire[start:end])
-    ]
+    events = [event for start, end in pairwise(edges) for event in reader.feed(wire[start:end])]
     assert [(e.id, e.type, e.data) for e in events] == [(1, "a", "x\u2028: y"), (2, "b", {})]

@@ -17,7 +17,9 @@ def test_a_private_address_is_private_in_every_spelling(text):
     assert not is_public(ip_address(text))
 
 
-@pytest.mark.parametrize("text", ["1.1.1.1", "172.32.0.1", "2606:4700::1", "::ffff:1.1.1.1", "64:ff9b::1.1.1.1"])
+@pytest.mark.parametrize(
+    "text", ["1.1.1.1", "172.32.0.1", "2606:4700::1", "::ffff:1.1.1.1", "64:ff9b::1.1.1.1"]
+)
 def test_a_public_address_is_public(text):
     assert is_public(ip_address(text))
 
@@ -40,7 +42,9 @@ def test_a_wildcard_covers_names_beneath_it_but_opens_no_private_address():
     assert not listed.permits("*.example.org", 443, INSIDE)
 
 
-@pytest.mark.parametrize("text", ["a.org", "https://a.org:443", "a.org:443/x", "a.org:0", "a.org:70000", "*:443"])
+@pytest.mark.parametrize(
+    "text", ["a.org", "https://a.org:443", "a.org:443/x", "a.org:0", "a.org:70000", "*:443"]
+)
 def test_a_malformed_entry_is_refused(text):
     with pytest.raises(ValueError, match="host:port"):
         split_endpoint(text)
