@@ -10,7 +10,3 @@ def hold(db: Db, tenant: str, holder: str, held: str) -> None:
 
 def let_go(db: Db, tenant: str, holder: str) -> None:
     db.run("DELETE FROM holds WHERE holder = ? AND tenant = ?", holder, tenant)
-
-
-def is_held(db: Db, held: str) -> bool:
-    return db.one("SELECT 1 FROM holds WHERE held = ? LIMIT 1", held) is not None

@@ -20,7 +20,6 @@ from pathlib import Path
 
 import certifi
 
-from pinfold.isolation.image import Image
 from pinfold.isolation.images.depot import ARCHITECTURE, Depot
 from pinfold.isolation.images.parcel import Parcel, find_program
 from pinfold.isolation.images.stream import BadImage
@@ -197,9 +196,3 @@ def pack(name: str, depot: Depot) -> str:
     )
     depot.put(config)
     return depot.put(manifests.write_manifest(config, layers))
-
-
-def assemble(name: str, data_dir: Path, cache_dir: Path) -> Image:
-    """Pack and unpack a built-in image. Needs the right to give files to `ids.outer` owners."""
-    depot = Depot(data_dir, cache_dir)
-    return depot.load(pack(name, depot))

@@ -20,13 +20,12 @@ from pathlib import Path
 
 from pinfold.isolation import beneath
 from pinfold.isolation.image import Image
-from pinfold.isolation.images.layer import OPAQUE, Size, Unpacked, unpack
+from pinfold.isolation.images.layer import OPAQUE, Size, Unpacked
 from pinfold.isolation.images.stream import BadImage
 from pinfold.protocols.oci import manifests
 from pinfold.protocols.oci.manifests import Config, Manifest
 
 ARCHITECTURE = manifests.architecture_of(os.uname().machine)
-UNLIMITED = Size(bytes=2**62, files=2**62)
 #: Dirty pages are flushed in steps, so that a large layer does not stall every commit behind one sync.
 SYNC_BYTES = 32 * 1024 * 1024
 #: By now the kernel has written a layer back by itself, so syncing it costs little.
@@ -183,15 +182,6 @@ class Depot:
             env=tuple(entry for entry in process.env if entry.find("=") > 0),
             workdir=posixpath.normpath("/" + (process.workdir or "").lstrip("/")),
         )
-
-    def load(self, digest: str) -> Image:
-        """Unpack a trusted image in this process."""
-        for layer in self.manifest(digest).layers:
-            if not self.unpacked(layer.digest):
-                folder = self.new_folder()
-                with self.blob(layer.digest).open("rb") as source:
-                    self.keep_layer(layer.digest, folder, unpack(source, folder, UNLIMITED))
-        return self.image(digest)
 
     def settle(self, age: float = SETTLED_SECONDS) -> None:
         """Sync the layers that this boot unpacked, so that the next may trust them."""

@@ -2,6 +2,7 @@ import pytest
 
 from pinfold.isolation.images import depot as depot_module
 from pinfold.isolation.images.depot import Depot, discard
+from pinfold.isolation.images.layer import Size, unpack
 from tests.support.images import entry, pack, tar
 
 ONE, TWO = tar(entry("one")), tar(entry("two"))
@@ -16,7 +17,13 @@ def load(depot, *layers, **options):
     image = pack(base=None, layers=layers, **options)
     for digest in image.blobs:
         depot.put(image.read(digest))
-    return depot.load(depot.put(image.manifest))
+    digest = depot.put(image.manifest)
+    for layer in depot.manifest(digest).layers:
+        if not depot.unpacked(layer.digest):
+            folder = depot.new_folder()
+            with depot.blob(layer.digest).open("rb") as source:
+                depot.keep_layer(layer.digest, folder, unpack(source, folder, Size(2**30, 1000)))
+    return depot.image(digest)
 
 
 def names(image):
