@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -128,6 +129,18 @@ def _disk(state_dir: Path, scratch_dir: Path, min_free_mb: int) -> Iterator[Find
     if os.statvfs(scratch_dir).f_flag & os.ST_NOEXEC:
         detail = f"{scratch_dir} is mounted noexec, so guests cannot run programs that they build."
         yield Finding("disk", Status.NOTE, detail, "Set scratch_dir to a filesystem without that option.")
+    if _in_memory(state_dir):
+        detail = f"{state_dir} is kept in memory, so a reboot loses every run, tenant and image."
+        yield Finding("state", Status.NOTE, detail, "Give --state-dir a folder on a disk.")
+    if _in_memory(scratch_dir):
+        detail = f"{scratch_dir} is kept in memory, so what a guest writes counts against its memory limit."
+        yield Finding("scratch", Status.NOTE, detail, "Set scratch_dir to a folder on a disk.")
+
+
+def _in_memory(folder: Path) -> bool:
+    device = folder.stat().st_dev
+    mount = rf"^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - (tmpfs|ramfs) "
+    return bool(re.search(mount, Path("/proc/self/mountinfo").read_text(errors="replace"), re.MULTILINE))
 
 
 def _programs() -> Iterator[Finding]:

@@ -56,11 +56,6 @@ def _files(folder: int, depth: int = 1) -> Iterator[os.stat_result]:
                         yield from _files(child, depth + 1)
 
 
-def bytes_used(folder: Path) -> int:
-    """What a hostile tree takes on disk, as a budget would count it. Blocks. Raises TooDeep."""
-    return sum(_sizes([str(folder)], ()))
-
-
 def _sizes(folders: Sequence[str], pids: Iterable[int]) -> Iterator[int]:
     seen: set[tuple[int, int]] = set()
     devices: set[int] = set()

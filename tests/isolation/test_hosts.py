@@ -10,6 +10,7 @@ import pytest
 
 from pinfold.isolation import bootstrap, hierarchy, userns
 from pinfold.isolation.cgroups import Reading
+from pinfold.isolation.diagnosis import _disk
 from pinfold.isolation.errors import Unfit
 from pinfold.isolation.sandbox import interpret
 from tests.support import traces
@@ -122,6 +123,13 @@ def test_doctor_runs_a_real_sandbox_and_gives_each_fault_its_fix(wrapper, status
     assert (done.returncode, findings["sandbox"]["status"]) == (status, "failed" if status else "ok")
     assert all(finding["fix"] for finding in findings.values() if finding["status"] != "ok")
     assert "watched" in findings["disk"]["detail"]
+
+
+def test_doctor_notes_folders_that_are_kept_in_memory():
+    def topics(state_dir, scratch_dir):
+        return {finding.topic for finding in _disk(Path(state_dir), Path(scratch_dir), 0)} - {"disk"}
+
+    assert (topics("/usr", "/dev/shm"), topics("/dev/shm", "/usr")) == ({"scratch"}, {"state"})
 
 
 def test_many_runs_leave_no_descriptor_mount_keyring_cgroup_folder_or_zombie(start_daemon):
