@@ -2,7 +2,11 @@
 
 import sqlite3
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
+
+#: A page ends early once its rows hold this much, since a thousand verdicts can be gigabytes.
+MAX_PAGE_BYTES = 8 * 1024 * 1024
 
 
 class Db(sqlite3.Connection):
@@ -44,5 +48,13 @@ class Db(sqlite3.Connection):
             filters[f"{key} < ?"] = cursor
         joint = "AND" if " WHERE " in select.rpartition(" FROM ")[2] else "WHERE"
         where = f"{joint} {' AND '.join(filters)}" if filters else ""
-        rows = self.all(f"{select} {where} ORDER BY {key} DESC LIMIT ?", *filters.values(), limit + 1)
-        return rows[:limit], str(rows[limit - 1][key]) if len(rows) > limit else None
+        sql = f"{select} {where} ORDER BY {key} DESC LIMIT ?"
+        rows: list[sqlite3.Row] = []
+        size = 0
+        with closing(self.execute(sql, (*filters.values(), limit + 1))) as found:
+            for row in found:
+                if len(rows) == limit or size > MAX_PAGE_BYTES:
+                    return rows, str(rows[-1][key])
+                rows.append(row)
+                size += sum(len(value) for value in row if isinstance(value, str))
+        return rows, None

@@ -55,8 +55,10 @@ class _Transaction:
             await self.done.wait()
         if self.error is None:
             return self.value
-        if getattr(self.error, "sqlite_errorcode", 0) & 0xFF in _DISK_CODES:
+        if (code := getattr(self.error, "sqlite_errorcode", 0) & 0xFF) in _DISK_CODES:
             raise DiskTrouble(self.error) from self.error
+        if code == sqlite3.SQLITE_BUSY:
+            raise DiskTrouble("another program has locked the database") from self.error
         raise self.error
 
 

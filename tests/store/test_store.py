@@ -6,6 +6,7 @@ import pytest
 import trio
 
 from pinfold.protocols.problems import Problem
+from pinfold.store import store as store_module
 from pinfold.store import tenants
 from pinfold.store.schema import MIGRATIONS, Unopenable, migrate
 from pinfold.store.store import open_store
@@ -77,3 +78,27 @@ async def test_a_write_that_fails_takes_nothing_from_the_others_of_its_commit(tm
             lambda db: (db.value("PRAGMA journal_mode"), db.value("PRAGMA synchronous"))
         ) == ("wal", 2)
     assert sorted(hooks) == list(range(0, 40, 2))
+
+
+async def test_an_outcome_waits_while_another_program_holds_the_database(database, monkeypatch):
+    monkeypatch.setattr(store_module, "RETRY_SECONDS", 0.01)
+    async with open_store(database) as store:
+        await store.write(lambda db: db.all("PRAGMA busy_timeout = 0"))
+        with closing(sqlite3.connect(database)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            with pytest.raises(Problem, match="locked the database"):
+                await store.write(lambda db: tenants.create(db, "refused", {}))
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(store.insist, lambda db: tenants.create(db, "late", {}))
+                await trio.sleep(0.05)
+                other.rollback()
+        assert [tenant.name for tenant in await store.read(tenants.everyone)] == ["kept", "late"]
+
+
+async def test_a_page_of_large_rows_ends_early_and_the_next_goes_on_from_there(database):
+    rows = "SELECT * FROM (SELECT value AS id, hex(zeroblob(1500000)) FROM json_each('[1, 2, 3, 4, 5]'))"
+    async with open_store(database) as store:
+        found, cursor = await store.read(lambda db: db.page(rows, None, 1000))
+        assert ([row["id"] for row in found], cursor) == ([5, 4, 3], "3")
+        found, cursor = await store.read(lambda db: db.page(rows, int(cursor), 1000))
+        assert ([row["id"] for row in found], cursor) == ([2, 1], None)
