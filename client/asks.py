@@ -97,4 +97,7 @@ class EventReader:
                     json.loads(fields[b"data"]),
                 )
                 events.append(Event(id=number, type=kind, data=data))
+            elif fields.get(b"event") == b"refused":
+                found = ProblemDocument.model_validate_json(fields[b"data"])
+                raise Problem(found.status, found.code, found.detail)
         return events

@@ -2,14 +2,16 @@
 
 import io
 import os
-import shutil
 from collections.abc import AsyncIterable, AsyncIterator
 from pathlib import Path
 from typing import IO, BinaryIO
 
 import trio
 
+from pinfold.isolation.disk import free_bytes
+from pinfold.isolation.errors import StartError
 from pinfold.protocols.api.files import Content
+from pinfold.protocols.limits import MB
 from pinfold.protocols.problems import invalid, not_found
 from pinfold.store import blobs
 from pinfold.store.blobs import CHUNK_BYTES, INLINE_BYTES, Blob, BlobFolder
@@ -19,8 +21,9 @@ from pinfold.store.store import Store
 class Blobs:
     """A staged blob belongs to nobody until `store.blobs.refer` commits it."""
 
-    def __init__(self, store: Store, folder: BlobFolder) -> None:
+    def __init__(self, store: Store, folder: BlobFolder, min_free_mb: int) -> None:
         self._store = store
+        self._min_free_mb = min_free_mb
         self.folder = folder
 
     async def stage_bytes(self, content: bytes) -> Blob:
@@ -81,7 +84,12 @@ class Blobs:
         def write() -> None:
             target.parent.mkdir(parents=True, exist_ok=True)
             with self.open(blob) as source, target.open("xb") as file:
-                shutil.copyfileobj(source, file, CHUNK_BYTES)
+                while chunk := source.read(CHUNK_BYTES):
+                    # No disk budget is watched before the guest starts, and a run may name one blob many times.
+                    if blob.content is None:
+                        trio.from_thread.check_cancelled()
+                        self._check_floor(target)
+                    file.write(chunk)
                 os.fchmod(file.fileno(), mode)
                 if owner is not None:
                     os.fchown(file.fileno(), owner, owner)
@@ -90,3 +98,9 @@ class Blobs:
             await trio.to_thread.run_sync(write)
         else:
             write()
+
+    def _check_floor(self, path: Path) -> None:
+        if free_bytes(path) < self._min_free_mb * MB:
+            raise StartError(
+                f"The run's inputs would leave the host less than {self._min_free_mb} MB of disk. Send less."
+            )

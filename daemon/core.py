@@ -1,7 +1,6 @@
 """Everything that a running daemon is made of."""
 
 import logging
-import os
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from typing import TypeVar, TypeVarTuple, cast
@@ -18,6 +17,7 @@ from pinfold.daemon.images.catalog import Images
 from pinfold.daemon.state import StateDir
 from pinfold.daemon.tenants.directory import Directory
 from pinfold.isolation.bootstrap import Ground
+from pinfold.isolation.disk import free_bytes
 from pinfold.isolation.host import Host
 from pinfold.protocols.limits import MB
 from pinfold.protocols.model import timestamp
@@ -44,7 +44,7 @@ class Core:
         self.draining = False
         self._nursery = nursery
         self.signer = state.signer()
-        self.blobs = Blobs(store, BlobFolder(state.data / "blobs"))
+        self.blobs = Blobs(store, BlobFolder(state.data / "blobs"), config.sandbox.min_free_mb)
         self.events = EventLog(store)
         self.tenants = Directory(self)
         self.engine = Engine(self)
@@ -80,8 +80,7 @@ class Core:
         """Refuse new work that the daemon could not see through."""
         if self.draining:
             raise Problem(503, "draining", "The daemon is stopping. Retry when it is back.", retry_after=5)
-        disk, floor = os.statvfs(self.state.data), self.config.sandbox.min_free_mb
-        if disk.f_bavail * disk.f_frsize < floor * MB:
+        if free_bytes(self.state.data) < (floor := self.config.sandbox.min_free_mb) * MB:
             raise DiskTrouble(f"less than sandbox.min_free_mb, {floor} MB, is free")
 
     async def start(self) -> None:

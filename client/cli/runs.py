@@ -1,6 +1,7 @@
 """`pinfold runs`."""
 
 import sys
+import time
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -10,10 +11,12 @@ import typer
 from pinfold.cli import terminal
 from pinfold.cli.terminal import Json, Limit, moment, size
 from pinfold.client import Client
+from pinfold.link import Unreachable
 from pinfold.protocols.api.runs import Result, Run, RunState
 from pinfold.protocols.limits import Kind
 from pinfold.protocols.problems import Problem
 from pinfold.protocols.text import Unreadable, parse_json
+from pinfold.wire import RESUME_PAUSE_SECONDS, RESUME_SECONDS
 
 app = typer.Typer()
 
@@ -54,6 +57,19 @@ def _show(run: Run, as_json: bool) -> None:
     )
 
 
+def _look_again(client: Client, run_id: str) -> Run:
+    """The runs are stored, so neither a rate limit nor a restart of the daemon should end the wait."""
+    give_up_at = time.monotonic() + RESUME_SECONDS
+    while True:
+        try:
+            return client.runs.get(run_id, wait=WAIT_SECONDS)
+        except Problem as problem:
+            restarting = isinstance(problem, Unreachable) and time.monotonic() < give_up_at
+            if not (restarting or problem.retry_after):
+                raise
+            time.sleep(problem.retry_after or RESUME_PAUSE_SECONDS)
+
+
 @app.command("list")
 def list_runs(
     kind: Kind | None = None, state: RunState | None = None, limit: Limit = 20, as_json: Json = False
@@ -90,7 +106,7 @@ def submit(
             with terminal.progress(f"Waiting for {len(runs)} to finish") as say:
                 for index in range(len(runs)):
                     while runs[index].state is not RunState.FINISHED:
-                        runs[index] = client.runs.get(runs[index].id, wait=WAIT_SECONDS)
+                        runs[index] = _look_again(client, runs[index].id)
                     say(f"{index + 1} of {len(runs)} finished")
     if as_json:
         terminal.print_json({"runs": runs})

@@ -9,7 +9,7 @@ from pinfold.protocols.api.tenants import Quota, Rate
 from pinfold.protocols.limits import Kind
 from pinfold.protocols.model import Model, Name, Number
 
-Count = Annotated[int, Field(ge=1)]
+Count = Annotated[int, Field(ge=1, le=10**9)]
 Seconds = Annotated[Number, Field(gt=0)]
 
 
@@ -26,10 +26,10 @@ class SchedulerSettings(Model):
     max_leases: Count = 16
     max_leases_per_runner: Count = 8
     max_queued_per_tenant: Count = 100_000
-    cpu_overcommit: Number = Field(default=1.0, gt=0)
+    cpu_overcommit: Number = Field(default=1.0, gt=0, le=1000)
     spare_sandboxes: int = Field(default=2, ge=0)
     #: A lease that is not renewed for this long is void. The daemon renews three times as often.
-    lease_seconds: Number = Field(default=60, ge=1)
+    lease_seconds: Number = Field(default=60, ge=1, le=86400)
     #: For each step around the program itself: preparing, filling and collecting a sandbox.
     step_seconds: Seconds = 600
 
@@ -39,7 +39,8 @@ class ShapeSettings(Model):
     vcpu: Number = Field(ge=0.01)
     memory_mb: int = Field(ge=8)
     disk_mb: Count
-    pids: Count = 512
+    #: The kernel takes no more.
+    pids: int = Field(default=512, ge=1, le=2**22)
 
 
 class PoolSettings(Model):

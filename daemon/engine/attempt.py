@@ -125,6 +125,8 @@ class Attempt:
         report = None
         try:
             with self._scope:
+                # With a spare at hand, nothing else would notice a cancel before the guest starts.
+                await trio.lowlevel.checkpoint_if_cancelled()
                 self.image = self.core.images.get(run.runner) or await self.core.images.ready(run.runner)
                 report = await driver.attend(self, spec)
         except Exception as error:

@@ -72,7 +72,10 @@ class Engine:
         self.attempts: dict[str, Attempt] = {}
         self._parked: defaultdict[str, dict[str, Ticket]] = defaultdict(dict)
         self._parked_by_tenant: Counter[str] = Counter()
+        #: Runs that have a place in their tenant's queue, and are not committed yet.
+        self._arriving: Counter[str] = Counter()
         self._waiting: Waiting[RunRecord] = Waiting()
+        self._between_renewals = trio.CancelScope()
 
     # Admission
 
@@ -111,9 +114,25 @@ class Engine:
 
     def check_room(self, tenant: str, count: int = 1) -> None:
         self._core.check_accepting()
-        if self.queued(tenant) + count > (most := self._core.tenants.max_queued(tenant)):
+        self._check_queue(tenant, count)
+
+    def _check_queue(self, tenant: str, count: int) -> None:
+        most = self._core.tenants.max_queued(tenant)
+        if count > most:
+            raise invalid("runs", f"the tenant's queue holds only {most}; send smaller batches")
+        if self.queued(tenant) + self._arriving[tenant] + count > most:
             detail = f"The tenant's queue is full at {most} runs. Retry when some have started."
             raise Problem(429, "queue_full", detail, retry_after=1)
+
+    @contextmanager
+    def places(self, tenant: str, count: int) -> Iterator[None]:
+        """Around the write that calls `add`, so that requests which overlap cannot share the last places."""
+        self._check_queue(tenant, count)
+        self._arriving[tenant] += count
+        try:
+            yield
+        finally:
+            self._arriving[tenant] -= count
 
     def add(self, db: Db, admission: Admission) -> RunRecord:
         """Store the run, inside the caller's transaction. It is queued when that commits."""
@@ -132,7 +151,7 @@ class Engine:
 
     @contextmanager
     def eagerly(self, admission: Admission) -> Iterator[None]:
-        """Around the write that calls `add`: if the run would start at once, lease it in the same commit."""
+        """As `places`, for one run. If it would start at once, it is leased in the same commit."""
         run = admission.run
         if self._core.images.get(run.runner) and not self.queued(run.tenant):
             self.scheduler.enqueue(_ticket(run), trio.current_time())
@@ -141,16 +160,12 @@ class Engine:
             if self.scheduler.withdraw(run.id):
                 self._dispatch()
         try:
-            yield
+            with self.places(run.tenant, 0 if admission.attempt else 1):
+                yield
         finally:
             if admission.attempt is not None:
                 self._let_go(admission.attempt)
                 self._dispatch()
-
-    async def submit(self, tenant: str, new: NewRun) -> RunRecord:
-        admission = await self.admit(tenant, new)
-        with self.eagerly(admission):
-            return await self._core.store.write(lambda db: self.add(db, admission))
 
     @property
     def boxes(self) -> set[str]:
@@ -205,6 +220,7 @@ class Engine:
     def reconfigure(self) -> None:
         self.policy = self._core.config.policy(self._core.ground.vcpu, self._core.ground.memory_mb)
         self.scheduler.set_policy(self.policy)
+        self._between_renewals.cancel()  # A shorter lease would expire before the old pause is over.
         self._dispatch()
 
     # Attempts
@@ -274,7 +290,8 @@ class Engine:
 
     async def keep_leases(self) -> None:
         while True:
-            await trio.sleep(self.policy.lease_seconds / RENEWALS_PER_LEASE)
+            with trio.CancelScope() as self._between_renewals:
+                await trio.sleep(self.policy.lease_seconds / RENEWALS_PER_LEASE)
             now = trio.current_time()
             renewed = [
                 a.id for r, a in self.attempts.items() if now < a.deadline and self.scheduler.renew(r, now)

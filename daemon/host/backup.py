@@ -48,6 +48,10 @@ def take_snapshot(state: StateDir) -> Path:
     return snapshot
 
 
+async def discard(snapshot: Path) -> None:
+    await trio.to_thread.run_sync(shutil.rmtree, snapshot)
+
+
 def remove_snapshots(state: StateDir) -> None:
     for snapshot in state.data.glob(f"{_PREFIX}*"):
         shutil.rmtree(snapshot)
@@ -68,13 +72,9 @@ def _pieces(snapshot: Path) -> Iterator[bytes]:
 
 
 async def as_tar(snapshot: Path) -> AsyncIterator[bytes]:
-    """Removes the snapshot, however the download ends."""
     pieces = _pieces(snapshot)
-    try:
-        while (piece := await trio.to_thread.run_sync(next, pieces, None)) is not None:
-            yield piece
-    finally:
-        trio.lowlevel.start_thread_soon(lambda: shutil.rmtree(snapshot), lambda _: None)
+    while (piece := await trio.to_thread.run_sync(next, pieces, None)) is not None:
+        yield piece
 
 
 def restore(archive: Path, state: StateDir) -> None:

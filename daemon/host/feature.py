@@ -105,6 +105,7 @@ async def get_metrics(call: Call) -> Response:
 async def create_backup(call: Call) -> Response:
     """Download all that the daemon keeps, for every tenant, as it is now."""
     snapshot = await trio.to_thread.run_sync(backup.take_snapshot, call.core.state)
+    call.afterwards(lambda: call.core.spawn(backup.discard, snapshot))
     return streams.download(backup.as_tar(snapshot), "pinfold-backup.tar", "application/x-tar")
 
 

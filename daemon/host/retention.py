@@ -23,15 +23,21 @@ IDEMPOTENCY_DAYS = 1
 async def sweep_for_ever(core: Core) -> None:
     steps: list[Callable[[], Awaitable[None]]] = [partial(_unleased, core), partial(_old, core)]
     steps += [feature.sweep for feature in core.features.values()]
+    # A private daemon, which serves one command, never lives to see the end of a pause.
+    await _try(partial(_old, core))
     while True:
         await trio.sleep(core.config.retention.sweep_seconds)
         for step in steps:
-            try:
-                await step()
-            except DiskTrouble as trouble:
-                log.warning("a sweep must wait for the disk", extra={"fields": {"cause": trouble.detail}})
-            except Exception:
-                log.exception("a sweep failed")
+            await _try(step)
+
+
+async def _try(step: Callable[[], Awaitable[None]]) -> None:
+    try:
+        await step()
+    except DiskTrouble as trouble:
+        log.warning("a sweep must wait for the disk", extra={"fields": {"cause": trouble.detail}})
+    except Exception:
+        log.exception("a sweep failed")
 
 
 def cutoff(days: float) -> str:

@@ -2,11 +2,13 @@
 
 import logging
 import math
+import re
 import sys
 from collections import defaultdict
 from contextlib import AsyncExitStack
 from functools import partial
 from http import HTTPStatus
+from itertools import islice
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -21,9 +23,10 @@ from pinfold.daemon.core import Core
 from pinfold.daemon.http.call import Call
 from pinfold.daemon.http.connection import Connection
 from pinfold.daemon.http.routes import PUBLIC, Route
+from pinfold.daemon.http.streams import problem_document
 from pinfold.protocols.limits import MB
-from pinfold.protocols.problems import Problem, ProblemDocument
-from pinfold.protocols.text import Unreadable, field_errors, parse_json, refusal, validate
+from pinfold.protocols.problems import Problem
+from pinfold.protocols.text import Unreadable, decode_text, field_errors, parse_json, refusal, validate
 from pinfold.store import idempotency
 
 log = logging.getLogger(__name__)
@@ -32,6 +35,10 @@ MAX_JSON_BYTES = 16 * MB
 #: A larger body is parsed in a thread, and a tenant gets few of them in memory at once.
 SMALL_JSON_BYTES = 64 * 1024
 LARGE_BODIES_PER_TENANT = 2
+#: A value of two bytes takes up to a thousand times that in memory, once it is parsed and found wrong.
+MAX_JSON_VALUES = 100_000
+#: Up to the next comma or opening bracket that is outside a string.
+_VALUE = re.compile(r'(?:"(?:[^"\\]++|\\.?)*+"?|[^",\[{]++)*+(?:[,\[{]|\Z)', re.DOTALL)
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 
@@ -42,8 +49,11 @@ def route_table(core: Core) -> list[Route]:
 class _Api:
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._keys: WeakValueDictionary[idempotency.Key, trio.Lock] = WeakValueDictionary()
-        self._large = defaultdict[str, trio.Semaphore](partial(trio.Semaphore, LARGE_BODIES_PER_TENANT))
+        self._keys: WeakValueDictionary[idempotency.Key, trio.Event] = WeakValueDictionary()
+        #: Participants have theirs apart, so that their slow uploads cannot lock out the contract's author.
+        self._large = defaultdict[tuple[str, bool], trio.Semaphore](
+            partial(trio.Semaphore, LARGE_BODIES_PER_TENANT)
+        )
 
     async def answer(self, route: Route, /, **arguments: Any) -> Response:
         try:
@@ -75,11 +85,16 @@ class _Api:
             arguments["body"] = await self._body(call)
         if call.key is None:
             return await self._perform(call, arguments)
-        # A retry that overlaps the first request waits for it, unless that has committed and only waits itself.
-        if (earlier := await call.read(partial(idempotency.find, key=call.key))) is None:
-            async with self._keys.setdefault(call.key, trio.Lock()):
-                if (earlier := await call.read(partial(idempotency.find, key=call.key))) is None:
-                    return await self._perform(call, arguments)
+        # A retry that overlaps the first request waits until that has committed or failed, and no longer.
+        while (first := self._keys.get(call.key)) is not None and not first.is_set():
+            await first.wait()
+        self._keys[call.key] = call.settled
+        try:
+            if (earlier := await call.read(partial(idempotency.find, key=call.key))) is None:
+                return await self._perform(call, arguments)
+        finally:
+            call.settled.set()
+        arguments.pop("body", None)
         return await self._replay(call, earlier, arguments)
 
     async def _body(self, call: Call) -> Any:
@@ -87,15 +102,17 @@ class _Api:
         async with AsyncExitStack() as stack:
             async for chunk in call.chunks(MAX_JSON_BYTES, "Upload large files to /v1/blobs, and name them."):
                 if len(data) <= SMALL_JSON_BYTES < len(data) + len(chunk):
-                    await stack.enter_async_context(self._large[call.tenant])
+                    await stack.enter_async_context(self._large[call.tenant, call.token.subject is None])
                 data += chunk
             if len(data) <= SMALL_JSON_BYTES:
                 return _parse(call, bytes(data))
             return await trio.to_thread.run_sync(_parse, call, bytes(data))
 
     async def _perform(self, call: Call, arguments: dict[str, Any]) -> Any:
-        reply = await call.route.handler(call, **arguments)
-        if not call.recorded and (call.key or call.audited):
+        performing = call.route.handler(call, **arguments)
+        arguments.pop("body", None)  # So that a route can let go of it before a long wait.
+        reply = await performing
+        if not call.settled.is_set() and (call.key or call.audited):
             await self._core.store.write(lambda db: call.record(db, reply))
         return reply
 
@@ -119,10 +136,18 @@ class _Api:
 def _parse(call: Call, data: bytes) -> Any:
     assert call.route.body is not None
     try:
-        call.document = parse_json(data or b"{}")
+        text = decode_text(data or b"{}")
+        if len(text) > MAX_JSON_VALUES and next(islice(_VALUE.finditer(text), MAX_JSON_VALUES, None), None):
+            detail = (
+                f"The body holds more than {MAX_JSON_VALUES} JSON values. Split it, or send data as files."
+            )
+            raise Problem(413, "too_large", detail)
+        document = parse_json(text)
     except Unreadable as error:
         raise Problem(400, "malformed_json", f"The body {error}.") from None
-    return validate(call.route.body, call.document)
+    if call.audited:
+        call.document = document
+    return validate(call.route.body, document)
 
 
 def _problem_response(error: Exception) -> Response:
@@ -144,17 +169,8 @@ def _problem_response(error: Exception) -> Response:
         headers["Retry-After"] = str(math.ceil(problem.retry_after))
     if problem.status == HTTPStatus.UNAUTHORIZED:
         headers["WWW-Authenticate"] = "Bearer"
-    document = ProblemDocument(
-        title=HTTPStatus(problem.status).phrase,
-        status=problem.status,
-        code=problem.code,
-        # A message may quote a guest's file name, which need not be Unicode.
-        detail=problem.detail.encode(errors="replace").decode(),
-        errors=tuple(problem.errors),
-    )
-    return Response(
-        document.model_dump_json(), problem.status, headers, content_type="application/problem+json"
-    )
+    document = problem_document(problem).model_dump_json()
+    return Response(document, problem.status, headers, content_type="application/problem+json")
 
 
 def create_app(core: Core) -> QuartTrio:

@@ -9,7 +9,7 @@ import trio
 from pydantic import BaseModel
 from quart import Request
 
-from pinfold.daemon.http.connection import body_of
+from pinfold.daemon.http.connection import body_of, exits_of
 from pinfold.daemon.http.routes import OPERATOR, Route
 from pinfold.protocols.api.tenants import Scope, Token
 from pinfold.protocols.problems import Problem, invalid
@@ -41,7 +41,8 @@ class Call:
         self.operator = Scope.OPERATOR in token.scopes
         #: The parsed body, for the audit trail.
         self.document: Any = None
-        self.recorded = False
+        #: Set once the request has made its write, or never will.
+        self.settled = trio.Event()
         self.key = None
         key = request.headers.get("Idempotency-Key")
         if key is not None and route.method == "POST":
@@ -62,8 +63,12 @@ class Call:
             return reply
 
         reply = await self.core.store.write(write)
-        self.recorded = True
+        self.settled.set()
         return reply
+
+    def afterwards(self, tidy: Callable[[], object]) -> None:
+        """Call `tidy` when the request is over, even if its reply was cut short or never begun."""
+        exits_of(self.request).callback(tidy)
 
     @property
     def audited(self) -> bool:

@@ -4,7 +4,7 @@ Quart reads a body as fast as it arrives and buffers all of it. Here the handler
 upload of any size takes a few chunks of memory, and a refused one is never held at all.
 """
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, cast
 
 import trio
@@ -16,14 +16,23 @@ from quart_trio.asgi import TrioASGIHTTPConnection
 #: that has unread data resets it, and the client would never see the refusal.
 LINGER_SECONDS = 2
 _BODY = "pinfold.body"
+_EXITS = "pinfold.exits"
 
 
 def body_of(request: Request) -> trio.MemoryReceiveChannel[bytes]:
     return cast(trio.MemoryReceiveChannel[bytes], cast(dict[str, Any], request.scope)[_BODY])
 
 
+def exits_of(request: Request) -> ExitStack:
+    return cast(ExitStack, cast(dict[str, Any], request.scope)[_EXITS])
+
+
 class Connection(TrioASGIHTTPConnection):
     async def __call__(self, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
+        with ExitStack() as cast(dict[str, Any], self.scope)[_EXITS]:
+            await self._exchange(receive, send)
+
+    async def _exchange(self, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
         feed, body = trio.open_memory_channel[bytes](1)
         cast(dict[str, Any], self.scope)[_BODY] = body
         request = self._create_request_from_scope(send)

@@ -1,13 +1,14 @@
-"""Replies that are not JSON: event streams and downloads."""
+"""Replies that are not a route's model: event streams, downloads and problem documents."""
 
 from collections.abc import AsyncIterator
+from http import HTTPStatus
 from urllib.parse import quote
 
 from quart import Response
 
 from pinfold.daemon.http.call import Call
 from pinfold.protocols.api.pages import MAX_INTEGER, EventQuery
-from pinfold.protocols.problems import Problem, invalid
+from pinfold.protocols.problems import Problem, ProblemDocument, invalid
 from pinfold.store.blobs import Blob
 
 EVENT_STREAM = "text/event-stream"
@@ -16,6 +17,17 @@ OCTET_STREAM = "application/octet-stream"
 HEARTBEAT_SECONDS = 15
 #: Whatever a guest wrote must never run as a page of this origin.
 _INERT = {"Content-Security-Policy": "default-src 'none'; sandbox"}
+
+
+def problem_document(problem: Problem) -> ProblemDocument:
+    return ProblemDocument(
+        title=HTTPStatus(problem.status).phrase,
+        status=problem.status,
+        code=problem.code,
+        # A message may quote a guest's file name, which need not be Unicode.
+        detail=problem.detail.encode(errors="replace").decode(),
+        errors=tuple(problem.errors),
+    )
 
 
 def event_stream(call: Call, stream: str, query: EventQuery) -> Response:
@@ -30,7 +42,9 @@ def event_stream(call: Call, stream: str, query: EventQuery) -> Response:
             while (batch := await follower.take(HEARTBEAT_SECONDS)) is not None:
                 try:
                     call.core.tenants.check_valid(call.token)
-                except Problem:
+                except Problem as problem:
+                    # Without this, a reader would take the end of the reply for the end of the stream.
+                    yield f"event: refused\ndata: {problem_document(problem).model_dump_json()}\n\n".encode()
                     return
                 # JSON holds line breaks only between its tokens, where a space does as well.
                 lines = ((e.seq, e.type, e.data.replace("\r", " ").replace("\n", " ")) for e in batch)

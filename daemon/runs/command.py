@@ -8,7 +8,7 @@ from pinfold.isolation.ids import outer
 from pinfold.isolation.layout import GUEST_USER, Folder, Layout
 from pinfold.protocols.api.files import Content
 from pinfold.protocols.api.runs import CommandRequest
-from pinfold.protocols.limits import Kind
+from pinfold.protocols.limits import MB, Kind
 from pinfold.protocols.model import Reply
 from pinfold.protocols.problems import invalid
 from pinfold.scheduler.shapes import smallest_covering
@@ -39,6 +39,12 @@ class CommandDriver(Driver[CommandSpec]):
         blobs = await self.core.blobs.take(
             tenant, contents | ({"stdin": request.stdin} if request.stdin else {})
         )
+        if (size := sum(blob.size for blob in blobs[: len(request.files)])) >= shape.disk_mb * MB:
+            raise invalid(
+                "files",
+                f"take {size // MB} MB, and the shape {shape.name} has {shape.disk_mb} MB of disk; "
+                "raise limits.disk_mb",
+            )
         spec = CommandSpec(
             command=request.command,
             env=request.env,

@@ -82,17 +82,28 @@ async def create_run(call: Call, body: RunRequest, query: WaitQuery) -> Run:
 
     Once this has answered, the run will get exactly one outcome, whatever happens to the daemon.
     """
+    run = await _submit(call, body)
+    del body  # A wait may last an hour, and the body may hold megabytes.
+    return await _await_run(call, run, query) if query.wait else run
+
+
+async def _submit(call: Call, body: CommandRequest | CheckRequest) -> Run:
     engine, admission = call.core.engine, await _admit(call, body)
     with engine.eagerly(admission):
         run = await call.commit(lambda db: show(engine.add(db, admission)))
-    if query.wait:
-        return await _await_run(call, run, query)
-    return run.model_copy(update={"waiting_for": engine.waiting_for(admission.run)})
+    wait = engine.waiting_for(admission.run)
+    return run.model_copy(update={"waiting_for": wait}) if wait else run
 
 
 @routes.post("/v1/runs/batch", refresh=_await_batch)
 async def create_batch(call: Call, body: BatchRequest, query: WaitQuery) -> Batch:
     """Submit many runs in one transaction: all are stored, or none."""
+    batch = await _submit_batch(call, body)
+    del body
+    return await _await_batch(call, batch, query) if query.wait else batch
+
+
+async def _submit_batch(call: Call, body: BatchRequest) -> Batch:
     engine, admissions = call.core.engine, []
     engine.check_room(call.tenant, len(body.runs))
     for index, request in enumerate(body.runs):
@@ -105,8 +116,8 @@ async def create_batch(call: Call, body: BatchRequest, query: WaitQuery) -> Batc
                 FieldError(field=f"runs[{index}].{e.field}", message=e.message) for e in problem.errors
             ]
             raise
-    batch = await call.commit(lambda db: Batch(runs=[show(engine.add(db, each)) for each in admissions]))
-    return await _await_batch(call, batch, query) if query.wait else batch
+    with engine.places(call.tenant, len(admissions)):
+        return await call.commit(lambda db: Batch(runs=[show(engine.add(db, each)) for each in admissions]))
 
 
 @routes.get("/v1/runs")

@@ -18,6 +18,7 @@ from pinfold.protocols.model import timestamp
 from pinfold.protocols.problems import Problem
 from pinfold.store import jobs, runs, webhooks
 from pinfold.store.db import Db
+from pinfold.store.store import RETRY_SECONDS, DiskTrouble
 
 #: For each webhook.
 AT_ONCE = 8
@@ -74,6 +75,8 @@ class Courier:
             webhook, body = await store.read(
                 lambda db: (webhooks.get(db, tenant, webhook_id), _body(db, tenant, delivery))
             )
+        except DiskTrouble:
+            return await trio.sleep(RETRY_SECONDS)  # It stays due.
         except Problem as problem:
             error: str | None = problem.detail
         else:

@@ -82,6 +82,7 @@ def test_an_operator_manages_tenants_and_tokens(daemon):
     assert ask("tenant", "change", "cli-team", "--max-leases", "0")["max_leases"] is None
     assert ask("tenant", "show", token=first)["weight"] == 3
     made = ask("token", "create", "--tenant", "cli-team", "--name", "a\x1b[2J\nb", "--scope", "read")
+    assert ask("token", "revoke", made["token"])["id"] == made["id"]
     assert ask("token", "revoke", made["id"])["revoked_at"]
     table = daemon.cli("token", "list", "--tenant", "cli-team").stdout.splitlines()
     assert (table[0].split()[:2], table[1].split()[:2]) == (["ID", "NAME"], [made["id"], "a\\x1b[2J\\nb"])
@@ -89,7 +90,8 @@ def test_an_operator_manages_tenants_and_tokens(daemon):
     assert "create_tenant" in daemon.cli("audit").stdout
 
 
-def test_a_batch_from_a_file_exits_1_if_a_run_fails(daemon, client, tmp_path):
+def test_a_batch_from_a_file_is_awaited_through_a_rate_limit_and_exits_1_if_a_run_fails(daemon, tmp_path):
+    client = daemon.tenant(requests_per_second=1)
     (tmp_path / "runs.json").write_text(json.dumps([request("true"), request("false")]), encoding="utf-16")
     done = daemon.cli("runs", "submit", tmp_path / "runs.json", "--wait", token=client.link.token)
     assert (done.returncode, [line[-6:] for line in done.stdout.splitlines()[1:]]) == (

@@ -74,10 +74,10 @@ def test_an_attempt_whose_lease_expired_cannot_write_its_outcome(start_daemon):
     assert "lease expired" in outcome.detail
 
 
-def test_a_lease_is_renewed_for_as_long_as_its_run_takes(start_daemon):
-    assert (
-        output(shell(start_daemon("[scheduler]\nlease_seconds = 2").client(), "sleep 3; echo done")) == "done"
-    )
+def test_a_lease_is_renewed_for_as_long_as_its_run_takes_even_after_a_reload_shortened_it(start_daemon):
+    daemon = start_daemon("[scheduler]\nlease_seconds = 600")
+    assert daemon.reload("[scheduler]\nlease_seconds = 2")
+    assert output(shell(daemon.client(), "sleep 3; echo done")) == "done"
 
 
 def test_a_step_that_hangs_meets_its_deadline():

@@ -2,12 +2,14 @@
 
 import os
 import re
+import socket
 import sqlite3
 import subprocess
 import tarfile
 import tomllib
 from contextlib import closing
 from pathlib import Path
+from select import select
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -29,6 +31,7 @@ CHECKER = 'open("/output/result.json", "w").write(\'{"result": "verified"}\')'
         ('[scheduler]\nmax_leases = "4"', "scheduler.max_leases"),
         ("[shapes.small]\nvcpu = 1", "shapes.small.memory_mb: is required"),
         ("[scheduler]\n\nmax_leases =", "line 3"),
+        ("[scheduler]\nlease_seconds = 1e12", "scheduler.lease_seconds"),
     ],
 )
 def test_a_mistake_in_the_config_stops_the_start_and_is_named(tmp_path, config, named):
@@ -148,6 +151,17 @@ def test_a_backup_of_a_busy_daemon_restores_with_its_tokens_runs_blobs_and_key(s
     eventually(lambda: not list(daemon.state_dir.glob("data/.backup-*")))
 
 
+def test_a_backup_that_is_given_up_leaves_no_snapshot(start_daemon):
+    daemon = start_daemon()
+    head = f"POST /v1/backup HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {daemon.token}\r\n\r\n"
+    with socket.socket(socket.AF_UNIX) as caller:
+        caller.connect(daemon.url.removeprefix("unix:"))
+        caller.sendall(head.encode())
+        while not list(daemon.state_dir.glob("data/.backup-*")) and not select([caller], [], [], 0)[0]:
+            pass
+    eventually(lambda: not list(daemon.state_dir.glob("data/.backup-*")), 20)
+
+
 def test_retention_deletes_old_runs_and_their_blobs_but_nothing_that_live_work_needs(start_daemon):
     daemon = start_daemon(
         f"[retention]\ndays = {1 / 86400}\nsweep_seconds = 0.1\n[scheduler]\nmax_leases = 1"
@@ -173,6 +187,14 @@ def test_retention_deletes_old_runs_and_their_blobs_but_nothing_that_live_work_n
     with closing(sqlite3.connect(f"file:{data}/pinfold.db?mode=ro", uri=True)) as db:
         tables = ("events", "attempts", "blobs", "blob_refs", "idempotency")
         assert [table for table in tables if db.execute(f"SELECT 1 FROM {table}").fetchone()] == []
+
+
+def test_a_daemon_that_never_lives_long_still_deletes_old_runs(start_daemon):
+    daemon = start_daemon("[retention]\ndays = 1e-9")
+    shell(daemon.client(), "true")
+    daemon.kill()
+    client = daemon.start().client()
+    eventually(lambda: not client.runs.list().items, 20)
 
 
 def test_reset_empties_what_subordinate_ids_own_and_the_daemon_then_works_as_before(start_daemon):

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from pinfold import Problem
 from tests.support.guests import request
 
 TRUE = request("true")
@@ -70,6 +71,20 @@ def test_a_body_over_the_cap_is_refused_whether_or_not_its_length_is_declared(da
     status, problem = refused(daemon, client, content=b"".join(chunks) if declared else iter(chunks))
     assert (status, problem["code"]) == (413, "too_large")
     assert "/v1/blobs" in problem["detail"]
+
+
+def test_a_body_of_too_many_values_is_refused_and_commas_in_text_are_not_values(daemon, client):
+    status, problem = refused(daemon, client, json=TRUE | {"env": dict.fromkeys(range(100_000), 1)})
+    assert (status, "100000 JSON values" in problem["detail"]) == (413, True)
+    run = client.runs.submit(request("wc -c", stdin={"text": '\\",[{' * 100_000}), wait=60)
+    assert client.runs.log(run.id) == b"500000\n"
+
+
+def test_files_that_could_never_fit_the_shapes_disk_are_refused(client):
+    blob = client.blobs.upload(bytes(5 << 20)).blob
+    files = [{"filename": str(number), "blob": blob} for number in range(801)]
+    with pytest.raises(Problem, match=r"raise limits\.disk_mb"):
+        client.runs.submit(TRUE | {"files": files})
 
 
 def test_a_bad_query_is_named(daemon, client):

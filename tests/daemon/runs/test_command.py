@@ -3,6 +3,7 @@ import hashlib
 import io
 import os
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -168,3 +169,14 @@ def test_a_deleted_upload_is_refunded_and_can_no_longer_be_named(client):
     assert client.tokens.identity().tenant.usage.stored_bytes == 0
     with pytest.raises(Problem, match=r"stdin\.blob: there is no blob"):
         client.runs.submit(request("cat", stdin={"blob": blob}))
+
+
+def test_a_retry_does_not_sit_out_the_wait_of_the_request_that_it_overlaps(client):
+    keyed, body = client.idempotent("overlap"), request("sleep 600", stdin={"text": "a" * 4_000_000})
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(keyed.runs.submit, body, wait=20)
+        time.sleep(0.005)
+        retry = keyed.runs.submit(body)
+        assert not first.done()
+        client.runs.cancel(retry.id)
+        assert first.result().id == retry.id

@@ -1,4 +1,7 @@
 import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -43,8 +46,7 @@ def test_a_revoked_token_is_refused_and_its_streams_end(daemon, client):
     events = doomed.runs.events(run.id)
     next(events)
     daemon.client().tokens.revoke(made.id)
-    assert "finished" not in [event.type for event in events]
-    assert code(doomed.runs.list) == "revoked_token"
+    assert code(list, events) == code(doomed.runs.list) == "revoked_token"
 
 
 def test_a_disabled_tenant_is_refused_and_keeps_its_data(daemon, client):
@@ -78,6 +80,18 @@ def test_a_full_queue_is_429_and_a_queued_run_says_what_it_waits_for(daemon):
     assert over_quota(client.runs.submit, request("true")) == "queue_full"
     client.runs.cancel(holder.id)
     assert client.runs.get(waiting.id, wait=60).outcome.exit_code == 0
+
+
+@pytest.mark.parametrize("method", ["submit", "submit_batch"])
+def test_requests_that_overlap_cannot_pass_the_queues_limit(daemon, method):
+    client = daemon.tenant(max_leases=1, max_queued=2)
+    holder, body = running(client), request("true", stdin={"text": "a" * 70_000})
+    with ThreadPoolExecutor(12) as pool:
+        bodies = [body if method == "submit" else [body]] * 12
+        codes = list(pool.map(partial(code, getattr(client.runs, method)), bodies))
+    assert Counter(codes) == {None: 2, "queue_full": 10}
+    assert code(client.runs.submit_batch, [body] * 3) == "invalid_request"  # No retry could succeed.
+    client.runs.cancel(holder.id)
 
 
 def test_stored_bytes_are_limited(daemon):
