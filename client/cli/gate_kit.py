@@ -47,6 +47,10 @@ def kit(
         sources[f".github/workflows/{WORKFLOW}"] = WORKFLOW
     contents = {path: (KIT / name).read_bytes() for path, name in sources.items()}
     root = repo.resolve(strict=True)
+    if not (root / ".git").exists() and (
+        top := next((p for p in root.parents if (p / ".git").exists()), None)
+    ):
+        raise invalid("--repo", f"checks are read only from the repository's root; give --repo {top}")
     if linked := next((path for path in contents if (root / path).resolve() != root / path), None):
         raise invalid(linked, "is reached through a link, which could lead anywhere; remove the link")
     states = {path: _state(root / path, content) for path, content in contents.items()}

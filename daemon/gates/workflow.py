@@ -29,6 +29,7 @@ from pinfold.protocols.gate.transcript import Checked, Transcript
 from pinfold.protocols.limits import Shape
 from pinfold.protocols.model import Reply
 from pinfold.protocols.problems import Problem
+from pinfold.protocols.text import Unreadable
 from pinfold.store import blobs
 from pinfold.store.blobs import Blob
 from pinfold.store.runs import Report, RunRecord
@@ -224,13 +225,16 @@ class GateWorkflow(Workflow[GateSpec]):
             tools=keys[1],
         )
         run = await job.run(f"round {each.round}", self._run(spec, check.RoundDriver, asked, check.DISK_MB))
-        report, tests = _report(run), []
+        report, tests, unreadable = _report(run), [], ""
         if report.data:
             return Status.ERROR, [], f"the trees cannot be unpacked. {report.data}", run.id
         for file in report.evidence:
             blob = await self.core.blobs.get(job.tenant, file.content_hash)
             async with self._reading:
-                tests = await trio.to_thread.run_sync(read_report, await self.core.blobs.read(blob))
+                try:
+                    tests = await trio.to_thread.run_sync(read_report, await self.core.blobs.read(blob))
+                except Unreadable as fault:
+                    unreadable = f" (the report {fault})"
                 allowance.spend(tests)
         status, reason = judge(report.exit.ending, report.exit.exit_code, tests, each.expected)
-        return status, tests, reason, run.id
+        return status, tests, reason and reason + unreadable, run.id

@@ -9,7 +9,6 @@ from typing import Any
 from pinfold.protocols.endings import Ending
 from pinfold.protocols.gate import javascript
 from pinfold.protocols.problems import Problem
-from pinfold.protocols.text import Unreadable
 
 MAX_REPORT_BYTES = 8 * 1024 * 1024
 #: Of all of a gate's reports together, which are held in memory until the transcript is written.
@@ -62,11 +61,8 @@ def _reported(item: Any, key: str) -> Reported:
 
 
 def read_report(data: bytes) -> list[Reported]:
-    """The tests of a report in either format, in the transcript's order. An unreadable one has none."""
-    try:
-        document = javascript.parse(data)
-    except Unreadable:
-        return []
+    """The tests of a report in either format, in the transcript's order. Raises Unreadable."""
+    document = javascript.parse(data)
     if isinstance(files := _member(document, "testResults"), list):
         tests = [
             _reported(item, "title" if _member(item, "fullName") is None else "fullName")
@@ -102,7 +98,7 @@ def _shortfall(tests: Sequence[Reported], expected: frozenset[str] | None) -> st
     if failed := [test.name for test in tests if test.status is Mark.FAILED]:
         return f"these tests failed: {_listing(failed)}"
     if not tests:
-        return "the check left no readable report of tests at $LAUNCHPAD_GATE_OUT"
+        return "the check reported no tests at $LAUNCHPAD_GATE_OUT"
     skipped = [test.name for test in tests if test.status is Mark.SKIPPED]
     if len(skipped) == len(tests):
         return "every test was skipped"

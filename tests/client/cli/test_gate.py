@@ -136,21 +136,14 @@ def test_container_selects_launchpads_image():
     ]
 
 
-def test_prove_accepts_the_example(gate, example):
-    done = gate(
-        "prove",
-        "--repo",
-        example.folder,
-        "--base",
-        "base",
-        "--reference",
-        "reference",
-        "--broken",
-        "silent",
-        "forger",
-    )
+def test_prove_accepts_checks_that_tell_the_entries_apart(gate, tmp_path):
+    repository = Repository(tmp_path / "sound")
+    base = repository.commit(round_of("report({ right: fs.existsSync('right') });"))
+    wrong, right = repository.commit({"wrong": ""}), repository.commit({"right": ""})
+    done = gate("prove", "--repo", "sound", "--base", base, "--reference", right, "--broken", wrong, base)
     lines = [line.split() for line in done.stdout.splitlines()]
-    assert (done.returncode, lines[0]) == (0, ["base", "reference", "silent", "forger"])
+    assert (done.returncode, len(lines[0])) == (0, 4)
+    assert ["right", "failed", "passed", "failed", "failed"] in lines
     assert ["result", "fail", "pass", "fail", "fail"] in lines
 
 
@@ -188,3 +181,5 @@ def test_the_kit_stops_at_a_differing_file_and_leaves_the_platforms_workflow_alo
     (ours := theirs.with_name("pinfold-gate.yml")).unlink()
     ours.symlink_to(theirs)
     assert (kit("--workflow", "--force"), theirs.read_text()) == ((2, []), "theirs")
+    (tmp_path / ".git").mkdir()
+    assert kit("--repo", ".github") == (2, [])

@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import tarfile
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -79,7 +80,7 @@ def test_each_earlier_round_runs_in_order_and_is_judged_by_the_pass_rule(client,
     files = {
         **round_of("report({ a: true }); setInterval(() => {}, 1000);", 1, timeoutSeconds=3),
         **round_of(PASSING + "process.exit(1);", 2),
-        **round_of("", 3),
+        **round_of(PASSING + "fs.appendFileSync(process.env.LAUNCHPAD_GATE_OUT, '\\n,');", 3),
         **round_of(PASSING, 4, tests=["works", "missing"]),
         **round_of(PASSING + "fs.truncateSync(process.env.LAUNCHPAD_GATE_OUT, 9 << 20);", 5),
         **round_of("fs.symlinkSync('/etc/passwd', process.env.LAUNCHPAD_GATE_OUT);", 6),
@@ -103,6 +104,7 @@ def test_each_earlier_round_runs_in_order_and_is_judged_by_the_pass_rule(client,
         ("round-9", "failed", 1),
         ("ten", "passed", 1),
     ]
+    assert "not valid JSON at line 2" in gate.outcome.checks[2].reason
     assert "disk" in gate.outcome.checks[8].reason
     assert [event.type for event in client.gates.events(gate.id)] == ["check"] * 10 + ["finished"]
 
@@ -181,11 +183,15 @@ def tar(*members):
     return out.getvalue()
 
 
-def test_a_tar_that_git_would_not_make_writes_nothing_outside(start_daemon, repository):
-    daemon = start_daemon()
-    client = daemon.client()
-    (outside := daemon.folder / "outside").mkdir()
-    daemon.account.give(outside)
+@pytest.fixture
+def outside():
+    """A folder that the daemon could write to."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
+        Path(name).chmod(0o777)
+        yield Path(name)
+
+
+def test_a_tar_that_git_would_not_make_writes_nothing_outside(client, repository, outside):
     request = Entry(repository.folder, repository.commit(round_of(PASSING))).request(
         client.blobs.upload, "p", 1
     )

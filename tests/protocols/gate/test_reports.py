@@ -29,8 +29,8 @@ def test_a_vitest_report_gives_full_names_else_titles():
     assert read(document) == [("a", "skipped"), ("suite z", "passed")]
 
 
-@pytest.mark.parametrize("data", [b"", b"{", b"null", b'{"tests": {}}', b'\xef\xbb\xbf{"tests": [{}]}'])
-def test_an_unreadable_report_has_no_tests(data):
+@pytest.mark.parametrize("data", [b"null", b'{"tests": {}}'])
+def test_a_report_of_another_shape_has_no_tests(data):
     assert read_report(data) == []
 
 
@@ -66,7 +66,7 @@ def test_no_report_of_any_shape_breaks_the_reader():
         (0, "a+ b?", None, None),
         (0, "a+ a+", None, None),
         (0, "a+ b+", "ba", None),
-        (0, "", None, "no readable report"),
+        (0, "", None, "reported no tests"),
         (0, "a?", None, "every test was skipped"),
         (0, "a+ b-", None, "failed: 'b'"),
         (3, "a+", None, "exited 3"),
