@@ -13,6 +13,7 @@ from pinfold.protocols.problems import FieldError, Problem
 T = TypeVar("T")
 
 MAX_JSON_DEPTH = 100
+MAX_FOUND_ERRORS = 1000
 MAX_LISTED_ERRORS = 20
 
 # UTF-32 comes first because its little-endian mark begins with UTF-16's.
@@ -120,7 +121,7 @@ def _place(steps: tuple[int | str, ...], document: Any) -> str:
 def field_errors(error: ValidationError, document: Any = None) -> list[FieldError]:
     """Every finding of a validation, each with its place, such as `artifacts[0].role`."""
     found = []
-    for item in error.errors(include_url=False, include_input=False):
+    for item in error.errors(include_url=False, include_input=False)[:MAX_FOUND_ERRORS]:
         place = _place(item["loc"], document)
         message = item["msg"].removeprefix("Value error, ")
         if item["type"] == "extra_forbidden":

@@ -131,6 +131,11 @@ def of_job(db: Db, tenant: str, job: str) -> list[RunRecord]:
     ]
 
 
+def unfinished_of_job(db: Db, tenant: str, job: str) -> list[str]:
+    sql = "SELECT id FROM runs WHERE job = ? AND +tenant = ? AND +finished_at IS NULL"
+    return [row[0] for row in db.all(sql, job, tenant)]
+
+
 def page(
     db: Db,
     tenant: str,

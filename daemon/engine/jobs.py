@@ -174,10 +174,9 @@ class Jobs:
                 result = (await workflow.perform(job, spec)).model_dump_json()
         except Exception as error:
             failure = _failure(error, job)
-        for run in await core.store.read(lambda db: runs.of_job(db, job.tenant, job.id)):
-            if run.report is None:
-                await core.store.insist(partial(core.engine.cancel, tenant=job.tenant, run_id=run.id))
-                await core.engine.finished(job.tenant, run.id)
+        for run_id in await core.store.read(lambda db: runs.unfinished_of_job(db, job.tenant, job.id)):
+            await core.store.insist(partial(core.engine.cancel, tenant=job.tenant, run_id=run_id))
+            await core.engine.finished(job.tenant, run_id)
 
         def finish(db: Db) -> None:
             record = jobs.finish(db, job.record, result, None if result else failure)
