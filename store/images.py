@@ -48,6 +48,15 @@ def by_digest(db: Db, tenant: str, digest: str) -> list[ImageView]:
     ]
 
 
+def has(db: Db, tenant: str, image: str) -> bool:
+    """Whether the tenant has any name for a runtime digest."""
+    sql = (
+        "SELECT 1 FROM image_references WHERE image = ?1 AND +tenant = ?2 "  # The + picks the image's index.
+        "UNION ALL SELECT 1 FROM builtin_images WHERE image = ?1 LIMIT 1"
+    )
+    return db.one(sql, image, tenant) is not None
+
+
 def find(db: Db, tenant: str, reference: Reference) -> ImageView | None:
     """With no digest, the newest image of that name."""
     sql = f"{_VISIBLE} WHERE name = ?3 AND (?4 IS NULL OR pinned = ?4) ORDER BY id DESC LIMIT 1"
@@ -74,6 +83,14 @@ def unsettled(db: Db) -> list[str]:
     return [
         row[0] for row in db.all("SELECT digest FROM images WHERE state IN ('registered', 'provisioning')")
     ]
+
+
+def is_awaited(db: Db, digest: str) -> bool:
+    """Whether a pull of it is under way, or has failed and still has runs to end."""
+    if (row := state(db, digest)) is None or row["state"] == ImageState.AVAILABLE:
+        return False
+    runs = "SELECT 1 FROM runs WHERE finished_at IS NULL AND runner = ?"
+    return row["state"] != ImageState.PROVISIONING_FAILED or db.one(runs, digest) is not None
 
 
 def worth_retrying(db: Db, digest: str) -> bool:

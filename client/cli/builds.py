@@ -91,6 +91,10 @@ def _hand_off(
         conformance.conclude(verdict)
 
 
+def on_github(repository: str) -> str:
+    return f"https://github.com/{repository}" if re.fullmatch(r"\w[\w-]*/[\w.-]+", repository) else repository
+
+
 @harness_build_app.command("github", help="Build from GitHub. OWNER/NAME does for the URL.")
 @harness_build_app.command("git", help="Build from any git host, over HTTP(S).")
 def from_repository(
@@ -125,8 +129,8 @@ def from_repository(
     profile = _profile_request(profile_name, adopt, verify, configuration)
     if adopt and no_wait:
         raise invalid("--adopt", "has to wait; give it to `pinfold harness build status` later")
-    if command.info_name == "github" and re.fullmatch(r"\w[\w-]*/[\w.-]+", repository):
-        repository = f"https://github.com/{repository}"
+    if command.info_name == "github":
+        repository = on_github(repository)
     request = releases.terms(entrypoint, args, working_directory, platform, schema, model_wires, mcp)
     request |= building.recipe(
         build_arg,

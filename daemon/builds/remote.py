@@ -4,7 +4,6 @@ This happens at submission, before there is a lease or even a pool, so the daemo
 under the same egress list as the fetch.
 """
 
-import ssl
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,6 +12,7 @@ import trio
 
 from pinfold.daemon.builds import authorities, credentials
 from pinfold.daemon.config.builds import BuildSettings
+from pinfold.daemon.images.repository import distrust
 from pinfold.isolation.dialer import CheckedTransport, PrivateAddress
 from pinfold.protocols.addresses import AllowList
 from pinfold.protocols.builds import git
@@ -107,11 +107,9 @@ async def _ask(client: httpx.AsyncClient, url: str, ref: str) -> str:
     return advertisement.commit()
 
 
-def _unreachable(error: BaseException | None) -> Problem:
-    while error and not isinstance(error, ssl.SSLCertVerificationError):
-        error = error.__cause__ or error.__context__
-    if isinstance(error, ssl.SSLCertVerificationError):
-        return _unavailable(f"has a certificate that the daemon does not trust ({error.verify_message})")
+def _unreachable(error: BaseException) -> Problem:
+    if why := distrust(error):
+        return _unavailable(f"has a certificate that the daemon does not trust ({why})")
     return _unavailable("cannot be reached")
 
 

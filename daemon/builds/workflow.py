@@ -1,5 +1,7 @@
 """A build as a job: fetch the source, pin the base images, run buildah, and mint the release."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 import trio
@@ -23,6 +25,7 @@ from pinfold.store import blobs, holds, images, jobs, runs
 from pinfold.store.db import Db
 from pinfold.store.jobs import JobRecord
 
+ROOM_PAUSE_SECONDS = 0.25
 _ADVICE = {
     Ending.TIMEOUT: " Give it more time.",
     Ending.OUT_OF_MEMORY: " Choose a larger shape.",
@@ -67,7 +70,10 @@ class BuildWorkflow(Workflow[BuildSpec]):
         names = await trio.to_thread.run_sync(
             dockerfile.images, dockerfile.decode(text), spec.recipe.build_args, ARCHITECTURE
         )
-        pinned = {name: await self._base(job, name) for name in names}
+        # Every download is begun before any is awaited.
+        pinned = {name: await self._pin(job, name) for name in names}
+        for name, view in pinned.items():
+            await self._await_base(job, name, view)
         order = BakeSpec(**dict(fetched), build=spec, bases={n: v.runtime_digest for n, v in pinned.items()})
         built = Built.model_validate(await run("build", BakeDriver, order))
         bases = [BaseImage(reference=n, digest=view.image.partition("@")[2]) for n, view in pinned.items()]
@@ -75,10 +81,7 @@ class BuildWorkflow(Workflow[BuildSpec]):
         def mint(db: Db) -> str | None:
             if not (spec.terms and spec.repository and spec.commit):
                 return None
-            if not images.by_digest(db, job.tenant, built.runtime_digest):
-                raise Problem(
-                    409, "image_not_found", "The image was removed before its release. Build again."
-                )
+            self.core.images.confirm(db, job.tenant, built.image, built.runtime_digest)
             provenance = Provenance(
                 build_id=job.id, repository=spec.repository, commit=spec.commit, bases=bases
             )
@@ -89,14 +92,25 @@ class BuildWorkflow(Workflow[BuildSpec]):
             release = await job.once("mint", mint)
         return built.model_copy(update={"bases": bases, "release": release})
 
-    async def _base(self, job: Job, name: str) -> ImageView:
-        """What `name` meant when this build first asked. It is held, and has been downloaded."""
-        step = f"base {name}"
+    @asynccontextmanager
+    async def _naming(self, base: str) -> AsyncIterator[None]:
         try:
+            yield
+        except Problem as problem:
+            if self.core.draining:
+                await trio.sleep_forever()  # The next start takes it up again.
+            raise Problem(
+                problem.status, problem.code, f"The base image {base[:255]!r}: {problem.detail}"
+            ) from None
+
+    async def _pin(self, job: Job, name: str) -> ImageView:
+        """What `name` meant when this build first asked. It is held."""
+        step = f"base {name}"
+        async with self._naming(name):
             if earlier := await self.core.store.read(lambda db: jobs.recall(db, job.record, step)):
                 view = ImageView.model_validate(earlier[0])
             else:
-                view = await self._find(job.tenant, name)
+                view = await self._in_turn(job.tenant, name)
 
                 def keep(db: Db) -> object:
                     holds.hold(db, job.tenant, job.id, view.runtime_digest)
@@ -104,15 +118,24 @@ class BuildWorkflow(Workflow[BuildSpec]):
 
                 await job.once(step, keep)
             await job.emit(step, "output", {"text": f"{name} is {view.image}\n"})
-            # buildah unpacks its own copy, so it need not wait for the daemon's.
-            await self.core.images.runners.fetched(view.runtime_digest)
-        except Problem as problem:
-            if self.core.draining:
-                await trio.sleep_forever()  # The next start takes it up again.
-            raise Problem(
-                problem.status, problem.code, f"The base image {name[:255]!r}: {problem.detail}"
-            ) from None
         return view
+
+    async def _await_base(self, job: Job, name: str, view: ImageView) -> None:
+        catalog, digest = self.core.images, view.runtime_digest
+        async with self._naming(name):
+            # buildah unpacks its own copy, so it need not wait for the daemon's.
+            await catalog.runners.fetched(digest)
+            await self.core.store.read(lambda db: catalog.confirm(db, job.tenant, view.image, digest))
+
+    async def _in_turn(self, tenant: str, name: str) -> ImageView:
+        """A build that was accepted waits for room among its tenant's pulls."""
+        while True:
+            try:
+                return await self._find(tenant, name)
+            except Problem as problem:
+                if problem.code != "too_many_images":
+                    raise
+            await trio.sleep(ROOM_PAUSE_SECONDS)
 
     async def _find(self, tenant: str, name: str) -> ImageView:
         reference, catalog = parse_name(name), self.core.images

@@ -37,6 +37,10 @@ if TYPE_CHECKING:
     from pinfold.daemon.core import Core
 
 
+#: The runs of a failed pull end within a commit or two.
+AWAITED_PAUSE_SECONDS = 0.05
+
+
 class Images:
     def __init__(self, core: "Core") -> None:
         self._core = core
@@ -61,6 +65,14 @@ class Images:
             self._used.add((tenant, digest))
             return digest
         return (await self.register(tenant, reference)).runtime_digest
+
+    def confirm(self, db: Db, tenant: str, reference: str, digest: str) -> None:
+        """Inside the transaction that stores a use: what `admit` gave may have been taken away since.
+
+        A failed pull's reference is dropped when another tenant imports that digest.
+        """
+        if reference not in self._builtins and not images.has(db, tenant, digest):
+            raise _missing(reference)
 
     def get(self, digest: str) -> Image | None:
         """The image, if it can run at once."""
@@ -142,8 +154,7 @@ class Images:
         if view := await store.write(recall):
             return self.with_progress(view)
         if reference.registry in (BUILTIN, LOCAL):
-            detail = f"You have no image {reference}. `pinfold image list` shows those that you have."
-            raise Problem(422, "image_not_found", detail)
+            raise _missing(str(reference))
         return await self.pull(tenant, reference)
 
     def _remember(self, tenant: str, reference: Reference, view: ImageView) -> None:
@@ -164,7 +175,7 @@ class Images:
         core, runners = self._core, self.runners
 
         def refer(db: Db) -> ImageView | None:
-            if images.is_private(db, digest) and not images.by_digest(db, tenant, digest):
+            if images.is_private(db, digest) and not images.has(db, tenant, digest):
                 return None
             images.enqueue(db, digest, manifest.blobs)
             images.refer(db, tenant, reference, digest, "registry")
@@ -224,7 +235,7 @@ class Images:
         core, digest, reference = self._core, found.runtime_digest, name.pinned(found.digest)
 
         def refer(db: Db) -> ImageView | None:
-            if digest in images.unsettled(db):
+            if images.is_awaited(db, digest):
                 return None  # Whoever waits for that pull must get its outcome, not this tenant's bytes.
             if images.drop_unproven(db, digest):
                 db.after(self._known.clear)
@@ -241,6 +252,7 @@ class Images:
                     await trio.to_thread.run_sync(draft.keep)
                 done = await self.runners.provisioner.provision(digest, found.manifest, None, Progress())
                 while (view := await core.store.write(refer)) is None:
+                    await trio.sleep(AWAITED_PAUSE_SECONDS)
                     await self.runners.idle(digest)
         except BaseException:
             core.spawn(self.collect)
@@ -276,6 +288,11 @@ class Images:
         since = datetime.now(UTC) - timedelta(days=self._core.config.images.keep_unused_days)
         await self._core.store.write(lambda db: expire(db, timestamp(since)))
         await self.runners.collect(self._core.host.forget)
+
+
+def _missing(reference: str) -> Problem:
+    detail = f"You have no image {reference}. `pinfold image list` shows those that you have."
+    return Problem(422, "image_not_found", detail)
 
 
 def _local_name(text: str | None) -> Reference:

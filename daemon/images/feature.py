@@ -172,4 +172,4 @@ class ImageFeature(Feature):
 
     async def sweep(self) -> None:
         await self.core.images.collect()
-        await trio.to_thread.run_sync(self.core.images.depot.settle)
+        await self.core.images.runners.sync()

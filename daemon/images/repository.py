@@ -8,6 +8,7 @@ the origin that it is meant for.
 import base64
 import contextlib
 import re
+import ssl
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextvars import ContextVar
 from datetime import UTC, datetime
@@ -61,6 +62,13 @@ def _origin(url: httpx.URL) -> tuple[str, str, int]:
     return url.scheme, url.host, url.port or (80 if url.scheme == "http" else 443)
 
 
+def distrust(error: BaseException | None) -> str | None:
+    """Why a certificate was refused, if that is what caused `error`."""
+    while error and not isinstance(error, ssl.SSLCertVerificationError):
+        error = error.__cause__ or error.__context__
+    return error.verify_message if isinstance(error, ssl.SSLCertVerificationError) else None
+
+
 def _basic(login: Login) -> str:
     return "Basic " + base64.b64encode(":".join(login).encode()).decode()
 
@@ -104,6 +112,12 @@ class Repository:
         except (httpx.InvalidURL, UnicodeError):
             raise self._problem("registry_error", "has or named a malformed address") from None
         except (httpx.TransportError, trio.TooSlowError) as error:
+            if why := distrust(error):
+                raise self._problem(
+                    "registry_not_allowed",
+                    f"led to a certificate that the daemon does not trust ({why}). "
+                    "The operator can add its authority to the host's, or name it in SSL_CERT_FILE",
+                ) from None
             # Only a failure to connect is quoted: other errors may repeat what the peer sent.
             if isinstance(error, httpx.ConnectError):
                 raise _Busy(f"no connection: {str(error)[:200] or 'the TLS handshake failed'}") from None

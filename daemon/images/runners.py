@@ -55,6 +55,8 @@ class Runners:
         self.unpacker = Unpacker(depot, min_free_bytes)
         self.provisioner = Provisioner(config, store, depot, self.unpacker)
         self.lock = trio.Lock()
+        #: A layer that was collected and unpacked anew during a sync must not be marked as synced.
+        self._tidying = trio.Lock()
         self.loaded: dict[str, Image] = {}
         self._work: dict[str, _Work] = {}
         self._pins: Counter[str] = Counter()
@@ -187,9 +189,13 @@ class Runners:
             except OSError as error:
                 log.warning("could not delete %s: %s", path, error)
 
+    async def sync(self) -> None:
+        async with self._tidying:
+            await trio.to_thread.run_sync(self._depot.settle)
+
     async def collect(self, forget: Callable[[str], Awaitable[None]]) -> None:
         """Delete what nothing needs. `forget` unmounts an image, which must come before its layers go."""
-        async with self.lock:
+        async with self._tidying, self.lock:
             with trio.CancelScope(shield=True):
                 for digest in await self._store.write(images.collect):
                     if work := self._work.get(digest):
@@ -197,7 +203,9 @@ class Runners:
                         self._finish(digest, work, work.outcome)
                     self.loaded.pop(digest, None)
                     await forget(digest)
-            wanted = await self._store.read(images.files) | set(self._pins)
+            # Pins first: during the read, an arrival may commit its rows unseen and let go of its pins.
+            wanted = set(self._pins)
+            wanted |= await self._store.read(images.files)
             async with self.unpacker.keeping:
                 hidden = await trio.to_thread.run_sync(self._depot.set_aside, wanted)
         with trio.CancelScope(shield=True):

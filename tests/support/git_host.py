@@ -108,7 +108,7 @@ class GitHost(ThreadingHTTPServer):
         self.tokens, self.pages = {}, {}
         if tls:
             self.ca_file = folder / "authority.pem"
-            self.socket = _certify(self.ca_file).wrap_socket(self.socket, server_side=True)
+            self.socket = certify(self.ca_file).wrap_socket(self.socket, server_side=True)
 
     def repository(self, name, files, token=None):
         repository = Repository(self.folder / name, f"{self.url}/git/{name}")
@@ -118,7 +118,7 @@ class GitHost(ThreadingHTTPServer):
         return repository
 
 
-def _certify(certificate_file):
+def certify(certificate_file):
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
     name, day = x509.Name.from_rfc4514_string("CN=git host"), datetime.timedelta(days=1)
     certificate = (

@@ -10,6 +10,7 @@ import json
 import os
 import shutil
 import socket
+import ssl
 import subprocess
 import tarfile
 import tempfile
@@ -27,6 +28,8 @@ from pinfold.protocols.oci import manifests
 from pinfold.protocols.oci.manifests import OCI_INDEX, OCI_LAYER, OCI_MANIFEST, describe, digest_of, encode
 from pinfold.protocols.problems import Problem
 
+LOGIN = {"username": "pusher", "password": "s3cret é"}
+_HTPASSWD = "pusher:$2b$04$f2JFh3lMBWifJg/.NS6aFeos5SmzCrXqBJubQOnqAotx3kioK2KFi\n"
 COMPRESSORS = {
     "": bytes,
     "+gzip": functools.partial(gzip.compress, compresslevel=1, mtime=0),
@@ -192,8 +195,11 @@ class Registry:
 
 
 @contextlib.contextmanager
-def registry(folder):
-    """Run the Distribution project's registry on loopback, with its files in `folder`."""
+def registry(folder, *, certificate=None, locked=False):
+    """Run the Distribution project's registry on loopback, with its files in `folder`.
+
+    It has TLS if given a file from `git_host.certify`. A `locked` one serves only LOGIN.
+    """
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     folder.mkdir(parents=True, exist_ok=True)
@@ -203,11 +209,18 @@ def registry(folder):
         "storage": {"filesystem": {"rootdirectory": str(folder)}},
         "http": {"addr": address, "secret": "test"},
     }
+    if certificate:
+        config["http"]["tls"] = {"certificate": str(certificate), "key": str(certificate.with_suffix(".key"))}
+    if locked:
+        (folder / "htpasswd").write_text(_HTPASSWD)
+        config["auth"] = {"htpasswd": {"realm": "test", "path": str(folder / "htpasswd")}}
+    url = f"{'https' if certificate else 'http'}://{address}"
+    trust = bool(certificate) and ssl.create_default_context(cafile=certificate)
     (folder / "config.yml").write_text(json.dumps(config))
     command = ["docker-registry", "serve", folder / "config.yml"]
     with (
         subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server,
-        httpx.Client(base_url=f"http://{address}", trust_env=False, timeout=300) as client,
+        httpx.Client(base_url=url, verify=trust, trust_env=False, timeout=300) as client,
     ):
         try:
             while True:

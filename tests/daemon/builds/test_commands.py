@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from pinfold.cli.builds import on_github
 from tests.support.images import output
 
 pytestmark = pytest.mark.slow
@@ -59,6 +60,24 @@ def test_a_harness_is_built_adopted_verified_and_chatted_with(daemon, builder, h
     succeed(daemon, "agent", "create", "helper", "--harness=mine", "--sandbox=standard")
     succeed(daemon, "agent", "publish", "helper")
     assert "42" in succeed(daemon, "session", "chat", "helper", "--yes", input="!echo $((6 * 7))\n").stdout
+
+
+def test_a_short_name_means_github():
+    assert on_github("acme/agent.js") == "https://github.com/acme/agent.js"
+    assert on_github("git.example/agent") == "git.example/agent"
+
+
+def test_a_pending_build_is_cancelled_and_listed(daemon, client, host):
+    def build(*arguments):
+        return daemon.cli("harness", "build", *arguments, token=client.link.token)
+
+    source = host.repository("waiting", {"Dockerfile": "FROM scratch"})
+    options = ["--entrypoint=/a", "--pool=absent", "--no-wait", "--json"]
+    made = json.loads(build("github", f"--repository={source.url}", *options).stdout)
+    assert (made["state"], made["waiting_for"]["code"]) == ("pending", "no_pool")
+    assert "cancelled" in build("cancel", made["id"]).stdout
+    [row] = build("list").stdout.splitlines()[1:]
+    assert row.split()[:4] == [made["id"], "cancelled", source.url, source.head[:12]]
 
 
 def test_a_checker_is_built_pinned_in_place_and_passes_its_fixtures(daemon, package):

@@ -133,7 +133,7 @@ def test_a_manifest_that_is_not_the_pinned_one_is_refused(client, front):
     assert refusal(pull, client, reference).code == "digest_mismatch"
 
 
-@pytest.mark.parametrize(("status", "wait", "tries"), [(429, 1, 4), (429, 3600, 1), (503, 0, 4)])
+@pytest.mark.parametrize(("status", "wait", "tries"), [(429, 3600, 1), (429, 0, 4)])
 def test_a_busy_registry_is_unavailable_after_bounded_retries(client, front, status, wait, tries):
     reference = front.push(fresh())
     front.answer = lambda _: (status, {"retry-after": wait}, b"")
@@ -144,7 +144,7 @@ def test_a_busy_registry_is_unavailable_after_bounded_retries(client, front, sta
 
 def test_a_pull_that_failed_on_a_busy_registry_is_tried_again_when_it_is_named(client, front):
     reference = front.push(fresh())
-    front.answer = lambda request: "/blobs/" in request.path and (429, {"retry-after": 3600}, b"")
+    front.answer = lambda request: "/blobs/" in request.path and (503, {"retry-after": 3600}, b"")
     assert "unavailable" in pull(client, reference)
     front.reset()
     assert pull(client, reference) == "available"
@@ -190,6 +190,12 @@ def test_no_reference_realm_or_redirect_leads_to_an_unlisted_private_address(cli
     front.answer = redirect_blobs(unlisted)
     assert "images.plain_http" in pull(client, front.push(fresh()))
     assert unlisted.seen == []
+
+
+def test_a_listed_tls_registry_is_pulled_from_only_if_its_certificate_is_trusted(client, secure):
+    assert pull(client, secure.public.push(fresh())) == "available"
+    problem = refusal(pull, client, secure.stranger.push(fresh()))
+    assert (problem.code, "SSL_CERT_FILE" in problem.detail) == ("registry_not_allowed", True)
 
 
 def test_a_tenant_has_only_so_many_pulls_at_once(client, front):

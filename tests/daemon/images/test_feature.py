@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.daemon import eventually
-from tests.support.images import entry, output, pack, podman, refusal, tar
+from tests.support.images import LOGIN, entry, output, pack, podman, refusal, tar
 
 
 def unique(**options):
@@ -133,6 +133,18 @@ def test_a_push_gives_a_reference_that_another_tenant_can_run(daemon, client, re
     pushed = client.images.push(client.images.upload(image.archive()).image, f"{registry.address}/mine:v1")
     assert (pushed.image, pushed.public) == (f"{registry.address}/mine@{image.digest}", True)
     assert output(daemon.tenant(), pushed.image, "cat", "/note") == text
+
+
+def test_a_push_logs_in_and_says_that_the_image_is_not_public(daemon, client, secure):
+    image = client.images.upload(unique(base=None)[0].archive()).image
+    target = f"{secure.locked.address}/mine:v1"
+    for login in ({}, LOGIN | {"password": "wrong"}):
+        assert refusal(client.images.push, image, target, **login).code == "push_denied"
+    pushed = client.images.push(image, target, **LOGIN)
+    assert not pushed.public
+    assert refusal(daemon.tenant().images.pull, pushed.image).code == "image_not_public"
+    kept = b"".join(path.read_bytes() for path in daemon.state_dir.glob("data/*.*"))
+    assert b"s3cret" not in kept + daemon.log().encode()
 
 
 def link(name, target, kind=tarfile.SYMTYPE):
