@@ -55,7 +55,11 @@ class BakeDriver(Driver[BakeSpec]):
             await self.core.blobs.copy(await attempt.blob(spec.context), work / "context.tar")
             text = await self.core.blobs.read(await attempt.blob(spec.dockerfile))
             with as_problems():
-                order, names = await trio.to_thread.run_sync(self._fill, work, loan, spec, text)
+                try:
+                    order, names = await trio.to_thread.run_sync(self._fill, work, loan, spec, text)
+                except FileNotFoundError:
+                    await self._await_bases(spec)  # A base that was refused has lost its files, and says why.
+                    raise
             transcript = Transcript(names)
             exit = await run_guest(attempt, "build", order, {}, build.timeout_seconds, transcript)
             loan.sound = exit.ending is Ending.EXITED
@@ -64,8 +68,7 @@ class BakeDriver(Driver[BakeSpec]):
         try:
             with beneath.open_folder(work, "image"):
                 pass  # It is a folder, and no link to one of the host's.
-            for digest in spec.bases.values():
-                await self.core.images.ready(digest)
+            await self._await_bases(spec)
             view = await self.core.images.add(attempt.tenant, work / "image", build.name, "build")
         except DiskTrouble:
             raise
@@ -76,6 +79,10 @@ class BakeDriver(Driver[BakeSpec]):
         else:
             return Report(exit, data=Built(image=view.image, runtime_digest=view.runtime_digest).model_dump())
         return Report(exit, data=Stop(failure=failure).model_dump())
+
+    async def _await_bases(self, spec: BakeSpec) -> None:
+        for digest in spec.bases.values():
+            await self.core.images.ready(digest)
 
     def _fill(
         self, work: Path, loan: Loan, spec: BakeSpec, text: bytes

@@ -46,7 +46,9 @@ class Images:
         self._core = core
         self.depot = Depot(core.state.data, core.ground.cache_dir)
         floor = core.config.sandbox.min_free_mb * MB
-        self.runners = Runners(lambda: core.config.images, core.store, self.depot, floor)
+        # What a failed pull has written counts against no quota, so it goes at once.
+        tidy = partial(core.spawn, self.collect)
+        self.runners = Runners(lambda: core.config.images, core.store, self.depot, floor, tidy)
         self._builtins: dict[str, str] = {}
         #: Runtime digests. An entry is made and dropped as its row is committed.
         self._known: dict[tuple[str, Reference], str] = {}

@@ -48,8 +48,14 @@ class _Work:
 
 class Runners:
     def __init__(
-        self, config: Callable[[], ImagesConfig], store: Store, depot: Depot, min_free_bytes: int
+        self,
+        config: Callable[[], ImagesConfig],
+        store: Store,
+        depot: Depot,
+        min_free_bytes: int,
+        on_failure: Callable[[], object],
     ) -> None:
+        self._on_failure = on_failure
         self._store = store
         self._depot = depot
         self.unpacker = Unpacker(depot, min_free_bytes)
@@ -154,6 +160,7 @@ class Runners:
                 reasons = [problem.detail for problem in tried.values()]
                 reason = reasons[0] if len(set(reasons)) == 1 else "No registry gave a usable copy of it."
                 images.fail(db, digest, reason, transient=any(p.status >= 500 for p in tried.values()))
+                db.after(self._on_failure)
             else:
                 reason = row["state_reason"] if row else "The image was removed."
             db.after(lambda: self._finish(digest, work, reason))

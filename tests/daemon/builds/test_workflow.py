@@ -292,5 +292,5 @@ def test_a_build_waits_for_a_pool_keeps_its_commit_and_resumes_after_a_crash(sta
 def test_a_base_with_a_refused_layer_makes_no_image(client, registry):
     base = registry.push(pack(base=None, layers=[tar(entry("pipe", type=tarfile.CHRTYPE, devmajor=1))]))
     made = build(client, f"FROM {base}\nENV A=b")
-    assert (made.state, made.image) == ("failed", None)
+    assert (made.state, made.image, "is a device" in made.failure.detail) == ("failed", None, True), made
     assert "build" not in [view.source for view in client.images.list().items]

@@ -174,4 +174,4 @@ def test_a_hostile_layer_is_refused_with_nothing_written_outside(daemon, client,
     assert view.state == "provisioning_failed"
     assert "refused" in view.state_reason
     assert [(path.name, path.stat().st_nlink) for path in outside.iterdir()] == [("kept", 1)]
-    eventually(lambda: not list(daemon.state_dir.glob("cache/layers/.*")))
+    eventually(lambda: not list(daemon.state_dir.glob("cache/layers/.*")) and not stored(daemon, image))
