@@ -29,7 +29,7 @@ LINGER_SECONDS = 1
 ACCEPT_PAUSE_SECONDS = 0.1
 CHUNK = 64 * 1024
 
-_URL = re.compile(r"http://([^/?#]+)([^#]*)", re.IGNORECASE)
+_URL = re.compile(r"http://([^/?#]++)([^#]*+)", re.IGNORECASE)
 _HOP_HEADERS = frozenset(b"connection expect host keep-alive te upgrade".split())
 _GONE = (trio.BrokenResourceError, h11.ProtocolError, OSError)
 

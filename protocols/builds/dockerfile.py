@@ -13,11 +13,13 @@ MAX_DOCKERFILE_BYTES = 1024 * 1024
 MAX_IMAGES = 64
 #: Arguments can double one another, line by line.
 MAX_VALUE_LENGTH = 4096
+#: Of all values together, since each of many short words can name a long one.
+MAX_EXPANDED_LENGTH = 4 * MAX_DOCKERFILE_BYTES
 
 _DIRECTIVE = re.compile(r"#\s*(\w+)\s*=\s*(\S+)\s*")
 _HEREDOC = re.compile(r"""(?<!\S)\d?<<-?["']?([A-Za-z_]\w*)""")
 _WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")
-_VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)(?:(:?[-+])([^{}$]*(?:\$(?:\w+|\{\w+\})[^{}$]*)*))?\}")
+_VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)(?:(:?[-+])((?:[^{}$]|\$\w|\$\{\w+\})*+))?\}")
 _FLAGS = re.compile(r"\s*\S+(?:\s+--\S+)*")
 _SOURCE = re.compile(r"(\s--from=)(\S+)|(\s--mount=(?:\S*,)?from=)([^\s,]+)")
 
@@ -88,12 +90,13 @@ class _Reader:
         self._heading = {side + key: value for side in ("BUILD", "TARGET") for key, value in facts.items()}
         self._scope = self._heading
         self._stages = {"scratch"}
+        self._expanded = 0
         self.begun = False
 
     def read(self, line: int, text: str) -> str:
         keyword = next(iter(text.split(maxsplit=1)), "").upper()
         if keyword == "ARG":
-            self._declare(_WORD.findall(text)[1:])
+            self._declare(line, _WORD.findall(text)[1:])
         elif keyword == "FROM":
             return self._begin_stage(line, text.split()[1:])
         elif keyword in ("COPY", "RUN") and (flags := _FLAGS.match(text)):
@@ -101,20 +104,27 @@ class _Reader:
             return swapped + text[flags.end() :]
         return text
 
-    def _declare(self, words: list[str]) -> None:
+    def _value(self, line: int, word: str) -> str:
+        value = _expand(word, self._scope)
+        self._expanded += len(value)
+        if self._expanded > MAX_EXPANDED_LENGTH:
+            raise _refusal(line, f"takes its arguments past {MAX_EXPANDED_LENGTH} characters. Shorten them.")
+        return value
+
+    def _declare(self, line: int, words: list[str]) -> None:
         for word in words:
             name, has_default, default = word.partition("=")
             if name in self._given:
                 self._scope[name] = self._given[name]
             elif has_default:
-                self._scope[name] = _expand(default, self._scope)
+                self._scope[name] = self._value(line, default)
             elif name in self._heading:
                 self._scope[name] = self._heading[name]
 
     def _begin_stage(self, line: int, words: list[str]) -> str:
         self._scope = self._heading
         if words and words[0].startswith("--platform="):
-            wanted = _expand(words.pop(0).partition("=")[2], self._scope)
+            wanted = self._value(line, words.pop(0).partition("=")[2])
             if wanted and not f"{wanted}/".startswith(f"{self._platform}/"):
                 raise _refusal(line, f"asks for {wanted[:50]!r}, and this host builds {self._platform}.")
         if len(words) != 1 and (len(words) != 3 or words[1].upper() != "AS"):
@@ -125,7 +135,7 @@ class _Reader:
         return " ".join(["FROM", image, *words[1:]])
 
     def _image(self, line: int, word: str) -> str:
-        if not (name := _expand(word, self._scope)):
+        if not (name := self._value(line, word)):
             raise _refusal(line, f"names no image: {word[:100]} is empty. Give that ARG a value.")
         return name if name.isdigit() or name.lower() in self._stages else self._swap(name)
 

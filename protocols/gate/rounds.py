@@ -20,7 +20,7 @@ MAX_CHECKS = 1000
 MAX_MANIFEST_BYTES = 4 * 1024 * 1024
 
 _MANIFEST = re.compile(r"\.launchpad/checks/round-(0|[1-9][0-9]{0,14})/check\.json")
-_DECIMAL = re.compile(r"\s*\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?\s*")
+_DECIMAL = re.compile(r"\s*\+?([0-9]++\.?[0-9]*+|\.[0-9]+)([eE][+-]?[0-9]+)?\s*")
 
 
 @dataclass(frozen=True, slots=True)

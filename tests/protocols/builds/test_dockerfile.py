@@ -47,6 +47,8 @@ def test_a_swap_keeps_other_lines_and_their_numbers():
         ("FROM $UNSET", r"\$UNSET is empty"),
         ("FROM --platform=linux/s390x a", "this host builds linux/amd64"),
         ("".join(f"FROM a{n}\n" for n in range(MAX_IMAGES + 1)), "more than"),
+        (f"ARG A={'a' * 4000}\nARG" + " B=$A" * 2000, "Line 2 .* Shorten them"),
+        (f"FROM a\nARG A={'a' * 4000}\nCOPY" + " --from=$A" * 2000, "Line 3 .* Shorten them"),
     ],
 )
 def test_a_dockerfile_whose_images_cannot_be_told_is_refused(text, message):
@@ -57,6 +59,10 @@ def test_a_dockerfile_whose_images_cannot_be_told_is_refused(text, message):
 def test_arguments_that_double_each_other_stay_small():
     [name] = images("ARG A=a\n" + "ARG A=$A$A\n" * 100 + "FROM $A", {}, "amd64")
     assert len(name) == MAX_VALUE_LENGTH
+
+
+def test_a_default_that_is_never_closed_does_not_backtrack_for_ever():
+    assert images("ARG X=${A:-" + "$aaaa" * 800 + "\nFROM a", {}, "amd64") == ["a"]
 
 
 PIECES = ["FROM ", "ARG ", "RUN ", "COPY ", "--from=", " AS ", "<<E", "E", "a", "=", "${a:-", "$a", "}", '"']
