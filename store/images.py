@@ -108,10 +108,10 @@ def count_unsettled(db: Db, tenant: str, but: str | None = None) -> int:
     return int(db.value(f"SELECT count(DISTINCT image) FROM ({rows})", tenant, False, but))
 
 
-def sources(db: Db, digest: str) -> list[str]:
-    """The registry references that an image may be pulled from, newest first."""
-    sql = "SELECT name || '@' || digest FROM image_references WHERE image = ? AND source = 'registry'"
-    return list(dict.fromkeys(row[0] for row in db.all(f"{sql} ORDER BY id DESC", digest)))
+def sources(db: Db, digest: str) -> dict[str, str]:
+    """The registry references that an image may be pulled from, newest first, each with a tenant that named it."""
+    sql = "SELECT name || '@' || digest, tenant FROM image_references WHERE image = ? AND source = 'registry'"
+    return {row[0]: row[1] for row in db.all(f"{sql} ORDER BY id DESC", digest)}
 
 
 def _charge(db: Db, tenant: str) -> None:

@@ -125,16 +125,17 @@ class Repository:
             raise _Busy(f"it stalled for {self._stall_seconds:g} seconds" if slow else "it hung up") from None
 
     async def _retrying(self, attempt: Callable[[], Awaitable[T]], done: Callable[[], int] = lambda: 0) -> T:
-        """The tries start again whenever `done` grows, so a long download may be cut many times."""
-        failures = 0
+        """The tries start again whenever `done` has grown by a chunk, so a long download may be cut many times."""
+        failures, mark = 0, done()
         while True:
-            before = done()
             try:
                 with self._faults(), trio.fail_after(self._stall_seconds) as deadline:
                     _deadline.set(deadline)
                     return await attempt()
             except _Busy as busy:
-                failures = 1 if done() > before else failures + 1
+                failures += 1
+                if done() >= mark + CHUNK_BYTES:
+                    failures, mark = 1, done()
                 if failures > len(BACKOFF_SECONDS) or (busy.retry_after or 0) > MAX_PAUSE_SECONDS:
                     detail = (
                         f"The registry {self._reference.registry} is unavailable ({busy}). "

@@ -24,6 +24,7 @@ from pinfold.isolation.image import Image
 from pinfold.isolation.images.depot import Depot, discard
 from pinfold.isolation.images.unpacker import Unpacker
 from pinfold.protocols.api.images import ImageState
+from pinfold.protocols.limits import MB
 from pinfold.protocols.oci.manifests import Manifest
 from pinfold.protocols.oci.references import parse_reference
 from pinfold.protocols.problems import Problem
@@ -32,6 +33,9 @@ from pinfold.store.db import Db
 from pinfold.store.store import Store
 
 log = logging.getLogger(__name__)
+
+#: A slower registry gives way to another tenant's, so that nobody can hold an image back by trickling it.
+SLOW_BYTES_PER_SECOND = MB
 
 
 def _failed(reason: str) -> Problem:
@@ -44,6 +48,14 @@ class _Work:
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
     done: trio.Event = field(default_factory=trio.Event)
     outcome: Image | str = "The image was removed."
+    #: The references that failed.
+    tried: dict[str, Problem] = field(default_factory=dict)
+    #: How often each tenant's references were begun, and whose is in use.
+    turns: Counter[str] = field(default_factory=Counter)
+    tenant: str | None = None
+
+    def untried(self, db: Db, digest: str) -> dict[str, str]:
+        return {source: who for source, who in images.sources(db, digest).items() if source not in self.tried}
 
 
 class Runners:
@@ -55,6 +67,7 @@ class Runners:
         min_free_bytes: int,
         on_failure: Callable[[], object],
     ) -> None:
+        self._config = config
         self._on_failure = on_failure
         self._store = store
         self._depot = depot
@@ -145,7 +158,7 @@ class Runners:
                 await self._store.insist(fail)
 
     async def _settle(self, digest: str, work: _Work) -> None:
-        tried: dict[str, Problem] = {}
+        tried = work.tried
 
         def next_source(db: Db) -> str | None:
             """Anyone may name a digest at a registry that lacks it, so each reference gets its turn."""
@@ -154,8 +167,10 @@ class Runners:
                 return ""
             if row and row["state"] != ImageState.PROVISIONING_FAILED:
                 images.begin(db, digest)
-                if untried := [source for source in images.sources(db, digest) if source not in tried]:
-                    return untried[0]
+                if untried := work.untried(db, digest):
+                    source, work.tenant = min(untried.items(), key=lambda item: work.turns[item[1]])
+                    work.turns[work.tenant] += 1
+                    return source
                 # Several tenants may read the reason, so with several references it names none.
                 reasons = [problem.detail for problem in tried.values()]
                 reason = reasons[0] if len(set(reasons)) == 1 else "No registry gave a usable copy of it."
@@ -170,19 +185,36 @@ class Runners:
             with as_problems():
                 manifest = await trio.to_thread.run_sync(self._depot.manifest, digest)
             async with self.pinned([digest, *manifest.blobs]):
-                if await self._try(digest, manifest, source, work, tried):
+                if await self._try(digest, manifest, source, work):
                     return
 
-    async def _try(
-        self, digest: str, manifest: Manifest, source: str, work: _Work, tried: dict[str, Problem]
-    ) -> bool:
-        reference = parse_reference(source) if source else None
-        try:
-            done = await self.provisioner.provision(digest, manifest, reference, work.progress)
-        except Problem as problem:
-            tried[source] = problem
+    async def _give_way(self, digest: str, work: _Work, turn: trio.CancelScope) -> None:
+        """Each of a tenant's turns is twice as long as its last, so that a slow registry finishes in the end."""
+        assert work.tenant is not None
+        seconds = self._config().stall_seconds * 2 ** (work.turns[work.tenant] - 1)
+        while True:
+            before = work.progress.view().downloaded_bytes
+            await trio.sleep(seconds)
+            rivals = set((await self._store.read(lambda db: work.untried(db, digest))).values()) - {
+                work.tenant
+            }
+            slow = work.progress.view().downloaded_bytes - before < SLOW_BYTES_PER_SECOND * seconds
+            if rivals and slow and not work.progress.fetched.is_set():
+                turn.cancel()
+
+    async def _try(self, digest: str, manifest: Manifest, source: str, work: _Work) -> bool:
+        reference, done = parse_reference(source) if source else None, None
+        async with trio.open_nursery() as turn:
+            if source:
+                turn.start_soon(self._give_way, digest, work, turn.cancel_scope)
+            try:
+                done = await self.provisioner.provision(digest, manifest, reference, work.progress)
+            except Problem as problem:
+                work.tried[source] = problem
+            turn.cancel_scope.cancel()
+        if done is None:
             if not source:  # Only the cache could not be filled. The next use tries again.
-                self._finish(digest, work, problem.detail)
+                self._finish(digest, work, work.tried[source].detail)
             return not source
         if source:
             await self._store.insist(lambda db: images.succeed(db, digest, done.sizes))

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pinfold.isolation.images.depot import ARCHITECTURE
+from pinfold.protocols.oci.manifests import digest_of
 from tests.support.daemon import LAUNCHER, eventually
 from tests.support.images import entry, index, output, pack, refusal, tar
 
@@ -157,6 +158,46 @@ def test_a_download_that_is_cut_resumes_where_it_stopped(client, front):
     front.answer = lambda request: layer in request.path and "range" not in request.headers and cut
     assert pull(client, front.push(image)) == "available"
     assert any("range" in request.headers for request in front.seen)
+
+
+def test_a_registry_that_sends_a_byte_at_each_try_runs_out_of_tries(client, front):
+    image = fresh()
+    layer = last_layer(image)
+
+    def one_byte(request):
+        start = int(request.headers.get("range", "bytes=0-").removeprefix("bytes=").rstrip("-"))
+        return 206, {}, image.read(layer)[start : start + 1]
+
+    front.answer = lambda request: layer in request.path and one_byte(request)
+    assert "unavailable" in pull(client, front.push(image))
+    assert sum(layer in request.path for request in front.seen) == 4
+
+
+def test_an_image_over_a_limit_is_refused_by_that_setting(client, registry, front):
+    halves = [tar(*(entry(f"{half}{n}") for n in range(2600))) for half in "ab"]
+    assert "images.max_files" in pull(client, registry.push(pack(base=None, layers=halves)))
+    manifest = json.loads(fresh().manifest)
+    manifest["layers"][0]["size"] = 101 << 20
+    text = json.dumps(manifest).encode()
+    front.answer = lambda _: (200, {}, text)
+    problem = refusal(pull, client, f"{front.address}/large@{digest_of(text)}")
+    assert (problem.status, "images.max_size_mb" in problem.detail) == (413, True)
+
+
+@pytest.mark.slow
+def test_a_stalled_registry_is_given_up_and_holds_no_image_back_from_others(start_daemon, front, registry):
+    listed = [front.address, registry.address]
+    daemon = start_daemon(f"[images]\nplain_http = {listed}\nstall_seconds = 1")
+    squatter, other = daemon.tenant(), daemon.tenant()
+    wanted, stalled = fresh(), fresh()
+    go = hold_back(front, "/blobs/")
+    for number in range(20):
+        squatter.images.pull(front.push(wanted, f"copy{number}"))
+    squatter.images.pull(reference := front.push(stalled))
+    # In turn, the squatter's references alone would take longer than this waits.
+    assert pull(other, registry.push(wanted)) == "available"
+    assert "stalled for 1 seconds" in pull(squatter, reference)
+    go.set()
 
 
 def demand_tokens(front, realm, grant=lambda _: True, then=lambda _: None):
