@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from pinfold.cli import building, conformance, releases, terminal
+from pinfold.cli import building, conformance, private, releases, terminal
 from pinfold.cli.packing import packed
 from pinfold.cli.terminal import Json, Limit
 from pinfold.client import Client
@@ -298,7 +298,7 @@ def verifier_build(
             **facts,
         }
     else:
-        with Client() as client:
+        with private.connect() as client:
             building.stop_unless_built(build := _build_folder(client, folder, request), as_json)
             assert build.image is not None
             image = _push(client, build.image, destination) if destination else build.image

@@ -19,13 +19,17 @@ from pinfold.protocols.api.builds import Recipe
 from pinfold.protocols.api.runs import Failure
 from pinfold.protocols.builds import dockerfile
 from pinfold.protocols.builds.transcript import Transcript
-from pinfold.protocols.endings import Ending
+from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.limits import MB, Kind
 from pinfold.protocols.problems import Problem
 from pinfold.store.runs import Report
 from pinfold.store.store import DiskTrouble
 
 _FOLDERS = (Folder(WORK), Folder("/run"), Folder("/tmp", mode=0o1777), Folder("/var"), Folder("/var/tmp"))
+
+
+class _NoRoom(Exception):
+    pass
 
 
 def _options(recipe: Recipe) -> list[str]:
@@ -57,6 +61,9 @@ class BakeDriver(Driver[BakeSpec]):
             with as_problems():
                 try:
                     order, names = await trio.to_thread.run_sync(self._fill, work, loan, spec, text)
+                except _NoRoom:
+                    loan.sound = True
+                    return Report(Exit(Ending.OUT_OF_DISK, detail="Its base images do not fit its disk."))
                 except FileNotFoundError:
                     await self._await_bases(spec)  # A base that was refused has lost its files, and says why.
                     raise
@@ -93,8 +100,19 @@ class BakeDriver(Driver[BakeSpec]):
         missing = {
             base.image_id: name for name, base in described.items() if not loan.has_base(base.image_id)
         }
+        # No disk budget is watched before the guest starts, and many bases may share one large layer.
+        size = sum(
+            layer.size for name in missing.values() for layer in depot.manifest(spec.bases[name]).layers
+        )
+        if size >= spec.build.shape.disk_mb * MB:
+            raise _NoRoom
+
+        def check() -> None:
+            trio.from_thread.check_cancelled()
+            self.core.images.runners.unpacker.check_room(work)
+
         for image_id, name in missing.items():
-            bases.copy(depot, spec.bases[name], described[name], work / image_id)
+            bases.copy(depot, spec.bases[name], described[name], work / image_id, check)
         swapped = dockerfile.swap_images(
             dockerfile.decode(text), recipe.build_args, ARCHITECTURE, lambda name: described[name].image_id
         )

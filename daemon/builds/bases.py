@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,12 +56,13 @@ def describe(depot: Depot, digest: str) -> Base:
     return Base(config, manifests.encode(manifest), layers)
 
 
-def copy(depot: Depot, digest: str, base: Base, folder: Path) -> None:
-    """Write it in buildah's `dir:` form, which takes Docker's manifests as well as OCI's."""
+def copy(depot: Depot, digest: str, base: Base, folder: Path, check: Callable[[], None]) -> None:
+    """Write it in buildah's `dir:` form, which takes Docker's manifests too. `check` may raise, between layers."""
     folder.mkdir()
     os.chown(folder, outer(0), outer(0))  # The guest deletes it once it is loaded.
     (folder / "version").write_text("Directory Transport Version: 1.1\n")
     (folder / "manifest.json").write_bytes(base.manifest)
     (folder / base.image_id).write_bytes(base.config)
     for layer in depot.manifest(digest).layers:
+        check()
         shutil.copyfile(depot.blob(layer.digest), folder / _hex(layer.digest))

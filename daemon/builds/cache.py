@@ -8,6 +8,7 @@ A RUN step can write to the cache, so its content is hostile and is never shared
 """
 
 import os
+import threading
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -27,7 +28,10 @@ BLOCK_BYTES = 512
 
 @dataclass(slots=True)
 class Loan:
+    tenant: str
     folder: Path
+    #: Another build has asked for an empty cache since, so this one must not come back.
+    outdated: bool = False
     #: Set once buildah has ended by itself. After a kill, its storage may be half written.
     sound: bool = False
 
@@ -50,25 +54,31 @@ def _fits(folder: Path, disk_bytes: int) -> bool:
 class LayerCaches:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._lent: set[str] = set()
+        #: By folder name.
+        self._lent: dict[str, Loan] = {}
+        #: Held to move an idle cache.
+        self._moving = threading.Lock()
 
     @asynccontextmanager
     async def lend(self, tenant: str, attempt: str, disk_bytes: int, *, empty: bool) -> AsyncIterator[Loan]:
         """The guest must be dead before the block ends."""
-        idle, loan = self._folder / tenant, Loan(self._folder / f".{attempt}")
-        self._lent.add(loan.folder.name)
+        idle, loan = self._folder / tenant, Loan(tenant, self._folder / f".{attempt}")
+        for other in self._lent.values():
+            other.outdated |= empty and other.tenant == tenant
+        self._lent[loan.folder.name] = loan
         try:
             await trio.to_thread.run_sync(self._take, idle, loan.folder, empty)
             yield loan
         finally:
             with trio.CancelScope(shield=True):
                 await trio.to_thread.run_sync(self._give_back, idle, loan, disk_bytes)
-            self._lent.discard(loan.folder.name)
+            del self._lent[loan.folder.name]
 
     def _take(self, idle: Path, lent: Path, empty: bool) -> None:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with suppress(FileNotFoundError):
-            idle.rename(lent)
+            with self._moving:
+                idle.rename(lent)
             if not empty:
                 return
             beneath.remove(lent)
@@ -78,9 +88,10 @@ class LayerCaches:
     def _give_back(self, idle: Path, loan: Loan, disk_bytes: int) -> None:
         if loan.sound and _fits(loan.folder, disk_bytes):
             # This fails if another build gave one back first, and that one stays.
-            with suppress(OSError):
-                os.utime(loan.folder)
-                loan.folder.rename(idle)
+            with suppress(OSError), self._moving:
+                if not loan.outdated:
+                    os.utime(loan.folder)
+                    loan.folder.rename(idle)
         beneath.remove(loan.folder)
 
     def sweep(self, max_idle_seconds: float) -> None:

@@ -1,5 +1,6 @@
 """The first run of a build: from a commit or an upload to a context. The only one that sees a credential."""
 
+import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +21,9 @@ from pinfold.protocols.builds.dockerfile import MAX_DOCKERFILE_BYTES
 from pinfold.protocols.builds.transcript import Transcript
 from pinfold.protocols.endings import Ending
 from pinfold.protocols.limits import Kind
+from pinfold.protocols.problems import Problem
 from pinfold.store.runs import Report
+from pinfold.store.store import DiskTrouble
 
 MAX_FAILURE_BYTES = 16 * 1024
 _LAYOUT = Layout((Folder(WORK), Folder("/tmp", mode=0o1777)))
@@ -69,7 +72,10 @@ class FetchDriver(Driver[BuildSpec]):
             await self.core.blobs.copy(await attempt.blob(spec.folder), work / "source.tar")
         elif spec.url:
             await trio.to_thread.run_sync(shutil.copyfile, authorities.bundle(settings), work / _AUTHORITIES)
-            bindings = credentials.bound(settings, attempt.tenant, spec.url, whole_host=recipe.submodules)
+            bindings = credentials.bound(settings, attempt.tenant, spec.url)
+            # A stranger's repository could name the tenant's private ones as submodules, and so read them.
+            if bindings and recipe.submodules:
+                bindings = credentials.bound(settings, attempt.tenant, spec.url, whole_host=True)
             secrets = [await credentials.obtain(binding, settings) for binding in bindings]
         order = recipe.model_dump(include={"context", "dockerfile", "submodules"})
         order |= {"url": spec.url, "commit": spec.commit, "max_mb": settings.max_source_mb}
@@ -82,6 +88,10 @@ class FetchDriver(Driver[BuildSpec]):
             except beneath.Hostile:
                 detail = f"The Dockerfile is over {MAX_DOCKERFILE_BYTES} bytes. Move its data to other files."
                 failure: Failure | None = Failure(code="invalid_dockerfile", detail=detail)
+            except DiskTrouble:
+                raise
+            except Problem as problem:
+                failure = Failure(code=problem.code, detail=problem.detail)
         elif exit.ending is Ending.OUT_OF_DISK:
             detail = "The source does not fit the build's disk. Leave large files out, or use a larger shape."
             failure = Failure(code="source_too_large", detail=detail)
@@ -90,8 +100,11 @@ class FetchDriver(Driver[BuildSpec]):
         return Report(exit, data=Stop(failure=failure, output=transcript.output).model_dump())
 
     async def _collect(self, attempt: Attempt, work: Path) -> Fetched:
-        digests = []
+        digests, tenants = [], self.core.tenants
+        room = await self.core.store.read(lambda db: tenants.storage_left(db, attempt.tenant))
         for name, most in (("Dockerfile", MAX_DOCKERFILE_BYTES), ("context.tar", None)):
             with beneath.open_file(work, name, most) as file:
+                if os.fstat(file.fileno()).st_size > room:
+                    raise tenants.storage_full()
                 digests.append(attempt.keep(name, await self.core.blobs.stage_file(file)).content_hash)
         return Fetched(dockerfile=digests[0], context=digests[1])

@@ -55,9 +55,10 @@ class BuildWorkflow(Workflow[BuildSpec]):
     spec = BuildSpec
 
     async def perform(self, job: Job, spec: BuildSpec) -> Built:
-        async def run(step: str, driver: type[Driver[Any]], order: BaseModel) -> Any:
+        async def run(step: str, driver: type[Driver[Any]], order: BaseModel, priority: int = 0) -> Any:
+            pool = spec.recipe.pool
             new = NewRun(
-                driver, order, IMAGE, spec.shape, pool=spec.recipe.pool, max_attempts=RETRIED_ATTEMPTS
+                driver, order, IMAGE, spec.shape, priority=priority, pool=pool, max_attempts=RETRIED_ATTEMPTS
             )
             report = (await job.run(step, new)).report
             assert report is not None
@@ -75,7 +76,8 @@ class BuildWorkflow(Workflow[BuildSpec]):
         for name, view in pinned.items():
             await self._await_base(job, name, view)
         order = BakeSpec(**dict(fetched), build=spec, bases={n: v.runtime_digest for n, v in pinned.items()})
-        built = Built.model_validate(await run("build", BakeDriver, order))
+        # Ahead of the tenant's other fetches, or all of their contexts would be stored at once.
+        built = Built.model_validate(await run("build", BakeDriver, order, priority=1))
         bases = [BaseImage(reference=n, digest=view.image.partition("@")[2]) for n, view in pinned.items()]
 
         def mint(db: Db) -> str | None:

@@ -10,6 +10,14 @@ SHAPES = """
 vcpu = 1
 memory_mb = 300
 disk_mb = 2048
+[shapes.cramped]
+vcpu = 1
+memory_mb = 300
+disk_mb = 8
+[shapes.narrow]
+vcpu = 1
+memory_mb = 300
+disk_mb = 100
 [shapes.standard-1]
 vcpu = 1
 memory_mb = 2048
@@ -41,6 +49,10 @@ def daemon(host, plain_host, registry):
     """It has a TCP listener, so that a guest has an address of the API to try."""
     with Daemon(tcp=True) as own:
         token = own.write("token", "s3cret-token\n")
+        credentials = ", ".join(
+            f'{{tenant = "default", repository = "{host.url}/git/{name}", token_file = "{token}"}}'
+            for name in ("private", "product", "library")
+        )
         config = f"""
             {POOL}{SHAPES}
             [images]
@@ -50,7 +62,7 @@ def daemon(host, plain_host, registry):
             [builds]
             ca_file = "{own.write("authority.pem", host.ca_file.read_bytes())}"
             max_source_mb = 2
-            credentials = [{{tenant = "default", repository = "{host.url}/git/private", token_file = "{token}"}}]
+            credentials = [{credentials}]
         """
         own.write("pinfold.toml", config)
         yield own.start()

@@ -132,6 +132,11 @@ print("state", any(os.path.exists(root + {str(daemon.state_dir)!r}) for root in 
     [
         ("echo the cause; exit 3", {}, "build_failed"),
         ("echo the cause; tail /dev/zero", {"shape": "small"}, "out_of_memory"),
+        (
+            "echo the cause; for n in 1 2 3; do head -c 50000000 /dev/zero >$n; done; sleep 600",
+            {"shape": "narrow"},
+            "out_of_disk",
+        ),
         ("echo the cause; sleep 600", {"timeout_seconds": 10}, "timeout"),
     ],
 )
@@ -183,6 +188,29 @@ def test_submodules_are_opt_in_and_never_local(builder, host):
     built(builder, outer, submodules=True)
     failure = build(builder, with_submodule(host, "file:///work/tree", inner.head), submodules=True).failure
     assert (failure.code, "transport 'file' not allowed" in failure.output) == ("fetch_failed", True)
+
+
+def test_a_private_submodule_is_fetched_only_for_a_repository_that_is_bound_too(builder, host):
+    inner = host.repository("library", {"note": "inner"}, token="s3cret-token")
+    stranger = with_submodule(host, inner.url, inner.head)
+    assert build(builder, stranger, submodules=True).failure.code == "fetch_failed"
+    stranger.folder.rename(host.folder / "product")
+    stranger.url = f"{host.url}/git/product"
+    built(builder, stranger, submodules=True)
+
+
+def test_a_context_counts_against_the_storage_quota(daemon, host):
+    source = repository(host, {"Dockerfile": SCRATCH, "note": bytes(3 << 19)})
+    assert build(daemon.tenant(max_stored_mb=1), source).failure.code == "storage_quota"
+
+
+def test_bases_that_do_not_fit_the_disk_are_not_copied(client):
+    shared = tar(entry("noise", secrets.token_bytes(3 << 20)))
+    images = [
+        client.images.upload(pack({"/n": n}, base=None, layers=[shared]).archive()).image for n in "abc"
+    ]
+    failure = build(client, "".join(f"FROM {image}\n" for image in images), shape="cramped").failure
+    assert (failure.code, "base images do not fit" in failure.detail) == ("out_of_disk", True)
 
 
 @pytest.mark.parametrize("style", ["old", "plain"])
