@@ -1,4 +1,4 @@
-"""The two ways in which isolation fails. Neither has a fallback."""
+"""The ways in which isolation fails. None has a weaker sandbox as its fallback."""
 
 
 class Unfit(Exception):
@@ -16,3 +16,7 @@ class StartError(Exception):
     def __init__(self, detail: str) -> None:
         super().__init__(detail)
         self.detail = detail
+
+
+class Crowded(StartError):
+    """It may be for want of something that other sandboxes hold."""

@@ -6,6 +6,7 @@ the init, and was made for the very tenant, image, shape and layout that it is g
 
 import logging
 import math
+from collections import Counter
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from pinfold.isolation import beneath
 from pinfold.isolation.bootstrap import Ground
 from pinfold.isolation.container import Container, Order
 from pinfold.isolation.disk import free_bytes
-from pinfold.isolation.errors import StartError
+from pinfold.isolation.errors import Crowded, StartError
 from pinfold.isolation.image import Image
 from pinfold.isolation.layout import Layout
 from pinfold.isolation.roots import Roots
@@ -112,7 +113,7 @@ class Host:
             self._spares.remove(life)
         try:
             box = await self._hand_out(life or self._begin(order))
-        except StartError:
+        except Crowded:
             if not life and not self._spares:
                 raise
             # Spares count against the account's processes, namespaces and descriptors. Real work comes first.
@@ -223,7 +224,13 @@ class Host:
         wanted = min(self._spares_each, MAX_SPARES)
         for _ in range(wanted - sum(life.box.order == order for life in self._spares)):
             if len(self._spares) >= MAX_SPARES:
-                self._drop([min(self._spares, key=lambda life: self._busy.get(life.box.order, -math.inf))])
+                # Only to even out the tenants. Orders that evicted each other in turn would never find a spare.
+                held = Counter(life.box.order.tenant for life in self._spares)
+                [(richest, most)] = held.most_common(1)
+                if most <= held[order.tenant] + 1:
+                    return
+                theirs = [life for life in self._spares if life.box.order.tenant == richest]
+                self._drop([min(theirs, key=lambda life: self._busy.get(life.box.order, -math.inf))])
             self._spares.append(self._begin(order))
 
     def _drop(self, spares: list[_Life]) -> list[_Life]:

@@ -4,6 +4,7 @@ A sandbox runs one command, once. The host owns the task that attends it, so its
 ending is recorded whether or not anyone is waiting.
 """
 
+import errno
 import logging
 import os
 import signal
@@ -23,7 +24,7 @@ from pinfold.isolation.container import Container
 from pinfold.isolation.control import Control, Kind, Message
 from pinfold.isolation.disk import POLL_SECONDS, Budget
 from pinfold.isolation.doors import listen_inside
-from pinfold.isolation.errors import StartError
+from pinfold.isolation.errors import Crowded, StartError
 from pinfold.isolation.layout import Profile
 from pinfold.isolation.posture import Posture, read_posture
 from pinfold.isolation.roots import HOME
@@ -36,6 +37,7 @@ log = logging.getLogger(__name__)
 #: A runtime needs a hundredth of a second, and some seconds on an emulated processor under load.
 CREATE_SECONDS = 60
 DEFAULT_ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": HOME}
+_SHORTAGES = (errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT)
 
 
 def interpret(status: int | None, reading: Reading, *, survives_children: bool) -> Exit:
@@ -176,7 +178,7 @@ class Sandbox:
                 reports = [await control.receive(), await control.receive()]
             values = {report.kind: report.value for report in reports if report}
             if values.keys() != {Kind.CREATED, Kind.READY}:
-                raise StartError(f"The container runtime failed: {container.complaint() or 'it was killed'}")
+                raise Crowded(f"The container runtime failed: {container.complaint() or 'it was killed'}")
             self._init_pid = values[Kind.CREATED]
             self._init = os.pidfd_open(self._init_pid)
             if self.order.layout.binds:
@@ -189,7 +191,8 @@ class Sandbox:
         except trio.TooSlowError:
             raise StartError(f"The container runtime took more than {CREATE_SECONDS} seconds.") from None
         except (OSError, ValueError, Hostile) as error:
-            raise StartError(f"Could not prepare the sandbox: {error}") from error
+            kind = Crowded if getattr(error, "errno", None) in _SHORTAGES else StartError
+            raise kind(f"Could not prepare the sandbox: {error}") from error
 
     def _make_streams(self) -> None:
         interactive = self.order.layout.interactive

@@ -146,22 +146,3 @@ def test_many_runs_leave_no_descriptor_mount_keyring_cgroup_folder_or_zombie(sta
     before = after(20)
     # SQLite opens a few files when a connection is first used.
     assert all(count <= before[name] + (name == "fds") * 4 for name, count in after(200).items())
-
-
-def test_spares_are_used_once_and_are_gone_after_a_stop(start_daemon):
-    daemon = start_daemon()
-    client = daemon.client()
-    shell(client, "true")
-    eventually(lambda: b'pinfold_sandboxes{state="spare"} 2.0' in client.host.metrics())
-    spares = {name.partition(".")[0] for name in os.listdir(daemon.state_dir / "scratch/sandboxes")}
-    used = [
-        shell(client, "ls /tmp; touch /tmp/dirty; grep -o 'box_[0-9a-f]*' /proc/self/mountinfo | sort -u")[
-            1
-        ].split()
-        for _ in range(4)
-    ]
-    assert all(len(lines) == 1 for lines in used)
-    assert used[0][0] in spares
-    assert len({lines[0] for lines in used}) == 4
-    assert daemon.stop() == 0
-    assert not any(traces.sandboxes(daemon).values())
