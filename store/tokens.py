@@ -71,8 +71,8 @@ def revoke(db: Db, tenant: str, token_id: str) -> Token:
     return get(db, tenant, token_id)
 
 
-def tenant_of(db: Db, token_id: str) -> str:
-    """For an operator, who may name any tenant's token."""
-    if (tenant := db.value("SELECT tenant FROM tokens WHERE id = ?", token_id)) is None:
-        raise not_found("token", token_id)
-    return str(tenant)
+def locate(db: Db, id_or_hash: str) -> tuple[str, str]:
+    """Its tenant and id. For an operator, who may name any tenant's token."""
+    if (row := db.one("SELECT tenant, id FROM tokens WHERE ? IN (id, hash)", id_or_hash)) is None:
+        raise not_found("token", id_or_hash)
+    return row["tenant"], row["id"]

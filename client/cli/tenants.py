@@ -1,5 +1,6 @@
 """`pinfold tenant`, `pinfold token` and `pinfold audit`. They need an operator's token."""
 
+import hashlib
 from functools import partial
 from typing import Annotated, Any
 
@@ -168,10 +169,9 @@ def list_tokens(tenant: OfTenant = None, limit: Limit = 100, as_json: Json = Fal
 @token_app.command()
 def revoke(token_id: str, as_json: Json = False) -> None:
     """Revoke a token, by its id or by the token itself."""
+    if token_id.startswith("pf_"):
+        token_id = hashlib.sha256(token_id.strip().encode(errors="replace")).hexdigest()
     with Client() as client:
-        if token_id.startswith("pf_"):
-            with Client(client.link.url, token_id) as holder:
-                token_id = holder.tokens.identity().token.id
         token = client.tokens.revoke(token_id)
     terminal.show(token, as_json, id=token.id, revoked=moment(token.revoked_at))
 

@@ -97,10 +97,8 @@ async def list_tokens(call: Call, query: TokenQuery) -> Page[Token]:
 
 @routes.post("/v1/tokens/<token_id>/revoke", status=200, scopes=OPERATOR)
 async def revoke_token(call: Call, token_id: str) -> Token:
-    """Revoke any tenant's token. Streams that it opened end too."""
-    return await call.commit(
-        lambda db: call.core.tenants.revoke(db, tokens.tenant_of(db, token_id), token_id)
-    )
+    """Revoke any tenant's token, by its id or by the SHA-256 of its text, in hex. Streams that it opened end too."""
+    return await call.commit(lambda db: call.core.tenants.revoke(db, *tokens.locate(db, token_id)))
 
 
 @routes.get("/v1/identity", scopes=ANYONE - {Scope.SUBMIT})

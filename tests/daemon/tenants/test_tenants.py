@@ -95,13 +95,22 @@ def test_requests_that_overlap_cannot_pass_the_queues_limit(daemon, method):
 
 
 def test_stored_bytes_are_limited(daemon):
-    client = daemon.tenant(max_stored_mb=1)
+    client = daemon.tenant(max_stored_mb=1, max_leases=1)
     client.blobs.upload(b"a" * 700_000)
     assert over_quota(client.blobs.upload, b"b" * 700_000) == "storage_quota"
     assert over_quota(client.runs.submit, request("true", stdin={"text": "c" * 700_000})) == "storage_quota"
     wordy = request("true", env={"A": "a" * 100_000})
     assert over_quota(client.runs.submit_batch, [wordy] * 4) == "storage_quota"
     assert client.runs.list().items == []
+    # The refused run had taken the tenant's only lease, ahead of its commit.
+    assert client.runs.submit(request("true"), wait=15).state == "finished"
+
+
+def test_a_token_is_revoked_by_its_text_even_while_it_is_refused(daemon):
+    client = daemon.tenant("leaky")
+    daemon.client().tenants.change("leaky", {"disabled": True})
+    assert daemon.cli("token", "revoke", client.link.token + "\r").returncode == 0
+    assert code(client.runs.list) == "revoked_token"
 
 
 def test_one_tenants_request_rate_limits_nobody_else(daemon, client):
