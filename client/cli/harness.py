@@ -11,6 +11,7 @@ import typer
 
 from pinfold.cli import builds, conformance, private, terminal
 from pinfold.cli.conformance import Route, Sandbox, Timeout
+from pinfold.cli.receipt import Key, public_key
 from pinfold.cli.releases import (
     Args,
     Configuration,
@@ -350,9 +351,7 @@ def evidence(name: ProfileName, version: Version = None, as_json: Json = False) 
 @app.command()
 def check(
     file: Annotated[Path, typer.Argument(help="From `harness evidence`, or `harness test --json`.")],
-    key: Annotated[
-        str | None, typer.Option(help="The daemon's public key, in base64. Without it, the daemon is asked.")
-    ] = None,
+    key: Key = None,
     as_json: Json = False,
 ) -> None:
     """Check signed evidence. With --key it needs no daemon. Exit 1 if it is forged or records a failure."""
@@ -360,11 +359,8 @@ def check(
 
     document = read_object("FILE", f"@{file}") or {}
     signed = Signed.model_validate(document.get("evidence") or document)
-    if key is None:
-        with Client() as client:
-            key = client.host.signing_key().public_key
     try:
-        findings = Findings.model_validate(signatures.verify(signed, EVIDENCE_TYPE, key.strip()))
+        findings = Findings.model_validate(signatures.verify(signed, EVIDENCE_TYPE, public_key(key)))
     except signatures.Forged as why:
         result = {"valid": False, "detail": str(why)}
         terminal.print_json(result) if as_json else print(terminal.safe(f"Not valid: {why}."))

@@ -1,6 +1,7 @@
 """`pinfold receipt`."""
 
 import hashlib
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +18,11 @@ from pinfold.protocols.text import Unreadable, decode_text, parse_json
 from pinfold.protocols.tfp import receipts
 
 app = typer.Typer()
+
+Key = Annotated[
+    str | None,
+    typer.Option(metavar="KEY-OR-FILE", help="From `pinfold receipt key`. By default, the daemon is asked."),
+]
 
 
 @app.command()
@@ -47,6 +53,20 @@ def key(as_json: Json = False) -> None:
     terminal.print_json(found) if as_json else print(found.public_key)
 
 
+def public_key(given: str | None) -> str:
+    """What `--key` means."""
+    if given is None:
+        try:
+            with Client() as client:
+                return client.host.signing_key().public_key
+        except Problem as problem:
+            raise invalid("--key", f"is needed, because no daemon gave its key. {problem.detail}") from None
+    try:
+        return (decode_text(Path(given).read_bytes()) if os.path.isfile(given) else given).strip()
+    except Unreadable as fault:
+        raise invalid("--key", f"{given} {fault}") from None
+
+
 def _checked(signed: Signed, public_key: str, files: list[Path]) -> dict[str, Any]:
     payload = signatures.verify(signed, receipts.TYPE, public_key)
     for path in files:
@@ -59,12 +79,7 @@ def _checked(signed: Signed, public_key: str, files: list[Path]) -> dict[str, An
 @app.command()
 def verify(
     receipt: Path,
-    key: Annotated[
-        str | None,
-        typer.Option(
-            metavar="KEY-OR-FILE", help="From `pinfold receipt key`. By default, the daemon is asked."
-        ),
-    ] = None,
+    key: Key = None,
     file: Annotated[
         list[Path] | None, typer.Option(help="Also check that this file was one of the inputs.")
     ] = None,
@@ -73,20 +88,12 @@ def verify(
     """Check a receipt's signature. With --key, this needs no daemon."""
     try:
         signed = Signed.model_validate(parse_json(receipt.read_bytes()))
-        if key is not None and Path(key).is_file():
-            key = decode_text(Path(key).read_bytes())
     except Unreadable as fault:
-        raise invalid(str(receipt), f"the receipt or its key {fault}") from None
+        raise invalid(str(receipt), f"the receipt {fault}") from None
     except ValidationError:
         raise invalid(str(receipt), "is not a receipt; `pinfold receipt get` prints one") from None
-    if key is None:
-        try:
-            with Client() as client:
-                key = client.host.signing_key().public_key
-        except Problem as problem:
-            raise invalid("--key", f"is needed, because no daemon gave its key. {problem.detail}") from None
     try:
-        payload = _checked(signed, key.strip(), file or [])
+        payload = _checked(signed, public_key(key), file or [])
     except signatures.Forged as fault:
         reason = f"The receipt does not hold: {fault}."
         terminal.print_json({"valid": False, "reason": reason}) if as_json else print(terminal.safe(reason))
