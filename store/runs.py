@@ -151,6 +151,8 @@ def page(
         select += " INDEXED BY runs_by_step"
     elif state in (RunState.QUEUED, RunState.RUNNING):
         select += " INDEXED BY runs_unfinished WHERE finished_at IS NULL"
+    elif state is RunState.FINISHED and kind is None:
+        select += " INDEXED BY runs_finished WHERE finished_at IS NOT NULL"
     rows, following = db.page(select, cursor, limit, tenant=tenant, kind=kind, state=state, job=job)
     return [_record(row) for row in rows], following
 

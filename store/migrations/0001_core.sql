@@ -143,6 +143,7 @@ CREATE TABLE runs (
 CREATE INDEX runs_by_tenant ON runs (tenant, id);
 CREATE INDEX runs_by_kind ON runs (tenant, kind, id);
 CREATE INDEX runs_unfinished ON runs (tenant, state, id) WHERE finished_at IS NULL;
+CREATE INDEX runs_finished ON runs (tenant, id) WHERE finished_at IS NOT NULL;
 CREATE INDEX runs_by_age ON runs (finished_at) WHERE finished_at IS NOT NULL AND job IS NULL;
 CREATE UNIQUE INDEX runs_by_step ON runs (job, step) WHERE job IS NOT NULL;
 

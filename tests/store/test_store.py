@@ -1,9 +1,12 @@
 import shutil
 import sqlite3
+import threading
 from contextlib import closing
+from functools import partial
 
 import pytest
 import trio
+import trio.testing
 
 from pinfold.protocols.problems import Problem
 from pinfold.store import store as store_module
@@ -78,6 +81,24 @@ async def test_a_write_that_fails_takes_nothing_from_the_others_of_its_commit(tm
             lambda db: (db.value("PRAGMA journal_mode"), db.value("PRAGMA synchronous"))
         ) == ("wal", 2)
     assert sorted(hooks) == list(range(0, 40, 2))
+
+
+async def test_writes_that_arrive_during_a_commit_share_the_next(database):
+    statements, busy, go = [], threading.Event(), threading.Event()
+
+    def block(db):
+        db.set_trace_callback(statements.append)
+        busy.set()
+        go.wait()
+
+    async with open_store(database) as store, trio.open_nursery() as nursery:
+        nursery.start_soon(store.write, block)
+        await trio.to_thread.run_sync(busy.wait)
+        for number in range(40):
+            nursery.start_soon(store.write, partial(tenants.create, name=f"t{number}", settings={}))
+        await trio.testing.wait_all_tasks_blocked()
+        go.set()
+    assert statements.count("COMMIT") == 2
 
 
 async def test_an_outcome_waits_while_another_program_holds_the_database(database, monkeypatch):
