@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-from tests.support.daemon import Daemon
+from tests.support.daemon import Daemon, eventually
 from tests.support.images import Packed
 
 #: Before each timed call, so that it meets a machine that has finished with the last.
@@ -62,6 +62,12 @@ def serving(image: Packed, config: str = "") -> Iterator[tuple[Daemon, dict[str,
         yield daemon, request
 
 
+def await_removals(daemon: Daemon) -> None:
+    """Sandboxes are removed after the reply. The peers pay for that on the clock, so Pinfold must too."""
+    with daemon.client() as client:
+        eventually(lambda: b'pinfold_sandboxes{state="changing"} 0.0' in client.host.metrics())
+
+
 def per_second(daemon: Daemon, request: object, at_once: int, seconds: float) -> float:
     def work(caller: Caller) -> int:
         count = 0
@@ -72,4 +78,6 @@ def per_second(daemon: Daemon, request: object, at_once: int, seconds: float) ->
 
     callers, began = [Caller(daemon) for _ in range(at_once)], time.perf_counter()
     with ThreadPoolExecutor(at_once) as pool:
-        return sum(pool.map(work, callers)) / (time.perf_counter() - began)
+        count = sum(pool.map(work, callers))
+    await_removals(daemon)
+    return count / (time.perf_counter() - began)

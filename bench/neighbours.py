@@ -1,10 +1,12 @@
 """One tenant's latency while another misbehaves, and the daemon's memory while it takes a large input."""
 
 import io
+import itertools
 import multiprocessing
 import os
 import socket
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +15,7 @@ from bench.report import Row, p99, spread
 from pinfold import Client
 from tests.support import traces
 from tests.support.daemon import Daemon
+from tests.support.guests import QUICK
 from tests.support.guests import request as shell_request
 from tests.support.images import pack
 
@@ -40,12 +43,25 @@ def _upload(daemon: Daemon, client: Client) -> None:
 
 
 def _stop_reading(daemon: Daemon, client: Client) -> None:
-    run = client.runs.submit(shell_request("head -c 262144 /dev/zero; sleep 2"))
+    """Of events, and of a download that is larger than any socket's buffers."""
+    script = (
+        "import os; os.makedirs('/output/evidence', exist_ok=True); print('x' * 262144); "
+        "open('/output/evidence/large', 'wb').write(bytes(16 << 20)); "
+        """open('/output/result.json', 'w').write('{"result": "verified"}')"""
+    )
+    run = client.runs.submit({"kind": "check", "script": script, "limits": QUICK}, wait=60)
+    assert run.evidence, run
     readers = [Caller(daemon, client.link.token) for _ in range(20)]
-    for reader in readers:
+    for reader, path in zip(
+        readers, itertools.cycle(("events", f"evidence/{run.evidence[0].path}")), strict=False
+    ):
         reader.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-        reader.send(f"/v1/runs/{run.id}/events")
-    client.runs.get(run.id, wait=60)
+        reader.send(f"/v1/runs/{run.id}/{path}")
+    time.sleep(3)
+    assert all(reader.socket.recv(12) == b"HTTP/1.1 200" for reader in readers)
+
+
+NOISES = {"floods output": _flood, "stops reading": _stop_reading, "uploads 1 GB": _upload}
 
 
 def _for_ever(noise: Callable[[Daemon, Client], None], daemon: Daemon, token: str) -> None:
@@ -62,7 +78,7 @@ def _latencies(daemon: Daemon, request: Any, count: int) -> list[float]:
 
 
 def measure(quick: bool) -> list[Row]:
-    count, rows = 40 if quick else 300, []
+    count, rows = 40 if quick else 150, []
     with serving(pack(base="builtin:sh")) as (daemon, request):
         client = daemon.tenant()
         artifact = {"role": "a", "filename": "a", "blob": client.blobs.upload(_Noise(GB)).blob}
@@ -76,30 +92,22 @@ def measure(quick: bool) -> list[Row]:
         assert verdict.reason == str(GB), verdict
         peak = traces.resident_mb(daemon.process.pid, "VmHWM")
         rows.append(Row("The daemon's peak memory, checking a 1 GB input", peak, "MB", at_most=150))
-        time.sleep(2)
-        quiet = _latencies(daemon, request, 2 * count)
-        for name, noise in (
-            ("floods output", _flood),
-            ("stops reading", _stop_reading),
-            ("uploads 1 GB", _upload),
-        ):
+        quiet, noisy = [], defaultdict(list)
+        for name, noise in [*NOISES.items()] * (1 if quick else 3):
+            os.sync()
+            time.sleep(3)
+            quiet += _latencies(daemon, request, count // 2)
             other = multiprocessing.get_context("fork").Process(
-                target=_for_ever, args=(noise, daemon, client.link.token)
+                target=_for_ever, args=(noise, daemon, daemon.tenant().link.token)
             )
             other.start()
             try:
-                noisy = _latencies(daemon, request, count)
+                noisy[name] += _latencies(daemon, request, count)
                 assert other.is_alive()
             finally:
                 other.kill()
                 other.join()
-            detail = f"{spread(noisy)}; quiet {spread(quiet)}"
-            rows.append(
-                Row(
-                    f"p99 while another tenant {name} / quiet",
-                    p99(noisy) / p99(quiet),
-                    at_most=3,
-                    detail=detail,
-                )
-            )
+    for name, times in noisy.items():
+        what, detail = f"p99 while another tenant {name} / quiet", f"{spread(times)}; quiet {spread(quiet)}"
+        rows.append(Row(what, p99(times) / p99(quiet), at_most=3, detail=detail))
     return rows

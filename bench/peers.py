@@ -13,8 +13,12 @@ from pathlib import Path
 from tests.support.daemon import Daemon
 from tests.support.images import Packed
 
-#: crun refuses a host that has both cgroup versions mounted.
-_HIDE = '[ ! -d /sys/fs/cgroup/unified ] || mount -t tmpfs none /sys/fs/cgroup/unified; exec "$@"'
+#: crun refuses a host that has both cgroup versions mounted. Runtime state goes in memory, as the daemon's does.
+_PREPARE = """set -e
+[ ! -d /sys/fs/cgroup/unified ] || mount -t tmpfs none /sys/fs/cgroup/unified
+mount -t tmpfs -o "uid=$(stat -c %u .),gid=$(stat -c %g .),mode=700" none /dev/shm
+exec "$@"
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,10 +80,10 @@ def peers(image: Packed) -> Iterator[dict[str, Peer]]:
         folder = home.state_dir
         _bundle(folder / "bundle", image)
         image.save(folder / "image.tar", "localhost/small:latest")
-        (folder / "run").mkdir()
         subprocess.run(["chown", "-R", f"{home.account.uid}:{home.account.gid}", folder], check=True)
         script = home.write("stopwatch.py", Path(__file__).with_name("stopwatch.py").read_text())
-        env = {"PATH": "/usr/bin:/bin", "HOME": str(folder), "XDG_RUNTIME_DIR": str(folder / "run")}
+        # Under a long path, Podman's cleanup fails unseen and each run waits 20 seconds for it.
+        env = {"PATH": "/usr/bin:/bin", "HOME": str(folder), "XDG_RUNTIME_DIR": "/dev/shm"}
 
         def stopwatch(*wrapper: str) -> subprocess.Popen[str]:
             argv = [
@@ -87,7 +91,7 @@ def peers(image: Packed) -> Iterator[dict[str, Peer]]:
                 "--mount",
                 "sh",
                 "-c",
-                _HIDE,
+                _PREPARE,
                 "-",
                 *home.account.command(*wrapper, sys.executable, script),
             ]
@@ -114,7 +118,7 @@ def peers(image: Packed) -> Iterator[dict[str, Peer]]:
                 [
                     "crun",
                     "--cgroup-manager=disabled",
-                    "--root=run/crun",
+                    "--root=/dev/shm/crun",
                     "run",
                     "--no-new-keyring",
                     "--bundle=bundle",

@@ -5,10 +5,10 @@ import time
 from collections import defaultdict
 from contextlib import closing
 
-from bench.caller import WAIT, Caller, serving
+from bench.caller import WAIT, Caller, await_removals, serving
 from bench.report import Row, p50
 from tests.support import traces
-from tests.support.daemon import Daemon
+from tests.support.daemon import Daemon, eventually
 from tests.support.images import pack
 
 #: One guest holds the only lease, so that whatever is submitted stays queued.
@@ -49,6 +49,7 @@ def _full_store(queued: int, stored: int) -> list[Row]:
         _multiply(full, waiting.id, queued, "run_01")
         began = time.perf_counter()
         full.start()
+        eventually(lambda: client.host.leases().items)
         restart = time.perf_counter() - began
         assert client.host.status().queued["default"] >= queued
         times: defaultdict[tuple[str, Daemon], list[float]] = defaultdict(list)
@@ -58,8 +59,9 @@ def _full_store(queued: int, stored: int) -> list[Row]:
                 times["Submit", daemon].append(caller.call("/v1/runs", request))
                 times["Get", daemon].append(caller.call(f"/v1/runs/{caller.reply['id']}"))
                 times["First page", daemon].append(caller.call("/v1/runs"))
+                times["Finished page", daemon].append(caller.call("/v1/runs?state=finished&limit=1"))
     rows = []
-    for name in ("Submit", "Get", "First page"):
+    for name in ("Submit", "Get", "First page", "Finished page"):
         loaded, bare = p50(times[name, full]), p50(times[name, empty])
         detail = f"{loaded * 1000:.1f} ms and {bare * 1000:.1f} ms"
         rows.append(
@@ -70,7 +72,7 @@ def _full_store(queued: int, stored: int) -> list[Row]:
                 detail=detail,
             )
         )
-    return [*rows, Row("Restart on that store, to ready", restart, "s", at_most=5)]
+    return [*rows, Row("Restart on that store, until a run holds a lease", restart, "s", at_most=5)]
 
 
 def _in_a_row(count: int) -> list[Row]:
@@ -80,7 +82,8 @@ def _in_a_row(count: int) -> list[Row]:
         def after(runs: int) -> dict[str, float]:
             for _ in range(runs):
                 caller.call(WAIT, request)
-            time.sleep(2)
+            time.sleep(1)
+            await_removals(daemon)
             return {
                 "MB": round(traces.resident_mb(daemon.process.pid)),
                 **traces.holdings(daemon),

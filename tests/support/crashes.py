@@ -1,10 +1,10 @@
 """Killing a daemon at random moments under load."""
 
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from pinfold import Client, Problem
+from pinfold import Client, Unreachable
 from tests.support import traces
 from tests.support.daemon import eventually
 from tests.support.guests import processes, request
@@ -27,20 +27,19 @@ def crash_under_load(daemon, rounds, random):
             for key in keys:
                 try:
                     run = submit(client, key)
-                except Problem:
+                except Unreachable:
                     return unanswered.append(key)
-                with suppress(Problem):
+                with suppress(Unreachable):
                     client.runs.get(run.id, wait=0.02 * (key % 4))
 
     keys = iter(range(1, 10**9))
     for _ in range(rounds):
-        threads = [threading.Thread(target=load, args=(keys,)) for _ in range(3)]
-        for thread in threads:
-            thread.start()
-        time.sleep(random.uniform(0, 0.6))
-        daemon.kill()
-        for thread in threads:
-            thread.join()
+        with ThreadPoolExecutor(3) as pool:
+            loads = [pool.submit(load, keys) for _ in range(3)]
+            time.sleep(random.uniform(0, 0.6))
+            daemon.kill()
+        for each in loads:
+            each.result()
         eventually(lambda: not processes(MARKER))
         daemon.start()
 

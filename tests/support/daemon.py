@@ -148,6 +148,7 @@ class Daemon(Endpoint):
         self.listen = ["127.0.0.1:0"] if tcp else [self.url]
         self.env = env or {}
         self.process = None
+        self._faults = []
 
     def write(self, name, content):
         """A file that the daemon can read."""
@@ -176,7 +177,12 @@ class Daemon(Endpoint):
         """Of the latest start."""
         return (self.folder / "log").read_text(errors="replace")
 
+    def _logged_faults(self):
+        lines = self.log().splitlines() if self.process else []
+        return [line.replace("\\n", "\n") for line in lines if "traceback=" in line]
+
     def start(self):
+        self._faults += self._logged_faults()
         with (self.folder / "log").open("wb") as log:
             env = os.environ | {"HOME": str(self.folder)} | self.env
             self.process = subprocess.Popen(
@@ -206,13 +212,12 @@ class Daemon(Endpoint):
 
     def close(self):
         super().close()
-        faults = []
         if self.process is not None:
             with suppress(subprocess.TimeoutExpired):
                 self.process.terminate()
                 self.process.wait(1)
             self.kill()
-            faults = [line.replace("\\n", "\n") for line in self.log().splitlines() if "traceback=" in line]
+        faults = self._faults + self._logged_faults()
         if os.geteuid() != 0 and (self.state_dir / "data").exists():
             subprocess.run(
                 [LAUNCHER, "reset", "--state-dir", self.state_dir], check=True, capture_output=True

@@ -38,15 +38,12 @@ def sandboxes(daemon):
 def holdings(daemon):
     """Counts that must not grow with the number of runs."""
     proc = Path(f"/proc/{daemon.process.pid}")
-    keys = [
-        line
-        for line in _read("/proc/key-users").splitlines()
-        if line.split(":")[0].strip() == str(daemon.account.uid)
-    ]
+    # Each line is a user id, a reference count, and then that user's keys.
+    keys = re.findall(r"^ *\d+: +\d+ (\d+)/", _read("/proc/key-users"), re.M)
     return {
         "fds": len(os.listdir(proc / "fd")),
         "mounts": len(_read(proc / "mountinfo").splitlines()),
-        "keyrings": len(keys),
+        "keyrings": sum(map(int, keys)),
     }
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.system.wheels import CHECKOUT, CONSTRAINTS, build_wheel, call, pip, setup_step
+from tests.system.wheels import CHECKOUT, CONSTRAINTS, build_wheel, call, setup_step
 
 pytestmark = pytest.mark.slow
 
@@ -62,9 +62,9 @@ def assert_three_verdicts(output):
 
 
 def install_and_judge(python, requirement, folder):
-    call(python, "-m", "venv", "--without-pip", folder / "venv")
+    call(python, "-m", "venv", folder / "venv")
     installed = folder / "venv/bin/python"
-    pip("--python", installed, "install", "--no-compile", "--constraint", CONSTRAINTS, requirement)
+    call(installed, "-m", "pip", "install", "--no-compile", "--constraint", CONSTRAINTS, requirement)
     shutil.copytree(CHECKOUT / "examples", folder / "examples")
     return call(installed, "examples/demo/demo.py", **outside(folder))
 
@@ -82,7 +82,7 @@ def test_the_wheel_holds_every_module_and_data_file_and_nothing_else(wheel, repo
 def test_the_demo_installs_a_wheel_and_shows_three_verdicts_and_a_session(tmp_path):
     output = call(CHECKOUT / "scripts/demo", **outside(tmp_path, PINFOLD_VENV=str(tmp_path / "venv")))
     assert_three_verdicts(output)
-    assert "end_turn" in output
+    assert "The tool returned: 42\n65532\n" in output
 
 
 def test_an_install_from_a_git_url_judges_submissions(repository, tmp_path):
