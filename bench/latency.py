@@ -55,8 +55,8 @@ def measure(quick: bool) -> list[Row]:
                 time.sleep(PAUSE_SECONDS)
                 taken = contender()
                 times[name] += [taken] if turn >= 0 else []
-        at_once, seconds = 2 * len(os.sched_getaffinity(0)), 2 if quick else 5
-        for _ in range(1 if quick else 3):
+        at_once, seconds = 2 * len(os.sched_getaffinity(0)), 2 if quick else 4
+        for _ in range(1 if quick else 7):
             for name, rate in (
                 (SPARE, partial(per_second, warm, request)),
                 (CRUN, peer["crun"].per_second),

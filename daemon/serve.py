@@ -21,7 +21,7 @@ import trio
 from pinfold.daemon import listeners, logs, systemd
 from pinfold.daemon.config import BadConfig, Config, load
 from pinfold.daemon.core import Core
-from pinfold.daemon.http.app import create_app
+from pinfold.daemon.http.app import App
 from pinfold.daemon.http.server import Server
 from pinfold.daemon.state import CannotStart, StateDir
 from pinfold.isolation import bootstrap
@@ -92,7 +92,7 @@ async def _live(
             trio.open_nursery() as nursery,
         ):
             core = Core(config, state, ground, store, host, nursery)
-            server = Server(create_app(core), tls)
+            server = Server(App(core), tls)
             await core.start()
             gc.freeze()  # Modules and schemas live for ever, so no collection need walk them again.
             urls = " ".join(map(listeners.url, sockets))

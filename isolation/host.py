@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import trio
 
@@ -37,12 +38,11 @@ SPARE_IDLE_SECONDS = 60
 SWEEP_SECONDS = 30
 #: Removal and replacement wait this long after a discard, so that the run's commit and reply go first.
 REPLY_SECONDS = 0.005
-#: A spare that was taken for a longer run is replaced after this long.
-REFILL_SECONDS = 0.05
 #: Removal mostly waits for the disk. It has threads of its own, so that it never holds up a start.
 REMOVAL_THREADS = 16
 #: With this many sandboxes still to be removed, new ones wait. Otherwise a slow disk would fill without end.
 MAX_UNREMOVED = 256
+UNREMOVED_PAUSE_SECONDS = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,7 +122,6 @@ class Host:
             box = await self._hand_out(self._begin(order))
         if self._spares_each and not layout.binds:
             self._busy[order] = trio.current_time()
-            self._nursery.start_soon(self._refill_later, order)
         return box
 
     def discard(self, box: Sandbox) -> None:
@@ -193,11 +192,12 @@ class Host:
         box = life.box
         try:
             while self._removers.statistics().tasks_waiting >= MAX_UNREMOVED:
-                await trio.sleep(REFILL_SECONDS)
+                await trio.sleep(UNREMOVED_PAUSE_SECONDS)
             await box.create(self._runtime)
             if life.discarded.is_set():
                 return
-            await box.attend(life.made.set)
+            life.made.set()
+            await box.attend(partial(self._refill, box.order))
             if life not in self._spares:
                 await life.discarded.wait()
                 await trio.sleep(REPLY_SECONDS)
@@ -213,10 +213,6 @@ class Host:
                 await box.remove(self._removers)
             del self._lives[box.id]
             life.gone.set()
-
-    async def _refill_later(self, order: Order) -> None:
-        await trio.sleep(REFILL_SECONDS)
-        self._refill(order)
 
     def _refill(self, order: Order) -> None:
         if order not in self._busy:

@@ -77,7 +77,8 @@ class Sandbox:
         self._cpu_before = 0
         self._command = self._cwd = ""
         self._started_at: float | None = None
-        self._nursery: trio.Nursery | None = None
+        #: Ends a moment after the start. Most runs have ended by then, and never need a watch.
+        self._unwatched = trio.CancelScope()
         self._stopped: Exit | None = None
         self._dead = False
         self._posture: Posture | None = None
@@ -116,7 +117,7 @@ class Sandbox:
         if caches := [str(bind.source) for bind in layout.binds if bind.writable]:
             await trio.to_thread.run_sync(self._budget.add_filled, caches)
         self._started_at = time.monotonic()
-        if not (self.alive and self._control and self._nursery):
+        if not (self.alive and self._control):
             return
         self._command, self._cwd = "".join(argv[:1]), cwd
         inherited = dict(entry.partition("=")[::2] for entry in self.order.image.env)
@@ -126,10 +127,12 @@ class Sandbox:
         except (ValueError, OSError) as error:
             self.stop(Ending.FAILED_TO_START, f"Could not start: {error}.")
         self._close_guest_ends()
-        self._nursery.start_soon(self._watch_disk, self._nursery)
+        self._unwatched.deadline = trio.current_time() + POLL_SECONDS
 
     async def wait(self, timeout_seconds: float) -> Exit:
         """Returns when every process of the guest is dead. The time counts from the start."""
+        if self._ended.is_set():
+            return self._exit
         spent = 0 if self._started_at is None else time.monotonic() - self._started_at
         with trio.move_on_after(max(0, timeout_seconds - spent)):
             await self._ended.wait()
@@ -218,35 +221,36 @@ class Sandbox:
             with suppress(ProcessLookupError):
                 signal.pidfd_send_signal(self._init, signal.SIGKILL)
 
-    async def attend(self, on_ready: Callable[[], None]) -> None:
-        """Follow a created sandbox until its guest is dead."""
-        assert self._control
+    async def attend(self, on_lasting: Callable[[], None]) -> None:
+        """Follow a created sandbox until its guest is dead. `on_lasting` is called if the run is not a brief one."""
         assert self._init is not None
         try:
-            async with trio.open_nursery() as self._nursery:
-                on_ready()
-                report = await self._control.receive()
-                if report is None or self._stopped:
-                    # The init's death is announced only after that of everything else in its namespace.
-                    await trio.lowlevel.wait_readable(self._init)
-                self._dead = True
-                self._close_guest_ends()
-                try:
-                    self._exit = await self._conclude(report)
-                except OSError as error:
-                    self._exit = Exit(Ending.LOST, detail=f"Could not read how the sandbox ended: {error}")
-                self._ended.set()
-                self._nursery.cancel_scope.cancel()
+            report = await self._report(on_lasting)
+            if report is None or self._stopped:
+                # The init's death is announced only after that of everything else in its namespace.
+                await trio.lowlevel.wait_readable(self._init)
+            self._dead = True
+            self._close_guest_ends()
+            try:
+                self._exit = await self._conclude(report)
+            except OSError as error:
+                self._exit = Exit(Ending.LOST, detail=f"Could not read how the sandbox ended: {error}")
         finally:
             self._dead = True
             self._ended.set()
 
-    async def _watch_disk(self, nursery: trio.Nursery) -> None:
-        # Most runs end before the first look.
-        await trio.sleep(POLL_SECONDS)
+    async def _report(self, on_lasting: Callable[[], None]) -> Message | None:
+        assert self._control
+        with self._unwatched:
+            return await self._control.receive()
+        on_lasting()
         floor = partial(self._budget.watch_floor, self._ground.scratch_dir, self._min_free_mb)
-        for watch in (partial(self._budget.watch, self._container.cgroup.cpu_ns), floor):
-            nursery.start_soon(self._enforce, watch)
+        async with trio.open_nursery() as nursery:
+            for watch in (partial(self._budget.watch, self._container.cgroup.cpu_ns), floor):
+                nursery.start_soon(self._enforce, watch)
+            report = await self._control.receive()
+            nursery.cancel_scope.cancel()
+        return report
 
     async def _enforce(self, watch: Callable[[], Awaitable[str]]) -> None:
         try:

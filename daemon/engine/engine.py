@@ -136,18 +136,19 @@ class Engine:
 
     def add(self, db: Db, admission: Admission) -> RunRecord:
         """Store the run, inside the caller's transaction. It is queued when that commits."""
-        run = transitions.add(self._core, db, admission.run, admission.inputs)
-        if (attempt := admission.attempt) is None:
+        attempt = admission.attempt
+        grant = self._grant(attempt) if attempt else None
+        run = transitions.add(self._core, db, admission.run, admission.inputs, grant)
+        if attempt is None:
             db.after(partial(self._enqueue, _ticket(run)))
             return run
-        leased = self._lease(db, attempt, run)
 
         def begin() -> None:
             admission.attempt, attempt.inputs = None, admission.inputs
-            self._core.spawn(self._carry, attempt, leased)
+            self._core.spawn(self._carry, attempt, run)
 
         db.after(begin)
-        return leased
+        return run
 
     @contextmanager
     def eagerly(self, admission: Admission) -> Iterator[None]:
@@ -228,9 +229,12 @@ class Engine:
     def _expiry(self) -> str:
         return timestamp(datetime.now(UTC) + timedelta(seconds=self.policy.lease_seconds))
 
-    def _lease(self, db: Db, attempt: Attempt, run: RunRecord | None = None) -> RunRecord:
-        run = run or runs.get(db, attempt.tenant, attempt.lease.ticket.run_id)
-        return transitions.lease(self._core, db, run, attempt.id, attempt.lease.pool, self._expiry())
+    def _grant(self, attempt: Attempt) -> transitions.Grant:
+        return transitions.Grant(attempt.id, attempt.lease.pool, self._expiry())
+
+    def _lease(self, db: Db, attempt: Attempt) -> RunRecord:
+        run = runs.get(db, attempt.tenant, attempt.lease.ticket.run_id)
+        return transitions.lease(self._core, db, run, self._grant(attempt))
 
     async def _carry(self, attempt: Attempt, leased: RunRecord | None) -> None:
         core = self._core

@@ -11,7 +11,7 @@ An attempt concludes only while it holds its lease, and a run gets one outcome.
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from pinfold.daemon.events import event
 from pinfold.protocols.api.runs import RunState
@@ -28,7 +28,16 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def add(core: "Core", db: Db, run: RunRecord, inputs: Sequence[Blob]) -> RunRecord:
+class Grant(NamedTuple):
+    attempt_id: str
+    pool: str
+    expires_at: str
+
+
+def add(core: "Core", db: Db, run: RunRecord, inputs: Sequence[Blob], grant: Grant | None) -> RunRecord:
+    """With `grant`, it is leased at once."""
+    if grant:
+        run = replace(run, state=RunState.RUNNING)
     if run.seal is not None:
         seals.create(db, run.tenant, run.seal)
         run = replace(run, withheld=seals.released_at(db, run.tenant, run.seal) is None)
@@ -37,14 +46,19 @@ def add(core: "Core", db: Db, run: RunRecord, inputs: Sequence[Blob]) -> RunReco
         blobs.refer(db, run.tenant, blob, run.id, run.seal)
     if run.job is None:  # A job was admitted whole.
         core.tenants.check_storage(db, run.tenant)
-    core.events.append(db, run.tenant, run.id, [event("queued", {"run": run.id})])
+    queued = event("queued", {"run": run.id})
+    if grant:
+        return lease(core, db, run, grant, queued)
+    core.events.append(db, run.tenant, run.id, [queued])
     return run
 
 
-def lease(core: "Core", db: Db, run: RunRecord, attempt_id: str, pool: str, expires_at: str) -> RunRecord:
-    summary = leases.grant(db, run.id, len(run.attempts) + 1, attempt_id, pool, expires_at)
-    runs.set_state(db, run, RunState.RUNNING)
-    core.events.append(db, run.tenant, run.id, [event("started", {"attempt": attempt_id}, seal=run.seal)])
+def lease(core: "Core", db: Db, run: RunRecord, grant: Grant, *earlier: NewEvent) -> RunRecord:
+    summary = leases.grant(db, run.id, len(run.attempts) + 1, *grant)
+    if run.state is not RunState.RUNNING:
+        runs.set_state(db, run, RunState.RUNNING)
+    started = event("started", {"attempt": grant.attempt_id}, seal=run.seal)
+    core.events.append(db, run.tenant, run.id, [*earlier, started])
     return replace(run, state=RunState.RUNNING, attempts=(*run.attempts, summary))
 
 

@@ -15,7 +15,6 @@ from weakref import WeakValueDictionary
 import trio
 from pydantic import BaseModel, ValidationError
 from quart import Request, Response
-from quart.globals import request_ctx
 from quart_trio import QuartTrio
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
@@ -46,8 +45,19 @@ def route_table(core: Core) -> list[Route]:
     return [route for feature in core.features for routes in feature.routes for route in routes.table]
 
 
-class _Api:
+class App(QuartTrio):
+    asgi_http_class = Connection
+
     def __init__(self, core: Core) -> None:
+        super().__init__(
+            "pinfold", static_folder=None, template_folder=None, root_path="/", instance_path="/"
+        )
+        self.config.update(PROVIDE_AUTOMATIC_OPTIONS=False, MAX_CONTENT_LENGTH=None)
+        self.url_map.merge_slashes = False
+        self._routes = {f"{route.method} {route.path}": route for route in route_table(core)}
+        for endpoint, route in self._routes.items():
+            self.add_url_rule(route.path, endpoint, methods=[route.method])
+        self._urls = self.url_map.bind("pinfold")
         self._core = core
         self._keys: WeakValueDictionary[idempotency.Key, trio.Event] = WeakValueDictionary()
         #: Participants have theirs apart, so that their slow uploads cannot lock out the contract's author.
@@ -55,9 +65,12 @@ class _Api:
             partial(trio.Semaphore, LARGE_BODIES_PER_TENANT)
         )
 
-    async def answer(self, route: Route, /, **arguments: Any) -> Response:
+    async def handle_request(self, request: Request) -> Response:
+        """In place of Quart's own, whose contexts, sessions and signals no route uses."""
         try:
-            reply = await self._call(route, request_ctx.request, arguments)
+            endpoint, arguments = self._urls.match(request.path, request.method)
+            route = self._routes[endpoint]
+            reply = await self._call(route, request, dict(arguments))
         except Exception as error:
             return _problem_response(error)
         if not isinstance(reply, Response):
@@ -171,21 +184,3 @@ def _problem_response(error: Exception) -> Response:
         headers["WWW-Authenticate"] = "Bearer"
     document = problem_document(problem).model_dump_json()
     return Response(document, problem.status, headers, content_type="application/problem+json")
-
-
-def create_app(core: Core) -> QuartTrio:
-    app = QuartTrio("pinfold", static_folder=None, template_folder=None, root_path="/", instance_path="/")
-    app.asgi_http_class = Connection
-    app.config.update(PROVIDE_AUTOMATIC_OPTIONS=False, MAX_CONTENT_LENGTH=None)
-    app.url_map.merge_slashes = False
-    api = _Api(core)
-    for route in route_table(core):
-        app.add_url_rule(
-            route.path, f"{route.method} {route.path}", partial(api.answer, route), methods=[route.method]
-        )
-
-    @app.errorhandler(Exception)
-    async def refuse(error: Exception) -> Response:
-        return _problem_response(error)
-
-    return app

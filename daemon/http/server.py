@@ -1,6 +1,8 @@
 """Hypercorn on our own listeners, with each connection supervised on its own."""
 
 import logging
+import math
+import os
 import socket
 import ssl
 from contextlib import suppress
@@ -9,6 +11,7 @@ from typing import Any, cast
 import trio
 from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.config import Config
+from hypercorn.events import Event, RawData
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
 from quart_trio import QuartTrio
@@ -35,10 +38,38 @@ class _Peer:
         return getattr(self._stream, name)
 
     async def send_all(self, data: bytes) -> None:
+        if isinstance(self._stream, trio.SocketStream):
+            # Most replies fit the socket's buffer, and need no timer and no turn of the event loop.
+            with suppress(OSError):
+                if not (data := data[os.write(self._stream.socket.fileno(), data) :]):
+                    return None
         with trio.move_on_after(SEND_SECONDS):
             return await self._stream.send_all(data)
         await trio.aclose_forcefully(self._stream)
         raise trio.BrokenResourceError("the peer stopped reading")
+
+
+class _IdleTimer:
+    """In place of Hypercorn's, which starts a task after each request and outlives a peer that has left."""
+
+    def __init__(self) -> None:
+        self.scope = trio.CancelScope()
+
+    async def restart(self, *_: object) -> None:
+        self.scope.deadline = trio.current_time() + IDLE_SECONDS
+
+    async def stop(self) -> None:
+        self.scope.deadline = math.inf
+
+    def expire(self) -> None:
+        if self.scope.deadline < math.inf:
+            self.scope.cancel()
+
+
+class _Conversation(TCPServer):
+    async def protocol_send(self, event: Event) -> None:
+        if not isinstance(event, RawData) or event.data:
+            await super().protocol_send(event)
 
 
 class Server:
@@ -46,11 +77,10 @@ class Server:
         self._app = ASGIWrapper(app)
         self._tls = tls
         self._context = WorkerContext(None)
-        self._streams: set[trio.SocketStream] = set()
+        self._streams: dict[trio.SocketStream, _IdleTimer] = {}
         self._config = Config()
         self._config.errorlog = log
         self._config.include_server_header = False
-        self._config.keep_alive_timeout = IDLE_SECONDS
         self._config.keep_alive_max_requests = 2**31
 
     async def serve(self, sockets: list[socket.socket]) -> None:
@@ -58,22 +88,27 @@ class Server:
         await trio.serve_listeners(self._converse, listeners)
 
     async def _converse(self, plain: trio.SocketStream) -> None:
-        self._streams.add(plain)
+        timer = self._streams[plain] = _IdleTimer()
         try:
             stream: trio.abc.Stream = plain
             if self._tls is not None and not is_local(plain.socket.getsockname()):
                 stream = trio.SSLStream(plain, self._tls, server_side=True, https_compatible=True)
-            await TCPServer(self._app, self._config, self._context, {}, cast(Any, _Peer(stream))).run()
+            conversation = _Conversation(self._app, self._config, self._context, {}, cast(Any, _Peer(stream)))
+            conversation.idle_task = cast(Any, timer)
+            with timer.scope:
+                await conversation.run()
         except Exception as error:
             log.debug("a connection failed", exc_info=error)
         finally:
-            self._streams.discard(plain)
+            del self._streams[plain]
 
     async def stop(self) -> None:
         """Close idle connections, let replies finish, and then cut what is left. Cancel `serve` afterwards."""
         await self._context.terminated.set()
         with trio.move_on_after(LAST_REPLY_SECONDS):
             while self._streams:
+                for timer in self._streams.values():
+                    timer.expire()
                 await trio.sleep(0.01)
         for stream in self._streams:
             with suppress(OSError):

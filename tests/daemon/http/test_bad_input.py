@@ -1,8 +1,11 @@
 import json
+from contextlib import closing
 
 import pytest
 
 from pinfold import Problem
+from tests.support import traces
+from tests.support.daemon import eventually
 from tests.support.guests import request
 
 TRUE = request("true")
@@ -115,3 +118,11 @@ def test_an_unknown_route_or_method_is_a_problem_document(daemon):
     response = http.put("/v1/runs")
     assert (response.status_code, response.json()["code"]) == (405, "method_not_allowed")
     assert "POST" in response.headers["Allow"]
+
+
+def test_a_connection_is_let_go_as_soon_as_its_peer_leaves(daemon):
+    before = traces.holdings(daemon)["fds"]
+    for _ in range(200):
+        with closing(daemon.http()) as http:
+            assert http.get("/healthz").status_code == 200
+    eventually(lambda: traces.holdings(daemon)["fds"] < before + 100, 20)
