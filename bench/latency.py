@@ -73,7 +73,11 @@ def measure(quick: bool) -> list[Row]:
         detail = f"p99 {p99(times[name]) / p99(times[CRUN]):.2f} x. In ms: {parts}"
         return Row(f"{name} / bare crun", p50(times[name]) / p50(times[CRUN]), at_most=at_most, detail=detail)
 
-    ours, crun, podman = (p50(rates[name]) for name in (SPARE, CRUN, PODMAN))
+    def rate_against(name: str, peer_name: str, at_least: float) -> Row:
+        ratio = p50([ours / theirs for ours, theirs in zip(rates[SPARE], rates[name], strict=True)])
+        detail = f"{p50(rates[SPARE]):.0f} and {p50(rates[name]):.1f}, {at_once} at once"
+        return Row(f"Runs a second / {peer_name}", ratio, at_least=at_least, detail=detail)
+
     allowance = 2 * p50(times[CRUN]) + p50(times[PYTHON])
     return [
         *(
@@ -84,11 +88,6 @@ def measure(quick: bool) -> list[Row]:
         against_crun(COLD, 4),
         Row("Script checker / (2 x crun + Python's start)", p50(times[CHECKER]) / allowance, at_most=1),
         Row("Podman / Pinfold with no spares", p50(times[PODMAN]) / p50(times[COLD]), at_least=5),
-        Row(
-            "Runs a second / Podman's",
-            ours / podman,
-            at_least=8,
-            detail=f"{ours:.0f} and {podman:.1f}, {at_once} at once",
-        ),
-        Row("Runs a second / bare crun's", ours / crun, at_least=1 / 3, detail=f"{ours:.0f} and {crun:.0f}"),
+        rate_against(PODMAN, "Podman's", 8),
+        rate_against(CRUN, "bare crun's", 1 / 3),
     ]

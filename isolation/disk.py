@@ -15,6 +15,9 @@ from pinfold.protocols.limits import MB
 POLL_SECONDS = 0.1
 #: After a long walk the watch rests this many times as long, so that a large tree cannot occupy a core.
 REST_FACTOR = 4
+#: It rests up to this many times as long while the whole filesystem loses little of what the guest has left.
+LONG_REST_FACTOR = 25
+LITTLE_FRACTION = 0.25
 #: Writing takes CPU. A guest that has used less than this since the last walk has written some tens of MB at
 #: most, so it is walked only now and then, and one that has used none is not walked at all.
 BUSY_NS = 20_000_000
@@ -136,13 +139,17 @@ class Budget:
         except trio.WouldBlock:
             return await trio.to_thread.run_sync(lambda: self._measure(alive=False))
 
-    async def watch(self, cpu_ns: Callable[[], int]) -> str:
+    async def watch(self, scratch: Path, cpu_ns: Callable[[], int]) -> str:
         while True:
-            began, cpu_before = time.monotonic(), cpu_ns()
+            began, cpu_before, free_before = time.monotonic(), cpu_ns(), free_bytes(scratch)
             reason = await trio.to_thread.run_sync(lambda: self._measure(alive=True), abandon_on_cancel=True)
             if reason:
                 return reason
-            await trio.sleep(max(POLL_SECONDS, REST_FACTOR * (time.monotonic() - began)))
+            taken, little = time.monotonic() - began, LITTLE_FRACTION * (self._limit_mb * MB - self._used)
+            await trio.sleep(max(POLL_SECONDS, REST_FACTOR * taken))
+            rested = began + min(QUIET_SECONDS, LONG_REST_FACTOR * taken)
+            while time.monotonic() < rested and free_before - free_bytes(scratch) < little:
+                await _next_poll()
             while cpu_ns() - cpu_before < (BUSY_NS if time.monotonic() - began < QUIET_SECONDS else 1):
                 await _next_poll()
 

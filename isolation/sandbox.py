@@ -59,6 +59,13 @@ def interpret(status: int | None, reading: Reading, *, survives_children: bool) 
     return found
 
 
+async def _in_thread(work: Callable[[], None]) -> None:
+    """Never cancelled. `trio.to_thread` also renames its thread twice, and gives up the GIL for that each time."""
+    resume = partial(trio.lowlevel.reschedule, trio.lowlevel.current_task())
+    trio.lowlevel.start_thread_soon(work, partial(trio.lowlevel.current_trio_token().run_sync_soon, resume))
+    await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED)
+
+
 class Sandbox:
     def __init__(self, container: Container, ground: Ground, min_free_mb: int) -> None:
         self.id = container.name
@@ -176,7 +183,7 @@ class Sandbox:
             self._control = control = Control()
             self._make_streams()
             with control.far:
-                await trio.to_thread.run_sync(container.create, runtime, control.far.fileno())
+                await _in_thread(partial(container.create, runtime, control.far.fileno()))
             with trio.fail_after(CREATE_SECONDS):
                 reports = [await control.receive(), await control.receive()]
             values = {report.kind: report.value for report in reports if report}
@@ -244,10 +251,10 @@ class Sandbox:
         with self._unwatched:
             return await self._control.receive()
         on_lasting()
-        floor = partial(self._budget.watch_floor, self._ground.scratch_dir, self._min_free_mb)
+        budget, scratch = self._budget, self._ground.scratch_dir
         async with trio.open_nursery() as nursery:
-            for watch in (partial(self._budget.watch, self._container.cgroup.cpu_ns), floor):
-                nursery.start_soon(self._enforce, watch)
+            nursery.start_soon(self._enforce, partial(budget.watch, scratch, self._container.cgroup.cpu_ns))
+            nursery.start_soon(self._enforce, partial(budget.watch_floor, scratch, self._min_free_mb))
             report = await self._control.receive()
             nursery.cancel_scope.cancel()
         return report
@@ -291,6 +298,7 @@ class Sandbox:
             os.close(self._init)
             self._init, self._init_pid = None, 0
         try:
-            await trio.to_thread.run_sync(partial(self._container.remove, settled=settled), limiter=threads)
+            async with threads:
+                await _in_thread(partial(self._container.remove, settled=settled))
         except OSError as error:
             log.warning("could not remove sandbox %s, so the sweep will try again: %s", self.id, error)

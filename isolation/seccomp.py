@@ -125,6 +125,7 @@ def document(profile: Profile) -> dict[str, Any]:
 _SCMP_ACT_ALLOW = 0x7FFF0000
 _SCMP_ACT_ERRNO = 0x00050000
 _SCMP_CMP_MASKED_EQ = 7
+_SCMP_FLTATR_CTL_OPTIMIZE, _BINARY_TREE = 8, 2
 
 
 class _Comparison(ctypes.Structure):
@@ -149,6 +150,8 @@ def compiled(profile: Profile) -> str | None:
     library.seccomp_init.restype = ctypes.c_void_p
     context = ctypes.c_void_p(library.seccomp_init(_SCMP_ACT_ERRNO | errno.ENOSYS))
     try:
+        # The kernel runs a new filter once for every call number, which is slow if it is one long list.
+        library.seccomp_attr_set(context, _SCMP_FLTATR_CTL_OPTIMIZE, _BINARY_TREE)
         _add_rules(library, context, _rules(profile))
         with open(os.memfd_create("seccomp"), "rb") as file:
             _check(library.seccomp_export_bpf(context, file.fileno()))
