@@ -30,6 +30,8 @@ PACKAGES = (
 TEST_TOOLS = ["hypothesis", "pytest", "pytest-timeout", "pytest-trio"]
 ROOT_SCRIPT = Path(__file__).with_name("guest_root.sh")
 INSTALL = "sudo scripts/install --wheels /srv/wheels"
+#: Fixed addresses let qemu use its translated code again.
+FOR_SPEED = "mitigations=off cryptomgr.notests norandmaps nokaslr init_on_alloc=0 audit=0 nowatchdog"
 BOOT_SECONDS = 600
 COMMAND_SECONDS = 900
 
@@ -78,7 +80,7 @@ def free_port():
 
 
 class Guest:
-    def __init__(self, key, port):
+    def __init__(self, key, port, work):
         options = [
             "BatchMode=yes",
             "StrictHostKeyChecking=no",
@@ -86,6 +88,8 @@ class Guest:
             "LogLevel=ERROR",
         ]
         options += ["KexAlgorithms=curve25519-sha256", "ConnectTimeout=30"]
+        # A login takes seconds, so each user keeps one. It ends with the guest.
+        options += ["ControlMaster=auto", f"ControlPath={work}/%r", "ControlPersist=yes"]
         self.ssh = [
             "ssh",
             "-F",
@@ -98,7 +102,7 @@ class Guest:
         ]
 
     def login(self, script, user="tester"):
-        """The command line that runs a shell script in a new login session."""
+        """The command line that runs a shell script in that user's login session."""
         return [*self.ssh, f"{user}@127.0.0.1", f"cd /srv/checkout 2>/dev/null; set -e; {script}"]
 
     def run(self, script, user="tester"):
@@ -117,7 +121,7 @@ class Guest:
 
     def receive(self, folder):
         """Copy a folder's contents into /srv."""
-        call("bash", "-c", 'tar -C "$0" -c . | "$@"', folder, *self.login("tar -C /srv -x", "root"))
+        call("bash", "-c", 'tar -C "$0" -c . | "$@"', folder, *self.login("sudo tar -C /srv -x"))
 
 
 def pack_checkout(folder):
@@ -138,14 +142,14 @@ def boot():
             *("setpriv", "--pdeathsig=KILL", "qemu-system-x86_64", "-nodefaults", "-display", "none"),
             *("-accel", "tcg", "-smp", "2", "-m", "6G", "-no-reboot", "-serial", f"file:{work}/console"),
             *("-kernel", built / "kernel", "-initrd", built / "initrd", "-device", "virtio-rng-pci"),
-            *("-append", "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests"),
+            *("-append", f"root=/dev/vda rw console=ttyS0 quiet panic=-1 {FOR_SPEED}"),
             *("-drive", f"file={built}/disk,format=raw,if=virtio,snapshot=on"),
             *("-nic", f"user,model=virtio-net-pci,restrict=on,hostfwd=tcp:127.0.0.1:{port}-:22"),
         ]
         with subprocess.Popen(command, stdin=subprocess.DEVNULL) as qemu:
             try:
                 pack_checkout(work / "srv")
-                guest = Guest(built / "key", port)
+                guest = Guest(built / "key", port, work)
                 deadline = time.monotonic() + BOOT_SECONDS
                 while guest.attempt("true").returncode:
                     alive = qemu.poll() is None and time.monotonic() < deadline

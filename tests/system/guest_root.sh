@@ -8,7 +8,11 @@ echo '127.0.0.1 localhost guest' >/etc/hosts
 printf '[Match]\nType=ether\n[Network]\nAddress=10.0.2.15/24\nLinkLocalAddressing=no\n' >/etc/systemd/network/guest.network
 systemctl enable systemd-networkd.service
 systemctl mask systemd-networkd-wait-online.service apt-daily.timer apt-daily-upgrade.timer dpkg-db-backup.timer \
-    fstrim.timer getty.target
+    fstrim.timer getty.target dev-hugepages.mount dev-mqueue.mount sys-kernel-debug.mount sys-kernel-tracing.mount \
+    modprobe@.service systemd-journal-flush.service systemd-random-seed.service ldconfig.service \
+    systemd-journal-catalog-update.service e2scrub_reap.service
+# Each runs again at every daemon-reload.
+find /usr/lib/systemd/system-generators -type f -delete
 # Compiling Debian's hundred profiles would take half of the boot.
 find /etc/apparmor.d -maxdepth 1 -type f -delete
 

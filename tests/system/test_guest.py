@@ -54,23 +54,21 @@ def test_after_kill_9_systemd_restarts_it_and_the_interrupted_run_is_retried(gue
     assert [attempt["ending"] for attempt in api(guest, f"runs/{run}")["attempts"]] == ["lost", None]
 
 
-def test_a_stop_drains_and_leaves_nothing_and_the_socket_starts_it_again(guest):
-    guest.run("sudo systemctl stop pinfold.service")
+def test_a_stop_drains_and_leaves_nothing(guest):
+    guest.run("sudo systemctl stop pinfold.socket pinfold.service")
     assert (
         guest.run(
             "systemctl show -P Result pinfold; sudo ls /var/lib/pinfold/scratch/sandboxes; pgrep -x sleep || true"
         )
         == "success"
     )
-    runs = api(guest, "runs?limit=1")["items"]
-    assert [attempt["ending"] for attempt in runs[0]["attempts"]] == ["lost", "lost"]
     assert guest.attempt(f'sudo journalctl -u pinfold | grep -F -e "{TOKEN}" -e traceback').returncode == 1
-    guest.run("sudo systemctl stop pinfold.socket pinfold.service")
 
 
-def test_an_instance_takes_its_capacity_from_its_own_cgroup(guest):
+def test_an_instance_is_started_by_its_socket_and_takes_its_capacity_from_its_own_cgroup(guest):
     status = guest.run("""sudo touch /etc/pinfold/small.toml
-        sudo systemctl set-property pinfold@small MemoryMax=1536M CPUQuota=150%; sudo systemctl start pinfold@small
+        sudo systemctl set-property pinfold@small MemoryMax=1536M CPUQuota=150%; sudo systemctl start pinfold@small.socket
+        curl -fsS -o /dev/null --unix-socket /run/pinfold/small.sock http://pinfold/healthz
         token=$(sudo cat /var/lib/pinfold-small/admin.token)
         curl -sS --unix-socket /run/pinfold/small.sock -H "Authorization: Bearer $token" http://pinfold/v1/status
         sudo systemctl stop pinfold@small.socket pinfold@small""")

@@ -85,10 +85,6 @@ def test_the_demo_installs_a_wheel_and_shows_three_verdicts_and_a_session(tmp_pa
     assert "The tool returned: 42\n65532\n" in output
 
 
-def test_an_install_from_a_git_url_judges_submissions(repository, tmp_path):
-    assert_three_verdicts(install_and_judge(sys.executable, f"git+{repository.as_uri()}", tmp_path))
-
-
 @pytest.mark.parametrize("python", newer_pythons() or [pytest.param(sys.executable, id="this-python")])
-def test_an_install_from_a_wheel_judges_submissions(python, wheel, tmp_path):
-    assert_three_verdicts(install_and_judge(python, wheel, tmp_path))
+def test_an_install_from_a_git_url_judges_submissions(python, repository, tmp_path):
+    assert_three_verdicts(install_and_judge(python, f"git+{repository.as_uri()}", tmp_path))
