@@ -1,5 +1,6 @@
 """A full store beside an empty one, and a long row of runs."""
 
+import os
 import sqlite3
 import time
 from collections import defaultdict
@@ -47,6 +48,7 @@ def _full_store(queued: int, stored: int) -> list[Row]:
         full.stop()
         _multiply(full, finished.id, stored, "run_00")
         _multiply(full, waiting.id, queued, "run_01")
+        os.sync()  # Or the daemon's first commit would wait for the copies to reach the disk.
         began = time.perf_counter()
         full.start()
         eventually(lambda: client.host.leases().items)

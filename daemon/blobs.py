@@ -17,6 +17,9 @@ from pinfold.store import blobs
 from pinfold.store.blobs import CHUNK_BYTES, INLINE_BYTES, Blob, BlobFolder
 from pinfold.store.store import Store
 
+#: The event loop copies each piece a few times, and a reader that stalls holds one.
+DOWNLOAD_BYTES = 256 * 1024
+
 
 class Blobs:
     """A staged blob belongs to nobody until `store.blobs.refer` commits it."""
@@ -75,7 +78,7 @@ class Blobs:
 
     async def chunks(self, blob: Blob) -> AsyncIterator[bytes]:
         with self.open(blob) as file:
-            while chunk := await trio.to_thread.run_sync(file.read, CHUNK_BYTES):
+            while chunk := await trio.to_thread.run_sync(file.read, DOWNLOAD_BYTES):
                 yield chunk
 
     async def copy(self, blob: Blob, target: Path, mode: int = 0o444, owner: int | None = None) -> None:

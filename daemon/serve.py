@@ -36,6 +36,8 @@ log = logging.getLogger(__name__)
 
 #: SQLite gives up the GIL at each step. At the default 5 ms, a busy event loop would stall every commit.
 GIL_SWITCH_SECONDS = 0.0002
+#: Between collections. At the default 700, a burst of events or a long queue spends much of its time in them.
+GC_ALLOCATIONS = 10_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +97,8 @@ async def _live(
             server = Server(App(core), tls)
             await core.start()
             gc.freeze()  # Modules and schemas live for ever, so no collection need walk them again.
+            gc.set_threshold(GC_ALLOCATIONS)
+            gc.enable()
             urls = " ".join(map(listeners.url, sockets))
             nursery.start_soon(server.serve, sockets)
             nursery.start_soon(systemd.watchdog)

@@ -29,6 +29,8 @@ BLOCK_BYTES = 4096
 FEW_FILES = 64
 #: Below the floor, a guest that has written this much more is a writer. A log line or a result is not.
 WRITER_BYTES = MB
+#: More than any disk takes. The floor is not looked at again until this rate could have reached it.
+FASTEST_BYTES_PER_SECOND = 16_384 * MB
 
 
 class TooDeep(Exception):
@@ -107,6 +109,11 @@ class Budget:
         self._excused_files = 0
         self._used = 0
 
+    @property
+    def total_bytes(self) -> int:
+        """At the last walk, with what was excused."""
+        return self._used + self._excused_bytes
+
     def add_filled(self, folders: Sequence[str]) -> None:
         """Count only what these folders gain from now on. Blocks."""
         self._folders += folders
@@ -157,8 +164,11 @@ class Budget:
         """Apart from `watch`, which a guest can slow down with many files or blind by hiding them."""
         before: tuple[int, int] | None = None
         while True:
-            if free_bytes(scratch) >= floor_mb * MB:
+            if (spare := free_bytes(scratch) - floor_mb * MB) >= 0:
                 before = None
+                if spare > FASTEST_BYTES_PER_SECOND:
+                    await trio.sleep(min(QUIET_SECONDS, spare / FASTEST_BYTES_PER_SECOND))
+                    continue
             else:
                 now = self._used, await trio.to_thread.run_sync(lambda: _bytes_written(self._pids()))
                 before = before or now

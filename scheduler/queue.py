@@ -85,11 +85,11 @@ class Queue:
 
     def add(self, entry: Entry) -> None:
         key = lane_key(entry.ticket)
-        if key not in self.lanes:
-            self.lanes[key] = Lane()
+        if (lane := self.lanes.get(key)) is None:
+            lane = self.lanes[key] = Lane()
             if self._startable(entry.ticket):
-                self.open_lanes[key] = self.lanes[key]
-        self.lanes[key].add(entry)
+                self.open_lanes[key] = lane
+        lane.add(entry)
         self.length += 1
 
     def remove(self, entry: Entry) -> None:

@@ -78,6 +78,8 @@ def _import_less(command: list[str]) -> None:
     if command == ["run"]:
         gc.set_threshold(1_000_000)
         atexit.register(gc.freeze)
+    elif command == ["serve"]:
+        gc.disable()  # Until it is ready.
 
 
 def main() -> int:

@@ -192,10 +192,11 @@ class Engine:
             await self._core.images.ready(runner)
         except Problem as problem:
             failure = Exit(Ending.FAILED_TO_START, detail=problem.detail)
+        now = trio.current_time()
         for ticket in self._parked.pop(runner).values():
             self._parked_by_tenant[ticket.tenant] -= 1
             if failure is None:
-                self.scheduler.enqueue(ticket, trio.current_time())
+                self.scheduler.enqueue(ticket, now)
             else:
                 self._core.spawn(self._end_unattended, ticket.tenant, ticket.run_id, None, failure)
         self._dispatch()

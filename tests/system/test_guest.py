@@ -67,7 +67,8 @@ def test_a_stop_drains_and_leaves_nothing(guest):
 
 def test_an_instance_is_started_by_its_socket_and_takes_its_capacity_from_its_own_cgroup(guest):
     status = guest.run("""sudo touch /etc/pinfold/small.toml
-        sudo systemctl set-property pinfold@small MemoryMax=1536M CPUQuota=150%; sudo systemctl start pinfold@small.socket
+        sudo systemctl set-property pinfold@small MemoryMax=1536M CPUQuota=150%
+        sudo systemctl start pinfold@small.socket
         curl -fsS -o /dev/null --unix-socket /run/pinfold/small.sock http://pinfold/healthz
         token=$(sudo cat /var/lib/pinfold-small/admin.token)
         curl -sS --unix-socket /run/pinfold/small.sock -H "Authorization: Bearer $token" http://pinfold/v1/status

@@ -60,12 +60,16 @@ def main() -> None:
         folder.mkdir(parents=True, exist_ok=True)
     # buildah keeps `RUN --mount=type=cache` folders under TMPDIR.
     os.environ["TMPDIR"] = str(CACHE / "tmp")
-    run("tar", "-xf", WORK / "context.tar", "-C", WORK / "context", "--no-same-owner")
-    (WORK / "context.tar").unlink()
+    unpacking = subprocess.Popen(
+        ["tar", "-xf", WORK / "context.tar", "-C", WORK / "context", "--no-same-owner"]
+    )
     for image_id in order["load"]:
         run(*BUILDAH, "pull", "--quiet", f"dir:{WORK}/{image_id}", quiet=True)
-        run("rm", "-r", WORK / image_id)
+        subprocess.Popen(["rm", "-r", WORK / image_id])  # Not awaited: it mostly waits for the disk.
         (LOADED / image_id).touch()
+    if unpacking.wait():
+        sys.exit(1)
+    (WORK / "context.tar").unlink()
     run(
         *BUILDAH,
         "bud",
