@@ -51,6 +51,7 @@ def _full_store(queued: int, stored: int) -> list[Row]:
         os.sync()  # Or the daemon's first commit would wait for the copies to reach the disk.
         began = time.perf_counter()
         full.start()
+        ready = time.perf_counter() - began
         eventually(lambda: client.host.leases().items)
         restart = time.perf_counter() - began
         assert client.host.status().queued["default"] >= queued
@@ -74,7 +75,16 @@ def _full_store(queued: int, stored: int) -> list[Row]:
                 detail=detail,
             )
         )
-    return [*rows, Row("Restart on that store, until a run holds a lease", restart, "s", at_most=5)]
+    return [
+        *rows,
+        Row(
+            "Restart on that store, until a run holds a lease",
+            restart,
+            "s",
+            at_most=5,
+            detail=f"ready after {ready:.1f} s",
+        ),
+    ]
 
 
 def _in_a_row(count: int) -> list[Row]:
