@@ -109,11 +109,6 @@ class Budget:
         self._excused_files = 0
         self._used = 0
 
-    @property
-    def total_bytes(self) -> int:
-        """At the last walk, with what was excused."""
-        return self._used + self._excused_bytes
-
     def add_filled(self, folders: Sequence[str]) -> None:
         """Count only what these folders gain from now on. Blocks."""
         self._folders += folders

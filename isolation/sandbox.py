@@ -171,11 +171,6 @@ class Sandbox:
         return self._posture
 
     @property
-    def disk_bytes(self) -> int:
-        """In its writable folders and binds. Exact once the guest has exited by itself."""
-        return self._budget.total_bytes
-
-    @property
     def alive(self) -> bool:
         return not (self._dead or self._stopped)
 

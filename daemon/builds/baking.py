@@ -55,8 +55,7 @@ class BakeDriver(Driver[BakeSpec]):
             layout = Layout(
                 _FOLDERS, Profile.BUILD, user=0, binds=(Bind(loan.folder, "/cache", writable=True),)
             )
-            box = await attempt.sandbox(layout)
-            work = box.folder(WORK)
+            work = (await attempt.sandbox(layout)).folder(WORK)
             await self.core.blobs.copy(await attempt.blob(spec.context), work / "context.tar")
             text = await self.core.blobs.read(await attempt.blob(spec.dockerfile))
             with as_problems():
@@ -70,7 +69,7 @@ class BakeDriver(Driver[BakeSpec]):
                     raise
             transcript = Transcript(names)
             exit = await run_guest(attempt, "build", order, {}, build.timeout_seconds, transcript)
-            loan.sound, loan.at_most = exit.ending is Ending.EXITED, box.disk_bytes
+            loan.sound = exit.ending is Ending.EXITED
         if exit.ending is not Ending.EXITED or exit.exit_code != 0:
             return Report(exit, data=Stop(step=transcript.step, output=transcript.output).model_dump())
         try:

@@ -7,7 +7,6 @@ A build has its cache to itself, so a tenant's second build at the same moment s
 A RUN step can write to the cache, so its content is hostile and is never shared between tenants.
 """
 
-import math
 import os
 import threading
 import time
@@ -18,7 +17,7 @@ from pathlib import Path
 
 import trio
 
-from pinfold.isolation import beneath, disk
+from pinfold.isolation import beneath
 from pinfold.isolation.ids import outer
 
 #: What a build adds counts against its disk. A cache that has grown past this much of that disk is dropped.
@@ -35,8 +34,6 @@ class Loan:
     outdated: bool = False
     #: Set once buildah has ended by itself. After a kill, its storage may be half written.
     sound: bool = False
-    #: Bytes that it cannot exceed, with a block for each entry, if that is known without a walk.
-    at_most: float = math.inf
 
     def has_base(self, image_id: str) -> bool:
         try:
@@ -89,8 +86,7 @@ class LayerCaches:
         os.chown(lent, outer(0), outer(0))
 
     def _give_back(self, idle: Path, loan: Loan, disk_bytes: int) -> None:
-        small = loan.at_most <= min(disk_bytes * MAX_DISK_FRACTION, MAX_ENTRIES * disk.BLOCK_BYTES)
-        if loan.sound and (small or _fits(loan.folder, disk_bytes)):
+        if loan.sound and _fits(loan.folder, disk_bytes):
             # This fails if another build gave one back first, and that one stays.
             with suppress(OSError), self._moving:
                 if not loan.outdated:
