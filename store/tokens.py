@@ -1,11 +1,10 @@
 """Bearer tokens. Only their hashes are stored."""
 
-import hashlib
 import secrets
 import sqlite3
 from collections.abc import Iterable
 
-from pinfold.protocols.api.tenants import NewToken, Scope, Token
+from pinfold.protocols.api.tenants import NewToken, Scope, Token, hashed
 from pinfold.protocols.ids import new_id
 from pinfold.protocols.problems import not_found
 from pinfold.store.db import Db
@@ -13,11 +12,6 @@ from pinfold.store.db import Db
 
 def new_secret() -> str:
     return f"pf_{secrets.token_urlsafe(32)}"
-
-
-def hashed(secret: str) -> str:
-    # 256 random bits cannot be guessed, so a slow hash would add nothing.
-    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
 def _token(row: sqlite3.Row) -> Token:

@@ -1,6 +1,5 @@
 """`pinfold tenant`, `pinfold token` and `pinfold audit`. They need an operator's token."""
 
-import hashlib
 from functools import partial
 from typing import Annotated, Any
 
@@ -9,7 +8,7 @@ import typer
 from pinfold.cli import terminal
 from pinfold.cli.terminal import Json, Limit, moment, size
 from pinfold.client import Client
-from pinfold.protocols.api.tenants import Scope, Tenant
+from pinfold.protocols.api.tenants import Scope, Tenant, hashed
 
 tenant_app = typer.Typer()
 token_app = typer.Typer()
@@ -170,7 +169,7 @@ def list_tokens(tenant: OfTenant = None, limit: Limit = 100, as_json: Json = Fal
 def revoke(token_id: str, as_json: Json = False) -> None:
     """Revoke a token, by its id or by the token itself."""
     if token_id.startswith("pf_"):
-        token_id = hashlib.sha256(token_id.strip().encode(errors="replace")).hexdigest()
+        token_id = hashed(token_id.strip())
     with Client() as client:
         token = client.tokens.revoke(token_id)
     terminal.show(token, as_json, id=token.id, revoked=moment(token.revoked_at))

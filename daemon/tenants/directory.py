@@ -9,7 +9,7 @@ import trio
 
 from pinfold.daemon.state import write_secret
 from pinfold.daemon.tenants.rates import Bucket
-from pinfold.protocols.api.tenants import DEFAULT_TENANT, Scope, Tenant, Token
+from pinfold.protocols.api.tenants import DEFAULT_TENANT, Scope, Tenant, Token, hashed
 from pinfold.protocols.limits import MB
 from pinfold.protocols.model import timestamp
 from pinfold.protocols.problems import Problem
@@ -44,7 +44,7 @@ class Directory:
             self._note(tenant)
         # Whoever can delete this file owns the state anyway, so that is the way to a new token.
         written = path.read_text(errors="replace").strip() if path.exists() else ""
-        if await store.read(lambda db: tokens.by_hash(db, tokens.hashed(written))) is None:
+        if await store.read(lambda db: tokens.by_hash(db, hashed(written))) is None:
             secret = tokens.new_secret()
             await store.write(lambda db: _issue_admin(db, secret))
             await trio.to_thread.run_sync(write_secret, path, secret)
@@ -69,7 +69,7 @@ class Directory:
         scheme, _, secret = (authorization or "").partition(" ")
         if scheme.lower() != "bearer" or not secret.strip():
             raise _unauthorized("missing_token", "Send a token in the header `Authorization: Bearer TOKEN`.")
-        digest = tokens.hashed(secret.strip())
+        digest = hashed(secret.strip())
         token = self._tokens.get(digest) or await self._core.store.read(lambda db: tokens.by_hash(db, digest))
         if token is None:
             raise _unauthorized("unknown_token", "This daemon does not know that token. Check PINFOLD_TOKEN.")

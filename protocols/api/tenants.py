@@ -1,5 +1,6 @@
 """Tenants, tokens and the audit trail."""
 
+import hashlib
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -107,3 +108,8 @@ class AuditEntry(Reply):
     action: str
     target: str
     detail: dict[str, Any]
+
+
+def hashed(secret: str) -> str:
+    # 256 random bits cannot be guessed, so a slow hash would add nothing.
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
