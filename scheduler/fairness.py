@@ -5,8 +5,9 @@ least served goes first. Comparing only what tenants hold now would not do: with
 host, nobody holds anything at the moment of choice.
 """
 
+import itertools
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from pinfold.scheduler.ledger import Ledger, Room
@@ -37,11 +38,12 @@ class Fairness:
         self._charged_until: float | None = None
         self._typical_seconds = GRANT_SECONDS
 
-    def advance(self, now: float, waiting: Collection[str]) -> None:
+    def advance(self, now: float, waiters: Iterable[str]) -> None:
         """Charge holders for the time since the last call. What nobody else wanted is lent free."""
         since = now if self._charged_until is None else self._charged_until
         self._charged_until = max(now, since)
-        if now > since and waiting:
+        # Two are enough to tell whether anyone but a given holder is waiting.
+        if now > since and (waiting := list(itertools.islice(waiters, 2))):
             for tenant, held in self._ledger.held.tenants.items():
                 if len(waiting) > 1 or tenant not in waiting:
                     self._charge(tenant, held, now - since)

@@ -39,7 +39,6 @@ class Scheduler:
         self._granted_at: dict[str, float] = {}
         self._arrivals = itertools.count()
         self._reserved: Entry | None = None
-        self._advanced_at: float | None = None
 
     def set_policy(self, policy: Policy) -> None:
         self._ledger.set_policy(policy)
@@ -209,12 +208,7 @@ class Scheduler:
         return lease
 
     def _advance(self, now: float) -> None:
-        if now == self._advanced_at:
-            return
-        self._advanced_at = now
-        # Two are enough to tell whether anyone but a given holder is waiting.
-        waiting = (tenant for tenant, queue in self._queues.items() if queue.open_lanes)
-        self._fairness.advance(now, list(itertools.islice(waiting, 2)))
+        self._fairness.advance(now, (tenant for tenant, queue in self._queues.items() if queue.open_lanes))
 
     # Reasons to wait, from the most lasting to the least
 
