@@ -13,7 +13,7 @@ from typing import Any
 from bench.caller import PAUSE_SECONDS, WAIT, Caller, serving
 from bench.report import Row, p99, spread
 from pinfold import Client
-from tests.support import traces
+from tests.support import leaks
 from tests.support.daemon import Daemon
 from tests.support.guests import QUICK
 from tests.support.guests import request as shell_request
@@ -90,7 +90,7 @@ def measure(quick: bool) -> list[Row]:
             {"kind": "check", "script": script, "artifacts": [artifact]}, wait=600
         ).verdict
         assert verdict.reason == str(GB), verdict
-        peak = traces.resident_mb(daemon.process.pid, "VmHWM")
+        peak = leaks.resident_mb(daemon.process.pid, "VmHWM")
         rows.append(Row("The daemon's peak memory, checking a 1 GB input", peak, "MB", at_most=150))
         quiet, noisy = [], defaultdict(list)
         for name, noise in [*NOISES.items()] * (1 if quick else 3):

@@ -8,7 +8,7 @@ from contextlib import closing
 
 from bench.caller import WAIT, Caller, await_removals, serving
 from bench.report import Row, p50
-from tests.support import traces
+from tests.support import leaks
 from tests.support.daemon import Daemon, eventually
 from tests.support.images import pack
 
@@ -97,9 +97,9 @@ def _in_a_row(count: int) -> list[Row]:
             time.sleep(1)
             await_removals(daemon)
             return {
-                "MB": round(traces.resident_mb(daemon.process.pid)),
-                **traces.holdings(daemon),
-                **traces.sandboxes(daemon),
+                "MB": round(leaks.resident_mb(daemon.process.pid)),
+                **leaks.holdings(daemon),
+                **leaks.sandboxes(daemon),
             }
 
         before, later = after(count // 10), after(count)

@@ -7,18 +7,18 @@ from typing import TypeVar, TypeVarTuple, cast
 
 import trio
 
-from pinfold.daemon.blobs import Blobs
 from pinfold.daemon.config import Config
 from pinfold.daemon.engine.engine import Engine
 from pinfold.daemon.engine.jobs import Jobs
-from pinfold.daemon.events import EventLog
 from pinfold.daemon.features import Feature, discover
-from pinfold.daemon.images.catalog import Images
+from pinfold.daemon.services.blobs import Blobs
+from pinfold.daemon.services.events import EventLog
+from pinfold.daemon.services.images.catalog import Images
+from pinfold.daemon.services.tenants import Directory
 from pinfold.daemon.state import StateDir
-from pinfold.daemon.tenants.directory import Directory
-from pinfold.isolation.bootstrap import Ground
-from pinfold.isolation.disk import free_bytes
-from pinfold.isolation.host import Host
+from pinfold.isolation.linux.bootstrap import Ground
+from pinfold.isolation.linux.disk import free_bytes
+from pinfold.isolation.worker.worker import Host
 from pinfold.protocols.limits import MB
 from pinfold.protocols.model import timestamp
 from pinfold.protocols.problems import Problem

@@ -6,7 +6,7 @@ import pkgutil
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import pinfold.daemon
+import pinfold.daemon.areas
 from pinfold.store.db import Db
 from pinfold.store.jobs import JobRecord
 from pinfold.store.runs import RunRecord
@@ -51,9 +51,9 @@ class Feature:
 
 
 def discover() -> list[type[Feature]]:
-    """The features that each `daemon/AREA/feature.py` defines."""
-    areas = [area.name for area in pkgutil.iter_modules(pinfold.daemon.__path__) if area.ispkg]
-    for name in (f"pinfold.daemon.{area}.feature" for area in areas):
+    """The features that each `daemon/areas/AREA/routes.py` defines."""
+    areas = [area.name for area in pkgutil.iter_modules(pinfold.daemon.areas.__path__) if area.ispkg]
+    for name in (f"pinfold.daemon.areas.{area}.routes" for area in areas):
         if importlib.util.find_spec(name):
             importlib.import_module(name)
     return Feature.__subclasses__()

@@ -24,8 +24,8 @@ from pinfold.daemon.core import Core
 from pinfold.daemon.http.app import App
 from pinfold.daemon.http.server import Server
 from pinfold.daemon.state import CannotStart, StateDir
-from pinfold.isolation import bootstrap
-from pinfold.isolation.host import open_host
+from pinfold.isolation.linux import bootstrap
+from pinfold.isolation.worker.worker import open_host
 from pinfold.protocols.places import DEFAULT_ADDRESS
 from pinfold.protocols.problems import Problem
 from pinfold.store import audit

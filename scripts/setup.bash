@@ -9,7 +9,7 @@ checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 system_python=/usr/bin/python3
 run_packages=(crun uidmap libseccomp2 git python3 python3-venv)
 compile_packages=(gcc libc6-dev)
-# Guests use 65,536 ids; see isolation/ids.py.
+# Guests use 65,536 ids; see isolation/files/ids.py.
 subordinate_ids=65536
 PATH=$PATH:/usr/sbin:/sbin
 export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore

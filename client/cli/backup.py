@@ -36,7 +36,7 @@ def backup(file: Path, as_json: Json = False) -> None:
 
 def restore(file: Path, state_dir: StateFolder = None, as_json: Json = False) -> None:
     """Fill a state directory that has no data from a backup. Run it as the daemon's account."""
-    from pinfold.daemon.host.backup import restore
+    from pinfold.daemon.areas.admin.backup import restore
     from pinfold.daemon.state import StateDir
 
     state = StateDir(state_folder(state_dir))

@@ -33,7 +33,7 @@ def state_folder(given: Path | None) -> Path:
 def refusals() -> Iterator[None]:
     from pinfold.daemon.config import BadConfig
     from pinfold.daemon.state import CannotStart
-    from pinfold.isolation.errors import Unfit
+    from pinfold.isolation.linux.errors import Unfit
 
     try:
         yield
@@ -70,8 +70,8 @@ def doctor(config: ConfigFile = None, state_dir: StateFolder = None, as_json: Js
     """Check that this host and account can run sandboxes, by running one. Each fault comes with its fix."""
     from pinfold.daemon.config import load
     from pinfold.daemon.state import StateDir
-    from pinfold.isolation.diagnosis import Status, diagnose
-    from pinfold.isolation.hierarchy import delegate
+    from pinfold.isolation.linux.doctor import Status, diagnose
+    from pinfold.isolation.linux.hierarchy import delegate
 
     delegate()
     with refusals():
@@ -103,7 +103,7 @@ def reset(
     from pinfold.cli.private import state_dir as private_state_dir
     from pinfold.daemon.config import load
     from pinfold.daemon.state import StateDir
-    from pinfold.isolation import bootstrap
+    from pinfold.isolation.linux import bootstrap
 
     with refusals():
         state = StateDir(

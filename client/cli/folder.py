@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
-from pinfold.isolation import projects
-from pinfold.isolation.trees import Budget, Source, Tree, write_tar
+from pinfold.isolation.files import projects
+from pinfold.isolation.files.trees import Budget, Source, Tree, write_tar
 from pinfold.protocols.workspace.mirroring import CONFLICT_SUFFIX
 
 #: The daemon has its own, lower limit. This one stops a mistaken `cwd` before the upload.

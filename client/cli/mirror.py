@@ -9,7 +9,7 @@ from typing import IO
 
 from pinfold.cli.folder import MAX_BYTES, Folder
 from pinfold.client import Client
-from pinfold.isolation.trees import BadTree, Budget, Source, members
+from pinfold.isolation.files.trees import BadTree, Budget, Source, members
 from pinfold.protocols.api.sessions import Session
 from pinfold.protocols.problems import Problem, invalid
 from pinfold.protocols.workspace import mirroring

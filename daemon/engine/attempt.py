@@ -11,10 +11,10 @@ import trio
 
 from pinfold.daemon.engine.drivers import Driver
 from pinfold.daemon.engine.output import Output
-from pinfold.isolation.errors import StartError
-from pinfold.isolation.image import Image
-from pinfold.isolation.layout import Layout
-from pinfold.isolation.sandbox import Sandbox
+from pinfold.isolation.linux.errors import StartError
+from pinfold.isolation.linux.image import Image
+from pinfold.isolation.linux.layout import Layout
+from pinfold.isolation.worker.sandbox import Sandbox
 from pinfold.protocols.api.runs import Evidence
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.ids import new_id

@@ -18,7 +18,7 @@ from pydantic import BaseModel
 
 from pinfold.daemon.engine.drivers import NewRun
 from pinfold.daemon.engine.waiting import Waiting
-from pinfold.daemon.events import event
+from pinfold.daemon.services.events import event
 from pinfold.protocols.api.runs import Failure
 from pinfold.protocols.ids import new_id
 from pinfold.protocols.model import timestamp

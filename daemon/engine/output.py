@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
-from pinfold.daemon.events import event
+from pinfold.daemon.services.events import event
 from pinfold.store import events
 from pinfold.store.db import Db
 from pinfold.store.events import NewEvent

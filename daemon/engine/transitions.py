@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from pinfold.daemon.events import event
+from pinfold.daemon.services.events import event
 from pinfold.protocols.api.runs import RunState
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.store import blobs, leases, runs, seals, tenants

@@ -18,10 +18,10 @@ import time
 from collections.abc import Iterator, Set
 from pathlib import Path
 
-from pinfold.isolation import beneath
-from pinfold.isolation.image import Image
+from pinfold.isolation.files import safe_paths
+from pinfold.isolation.files.tar_stream import BadImage
 from pinfold.isolation.images.layer import OPAQUE, Size, Unpacked
-from pinfold.isolation.images.stream import BadImage
+from pinfold.isolation.linux.image import Image
 from pinfold.protocols.oci import manifests
 from pinfold.protocols.oci.manifests import Config, Manifest
 
@@ -58,7 +58,7 @@ def _sync(path: Path) -> None:
 
 def discard(path: Path) -> None:
     if path.is_dir():
-        beneath.remove(path)
+        safe_paths.remove(path)
     else:
         path.unlink(missing_ok=True)
 
@@ -154,7 +154,7 @@ class Depot:
     def keep_layer(self, digest: str, folder: Path, unpacked: Unpacked) -> None:
         """One call at a time. `folder` stays where it is if the depot has that layer already."""
         if not self.unpacked(unpacked.diff_id):
-            beneath.remove(self.layer(unpacked.diff_id))
+            safe_paths.remove(self.layer(unpacked.diff_id))
             folder.rename(self.layer(unpacked.diff_id))
             self._write_record(unpacked.diff_id, unpacked, self._boot)
         if digest != unpacked.diff_id:

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from pinfold.isolation import ids
-from pinfold.isolation.images.stream import BadImage, TarStream
+from pinfold.isolation.files import ids
+from pinfold.isolation.files.tar_stream import BadImage, TarStream
 
 OPAQUE = "user.overlay.opaque"
 #: Deeper than any node_modules, and shallow enough for the recursive tools that clean up.

@@ -11,10 +11,10 @@ from weakref import WeakValueDictionary
 
 import trio
 
-from pinfold.isolation import beneath
+from pinfold.isolation.files import safe_paths
+from pinfold.isolation.files.tar_stream import BadImage
 from pinfold.isolation.images.depot import Depot
 from pinfold.isolation.images.layer import Size, Unpacked
-from pinfold.isolation.images.stream import BadImage
 
 #: At least two, so that one large layer does not keep every small image waiting.
 MAX_WORKERS = max(2, min(len(os.sched_getaffinity(0)), 8))
@@ -50,11 +50,11 @@ class Unpacker:
                         await trio.to_thread.run_sync(self._depot.keep_layer, digest, folder, unpacked)
                 finally:
                     with trio.CancelScope(shield=True):
-                        await trio.to_thread.run_sync(beneath.remove, folder)
+                        await trio.to_thread.run_sync(safe_paths.remove, folder)
         return unpacked
 
     async def _work(self, digest: str, folder: Path, limit: Size, report: Callable[[int], None]) -> Unpacked:
-        command = [sys.executable, "-P", "-m", f"{__package__}.worker", str(folder)]
+        command = [sys.executable, "-P", "-m", f"{__package__}.unpack_process", str(folder)]
         command += [str(limit.bytes), str(limit.files)]
         trouble = None
         with self._depot.blob(digest).open("rb", buffering=0) as blob:

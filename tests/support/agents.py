@@ -6,7 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 REFERENCE = ROOT / "examples/harness/agent.py"
-PUPPET = ROOT / "tests/support/puppet.py"
+PUPPET = ROOT / "tests/support/scripted_agent.py"
 
 
 def release_of(program, **terms):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from pinfold import Client, Unreachable
-from tests.support import traces
+from tests.support import leaks
 from tests.support.daemon import eventually
 from tests.support.guests import processes, request
 
@@ -58,6 +58,6 @@ def crash_under_load(daemon, rounds, random):
         assert client.tokens.identity().tenant.usage.runs == len(acknowledged)
         assert client.runs.list(state="queued").items == client.host.leases().items == []
     assert daemon.reload("[scheduler]\nspare_sandboxes = 0")
-    eventually(lambda: not any(traces.sandboxes(daemon).values()))
+    eventually(lambda: not any(leaks.sandboxes(daemon).values()))
     assert not processes(MARKER)
     return len(acknowledged), lost

@@ -16,7 +16,7 @@ from pathlib import Path
 import httpx
 
 from pinfold import Client
-from pinfold.isolation import cgroups, hierarchy
+from pinfold.isolation.linux import cgroups, hierarchy
 
 LAUNCHER = str(Path(sys.executable).with_name("pinfold"))
 ACCOUNT = "pinfold-test"

@@ -22,7 +22,7 @@ import httpx
 import pytest
 import zstandard
 
-from pinfold.isolation.images import builtin
+from pinfold.daemon.services.images import builtin
 from pinfold.isolation.images.depot import ARCHITECTURE, Depot
 from pinfold.protocols.oci import manifests
 from pinfold.protocols.oci.manifests import OCI_INDEX, OCI_LAYER, OCI_MANIFEST, describe, digest_of, encode

@@ -28,7 +28,7 @@ def test_harness_test_exits_by_its_result_and_its_evidence_checks_offline(daemon
         "test",
         "oci",
         "--image",
-        image_of(client, ROOT / "tests/daemon/harnesses/faulty.py"),
+        image_of(client, ROOT / "tests/daemon/areas/harnesses/faulty.py"),
         *ENTRY,
     )
     failed = cli(*trial, "--configuration", '{"fault": "framing"}')

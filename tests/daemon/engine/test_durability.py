@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from pinfold import Problem
-from tests.support import traces
+from tests.support import leaks
 from tests.support.crashes import crash_under_load
 from tests.support.daemon import Daemon, eventually
 from tests.support.guests import output, processes, request, running, shell
@@ -27,7 +27,7 @@ def test_after_kill_9_no_guest_is_left_and_each_run_gets_its_one_outcome(start_d
     assert [a.ending for a in client.runs.get(interrupted.id, wait=60).attempts] == ["lost"]
     assert client.runs.log(interrupted.id) == b"started\n"
     assert client.runs.get(queued.id, wait=60).outcome.exit_code == 0
-    eventually(lambda: not any(traces.sandboxes(daemon).values()))
+    eventually(lambda: not any(leaks.sandboxes(daemon).values()))
 
 
 def test_a_command_that_asked_is_retried_under_a_new_id_and_its_stream_carries_on(start_daemon):
@@ -101,7 +101,7 @@ def test_sigterm_lets_short_runs_finish_refuses_new_ones_and_keeps_the_queue(sta
         client.runs.submit(request("true"))
     assert (refused.value.status, refused.value.code) == (503, "draining")
     assert daemon.process.wait(60) == 0
-    assert not any(traces.sandboxes(daemon).values())
+    assert not any(leaks.sandboxes(daemon).values())
     daemon.start()
     endings = [client.runs.get(run.id, wait=60).outcome.ending for run in (long, short, queued)]
     assert endings == ["lost", "exited", "exited"]

@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 
 from pinfold import Problem
-from tests.support import traces
+from tests.support import leaks
 from tests.support.daemon import eventually
 from tests.support.guests import request
 
@@ -121,8 +121,8 @@ def test_an_unknown_route_or_method_is_a_problem_document(daemon):
 
 
 def test_a_connection_is_let_go_as_soon_as_its_peer_leaves(daemon):
-    before = traces.holdings(daemon)["fds"]
+    before = leaks.holdings(daemon)["fds"]
     for _ in range(200):
         with closing(daemon.http()) as http:
             assert http.get("/healthz").status_code == 200
-    eventually(lambda: traces.holdings(daemon)["fds"] < before + 100, 20)
+    eventually(lambda: leaks.holdings(daemon)["fds"] < before + 100, 20)

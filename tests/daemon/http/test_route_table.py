@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.daemon import Offline
-from tests.support.estate import CONFIG, furnish
 from tests.support.guests import request
+from tests.support.populated_tenant import CONFIG, furnish
 
 pytestmark = pytest.mark.slow
 

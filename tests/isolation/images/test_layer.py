@@ -13,9 +13,9 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pinfold.isolation import ids
+from pinfold.isolation.files import ids
+from pinfold.isolation.files.tar_stream import CHUNK_BYTES, BadImage
 from pinfold.isolation.images.layer import OPAQUE, Size, unpack
-from pinfold.isolation.images.stream import CHUNK_BYTES, BadImage
 from pinfold.protocols.oci.manifests import digest_of
 from tests.support.images import COMPRESSORS, entry, tar
 

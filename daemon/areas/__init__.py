@@ -1,0 +1,1 @@
+"""One folder for each thing that users do, with its routes and its drivers or workflows."""

@@ -1,0 +1,110 @@
+"""The first run of a build: from a commit or an upload to a context. The only one that sees a credential."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import trio
+from pydantic import ValidationError
+
+from pinfold.daemon.areas.builds import ca_bundle, credentials
+from pinfold.daemon.areas.builds.credentials import Credential
+from pinfold.daemon.areas.builds.guests import WORK, run_guest
+from pinfold.daemon.areas.builds.specs import BuildSpec, Fetched, Stop
+from pinfold.daemon.engine.attempt import Attempt
+from pinfold.daemon.engine.drivers import Driver
+from pinfold.isolation.files import safe_paths
+from pinfold.isolation.linux.layout import Folder, Layout
+from pinfold.protocols.api.runs import Failure
+from pinfold.protocols.builds.dockerfile import MAX_DOCKERFILE_BYTES
+from pinfold.protocols.builds.transcript import Transcript
+from pinfold.protocols.endings import Ending
+from pinfold.protocols.limits import Kind
+from pinfold.protocols.problems import Problem
+from pinfold.store.runs import Report
+from pinfold.store.store import DiskTrouble
+
+MAX_FAILURE_BYTES = 16 * 1024
+_LAYOUT = Layout((Folder(WORK), Folder("/tmp", mode=0o1777)))
+_AUTHORITIES = "ca_bundle.pem"
+
+
+def _git_environment(secrets: Sequence[Credential]) -> dict[str, str]:
+    settings = [
+        ("protocol.allow", "never"),
+        ("protocol.http.allow", "always"),
+        ("protocol.https.allow", "always"),
+        ("core.hooksPath", "/dev/null"),
+        ("http.sslCAInfo", f"{WORK}/{_AUTHORITIES}"),
+    ]
+    for secret in secrets:
+        plain = secret.repository.removesuffix(".git")
+        for url in (plain, f"{plain}.git"):
+            # git would send the header on to wherever a redirect led.
+            settings += [(f"http.{url}.followRedirects", "false")]
+            # An empty value first, or a binding for a path above this one would add a second header.
+            settings += [
+                (f"http.{url}.extraHeader", v) for v in ("", f"Authorization: Basic {secret.encoded}")
+            ]
+    env = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_TERMINAL_PROMPT": "0", "GIT_CONFIG_COUNT": str(len(settings))}
+    for number, (key, value) in enumerate(settings):
+        env |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
+    return env
+
+
+def _complaint(work: Path) -> Failure | None:
+    try:
+        return Failure.model_validate_json(safe_paths.read_file(work, "failure.json", MAX_FAILURE_BYTES))
+    except (OSError, safe_paths.Hostile, ValidationError):
+        return None
+
+
+class FetchDriver(Driver[BuildSpec]):
+    name = "build-fetch"
+    kind = Kind.BUILD
+    spec = BuildSpec
+
+    async def attend(self, attempt: Attempt, spec: BuildSpec) -> Report:
+        settings, recipe, secrets = self.core.config.builds, spec.recipe, []
+        work = (await attempt.sandbox(_LAYOUT)).folder(WORK)
+        if spec.folder:
+            await self.core.blobs.copy(await attempt.blob(spec.folder), work / "source.tar")
+        elif spec.url:
+            await trio.to_thread.run_sync(shutil.copyfile, ca_bundle.bundle(settings), work / _AUTHORITIES)
+            bindings = credentials.bound(settings, attempt.tenant, spec.url)
+            # A stranger's repository could name the tenant's private ones as submodules, and so read them.
+            if bindings and recipe.submodules:
+                bindings = credentials.bound(settings, attempt.tenant, spec.url, whole_host=True)
+            secrets = [await credentials.obtain(binding, settings) for binding in bindings]
+        order = recipe.model_dump(include={"context", "dockerfile", "submodules"})
+        order |= {"url": spec.url, "commit": spec.commit, "max_mb": settings.max_source_mb}
+        transcript = Transcript({text: "[redacted]" for s in secrets for text in (s.encoded, s.token)})
+        env, timeout = _git_environment(secrets), settings.fetch_timeout_seconds
+        exit = await run_guest(attempt, "fetch", order, env, timeout, transcript, online=bool(spec.url))
+        if exit.ending is Ending.EXITED and exit.exit_code == 0:
+            try:
+                return Report(exit, data=(await self._collect(attempt, work)).model_dump())
+            except safe_paths.Hostile:
+                detail = f"The Dockerfile is over {MAX_DOCKERFILE_BYTES} bytes. Move its data to other files."
+                failure: Failure | None = Failure(code="invalid_dockerfile", detail=detail)
+            except DiskTrouble:
+                raise
+            except Problem as problem:
+                failure = Failure(code=problem.code, detail=problem.detail)
+        elif exit.ending is Ending.OUT_OF_DISK:
+            detail = "The source does not fit the build's disk. Leave large files out, or use a larger shape."
+            failure = Failure(code="source_too_large", detail=detail)
+        else:
+            failure = _complaint(work)
+        return Report(exit, data=Stop(failure=failure, output=transcript.output).model_dump())
+
+    async def _collect(self, attempt: Attempt, work: Path) -> Fetched:
+        digests, tenants = [], self.core.tenants
+        room = await self.core.store.read(lambda db: tenants.storage_left(db, attempt.tenant))
+        for name, most in (("Dockerfile", MAX_DOCKERFILE_BYTES), ("context.tar", None)):
+            with safe_paths.open_file(work, name, most) as file:
+                if os.fstat(file.fileno()).st_size > room:
+                    raise tenants.storage_full()
+                digests.append(attempt.keep(name, await self.core.blobs.stage_file(file)).content_hash)
+        return Fetched(dockerfile=digests[0], context=digests[1])

@@ -1,0 +1,169 @@
+"""A check: TfP's run protocol, with the harness's work done from outside the sandbox."""
+
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+
+import trio
+
+from pinfold.daemon.areas.checks import bundle, results
+from pinfold.daemon.core import Core
+from pinfold.daemon.engine.attempt import Attempt
+from pinfold.daemon.engine.drivers import RETRIED_ATTEMPTS, Driver, NewRun
+from pinfold.daemon.services.schemas import schema_faults
+from pinfold.isolation.linux.layout import Bind, Folder, Layout
+from pinfold.protocols.api.files import Content
+from pinfold.protocols.api.runs import DEFAULT_IMAGE, Artifact, CheckRequest, ReferenceInput
+from pinfold.protocols.endings import Exit
+from pinfold.protocols.limits import Kind, Limits
+from pinfold.protocols.model import Reply
+from pinfold.protocols.oci.references import parse_reference
+from pinfold.protocols.problems import Problem, invalid
+from pinfold.protocols.tfp import verdicts
+from pinfold.protocols.tfp.builtins import BUILTINS, PREFIX, builtin_faults
+from pinfold.protocols.tfp.manifest import Check, InputFile, image_command, manifest
+from pinfold.scheduler.shapes import smallest_covering
+from pinfold.store.blobs import Blob
+from pinfold.store.runs import Report
+
+SCRIPT_NAME = "checker.py"
+
+_FOLDERS = (Folder("/input", writable=False, owner=0), Folder(results.OUTPUT), Folder("/tmp", mode=0o1777))
+_IMAGE_LAYOUT = Layout(_FOLDERS)
+_SCRIPT_LAYOUT = Layout((*_FOLDERS, Folder(bundle.GUEST_PATH, writable=False, owner=0)))
+# Unbuffered, so that a checker that is killed has a log. -P, so that a script may be called `random.py`.
+_PYTHON = ("python3", "-uP")
+
+
+class CheckSpec(Reply):
+    check: Check
+    limits: Limits
+    #: Of a sealed check's commitments.
+    salt: str | None = None
+
+
+def image_of(implementation: str, script: str | None) -> str:
+    return DEFAULT_IMAGE if script or implementation in BUILTINS else implementation
+
+
+def input_of(
+    key: str, file: Artifact | ReferenceInput, blob: Blob, artifact_id: str | None = None
+) -> InputFile:
+    return InputFile(
+        key=key,
+        filename=file.filename,
+        content_hash=blob.digest,
+        size_bytes=blob.size,
+        media_type=file.media_type,
+        artifact_id=artifact_id,
+    )
+
+
+def new_check(
+    core: Core,
+    check: Check,
+    limits: Limits,
+    blobs: Sequence[Blob] = (),
+    *,
+    priority: int = 0,
+    pool: str | None = None,
+    seal: str | None = None,
+    id_prefix: str = "run",
+) -> NewRun:
+    return NewRun(
+        CheckDriver,
+        CheckSpec(check=check, limits=limits, salt=seal and secrets.token_hex(16)),
+        image_of(check.implementation, check.script),
+        smallest_covering(core.config.shape_table, limits),
+        blobs,
+        priority,
+        pool,
+        RETRIED_ATTEMPTS,
+        seal,
+        id_prefix,
+    )
+
+
+def _check_implementation(name: str, request: CheckRequest) -> None:
+    if name.startswith(PREFIX):
+        roles, slots = [a.role for a in request.artifacts], [r.key for r in request.reference]
+        if faults := builtin_faults(name, roles, slots):
+            raise invalid("implementation", "; ".join(faults))
+        return
+    try:
+        parse_reference(name)
+    except Problem as problem:
+        raise invalid("implementation", problem.detail, problem.code) from None
+
+
+class CheckDriver(Driver[CheckSpec]):
+    name = "check"
+    kind = Kind.CHECK
+    spec = CheckSpec
+
+    def __init__(self, core: Core) -> None:
+        super().__init__(core)
+        self._bundle: Path | None = None
+        self._bundling = trio.Lock()
+
+    async def plan(self, tenant: str, request: CheckRequest) -> NewRun:
+        if request.implementation is not None:
+            _check_implementation(request.implementation, request)
+        if request.evidence_schema and (faults := await schema_faults(tenant, request.evidence_schema)):
+            raise invalid("evidence_schema", faults[0])
+        contents: dict[str, Content] = {f"artifacts[{i}]": file for i, file in enumerate(request.artifacts)}
+        contents |= {f"reference[{i}]": file for i, file in enumerate(request.reference)}
+        if request.script is not None:
+            contents["script"] = Content(text=request.script)
+        blobs = await self.core.blobs.take(tenant, contents)
+        taken = iter(blobs)
+        check = Check(
+            implementation=request.implementation or SCRIPT_NAME,
+            artifacts=tuple(input_of(file.role, file, next(taken)) for file in request.artifacts),
+            reference=tuple(input_of(file.key, file, next(taken)) for file in request.reference),
+            script=None if request.script is None else next(taken).digest,
+            summary_md=request.summary_md,
+            result_kind=request.result_kind,
+            evidence_schema=request.evidence_schema,
+        )
+        return new_check(
+            self.core, check, request.limits, blobs, priority=request.priority, pool=request.pool
+        )
+
+    async def attend(self, attempt: Attempt, spec: CheckSpec) -> Report:
+        check, image, copy = spec.check, attempt.image, self.core.blobs.copy
+        env, cwd = dict[str, str](), "/tmp"
+        if check.script:
+            box = await attempt.sandbox(_SCRIPT_LAYOUT)
+            await copy(await attempt.blob(check.script), box.folder(bundle.GUEST_PATH) / check.implementation)
+            argv = [*_PYTHON, f"{bundle.GUEST_PATH}/{check.implementation}"]
+        elif builtin := BUILTINS.get(check.implementation):
+            box = await attempt.sandbox(Layout(_FOLDERS, binds=(await self._builtins(),)))
+            argv, env = (
+                [*_PYTHON, "-m", f"{bundle.PACKAGE}.{builtin.module}"],
+                {"PYTHONPATH": bundle.GUEST_PATH},
+            )
+        else:
+            if not (argv := image_command(image.entrypoint, image.cmd)):
+                raise invalid(
+                    "implementation", "the image has no command; give it a CMD that runs the checker"
+                )
+            box, cwd = await attempt.sandbox(_IMAGE_LAYOUT), image.workdir
+        inputs = box.folder("/input")
+        for path, file in check.placed():
+            attempt.allow(0)
+            await copy(await attempt.blob(file.content_hash), inputs / path)
+        described = manifest(check, attempt.run.id, spec.limits)
+        await copy(Blob("", len(described), described), inputs / "manifest.json")
+        exit = await attempt.execute(argv, env, cwd, spec.limits.timeout_seconds)
+        return await results.judge(attempt, check, exit, box.folder(results.OUTPUT))
+
+    def unfinished(self, spec: CheckSpec, exit: Exit) -> Report:
+        return Report(exit, verdicts.from_ending(exit))
+
+    async def _builtins(self) -> Bind:
+        async with self._bundling:
+            if self._bundle is None:
+                cache = self.core.ground.cache_dir / "builtins"
+                self._bundle = await trio.to_thread.run_sync(bundle.assemble, cache)
+        return Bind(self._bundle, bundle.GUEST_PATH)

@@ -1,0 +1,1 @@
+"""Routes for the gateway's catalog and its record of calls."""

@@ -1,0 +1,74 @@
+"""What is checked before a release or a configuration is accepted, and the minting of a release."""
+
+from typing import Any
+
+from pinfold.daemon.core import Core
+from pinfold.daemon.services.schemas import schema_faults, schema_violations
+from pinfold.isolation.images.depot import ARCHITECTURE
+from pinfold.protocols.api.harnesses import Contract, NewRelease, Provenance, Release, ReleaseContract
+from pinfold.protocols.ids import new_id
+from pinfold.protocols.problems import Problem, invalid
+from pinfold.protocols.schemas import Unusable
+from pinfold.store import harnesses, holds
+from pinfold.store.db import Db
+
+PLATFORM = f"linux/{ARCHITECTURE}"
+
+
+async def check_terms(tenant: str, terms: ReleaseContract) -> None:
+    if terms.platform is not None and terms.platform.split("/")[:2] != PLATFORM.split("/"):
+        raise invalid(
+            "platform", f"this host runs only {PLATFORM}; build the image for that", "wrong_platform"
+        )
+    if terms.configuration_schema is not None:
+        for fault in await schema_faults(tenant, terms.configuration_schema):
+            raise invalid("configuration_schema", fault)
+
+
+def _contract(terms: ReleaseContract, image: str, runtime_digest: str) -> Contract:
+    settled: dict[str, Any] = {
+        "image": image,
+        "platform": PLATFORM,
+        "model_wires": sorted(set(terms.model_wires)),
+    }
+    return Contract(**dict(terms) | settled, runtime_digest=runtime_digest)
+
+
+async def admit(core: Core, tenant: str, new: NewRelease) -> Contract:
+    await check_terms(tenant, new)
+    return _contract(new, new.image, await core.images.admit(tenant, new.image))
+
+
+def mint(
+    db: Db,
+    tenant: str,
+    terms: ReleaseContract,
+    image: str,
+    runtime_digest: str,
+    provenance: Provenance | None = None,
+) -> Release:
+    """Gives the earlier release instead, if one has the same digest and terms."""
+    fields = dict(_contract(terms, image, runtime_digest))
+    new = Release(**fields, id=new_id("hrel"), provenance=provenance, created_at=db.now)
+    release = harnesses.add_release(db, tenant, new)
+    holds.hold(db, tenant, release.id, runtime_digest)
+    return release
+
+
+async def check_image(core: Core, tenant: str, contract: Contract) -> None:
+    """A built-in image's name comes to mean another digest when the host's interpreter is upgraded."""
+    if await core.images.admit(tenant, contract.image) != contract.runtime_digest:
+        detail = f"{contract.image} has changed since the release was made. Run `pinfold harness update`."
+        raise Problem(409, "image_changed", detail)
+
+
+async def check_configuration(tenant: str, contract: Contract, configuration: dict[str, Any]) -> None:
+    if contract.configuration_schema is None:
+        return
+    try:
+        violations = await schema_violations(tenant, contract.configuration_schema, configuration)
+    except Unusable as fault:
+        raise invalid("configuration", f"the release's schema {fault}") from None
+    if violations:
+        message = f"does not fit the release's schema: {'; '.join(violations)}"
+        raise invalid("configuration", message, "invalid_configuration")

@@ -1,0 +1,110 @@
+"""Delivery, at least once. Each webhook has its own task, so a slow receiver delays only itself."""
+
+import json
+import ssl
+import time
+from datetime import UTC, datetime, timedelta
+from functools import cached_property, partial
+
+import httpx
+import trio
+
+from pinfold.daemon.areas.runs.views import show
+from pinfold.daemon.core import Core
+from pinfold.isolation.net.dialer import CheckedTransport, PrivateAddress
+from pinfold.protocols.addresses import AllowList
+from pinfold.protocols.api.webhooks import Delivery, NewWebhook, Topic, endpoint_of, sign
+from pinfold.protocols.model import timestamp
+from pinfold.protocols.problems import Problem
+from pinfold.store import jobs, runs, webhooks
+from pinfold.store.db import Db
+from pinfold.store.store import RETRY_SECONDS, DiskTrouble
+
+#: For each webhook.
+AT_ONCE = 8
+
+
+def _body(db: Db, tenant: str, delivery: Delivery) -> bytes:
+    if delivery.topic is Topic.RUN:
+        data = show(runs.get(db, tenant, delivery.subject, spec=False)).model_dump(mode="json")
+    else:
+        job = jobs.get(db, tenant, delivery.subject)
+        data = {"id": job.id, "kind": job.workflow, "error": job.error and job.error.code}
+    return json.dumps({"type": delivery.topic, "timestamp": delivery.created_at, "data": data}).encode()
+
+
+class Courier:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        #: By the id of each webhook that has a task.
+        self._news: dict[str, trio.Event] = {}
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext:
+        return ssl.create_default_context()
+
+    def wake(self, tenant: str, webhook_id: str) -> None:
+        if webhook_id not in self._news:
+            self._news[webhook_id] = trio.Event()
+            self._core.spawn(self._serve, tenant, webhook_id)
+        self._news[webhook_id].set()
+
+    async def _serve(self, tenant: str, webhook_id: str) -> None:
+        try:
+            while True:
+                news = self._news[webhook_id] = trio.Event()
+                waiting = await self._core.store.read(lambda db: webhooks.soonest(db, webhook_id, AT_ONCE))
+                now = datetime.now(UTC)
+                pauses = [(datetime.fromisoformat(d.due_at or "") - now).total_seconds() for d in waiting]
+                if not waiting and not news.is_set():
+                    return
+                if waiting and pauses[0] > 0:
+                    with trio.move_on_after(pauses[0]):
+                        await news.wait()
+                async with trio.open_nursery() as nursery:
+                    for delivery, pause in zip(waiting, pauses, strict=True):
+                        if pause <= 0:
+                            nursery.start_soon(self._try, tenant, webhook_id, delivery)
+        finally:
+            del self._news[webhook_id]
+
+    async def _try(self, tenant: str, webhook_id: str, delivery: Delivery) -> None:
+        store, pauses = self._core.store, self._core.config.webhooks.retry_seconds
+        due_at = None
+        try:
+            webhook, body = await store.read(
+                lambda db: (webhooks.get(db, tenant, webhook_id), _body(db, tenant, delivery))
+            )
+        except DiskTrouble:
+            return await trio.sleep(RETRY_SECONDS)  # It stays due.
+        except Problem as problem:
+            error: str | None = problem.detail
+        else:
+            if (error := await self._post(webhook, delivery.id, body)) and delivery.tries < len(pauses):
+                due_at = timestamp(datetime.now(UTC) + timedelta(seconds=pauses[delivery.tries]))
+        await store.insist(partial(webhooks.record_try, delivery_id=delivery.id, error=error, due_at=due_at))
+
+    async def _post(self, webhook: NewWebhook, delivery_id: str, body: bytes) -> str | None:
+        """Why it failed, if it did. The reply's body is never read, and a redirect is never followed."""
+        settings = self._core.config.webhooks
+        allowed = AllowList(settings.allow)
+        if not allowed.covers(*endpoint_of(webhook.url)):
+            return "The operator no longer allows that address."
+        headers = sign(webhook.secret or "", delivery_id, int(time.time()), body) | {
+            "Content-Type": "application/json"
+        }
+        try:
+            with trio.fail_after(settings.timeout_seconds):
+                async with (
+                    httpx.AsyncClient(
+                        transport=CheckedTransport(allowed, self._tls), timeout=None, trust_env=False
+                    ) as client,
+                    client.stream("POST", webhook.url, content=body, headers=headers) as response,
+                ):
+                    return None if response.is_success else f"The receiver answered {response.status_code}."
+        except trio.TooSlowError:
+            return f"The receiver did not answer within {settings.timeout_seconds:g} seconds."
+        except PrivateAddress as refusal:
+            return f"{refusal}."
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+            return f"The receiver could not be reached ({type(error).__name__})."

@@ -1,0 +1,1 @@
+"""What the engine and the areas stand on: blobs, events, tenants, images and the gateway."""

@@ -1,0 +1,176 @@
+"""The model door: admit a call, reserve for it, relay it with the route's key, and charge for it."""
+
+import logging
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+import httpx
+import trio
+
+from pinfold.daemon.config.agents import ModelRoute
+from pinfold.daemon.services.gateway.server import Exchange
+from pinfold.daemon.services.gateway.upstreams import chunks_of, permitted, read_key
+from pinfold.daemon.services.gateway.usage import MAX_PARALLEL_CALLS, Caller, Ledger
+from pinfold.protocols.acp.pins import SCRIPTED_ROUTE, Dialect
+from pinfold.protocols.api.agents import ModelCall
+from pinfold.protocols.gateway import dialects
+from pinfold.protocols.gateway.budgets import Account
+from pinfold.protocols.gateway.dialects import Call
+from pinfold.protocols.gateway.redaction import Redactor, redact
+from pinfold.protocols.gateway.replies import scripted_reply
+from pinfold.protocols.gateway.usage import Meter, Tokens
+from pinfold.protocols.ids import new_id
+from pinfold.protocols.limits import MB
+from pinfold.protocols.model import timestamp
+from pinfold.protocols.problems import Problem
+
+#: Anthropic's own limit.
+MAX_REQUEST_BYTES = 32 * MB
+#: A larger request is rewritten in a thread.
+MAX_INLINE_BYTES = 256 * 1024
+CONNECT_SECONDS = 10
+SCRIPTED_MODEL = "scripted"
+SCRIPTED_OUTPUT_TOKENS = 1024
+
+_RETURNED_HEADERS = (b"content-type", b"retry-after", b"retry-after-ms", b"request-id", b"x-request-id")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Bill:
+    meter: Meter
+    status: int | None = None
+    #: From when the provider may have started work, until it says that it refused.
+    payable: bool = False
+
+
+class ModelDoor:
+    def __init__(self, ledger: Ledger, caller: Caller) -> None:
+        self._ledger, self._caller = ledger, caller
+        self._slots = trio.Semaphore(MAX_PARALLEL_CALLS)
+        remedy = "Open a new session, or raise the agent's token budget."
+        self._account = Account("This session", remedy, ledger.limits.of_session(caller.pins.token_budget))
+
+    async def __call__(self, exchange: Exchange) -> None:
+        try:
+            await self._serve(exchange)
+        except Problem as problem:
+            if not exchange.answered:
+                await exchange.reply(problem.status, dialects.error_document(exchange.path, problem))
+
+    def _route(self, dialect: Dialect) -> tuple[str, ModelRoute | None]:
+        name = self._caller.pins.route
+        if name is None:
+            detail = "This agent has no model route. Give it one: pinfold agent update NAME --model ROUTE."
+            raise Problem(403, "no_model_route", detail)
+        if name == SCRIPTED_ROUTE:
+            return name, None
+        route = permitted(self._ledger.routes, "model route", name, self._caller.tenant)
+        if dialect not in route.dialects:
+            detail = f"Route {name!r} speaks {' and '.join(route.dialects)}, not {dialect}. Choose another."
+            raise Problem(403, "dialect_not_routed", detail)
+        return name, route
+
+    async def _serve(self, exchange: Exchange) -> None:
+        exchange.require_token(self._caller.token)
+        endpoint = dialects.admit_path(exchange.method, exchange.path, self._caller.pins.model_wires)
+        name, route = self._route(endpoint.dialect)
+        self._caller.count_call()
+        terms = (route.model, route.max_output_tokens) if route else (SCRIPTED_MODEL, SCRIPTED_OUTPUT_TOKENS)
+        async with self._slots:
+            body = await exchange.body(MAX_REQUEST_BYTES)
+            if len(body) <= MAX_INLINE_BYTES:
+                call = dialects.rewrite(endpoint, body, *terms)
+            else:
+                call = await trio.to_thread.run_sync(dialects.rewrite, endpoint, body, *terms)
+            del body
+            if tap := self._ledger.taps.get(self._caller.session):
+                await tap(call.body)
+            await self._charged(exchange, call, name, route)
+        # Last, so that whoever has the whole reply finds it in the ledger.
+        await exchange.end()
+
+    async def _charged(self, exchange: Exchange, call: Call, name: str, route: ModelRoute | None) -> None:
+        ledger, caller = self._ledger, self._caller
+        accounts = [self._account, *([await ledger.tenant_account(caller.tenant)] if route else [])]
+        await ledger.reserve(accounts, call.reservation)
+        bill = _Bill(Meter(call))
+        entry = ModelCall(
+            id=new_id("mcall"),
+            session=caller.session,
+            route=name,
+            dialect=call.endpoint.dialect,
+            started_at=timestamp(datetime.now(UTC)),
+            status=None,
+            input_tokens=call.input_estimate,
+            output_tokens=0,
+            estimated=True,
+        )
+        try:
+            await ledger.begin(caller, entry)
+            if route is None:
+                await _recite(exchange, call, bill, entry.id)
+            else:
+                await self._relay(exchange, call, bill, name, route)
+        finally:
+            tokens = bill.meter.tokens() if bill.payable else Tokens()
+            ledger.settle(accounts, call.reservation, tokens.total)
+            cost = {"input_tokens": tokens.input, "output_tokens": tokens.output}
+            ended = {"status": bill.status, "estimated": tokens.estimated}
+            await ledger.finish(caller, entry.model_copy(update=cost | ended))
+
+    async def _relay(self, exchange: Exchange, call: Call, bill: _Bill, name: str, route: ModelRoute) -> None:
+        key = await read_key(name, route)
+        # Of a query, only what Anthropic's SDK adds is passed on.
+        url = route.base_url + call.endpoint.path + ("?beta=true" if exchange.query == "beta=true" else "")
+        headers = dialects.provider_headers(call.endpoint.dialect, exchange.headers, key)
+        timeout = httpx.Timeout(route.timeout_seconds, connect=CONNECT_SECONDS)
+        bill.payable = True
+        try:
+            async with self._ledger.http.stream(
+                "POST", url, headers=headers, content=call.body, timeout=timeout
+            ) as reply:
+                bill.status, bill.payable = reply.status_code, reply.is_success
+                if reply.status_code in (401, 403) or 300 <= reply.status_code < 400:
+                    # Such a body tends to quote part of the key, and only the operator can act on it.
+                    raise _fault(name, 502, f"answered HTTP {reply.status_code}; check its key and base_url")
+                await _pass_on(exchange, reply, bill.meter, key)
+        except (httpx.ConnectError, httpx.ConnectTimeout):
+            bill.payable = False
+            raise _fault(name, 502, "cannot be reached; check its base_url") from None
+        except httpx.TimeoutException:
+            raise _fault(name, 504, f"was silent for {route.timeout_seconds:g} s") from None
+        except httpx.HTTPError as error:
+            # The error's own text can quote a header.
+            raise _fault(name, 502, f"broke off ({type(error).__name__})") from None
+
+
+def _fault(route: str, status: int, what: str) -> Problem:
+    log.warning("the provider of model route %s %s", route, what)
+    return Problem(status, "provider_unavailable", f"The provider of model route {route!r} {what}.")
+
+
+async def _pass_on(exchange: Exchange, reply: httpx.Response, meter: Meter, key: str | None) -> None:
+    if reply.headers.get("content-type", "").startswith("text/event-stream"):
+        meter.expect_events()
+    returned = [(name.lower(), value) for name, value in reply.headers.raw]
+    headers = [(name.decode(), redact(value, key)) for name, value in returned if name in _RETURNED_HEADERS]
+    await exchange.begin(reply.status_code, headers)
+    redactor = Redactor(key)
+    async with chunks_of(reply) as chunks:
+        async for chunk in chunks:
+            meter.feed(chunk)
+            await exchange.send(redactor.feed(chunk))
+    await exchange.send(redactor.flush())
+
+
+async def _recite(exchange: Exchange, call: Call, bill: _Bill, serial: str) -> None:
+    content_type, chunks = await trio.to_thread.run_sync(scripted_reply, call.endpoint, call.body, serial)
+    bill.status, bill.payable = 200, True
+    if content_type == "text/event-stream":
+        bill.meter.expect_events()
+    await exchange.begin(200, [("content-type", content_type)])
+    for chunk in chunks:
+        bill.meter.feed(chunk)
+        await exchange.send(chunk)

@@ -1,0 +1,132 @@
+"""The tool door: `checkfu-control`, an MCP server that has exactly the tools granted to one agent."""
+
+import hashlib
+import json
+import logging
+from datetime import UTC, datetime
+
+import trio
+
+from pinfold.daemon.services.gateway.server import Exchange
+from pinfold.daemon.services.gateway.tool_servers import ProbeTool, RemoteTools
+from pinfold.daemon.services.gateway.upstreams import permitted
+from pinfold.daemon.services.gateway.usage import MAX_PARALLEL_CALLS, Caller, Ledger
+from pinfold.protocols.acp import framing
+from pinfold.protocols.acp.events import TOOL_UNAVAILABLE
+from pinfold.protocols.acp.framing import Json
+from pinfold.protocols.api.agents import ToolCall
+from pinfold.protocols.gateway import mcp
+from pinfold.protocols.gateway.mcp import RpcError
+from pinfold.protocols.ids import new_id
+from pinfold.protocols.limits import MB
+from pinfold.protocols.model import timestamp
+from pinfold.protocols.problems import Problem
+
+MAX_REQUEST_BYTES = 4 * MB
+
+log = logging.getLogger(__name__)
+
+
+class ToolDoor:
+    def __init__(self, ledger: Ledger, caller: Caller) -> None:
+        self._ledger, self._caller = ledger, caller
+        self._granted = mcp.servers_by_tool(caller.pins.grants)
+        self._sources: dict[str, RemoteTools] = {}
+        self._slots = trio.Semaphore(MAX_PARALLEL_CALLS)
+
+    async def aclose(self) -> None:
+        for name in filter(self._is_current, self._sources):
+            await self._sources[name].aclose()
+
+    async def __call__(self, exchange: Exchange) -> None:
+        try:
+            if exchange.path != mcp.PATH:
+                raise Problem(404, "unknown_path", f"The MCP endpoint is {mcp.PATH}.")
+            exchange.require_token(self._caller.token)
+            if exchange.method != "POST":
+                raise Problem(405, "method_not_allowed", "This server takes only POST, and opens no stream.")
+            async with self._slots:
+                request = mcp.read_request(await exchange.body(MAX_REQUEST_BYTES))
+                answer = None if request is None else await self._answer(request)
+            await exchange.reply(202 if answer is None else 200, answer)
+        except Problem as problem:
+            await exchange.reply(problem.status, framing.error(None, framing.INVALID_REQUEST, problem.detail))
+        except RpcError as error:
+            await exchange.reply(400, framing.error(None, error.code, error.message))
+
+    async def _answer(self, request: mcp.Request) -> Json:
+        try:
+            match request.method:
+                case "initialize":
+                    return framing.result(request.id, mcp.greeting(request.params))
+                case "ping":
+                    return framing.result(request.id, {})
+                case "tools/list":
+                    return framing.result(request.id, {"tools": await self._list()})
+                case "tools/call":
+                    return framing.result(request.id, await self._call(*mcp.read_call(request.params)))
+            raise RpcError(framing.METHOD_NOT_FOUND, "This server has only tools.")
+        except RpcError as error:
+            return framing.error(request.id, error.code, error.message)
+
+    def _source(self, name: str) -> ProbeTool | RemoteTools:
+        if name == mcp.PROBE_SERVER:
+            return ProbeTool()
+        server = permitted(self._ledger.servers, "tool server", name, self._caller.tenant)
+        if not self._is_current(name):
+            self._sources[name] = RemoteTools(self._ledger.http, name, server)
+        return self._sources[name]
+
+    def _is_current(self, name: str) -> bool:
+        """After a reload, a new key must not go to the old address, not even with a goodbye."""
+        return name in self._sources and self._sources[name].server == self._ledger.servers.get(name)
+
+    async def _list(self) -> list[Json]:
+        self._caller.count_call()
+        listed = []
+        for server in sorted(set(self._granted.values())):
+            try:
+                tools = await self._source(server).tools()
+            except (Problem, RpcError) as error:
+                # One server that is down must not take the others' tools with it.
+                log.warning(
+                    "session %s goes without the tools of %s: %s", self._caller.session, server, error
+                )
+                if self._caller.record:
+                    await self._caller.record(TOOL_UNAVAILABLE, {"server": server, "detail": str(error)})
+            else:
+                listed += [tool for tool in tools if self._granted.get(tool["name"]) == server]
+        return listed
+
+    async def _call(self, tool: str, arguments: Json) -> Json:
+        self._caller.count_call()
+        server = self._granted.get(tool)
+        canonical = json.dumps(arguments, sort_keys=True, separators=(",", ":")).encode()
+        entry = ToolCall(
+            id=new_id("tcall"),
+            session=self._caller.session,
+            server=server,
+            tool=tool,
+            arguments_digest=f"sha256:{hashlib.sha256(canonical).hexdigest()}",
+            started_at=timestamp(datetime.now(UTC)),
+            outcome="interrupted",
+        )
+        outcome = "denied"
+        try:
+            if server is None:
+                raise RpcError(framing.INVALID_PARAMS, f"This agent was granted no tool {tool!r}.")
+            source = self._source(server)
+            outcome = "interrupted"
+            await self._ledger.begin(self._caller, entry)
+            try:
+                result = await source.call(tool, arguments)
+            except (Problem, RpcError):
+                outcome = "failed"
+                raise
+            outcome = "served"
+            return result
+        except Problem as problem:
+            # As a result, so that the model hears why and can go on.
+            return mcp.text_result(problem.detail, is_error=True)
+        finally:
+            await self._ledger.finish(self._caller, entry.model_copy(update={"outcome": outcome}))

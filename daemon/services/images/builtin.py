@@ -1,0 +1,198 @@
+"""The built-in images, assembled offline from the host's own programs.
+
+Each is a stack of recipes, one layer apiece, so they share their common layers. The same host files
+always give the same digest.
+"""
+
+import contextlib
+import importlib.util
+import inspect
+import marshal
+import shutil
+import ssl
+import struct
+import subprocess
+import sys
+import sysconfig
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import certifi
+
+from pinfold.daemon.services.images.layer_builder import Parcel, find_program
+from pinfold.isolation.files.tar_stream import BadImage
+from pinfold.isolation.images.depot import ARCHITECTURE, Depot
+from pinfold.protocols.oci import manifests
+
+ENV = ("PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG=C.UTF-8")
+ASK_TIMEOUT_SECONDS = 60
+
+_UTILITIES = """
+    [ awk base64 basename bash cat chgrp chmod chown cmp comm cp cut date dd df diff dirname du echo env expr
+    false find grep gzip head hostname id install kill ln ls md5sum mkdir mkfifo mktemp mv nice nohup nproc
+    od paste printenv printf pwd readlink realpath rm rmdir sed seq setsid sha256sum sleep sort split stat
+    sync tail tar tee test timeout touch tr true truncate uname uniq wc which whoami xargs yes
+"""
+_PASSWD = b"""\
+root:x:0:0:root:/root:/bin/sh
+user:x:1000:1000:user:/tmp:/bin/sh
+guest:x:65532:65532:guest:/tmp:/bin/sh
+nobody:x:65534:65534:nobody:/nonexistent:/bin/false
+"""
+_GROUP = b"root:x:0:\nuser:x:1000:\nguest:x:65532:\nnogroup:x:65534:\n"
+#: What the host added to the standard library, and what is no use without a screen or a compiler.
+_NOT_STANDARD = (
+    *("site-packages", "dist-packages", "sitecustomize", "usercustomize", "EXTERNALLY-MANAGED", "config-"),
+    *("test", "idlelib", "tkinter", "turtle", "ensurepip", "lib-dynload/_tkinter", "lib-dynload/_test"),
+)
+#: Servers and bridges to other systems. Each is a 2 MB copy of most of git.
+_NOT_GIT_CLIENT = ("git-daemon", "git-http-", "git-imap-send", "git-shell", "git-cvs", "git-svn", "scalar")
+_UNCHECKED_HASH = struct.pack("<I", 1)
+_DISTRIBUTION_MODULES = Path("/usr/share/nodejs")
+
+
+def _ask(*argv: str | Path) -> Path:
+    try:
+        answer = subprocess.run(argv, capture_output=True, text=True, check=True, timeout=ASK_TIMEOUT_SECONDS)
+    except (OSError, subprocess.SubprocessError):
+        raise BadImage(f"this host has no working {argv[0]}; install it") from None
+    return Path(answer.stdout.strip()).resolve()
+
+
+def _shell(parcel: Parcel) -> None:
+    for name, target in {"bin": "usr/bin", "sbin": "usr/bin", "lib": "usr/lib", "lib64": "usr/lib"}.items():
+        parcel.link(name, target)
+    parcel.link("usr/sbin", "bin")
+    parcel.link("usr/lib64", "lib")
+    for name in ("dev", "home", "proc", "root", "run", "sys", "usr/lib", "usr/local/bin"):
+        parcel.folder(name)
+    parcel.folder("tmp", 0o1777)
+    parcel.folder("var/tmp", 0o1777)
+    parcel.data("etc/passwd", _PASSWD)
+    parcel.data("etc/group", _GROUP)
+    parcel.data("etc/nsswitch.conf", b"passwd: files\ngroup: files\nhosts: files dns\n")
+    # Mozilla's list, not the host's, which may name the operator's own authorities.
+    parcel.file("etc/ssl/certs/ca-certificates.crt", Path(certifi.where()))
+    parcel.link("usr/lib/ssl/cert.pem", "/etc/ssl/certs/ca-certificates.crt")
+    parcel.programs(["sh"], required=True)
+    parcel.programs(_UTILITIES.split())
+    for locale in ("usr/lib/locale/C.utf8", "usr/lib/locale/C.UTF-8"):
+        parcel.tree(locale, Path("/", locale))
+
+
+def _bytecode(source: Path, path: str) -> bytes:
+    """The root is read-only, so a module without bytecode would be compiled again in every run."""
+    text, status = source.read_bytes(), source.stat()
+    magic, source_hash = importlib.util.MAGIC_NUMBER, importlib.util.source_hash(text)
+    try:
+        cached = Path(importlib.util.cache_from_source(source, optimization="")).read_bytes()
+    except OSError:
+        cached = b""
+    dated = struct.pack("<III", 0, int(status.st_mtime) & 0xFFFFFFFF, status.st_size)
+    if cached.startswith(magic) and (cached[4:16] == dated or cached[8:16] == source_hash):
+        code = cached[16:]
+    else:
+        with warnings.catch_warnings(action="ignore"):
+            # Later formats record which objects this process happens to share, which varies.
+            code = marshal.dumps(compile(text, f"/{path}", "exec", dont_inherit=True, optimize=0), 2)
+    return magic + _UNCHECKED_HASH + source_hash + code
+
+
+def _python(parcel: Parcel) -> None:
+    library = Path(sysconfig.get_path("stdlib"))
+    home = f"usr/lib/{library.name}"
+    parcel.file("usr/bin/python3", Path(getattr(sys, "_base_executable", sys.executable)).resolve())
+    parcel.link("usr/bin/python", "python3")
+    parcel.link(f"usr/bin/{library.name}", "python3")
+    parcel.tree(home, library, lambda name: name.startswith(_NOT_STANDARD) or "__pycache__" in name)
+    for path, entry in list(parcel.entries.items()):
+        if path.endswith(".py") and isinstance(entry.content, Path):
+            folder, _, module = path.removesuffix(".py").rpartition("/")
+            cached = f"{folder}/__pycache__/{module}.{sys.implementation.cache_tag}.pyc"
+            with contextlib.suppress(SyntaxError):  # lib2to3 keeps samples of Python 2.
+                parcel.data(cached, _bytecode(entry.content, path))
+
+
+def _git(parcel: Parcel) -> None:
+    parcel.programs(["git"], required=True)
+    commands = _ask(find_program("git") or "git", "--exec-path")
+    # git looks for its commands at the path that it was built with.
+    home = str(commands).lstrip("/")
+    parcel.tree(home, commands, lambda name: name.startswith(_NOT_GIT_CLIENT))
+    for name in ("git", "git-upload-pack", "git-receive-pack", "git-upload-archive"):
+        parcel.link(f"{home}/{name}", "/usr/bin/git")
+    parcel.folder("usr/share/git-core/templates")
+
+
+def _node(parcel: Parcel) -> None:
+    node = _ask("node", "--print", "process.execPath")
+    parcel.file("usr/bin/node", node)
+    if node.parent == Path("/usr/bin") and any(Path("/usr/lib").glob("*/libnode.so.*")):
+        # Debian's node loads parts of itself from here, and its npm is spread over the whole folder.
+        parcel.tree("usr/share/nodejs", _DISTRIBUTION_MODULES)
+        parcel.link("usr/share/node_modules", "nodejs")
+    npm = node.with_name("npm").resolve().parent.parent
+    if (npm / "bin/npm-cli.js").exists():
+        home = "usr/share/nodejs/npm"
+        if home not in parcel.entries:
+            home = "usr/lib/node_modules/npm"
+            parcel.tree(home, npm, lambda name: name in ("docs", "man", "npmrc") or "__pycache__" in name)
+        parcel.link("usr/bin/npm", f"/{home}/bin/npm-cli.js")
+        parcel.link("usr/bin/npx", f"/{home}/bin/npx-cli.js")
+
+
+def _buildah(parcel: Parcel) -> None:
+    parcel.programs(["buildah"], required=True)
+    # Fetches go to the operator's own git hosts, so this image trusts whom the host trusts.
+    if authorities := ssl.get_default_verify_paths().cafile:
+        parcel.file("etc/ssl/certs/ca-certificates.crt", Path(authorities))
+    parcel.data("etc/subuid", b"")
+    parcel.data("etc/subgid", b"")
+    parcel.data("etc/containers/policy.json", b'{"default": [{"type": "insecureAcceptAnything"}]}\n')
+
+
+#: Each image's default command and its layers, lowest first.
+RECIPES: dict[str, tuple[str, tuple[Callable[[Parcel], None], ...]]] = {
+    "builtin:python": ("python3", (_shell, _python)),
+    "builtin:node": ("node", (_shell, _git, _node)),
+    "builtin:build": ("sh", (_shell, _python, _git, _buildah)),
+}
+
+
+def stamp() -> str:
+    """Changes when the host's programs do. Every upgrade of a library rewrites the loader's cache."""
+    programs = [sys.executable, *map(shutil.which, ("node", "npm", "git", "buildah", "sh"))]
+    files = [
+        Path(name) for name in (*programs, __file__, inspect.getfile(Parcel), "/etc/ld.so.cache") if name
+    ]
+    facts = [(str(file.resolve()), file.stat().st_mtime_ns) for file in files if file.exists()]
+    return manifests.digest_of(repr(facts).encode())
+
+
+def pack(name: str, depot: Depot) -> str:
+    """Write the image's blobs, and give its digest."""
+    command, recipes = RECIPES[name]
+    parcels: list[Parcel] = []
+    layers = []
+    for recipe in recipes:
+        recipe(parcel := Parcel())
+        parcel.add_libraries(below=parcels[:1])
+        parcels.append(parcel)
+        # Not compressed: that would take longer than all the rest, and zlib's output varies by version.
+        with contextlib.closing(depot.draft()) as draft:
+            for chunk in parcel.chunks():
+                draft.write(chunk)
+            draft.keep()
+        layers.append(manifests.describe(manifests.OCI_LAYER, draft.digest, draft.size))
+    config = manifests.encode(
+        {
+            "os": "linux",
+            "architecture": ARCHITECTURE,
+            "config": {"Env": ENV, "Cmd": [command]},
+            "rootfs": {"type": "layers", "diff_ids": [layer["digest"] for layer in layers]},
+            "history": [{"created_by": f"pinfold: {recipe.__name__.lstrip('_')}"} for recipe in recipes],
+        }
+    )
+    depot.put(config)
+    return depot.put(manifests.write_manifest(config, layers))

@@ -1,0 +1,304 @@
+"""The images that each tenant may run, and the ways that they get there: built in, pulled, or brought.
+
+Knowing a digest proves nothing. A tenant gains an image only by showing its bytes, or a registry that
+shows them to everyone.
+"""
+
+import contextlib
+import io
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
+
+import trio
+
+from pinfold.daemon.services.images import builtin, registries
+from pinfold.daemon.services.images.archive import Contents, Found
+from pinfold.daemon.services.images.loader import Runners
+from pinfold.daemon.services.images.provisioner import Progress, as_problems
+from pinfold.isolation.images.depot import Depot
+from pinfold.isolation.linux.image import Image
+from pinfold.protocols.api.images import ImageState, ImageView, Source
+from pinfold.protocols.limits import MB
+from pinfold.protocols.model import timestamp
+from pinfold.protocols.oci import manifests, references
+from pinfold.protocols.oci.manifests import Manifest
+from pinfold.protocols.oci.references import BUILTIN, LOCAL, Reference
+from pinfold.protocols.problems import Problem, invalid, not_found
+from pinfold.store import images
+from pinfold.store.db import Db
+
+if TYPE_CHECKING:
+    from pinfold.daemon.core import Core
+
+
+#: The runs of a failed pull end within a commit or two.
+AWAITED_PAUSE_SECONDS = 0.05
+
+
+class Images:
+    def __init__(self, core: "Core") -> None:
+        self._core = core
+        self.depot = Depot(core.state.data, core.ground.cache_dir)
+        floor = core.config.sandbox.min_free_mb * MB
+        # What a failed pull has written counts against no quota, so it goes at once.
+        tidy = partial(core.spawn, self.collect)
+        self.runners = Runners(lambda: core.config.images, core.store, self.depot, floor, tidy)
+        self._builtins: dict[str, str] = {}
+        #: Runtime digests. An entry is made and dropped as its row is committed.
+        self._known: dict[tuple[str, Reference], str] = {}
+        #: (tenant, runtime digest) since the last collection.
+        self._used: set[tuple[str, str]] = set()
+        self._assembling = defaultdict[str, trio.Lock](trio.Lock)
+        self._pulling: WeakValueDictionary[tuple[str, Reference], trio.Lock] = WeakValueDictionary()
+        self._arriving: Counter[str] = Counter()
+
+    async def admit(self, tenant: str, reference: str) -> str:
+        """The runtime digest of a reference that the tenant may use. A known one costs no I/O."""
+        if digest := self._builtins.get(reference):
+            return digest
+        digest = self._known.get((tenant, references.parse_reference(reference)))
+        if digest and (self.get(digest) or self.runners.progress(digest)):
+            self._used.add((tenant, digest))
+            return digest
+        return (await self.register(tenant, reference)).runtime_digest
+
+    def confirm(self, db: Db, tenant: str, reference: str, digest: str) -> None:
+        """Inside the transaction that stores a use: what `admit` gave may have been taken away since.
+
+        A failed pull's reference is dropped when another tenant imports that digest.
+        """
+        if reference not in self._builtins and not images.has(db, tenant, digest):
+            raise _missing(reference)
+
+    def get(self, digest: str) -> Image | None:
+        """The image, if it can run at once."""
+        return self.runners.loaded.get(digest)
+
+    async def ready(self, digest: str) -> Image:
+        """Wait for the image. Raises Problem if it cannot be provisioned."""
+        return await self.runners.ready(digest)
+
+    def with_progress(self, view: ImageView) -> ImageView:
+        progress = None if view.state.settled else self.runners.progress(view.runtime_digest)
+        return view.model_copy(update={"progress": progress.view()}) if progress else view
+
+    async def status(self, tenant: str, text: str, wait: float = 0) -> ImageView:
+        """By a pinned reference or a bare digest. Waits up to `wait` seconds for it to settle."""
+
+        def look(db: Db) -> ImageView:
+            if references.is_digest(text):
+                view = next(iter(images.by_digest(db, tenant, text)), None)
+            else:
+                view = images.find(db, tenant, references.parse_reference(text))
+            if view is None:
+                raise not_found("image", text)
+            return view
+
+        if text in builtin.RECIPES:
+            await self._builtin(text)
+        view = await self._core.store.read(look)
+        if wait and not view.state.settled:
+            with trio.move_on_after(wait):
+                await self.runners.idle(view.runtime_digest)
+            view = await self._core.store.read(look)
+        return self.with_progress(view)
+
+    async def _builtin(self, name: str) -> None:
+        if name not in builtin.RECIPES:
+            raise invalid("image", f"the built-in images are {', '.join(builtin.RECIPES)}")
+        store = self._core.store
+        async with self._assembling[name]:
+            if name in self._builtins:
+                return
+            with as_problems():
+                stamp = await trio.to_thread.run_sync(builtin.stamp)
+                if not (digest := await store.read(lambda db: images.builtin(db, name, stamp))):
+                    async with self.runners.lock:
+                        made = digest = await trio.to_thread.run_sync(builtin.pack, name, self.depot)
+                        blobs = self.depot.manifest(made).blobs
+                        await store.write(lambda db: images.set_builtin(db, name, stamp, made, blobs))
+            await self.ready(digest)
+            self._builtins[name] = digest
+
+    @contextlib.contextmanager
+    def _arrival(self, tenant: str, unsettled: int) -> Iterator[None]:
+        self._core.check_accepting()
+        if unsettled + self._arriving[tenant] >= (most := self._core.config.images.max_pending):
+            detail = f"The tenant has {most} images on their way, which is images.max_pending. Retry later."
+            raise Problem(429, "too_many_images", detail, retry_after=5)
+        self._arriving[tenant] += 1
+        try:
+            yield
+        finally:
+            self._arriving[tenant] -= 1
+
+    async def register(self, tenant: str, text: str) -> ImageView:
+        """Give the tenant a pinned reference. This resolves it, once ever, and leaves the pull running."""
+        reference = references.parse_reference(text)
+        if reference.registry == BUILTIN:
+            await self._builtin(reference.name)
+        store = self._core.store
+
+        def recall(db: Db) -> ImageView | None:
+            view = images.find(db, tenant, reference)
+            if view and not images.worth_retrying(db, view.runtime_digest):
+                images.touch(db, tenant, view.runtime_digest)
+                db.after(partial(self._remember, tenant, reference, view))
+                return view
+            return None
+
+        if view := await store.write(recall):
+            return self.with_progress(view)
+        if reference.registry in (BUILTIN, LOCAL):
+            raise _missing(str(reference))
+        return await self.pull(tenant, reference)
+
+    def _remember(self, tenant: str, reference: Reference, view: ImageView) -> None:
+        self._known[tenant, reference] = view.runtime_digest
+        if view.state is not ImageState.PROVISIONING_FAILED:
+            self.runners.start(view.runtime_digest)
+
+    async def _resolve(self, reference: Reference) -> tuple[Reference, bytes, Manifest]:
+        if known := await self._core.store.read(lambda db: images.resolved(db, reference)):
+            with contextlib.suppress(FileNotFoundError):  # It was collected just now.
+                return reference, self.depot.blob(known).read_bytes(), self.depot.manifest(known)
+        async with registries.for_pull(self._core.config.images, reference) as repository:
+            digest, text, manifest = await repository.resolve()
+        return reference.pinned(digest), text, manifest
+
+    async def pull(self, tenant: str, named: Reference) -> ImageView:
+        """As `register`, for an image in a registry. A tag is pinned to what it means now."""
+        core, runners = self._core, self.runners
+
+        def refer(db: Db) -> ImageView | None:
+            if images.is_private(db, digest) and not images.has(db, tenant, digest):
+                return None
+            images.enqueue(db, digest, manifest.blobs)
+            images.refer(db, tenant, reference, digest, "registry")
+            core.tenants.check_storage(db, tenant)
+            view = images.find(db, tenant, reference)
+            assert view is not None
+            db.after(partial(self._remember, tenant, reference, view))
+            return view
+
+        async with self._pulling.setdefault((tenant, named), trio.Lock()):
+            unsettled = await core.store.read(lambda db: images.count_unsettled(db, tenant, but=named.digest))
+            with self._arrival(tenant, unsettled), as_problems():
+                reference, text, manifest = await self._resolve(named)
+                runners.provisioner.check_size(manifest)
+                digest = manifests.digest_of(text)
+                async with runners.pinned([digest, *manifest.blobs]):
+                    await trio.to_thread.run_sync(self.depot.put, text)
+                    while (view := await core.store.write(refer)) is None:
+                        await runners.provisioner.provision(digest, manifest, reference, Progress())
+        return self.with_progress(view)
+
+    async def add(
+        self, tenant: str, source: Path | io.BufferedReader, name: str | None, origin: Source = "import"
+    ) -> ImageView:
+        """Take an archive or a layout folder. The image is available when this returns."""
+        core = self._core
+        unsettled, owned, room = await core.store.read(
+            lambda db: (
+                images.count_unsettled(db, tenant),
+                images.usable_blobs(db, tenant),
+                core.tenants.storage_left(db, tenant),
+            )
+        )
+        if name is not None:
+            references.local_name(name)
+
+        def check(size: int) -> None:
+            self.runners.unpacker.check_room(self.depot.blobs)
+            if size > room + sum(owned.values()):
+                raise core.tenants.storage_full()
+
+        contents = Contents(self.depot, owned, core.config.images.max_size_mb * MB, check)
+        # A build holds a lease, which bounds it already, and lets it finish while the daemon drains.
+        arrival = contextlib.nullcontext() if origin == "build" else self._arrival(tenant, unsettled)
+        with arrival, as_problems():
+            try:
+                # A limiter of its own: a slow upload must not hold one of the threads that runs need.
+                found = await trio.to_thread.run_sync(
+                    contents.read, source, name, limiter=trio.CapacityLimiter(1)
+                )
+                return await self._keep(tenant, found, _local_name(name or found.name), origin)
+            finally:
+                with trio.CancelScope(shield=True):
+                    await trio.to_thread.run_sync(contents.close)
+
+    async def _keep(self, tenant: str, found: Found, name: Reference, origin: Source) -> ImageView:
+        core, digest, reference = self._core, found.runtime_digest, name.pinned(found.digest)
+
+        def refer(db: Db) -> ImageView | None:
+            if images.is_awaited(db, digest):
+                return None  # Whoever waits for that pull must get its outcome, not this tenant's bytes.
+            if images.drop_unproven(db, digest):
+                db.after(self._known.clear)
+            images.enqueue(db, digest, found.manifest.blobs)
+            images.succeed(db, digest, done.sizes)
+            images.refer(db, tenant, reference, digest, origin)
+            core.tenants.check_storage(db, tenant)
+            db.after(partial(self.runners.loaded.setdefault, digest, done.image))
+            return images.find(db, tenant, reference)
+
+        try:
+            async with self.runners.pinned([digest, *found.manifest.blobs]):
+                for draft in found.drafts:
+                    await trio.to_thread.run_sync(draft.keep)
+                done = await self.runners.provisioner.provision(digest, found.manifest, None, Progress())
+                while (view := await core.store.write(refer)) is None:
+                    await trio.sleep(AWAITED_PAUSE_SECONDS)
+                    await self.runners.idle(digest)
+        except BaseException:
+            core.spawn(self.collect)
+            raise
+        return view
+
+    def remove(self, db: Db, tenant: str, view: ImageView) -> None:
+        """Inside the caller's transaction. Runs that are queued already keep the image."""
+        if view.source == "builtin":
+            raise Problem(409, "image_in_use", "A built-in image cannot be removed.")
+        if holders := images.holders(db, tenant, view.runtime_digest):
+            detail = f"The image is in use by {', '.join(holders[:5])}, so it stays."
+            raise Problem(409, "image_in_use", detail)
+        images.remove(db, tenant, view)
+        db.after(self._known.clear)
+        db.after(partial(self._core.spawn, self.collect))
+
+    def retry(self, db: Db, digest: str) -> None:
+        """Inside the caller's transaction: give a failed image another try."""
+        if images.state(db, digest) is None:
+            raise not_found("image", digest)
+        images.enqueue(db, digest, self.depot.manifest(digest).blobs)
+        db.after(partial(self.runners.start, digest))
+
+    async def collect(self) -> None:
+        def expire(db: Db, unused_since: str) -> None:
+            for tenant, digest in used:
+                images.touch(db, tenant, digest)
+            if images.expire(db, unused_since):
+                db.after(self._known.clear)
+
+        used, self._used = self._used, set()
+        since = datetime.now(UTC) - timedelta(days=self._core.config.images.keep_unused_days)
+        await self._core.store.write(lambda db: expire(db, timestamp(since)))
+        await self.runners.collect(self._core.host.forget)
+
+
+def _missing(reference: str) -> Problem:
+    detail = f"You have no image {reference}. `pinfold image list` shows those that you have."
+    return Problem(422, "image_not_found", detail)
+
+
+def _local_name(text: str | None) -> Reference:
+    # A layout's own name is often only a tag, or not a name at all.
+    if text and text != "latest":
+        with contextlib.suppress(Problem):
+            return references.local_name(text)
+    return Reference(LOCAL, "image")

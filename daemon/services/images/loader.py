@@ -1,0 +1,251 @@
+"""One runner for each runtime digest: its provisioning, and its end. Nothing here knows of tenants.
+
+    registered -> provisioning -> available
+                       `-> provisioning_failed -> registered, when named anew or re-enqueued
+
+`available` means that every blob is in the data folder and was once unpacked. The cache may be gone since,
+and is then filled again on first use. Files go only while `lock` is held, and never while a row or a pin
+names them.
+"""
+
+import contextlib
+import logging
+import math
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import trio
+
+from pinfold.daemon.config.images import ImagesConfig
+from pinfold.daemon.services.images.provisioner import Progress, Provisioner, as_problems
+from pinfold.isolation.images.depot import Depot, discard
+from pinfold.isolation.images.unpacker import Unpacker
+from pinfold.isolation.linux.image import Image
+from pinfold.protocols.api.images import ImageState
+from pinfold.protocols.limits import MB
+from pinfold.protocols.oci.manifests import Manifest
+from pinfold.protocols.oci.references import parse_reference
+from pinfold.protocols.problems import Problem
+from pinfold.store import images
+from pinfold.store.db import Db
+from pinfold.store.store import Store
+
+log = logging.getLogger(__name__)
+
+#: A slower registry gives way to another tenant's, so that nobody can hold an image back by trickling it.
+SLOW_BYTES_PER_SECOND = MB
+
+
+def _failed(reason: str) -> Problem:
+    return Problem(422, "provisioning_failed", reason)
+
+
+@dataclass(slots=True)
+class _Work:
+    progress: Progress = field(default_factory=Progress)
+    scope: trio.CancelScope = field(default_factory=trio.CancelScope)
+    done: trio.Event = field(default_factory=trio.Event)
+    outcome: Image | str = "The image was removed."
+    #: The references that failed.
+    tried: dict[str, Problem] = field(default_factory=dict)
+    #: How often each tenant's references were begun, and whose is in use.
+    turns: Counter[str] = field(default_factory=Counter)
+    tenant: str | None = None
+
+    def untried(self, db: Db, digest: str) -> dict[str, str]:
+        return {source: who for source, who in images.sources(db, digest).items() if source not in self.tried}
+
+
+class Runners:
+    def __init__(
+        self,
+        config: Callable[[], ImagesConfig],
+        store: Store,
+        depot: Depot,
+        min_free_bytes: int,
+        on_failure: Callable[[], object],
+    ) -> None:
+        self._config = config
+        self._on_failure = on_failure
+        self._store = store
+        self._depot = depot
+        self.unpacker = Unpacker(depot, min_free_bytes)
+        self.provisioner = Provisioner(config, store, depot, self.unpacker)
+        self.lock = trio.Lock()
+        #: A layer that was collected and unpacked anew during a sync must not be marked as synced.
+        self._tidying = trio.Lock()
+        self.loaded: dict[str, Image] = {}
+        self._work: dict[str, _Work] = {}
+        self._pins: Counter[str] = Counter()
+        self._litter = depot.litter()
+        self._started, self._to_start = trio.open_memory_channel[tuple[str, _Work]](math.inf)
+
+    @contextlib.asynccontextmanager
+    async def pinned(self, digests: Iterable[str]) -> AsyncIterator[None]:
+        """Keep these files, whether or not a row names them yet."""
+        pins = Counter(digests)
+        async with self.lock:
+            self._pins += pins
+        try:
+            yield
+        finally:
+            self._pins -= pins
+
+    def progress(self, digest: str) -> Progress | None:
+        return work.progress if (work := self._work.get(digest)) else None
+
+    def start(self, digest: str) -> None:
+        if digest not in self.loaded and digest not in self._work:
+            self._work[digest] = work = _Work()
+            self._started.send_nowait((digest, work))
+
+    async def idle(self, digest: str) -> None:
+        while work := self._work.get(digest):
+            await work.done.wait()
+
+    async def ready(self, digest: str) -> Image:
+        if image := self.loaded.get(digest):
+            return image
+        self.start(digest)
+        work = self._work[digest]
+        await work.done.wait()
+        if isinstance(work.outcome, str):
+            raise _failed(work.outcome)
+        return work.outcome
+
+    async def fetched(self, digest: str) -> None:
+        """Wait only for the packed layers. The image may still fail as they are unpacked."""
+        self.start(digest)
+        if work := self._work.get(digest):
+            await work.progress.fetched.wait()
+            if work.done.is_set() and isinstance(work.outcome, str):
+                raise _failed(work.outcome)
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._delete, self._litter)
+            for digest in await self._store.read(images.unsettled):
+                self.start(digest)
+            async for digest, work in self._to_start:
+                nursery.start_soon(self._attend, digest, work)
+
+    def _finish(self, digest: str, work: _Work, outcome: Image | str) -> None:
+        """Called as the last state is committed, so that whoever changes it next starts new work."""
+        if self._work.get(digest) is work:
+            del self._work[digest]
+            if isinstance(outcome, Image):
+                self.loaded[digest] = outcome
+            work.outcome = outcome
+            work.done.set()
+            work.progress.fetched.set()
+
+    async def _attend(self, digest: str, work: _Work) -> None:
+        with work.scope:
+            try:
+                await self._settle(digest, work)
+            except Exception as error:
+                reason = (
+                    error.detail if isinstance(error, Problem) else "The daemon failed; its log says why."
+                )
+                log.exception("could not provision %s", digest)
+
+                def fail(db: Db) -> None:
+                    images.fail(db, digest, reason, transient=True)
+                    db.after(lambda: self._finish(digest, work, reason))
+
+                await self._store.insist(fail)
+
+    async def _settle(self, digest: str, work: _Work) -> None:
+        tried = work.tried
+
+        def next_source(db: Db) -> str | None:
+            """Anyone may name a digest at a registry that lacks it, so each reference gets its turn."""
+            row = images.state(db, digest)
+            if row and row["state"] == ImageState.AVAILABLE:
+                return ""
+            if row and row["state"] != ImageState.PROVISIONING_FAILED:
+                images.begin(db, digest)
+                if untried := work.untried(db, digest):
+                    source, work.tenant = min(untried.items(), key=lambda item: work.turns[item[1]])
+                    work.turns[work.tenant] += 1
+                    return source
+                # Several tenants may read the reason, so with several references it names none.
+                reasons = [problem.detail for problem in tried.values()]
+                reason = reasons[0] if len(set(reasons)) == 1 else "No registry gave a usable copy of it."
+                images.fail(db, digest, reason, transient=any(p.status >= 500 for p in tried.values()))
+                db.after(self._on_failure)
+            else:
+                reason = row["state_reason"] if row else "The image was removed."
+            db.after(lambda: self._finish(digest, work, reason))
+            return None
+
+        while (source := await self._store.insist(next_source)) is not None:
+            with as_problems():
+                manifest = await trio.to_thread.run_sync(self._depot.manifest, digest)
+            async with self.pinned([digest, *manifest.blobs]):
+                if await self._try(digest, manifest, source, work):
+                    return
+
+    async def _give_way(self, digest: str, work: _Work, turn: trio.CancelScope) -> None:
+        """Each of a tenant's turns is twice as long as its last, so that a slow registry finishes in the end."""
+        assert work.tenant is not None
+        seconds = self._config().stall_seconds * 2 ** (work.turns[work.tenant] - 1)
+        while True:
+            before = work.progress.view().downloaded_bytes
+            await trio.sleep(seconds)
+            rivals = set((await self._store.read(lambda db: work.untried(db, digest))).values()) - {
+                work.tenant
+            }
+            slow = work.progress.view().downloaded_bytes - before < SLOW_BYTES_PER_SECOND * seconds
+            if rivals and slow and not work.progress.fetched.is_set():
+                turn.cancel()
+
+    async def _try(self, digest: str, manifest: Manifest, source: str, work: _Work) -> bool:
+        reference, done = parse_reference(source) if source else None, None
+        async with trio.open_nursery() as turn:
+            if source:
+                turn.start_soon(self._give_way, digest, work, turn.cancel_scope)
+            try:
+                done = await self.provisioner.provision(digest, manifest, reference, work.progress)
+            except Problem as problem:
+                work.tried[source] = problem
+            turn.cancel_scope.cancel()
+        if done is None:
+            if not source:  # Only the cache could not be filled. The next use tries again.
+                self._finish(digest, work, work.tried[source].detail)
+            return not source
+        if source:
+            await self._store.insist(lambda db: images.succeed(db, digest, done.sizes))
+        self._finish(digest, work, done.image)
+        return True
+
+    async def _delete(self, paths: list[Path]) -> None:
+        for path in paths:
+            try:
+                await trio.to_thread.run_sync(discard, path, abandon_on_cancel=True)
+            except OSError as error:
+                log.warning("could not delete %s: %s", path, error)
+
+    async def sync(self) -> None:
+        async with self._tidying:
+            await trio.to_thread.run_sync(self._depot.settle)
+
+    async def collect(self, forget: Callable[[str], Awaitable[None]]) -> None:
+        """Delete what nothing needs. `forget` unmounts an image, which must come before its layers go."""
+        async with self._tidying, self.lock:
+            with trio.CancelScope(shield=True):
+                for digest in await self._store.write(images.collect):
+                    if work := self._work.get(digest):
+                        work.scope.cancel()
+                        self._finish(digest, work, work.outcome)
+                    self.loaded.pop(digest, None)
+                    await forget(digest)
+            # Pins first: during the read, an arrival may commit its rows unseen and let go of its pins.
+            wanted = set(self._pins)
+            wanted |= await self._store.read(images.files)
+            async with self.unpacker.keeping:
+                hidden = await trio.to_thread.run_sync(self._depot.set_aside, wanted)
+        with trio.CancelScope(shield=True):
+            await self._delete(hidden)

@@ -1,0 +1,1 @@
+"""What a sandbox takes from the kernel: cgroups, namespaces, seccomp, root filesystems and disk."""

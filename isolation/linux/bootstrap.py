@@ -1,0 +1,236 @@
+"""What the daemon does once, before any thread, so that it can make sandboxes.
+
+This is the only module that knows whether root started the daemon. Afterwards both look the same.
+"""
+
+import fcntl
+import hashlib
+import json
+import logging
+import os
+import platform
+import re
+import resource
+import secrets
+import shutil
+from dataclasses import astuple, dataclass
+from functools import cached_property
+from pathlib import Path
+
+from pinfold.isolation.files import safe_paths
+from pinfold.isolation.linux import cgroups, hierarchy, syscalls, userns
+from pinfold.isolation.linux.cgroups import Cgroup
+from pinfold.isolation.linux.errors import Unfit
+from pinfold.isolation.linux.hierarchy import delegate
+from pinfold.protocols.limits import MB
+
+__all__ = ["Ground", "Unfit", "delegate", "enter", "reset"]
+
+log = logging.getLogger(__name__)
+
+INIT = Path(__file__).parents[1] / "pinfold-init"
+#: For overlayfs in a user namespace, and mount_setattr.
+OLDEST_KERNEL = (5, 12)
+#: In the cache, the id map that its files were made under. In scratch, where the last daemon's guests ran.
+RECORD = ".pinfold"
+#: The stage covers the first of these that is empty, and only in the daemon's own mount namespace.
+STAGE_POINTS = ("/dev/mqueue", "/media", "/mnt", "/srv", "/opt", "/dev/shm")
+
+
+@dataclass(frozen=True)
+class Ground:
+    rootless: bool
+    vcpu: float
+    memory_mb: int
+    cgroup_version: int
+    cache_dir: Path
+    scratch_dir: Path
+    #: The parent of every sandbox's cgroup. It exists while a host is open.
+    cgroup: Cgroup
+    #: A private tmpfs on a path that anyone may walk, as the runtime must after it drops to a guest id.
+    #: It holds the init, bundles and root filesystems, and shows `sandboxes` under the same name.
+    stage: Path
+
+    @cached_property
+    def sandboxes(self) -> Path:
+        return self.scratch_dir / "sandboxes"
+
+
+def enter(cache_dir: Path, scratch_dir: Path) -> Ground:
+    """Raises Unfit. The caller must hold the state lock, and must not have started a thread."""
+    check_kernel(platform.release())
+    check_init()
+    own = hierarchy.current()
+    own.check()
+    ids = userns.id_map()
+    try:
+        cache_dir, scratch_dir = _own_folder(cache_dir), _own_folder(scratch_dir)
+        _lock_scratch(scratch_dir)
+        name = _cgroup_name(scratch_dir)
+        cgroup = own.beneath(name)
+        _kill_leftovers(scratch_dir)
+        cgroup.remove()
+        folders = sorted(set(cgroup.folders.values()))
+        (scratch_dir / RECORD).write_text(json.dumps({"boot_id": _boot_id(), "cgroups": folders}))
+        vcpu, memory_mb = own.capacity()
+        _prove_limits(own, name, vcpu)
+
+        mapping = list(astuple(ids))
+        remapped = _recorded(cache_dir).get("ids", mapping) != mapping
+        _enter_and_empty(ids, [scratch_dir, cache_dir] if remapped else [scratch_dir])
+        (cache_dir / RECORD).write_text(json.dumps({"ids": mapping}))
+        ground = Ground(ids.rootless, vcpu, memory_mb, own.version, cache_dir, scratch_dir, cgroup, _stage())
+        _furnish(ground)
+    except OSError as error:
+        raise Unfit(
+            f"The daemon could not prepare for sandboxes: {error}.",
+            "Check that its account owns that path and that the disk has room, then run `pinfold doctor`.",
+        ) from error
+    # Each sandbox takes about ten descriptors, and the usual soft limit is 1,024.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    return ground
+
+
+def reset(cache_dir: Path, scratch_dir: Path) -> None:
+    """Kill leftovers and empty both folders, which the account alone cannot. Same conditions as `enter`."""
+    if scratch_dir.exists():
+        _lock_scratch(scratch_dir)
+        _kill_leftovers(scratch_dir)
+    _enter_and_empty(userns.id_map(), [folder for folder in (cache_dir, scratch_dir) if folder.exists()])
+
+
+def check_kernel(release: str) -> None:
+    if tuple(map(int, re.findall(r"\d+", release)[:2])) < OLDEST_KERNEL:
+        raise Unfit(
+            f"Linux {release} is too old to mount images without privileges.",
+            "Use Linux {}.{} or later: Debian 12 and Ubuntu 22.04 have it.".format(*OLDEST_KERNEL),
+        )
+
+
+def check_init() -> None:
+    if not INIT.is_file():
+        raise Unfit(
+            f"The sandbox's init, {INIT}, has not been compiled.",
+            "Install gcc and libc6-dev, then install Pinfold again with pip.",
+        )
+
+
+def _own_folder(path: Path) -> Path:
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return path.resolve()
+
+
+def _lock_scratch(scratch_dir: Path) -> None:
+    """Scratch is emptied at every start, so it must be this daemon's alone. The lock is never released."""
+    if not (scratch_dir / RECORD).exists() and _content(scratch_dir):
+        raise Unfit(
+            f"The scratch folder {scratch_dir} holds files that Pinfold did not put there.",
+            "Point scratch_dir at an empty folder: the daemon deletes its content at every start.",
+        )
+    fd = os.open(scratch_dir, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(fd)
+        raise Unfit(
+            f"Another daemon is using the scratch folder {scratch_dir}.",
+            "Stop it, or give each daemon a scratch_dir of its own.",
+        ) from None
+    # Guests may leave setuid files, and no other account should reach those.
+    os.fchmod(fd, 0o700)
+
+
+def _content(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if path.name not in (RECORD, "lost+found")]
+
+
+def _cgroup_name(scratch_dir: Path) -> str:
+    """Daemons that share a cgroup never share a scratch folder, so they never meet."""
+    return "pinfold-" + hashlib.sha256(os.fsencode(scratch_dir.resolve())).hexdigest()[:16]
+
+
+def _boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def _recorded(folder: Path) -> dict[str, object]:
+    try:
+        return dict(json.loads((folder / RECORD).read_text()))
+    except FileNotFoundError:
+        return {}
+    except (ValueError, TypeError):
+        # Cut short by a crash, so nothing in the folder can be vouched for.
+        return {"ids": None}
+
+
+def _kill_leftovers(scratch_dir: Path) -> None:
+    """Before the user namespace is entered: from there, an earlier daemon's guests cannot be signalled."""
+    match _recorded(scratch_dir):
+        case {"boot_id": boot_id, "cgroups": list(folders)} if boot_id == _boot_id():
+            # A copy of a state folder carries a record that names the original's cgroups.
+            for folder in folders:
+                if os.path.basename(folder) == _cgroup_name(scratch_dir):
+                    cgroups.destroy(folder)
+
+
+def _prove_limits(own: hierarchy.Hierarchy, name: str, vcpu: float) -> None:
+    parent = own.beneath(name)
+    trial = parent.child("trial")
+    try:
+        own.claim(f"{name}-daemon")
+        try:
+            parent.create()
+            trial.create()
+            trial.limit(vcpu, 64 * MB, 16)
+            trial.read()
+        finally:
+            trial.remove()
+            parent.remove()
+    except OSError as error:
+        raise Unfit(
+            f"Memory, CPU and process limits cannot all be enforced: {error}.",
+            "The kernel needs CONFIG_MEMCG, CONFIG_CFS_BANDWIDTH and CONFIG_CGROUP_PIDS, and swap must be "
+            "off or counted (swapaccount=1). The daemon's cgroup must be delegated to its account.",
+        ) from error
+
+
+def _enter_and_empty(ids: userns.IdMap, folders: list[Path]) -> None:
+    # Root can delete anything until it enters. An account can delete its guests' files only afterwards.
+    if ids.rootless:
+        userns.enter(ids)
+    for path in [path for folder in folders for path in _content(folder)]:
+        try:
+            if path.is_dir() and not path.is_symlink():
+                safe_paths.remove(path)
+            else:
+                path.unlink()
+        except PermissionError:
+            aside = path.rename(path.with_name(f"stale-{secrets.token_hex(4)}"))
+            log.warning("%s belongs to ids that this account no longer has; delete it as root", aside)
+    if not ids.rootless:
+        userns.enter(ids)
+
+
+def _stage() -> Path:
+    for point in map(Path, STAGE_POINTS):
+        if os.access(point, os.R_OK) and not os.listdir(point) and point.stat().st_mode & 0o001:
+            syscalls.mount("pinfold", point, "tmpfs", syscalls.MS_NOSUID | syscalls.MS_NODEV, "mode=711")
+            return point.resolve()
+    raise Unfit(
+        f"The daemon needs an empty folder to mount on, and none of {', '.join(STAGE_POINTS)} is one.",
+        "Create one of them, with mode 755. Nothing is written there, and only the daemon sees the mount.",
+    )
+
+
+def _furnish(ground: Ground) -> None:
+    shutil.copyfile(INIT, ground.stage / INIT.name)
+    (ground.stage / INIT.name).chmod(0o555)
+    for folder in (ground.sandboxes, *(ground.stage / name for name in ("sandboxes", "bundles", "roots"))):
+        folder.mkdir()
+        folder.chmod(0o711)
+    syscalls.mount(ground.sandboxes, ground.stage / "sandboxes", flags=syscalls.MS_BIND)
+    # crun refuses a host that has both cgroup versions mounted, even when told to leave cgroups alone.
+    unified = cgroups.MOUNT / "unified"
+    if ground.cgroup_version == 1 and unified.is_dir():
+        syscalls.mount("pinfold", unified, "tmpfs", syscalls.MS_RDONLY)

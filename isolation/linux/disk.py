@@ -1,0 +1,172 @@
+"""The one limit that is watched rather than enforced: an account without privileges can set no disk quota."""
+
+import os
+import stat
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import trio
+
+from pinfold.isolation.files import safe_paths
+from pinfold.protocols.limits import MB
+
+POLL_SECONDS = 0.1
+#: After a long walk the watch rests this many times as long, so that a large tree cannot occupy a core.
+REST_FACTOR = 4
+#: It rests up to this many times as long while the whole filesystem loses little of what the guest has left.
+LONG_REST_FACTOR = 25
+LITTLE_FRACTION = 0.25
+#: Writing takes CPU. A guest that has used less than this since the last walk has written some tens of MB at
+#: most, so it is walked only now and then, and one that has used none is not walked at all.
+BUSY_NS = 20_000_000
+QUIET_SECONDS = 5
+#: Room for the largest node_modules. Each also costs a block of the budget, so small shapes run out sooner.
+MAX_FILES = 1_000_000
+BLOCK_BYTES = 4096
+#: So few entries are counted sooner than a thread is woken.
+FEW_FILES = 64
+#: Below the floor, a guest that has written this much more is a writer. A log line or a result is not.
+WRITER_BYTES = MB
+#: More than any disk takes. The floor is not looked at again until this rate could have reached it.
+FASTEST_BYTES_PER_SECOND = 16_384 * MB
+
+
+class TooDeep(Exception):
+    """A tree cannot be measured."""
+
+
+async def _next_poll() -> None:
+    """On a beat that all sandboxes share, so that many of them wake the event loop once."""
+    await trio.sleep_until((trio.current_time() // POLL_SECONDS + 1) * POLL_SECONDS)
+
+
+def free_bytes(folder: Path) -> int:
+    filesystem = os.statvfs(folder)
+    return filesystem.f_bavail * filesystem.f_frsize
+
+
+def _files(folder: int, depth: int = 1) -> Iterator[os.stat_result]:
+    """Unlike `safe_paths.walk`, this bears with a guest that is still renaming and deleting."""
+    if depth > safe_paths.MAX_DEPTH:
+        raise TooDeep(f"It nested folders more than {safe_paths.MAX_DEPTH} deep.")
+    with os.scandir(folder) as listing:
+        for item in listing:
+            with suppress(FileNotFoundError, safe_paths.Hostile):
+                status = item.stat(follow_symlinks=False)
+                yield status
+                if stat.S_ISDIR(status.st_mode):
+                    with safe_paths.open_folder(folder, item.name) as child:
+                        yield from _files(child, depth + 1)
+
+
+def _sizes(folders: Sequence[str], pids: Iterable[int]) -> Iterator[int]:
+    seen: set[tuple[int, int]] = set()
+    devices: set[int] = set()
+
+    def size(status: os.stat_result) -> int:
+        if status.st_nlink != 1 and not stat.S_ISDIR(status.st_mode):
+            if (status.st_dev, status.st_ino) in seen:
+                return 0
+            seen.add((status.st_dev, status.st_ino))
+        return max(BLOCK_BYTES, status.st_blocks * 512)
+
+    for folder in folders:
+        with suppress(FileNotFoundError), safe_paths.open_folder(folder) as top:
+            devices.add(os.fstat(top).st_dev)
+            yield from map(size, _files(top))
+    yield from map(size, _deleted_files(pids, devices))
+
+
+def _deleted_files(pids: Iterable[int], devices: set[int]) -> Iterator[os.stat_result]:
+    for pid in pids:
+        with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as listing:
+            for item in listing:
+                with suppress(OSError):
+                    status = item.stat()
+                    if status.st_nlink == 0 and status.st_dev in devices:
+                        yield status
+
+
+def _bytes_written(pids: Iterable[int]) -> int:
+    """By these processes and the children that they have reaped, to any file, however well hidden."""
+    total = 0
+    for pid in pids:
+        with suppress(OSError):
+            total += int(Path(f"/proc/{pid}/io").read_text().split("\nwrite_bytes:")[1].split()[0])
+    return total
+
+
+class Budget:
+    """One budget over all of a sandbox's writable folders. A check gives the reason to stop it, or None."""
+
+    def __init__(self, folders: Sequence[str], limit_mb: int, pids: Callable[[], list[int]]) -> None:
+        self._folders = list(folders)
+        self._limit_mb = limit_mb
+        self._pids = pids
+        self._excused_bytes = 0
+        self._excused_files = 0
+        self._used = 0
+
+    def add_filled(self, folders: Sequence[str]) -> None:
+        """Count only what these folders gain from now on. Blocks."""
+        self._folders += folders
+        with suppress(TooDeep):
+            for size in _sizes(folders, ()):
+                self._excused_bytes += size
+                self._excused_files += 1
+
+    def _measure(self, *, alive: bool, give_up_after: int | None = None) -> str | None:
+        used = -self._excused_bytes
+        try:
+            for count, size in enumerate(_sizes(self._folders, self._pids() if alive else ()), 1):
+                used += size
+                # Not `>`: RLIMIT_FSIZE stops a single file at exactly the limit.
+                if used >= self._limit_mb * MB:
+                    return f"It used all of its {self._limit_mb} MB of disk."
+                if count - self._excused_files > MAX_FILES:
+                    return f"It made more than {MAX_FILES} files and folders."
+                if count == give_up_after:
+                    raise trio.WouldBlock
+        except TooDeep as reason:
+            return str(reason)
+        self._used = used
+        return None
+
+    async def check_remains(self) -> str | None:
+        """Once the guest is dead."""
+        try:
+            return self._measure(alive=False, give_up_after=FEW_FILES)
+        except trio.WouldBlock:
+            return await trio.to_thread.run_sync(lambda: self._measure(alive=False))
+
+    async def watch(self, scratch: Path, cpu_ns: Callable[[], int]) -> str:
+        while True:
+            began, cpu_before, free_before = time.monotonic(), cpu_ns(), free_bytes(scratch)
+            reason = await trio.to_thread.run_sync(lambda: self._measure(alive=True), abandon_on_cancel=True)
+            if reason:
+                return reason
+            taken, little = time.monotonic() - began, LITTLE_FRACTION * (self._limit_mb * MB - self._used)
+            await trio.sleep(max(POLL_SECONDS, REST_FACTOR * taken))
+            rested = began + min(QUIET_SECONDS, LONG_REST_FACTOR * taken)
+            while time.monotonic() < rested and free_before - free_bytes(scratch) < little:
+                await _next_poll()
+            while cpu_ns() - cpu_before < (BUSY_NS if time.monotonic() - began < QUIET_SECONDS else 1):
+                await _next_poll()
+
+    async def watch_floor(self, scratch: Path, floor_mb: int) -> str:
+        """Apart from `watch`, which a guest can slow down with many files or blind by hiding them."""
+        before: tuple[int, int] | None = None
+        while True:
+            if (spare := free_bytes(scratch) - floor_mb * MB) >= 0:
+                before = None
+                if spare > FASTEST_BYTES_PER_SECOND:
+                    await trio.sleep(min(QUIET_SECONDS, spare / FASTEST_BYTES_PER_SECOND))
+                    continue
+            else:
+                now = self._used, await trio.to_thread.run_sync(lambda: _bytes_written(self._pids()))
+                before = before or now
+                if max(now[0] - before[0], now[1] - before[1]) >= WRITER_BYTES:
+                    return f"It kept writing while the host had less than {floor_mb} MB of disk free."
+            await _next_poll()

@@ -1,0 +1,167 @@
+"""The daemon's own cgroup: where it is, what it allows, and how the daemon comes to control it."""
+
+import atexit
+import os
+import shutil
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pinfold.isolation.linux.cgroups import MOUNT, Cgroup, CgroupV1, CgroupV2
+from pinfold.isolation.linux.errors import Unfit
+from pinfold.protocols.limits import MB
+
+CONTROLLERS = ("memory", "cpu", "pids")
+#: Set across the re-execution, so that a scope that does not help is tried only once.
+_DELEGATED = "PINFOLD_DELEGATED"
+
+_DELEGATE_FIX = (
+    "Start it from a login session of a systemd host (after `su` or `sudo -u`, first run "
+    "`sudo loginctl enable-linger USER`), or as a service with Delegate=yes, as systemd/pinfold.service is. "
+    "In a container, give it a writable cgroup of its own."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Hierarchy:
+    version: int
+    #: The daemon's own cgroup, by controller.
+    own: dict[str, Path]
+
+    def beneath(self, name: str) -> Cgroup:
+        if self.version == 2:
+            return CgroupV2(str(self.own["memory"] / name))
+        return CgroupV1({controller: str(folder / name) for controller, folder in self.own.items()})
+
+    def capacity(self) -> tuple[float, int]:
+        """The vCPUs and megabytes that the machine and every cgroup above the daemon allow."""
+        vcpu = float(len(os.sched_getaffinity(0)))
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        for folder in (self.own["cpu"], *self.own["cpu"].parents):
+            match _words(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
+                case [quota, period] if quota.isdigit():
+                    vcpu = min(vcpu, int(quota) / int(period))
+        for folder in (self.own["memory"], *self.own["memory"].parents):
+            match _words(folder, "memory.max", "memory.limit_in_bytes"):
+                case [limit] if limit.isdigit():
+                    memory = min(memory, int(limit))
+        return vcpu, memory // MB
+
+    def check(self) -> None:
+        """Raises Unfit unless the daemon can make cgroups with all three limits. Changes nothing."""
+        for folder in self.own.values():
+            if not os.access(folder, os.W_OK):
+                fix = _DELEGATE_FIX if self.version == 2 else self._v1_fix()
+                raise Unfit(f"This account may not make cgroups in {folder}, so it cannot set limits.", fix)
+        if self.version == 1:
+            return
+        own = self.own["memory"]
+        if missing := [name for name in CONTROLLERS if name not in _words(own, "cgroup.controllers")]:
+            raise Unfit(
+                f"The {' and '.join(missing)} controller is not delegated to {own}.",
+                "For a login, put the lines `[Service]` and `Delegate=cpu memory pids` in "
+                "/etc/systemd/system/user@.service.d/delegate.conf, run `sudo systemctl daemon-reload` "
+                "and log in again. For a service, set Delegate=yes.",
+            )
+        if self._shared():
+            raise Unfit(f"Other processes share the cgroup {own}, so it cannot be divided.", _DELEGATE_FIX)
+
+    def _shared(self) -> bool:
+        own = self.own["memory"]
+        return not _is_top(own) and _words(own, "cgroup.procs") != [str(os.getpid())]
+
+    def _v1_fix(self) -> str:
+        return (
+            f"On cgroup v1, root must make a cgroup for this account in each of {', '.join(self.own)}, "
+            "`chown -R` it, and start the daemon inside. Or run the daemon as root, "
+            "or boot with systemd.unified_cgroup_hierarchy=1."
+        )
+
+    def claim(self, leaf_name: str) -> None:
+        """On v2 a cgroup holds processes or hands out controllers, never both. So step down into a leaf."""
+        if self.version == 1:
+            return
+        own = self.own["memory"]
+        if not _is_top(own):
+            leaf = own / leaf_name
+            leaf.mkdir(exist_ok=True)
+            (leaf / "cgroup.procs").write_text("0")
+            atexit.register(_step_back, leaf)
+        (own / "cgroup.subtree_control").write_text(" ".join(f"+{name}" for name in CONTROLLERS))
+
+
+def _step_back(leaf: Path) -> None:
+    # If this fails, systemd removes the leaf with the unit.
+    with suppress(OSError):
+        (leaf.parent / "cgroup.subtree_control").write_text(" ".join(f"-{name}" for name in CONTROLLERS))
+        (leaf.parent / "cgroup.procs").write_text("0")
+        leaf.rmdir()
+
+
+def _is_top(folder: Path) -> bool:
+    return not (folder / "cgroup.type").exists()
+
+
+def _words(folder: Path, *names: str) -> list[str]:
+    return [
+        word for name in names if (folder / name).exists() for word in (folder / name).read_text().split()
+    ]
+
+
+def locate(memberships: str, mountinfo: str) -> Hierarchy:
+    """From the text of /proc/self/cgroup and /proc/self/mountinfo."""
+    paths = {}
+    for line in memberships.splitlines():
+        _, controllers, path = line.split(":", 2)
+        paths.update(dict.fromkeys(controllers.split(","), Path(path)))
+    folders = {}
+    for line in mountinfo.splitlines():
+        mount, _, filesystem = line.partition(" - ")
+        root, point = map(Path, mount.split(" ")[3:5])
+        kind, *_, options = filesystem.split(" ")
+        if kind in ("cgroup", "cgroup2") and point.is_relative_to(MOUNT):
+            for name in options.split(",") if kind == "cgroup" else [""]:
+                if name in paths and paths[name].is_relative_to(root):
+                    folders[name] = point / paths[name].relative_to(root)
+    if "" in folders and "memory" not in paths:
+        return Hierarchy(2, dict.fromkeys(CONTROLLERS, folders[""]))
+    wanted = (*CONTROLLERS, "cpuacct")
+    if missing := [name for name in wanted if name not in folders]:
+        raise Unfit(
+            f"No {' or '.join(missing)} cgroup controller is mounted under {MOUNT}.",
+            "Boot with systemd.unified_cgroup_hierarchy=1 and without cgroup_disable.",
+        )
+    return Hierarchy(1, {name: folders[name] for name in wanted})
+
+
+def current() -> Hierarchy:
+    mountinfo = Path("/proc/self/mountinfo").read_text(errors="surrogateescape")
+    return locate(Path("/proc/self/cgroup").read_text(), mountinfo)
+
+
+def delegate() -> None:
+    """Re-execute in a delegated systemd scope if that is needed and possible. Otherwise `enter` explains."""
+    if os.environ.pop(_DELEGATED, None):
+        return
+    hierarchy = None
+    with suppress(Unfit):
+        hierarchy = current()
+        return hierarchy.check()
+    systemd_run = shutil.which("systemd-run")
+    if not hierarchy or hierarchy.version == 1 or not systemd_run:
+        return
+    if hierarchy.own["memory"].suffix == ".service" and not hierarchy._shared():
+        # Leaving its own unit would take the daemon out of the operator's limits and supervision.
+        return
+    env = {**os.environ, _DELEGATED: "1"}
+    command = [systemd_run, "--scope", "--quiet", "--collect", "--property=Delegate=yes"]
+    manager = Path("/run")
+    if os.geteuid() != 0:
+        manager = Path(f"/run/user/{os.geteuid()}")
+        env["XDG_RUNTIME_DIR"] = str(manager)
+        command.append("--user")
+    if os.access(manager / "systemd/private", os.W_OK):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os.execve(systemd_run, [*command, "--", sys.executable, *sys.orig_argv[1:]], env)

@@ -1,0 +1,1 @@
+"""The OCI runtimes, behind one interface."""

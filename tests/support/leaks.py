@@ -1,0 +1,54 @@
+"""What a daemon holds of the host, for tests and benchmarks that look for leaks."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+from pinfold.isolation.linux.bootstrap import RECORD
+
+
+def _cgroups(daemon):
+    roots = json.loads((daemon.state_dir / "scratch" / RECORD).read_text())["cgroups"]
+    return [
+        Path(top, name)
+        for root in roots
+        for top, names, _ in os.walk(root)
+        for name in names
+        if name.startswith("box_")
+    ]
+
+
+def resident_mb(pid, field="VmRSS"):
+    return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+
+
+def sandboxes(daemon):
+    """Counts that are all zero when the daemon has no sandbox, spares included."""
+    proc = Path(f"/proc/{daemon.process.pid}")
+    children = [pid for task in proc.glob("task/*") for pid in _read(task / "children").split()]
+    return {
+        "cgroups": len(_cgroups(daemon)),
+        "folders": len(os.listdir(daemon.state_dir / "scratch/sandboxes")),
+        # Zombies too: each pins a dying memory cgroup.
+        "children": len(children),
+    }
+
+
+def holdings(daemon):
+    """Counts that must not grow with the number of runs."""
+    proc = Path(f"/proc/{daemon.process.pid}")
+    # Each line is a user id, a reference count, and then that user's keys.
+    keys = re.findall(r"^ *\d+: +\d+ (\d+)/", _read("/proc/key-users"), re.M)
+    return {
+        "fds": len(os.listdir(proc / "fd")),
+        "mounts": len(_read(proc / "mountinfo").splitlines()),
+        "keyrings": sum(map(int, keys)),
+    }
+
+
+def _read(path):
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""
