@@ -14,7 +14,7 @@ from pathlib import Path
 from bench.report import Row, p50, spread
 from pinfold.asks import EventReader
 from pinfold.protocols.acp.pins import MODEL_PORT
-from tests.support.agents import PUPPET, Talk, published, release_of, said, updates, verified_profile
+from tests.support.agents import SCRIPTED_AGENT, Talk, published, release_of, said, updates, verified_profile
 from tests.support.daemon import Daemon
 from tests.support.providers import Provider
 
@@ -70,7 +70,7 @@ def _direct(code: str) -> Iterator[tuple[float, str]]:
     """What the same agent says over a bare pipe, and when that arrives."""
     prompt = {"id": 1, "method": "session/prompt", "params": {"prompt": [{"text": code}]}}
     env, pipe = os.environ | {"CHECKFU_HARNESS_CONFIGURATION": "{}"}, subprocess.PIPE
-    with subprocess.Popen([sys.executable, PUPPET], stdin=pipe, stdout=pipe, env=env) as agent:
+    with subprocess.Popen([sys.executable, SCRIPTED_AGENT], stdin=pipe, stdout=pipe, env=env) as agent:
         agent.stdin.write(json.dumps(prompt).encode() + b"\n")
         agent.stdin.close()
         for line in agent.stdout:
@@ -126,7 +126,7 @@ def measure(quick: bool) -> list[Row]:
     flood, paced, calls = (500, 20, 30) if quick else (4000, 100, 200)
     with Provider() as provider, Daemon(CONFIG.format(provider.base_url)) as daemon:
         client = daemon.start().client()
-        agent = published(client, verified_profile(client, release_of(PUPPET)), model="mock")
+        agent = published(client, verified_profile(client, release_of(SCRIPTED_AGENT)), model="mock")
         before = _resident_mb(daemon)
         talks = [Talk(client, agent) for _ in range(SESSIONS)]
         for talk in talks:

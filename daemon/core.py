@@ -14,16 +14,16 @@ from pinfold.daemon.features import Feature, discover
 from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.events import EventLog
 from pinfold.daemon.services.images.catalog import Images
-from pinfold.daemon.services.tenants import Directory
+from pinfold.daemon.services.tenants import Tenants
 from pinfold.daemon.state import StateDir
-from pinfold.isolation.linux.bootstrap import Ground
+from pinfold.isolation.linux.bootstrap import HostEnvironment
 from pinfold.isolation.linux.disk import free_bytes
 from pinfold.isolation.worker.worker import Host
 from pinfold.protocols.limits import MB
 from pinfold.protocols.model import timestamp
 from pinfold.protocols.problems import Problem
 from pinfold.store.blobs import BlobFolder
-from pinfold.store.store import DiskTrouble, Store
+from pinfold.store.store import StorageUnavailable, Store
 
 F = TypeVar("F", bound=Feature)
 Arguments = TypeVarTuple("Arguments")
@@ -32,7 +32,13 @@ log = logging.getLogger(__name__)
 
 class Core:
     def __init__(
-        self, config: Config, state: StateDir, ground: Ground, store: Store, host: Host, nursery: trio.Nursery
+        self,
+        config: Config,
+        state: StateDir,
+        ground: HostEnvironment,
+        store: Store,
+        host: Host,
+        nursery: trio.Nursery,
     ) -> None:
         #: Replaced on SIGHUP, so read it at each use.
         self.config = config
@@ -46,7 +52,7 @@ class Core:
         self.signer = state.signer()
         self.blobs = Blobs(store, BlobFolder(state.data / "blobs"), config.sandbox.min_free_mb)
         self.events = EventLog(store)
-        self.tenants = Directory(self)
+        self.tenants = Tenants(self)
         self.engine = Engine(self)
         self.jobs = Jobs(self)
         self.images = Images(self)
@@ -81,7 +87,7 @@ class Core:
         if self.draining:
             raise Problem(503, "draining", "The daemon is stopping. Retry when it is back.", retry_after=5)
         if free_bytes(self.state.data) < (floor := self.config.sandbox.min_free_mb) * MB:
-            raise DiskTrouble(f"less than sandbox.min_free_mb, {floor} MB, is free")
+            raise StorageUnavailable(f"less than sandbox.min_free_mb, {floor} MB, is free")
 
     async def start(self) -> None:
         await self.tenants.load()

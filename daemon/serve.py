@@ -29,7 +29,7 @@ from pinfold.isolation.worker.worker import open_host
 from pinfold.protocols.places import DEFAULT_ADDRESS
 from pinfold.protocols.problems import Problem
 from pinfold.store import audit
-from pinfold.store.schema import Unopenable, migrate
+from pinfold.store.schema import DatabaseOpenError, migrate
 from pinfold.store.store import open_store
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ def serve(options: Options) -> None:
         ground = bootstrap.enter(state.cache, state.scratch)
         sys.setswitchinterval(GIL_SWITCH_SECONDS)
         trio.run(_live, options, config, state, ground, sockets, tls)
-    except* (BadConfig, Unopenable, CannotStart, Problem, bootstrap.Unfit) as group:
+    except* (BadConfig, DatabaseOpenError, CannotStart, Problem, bootstrap.UnsupportedHost) as group:
         error: BaseException = group
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
@@ -80,7 +80,7 @@ async def _live(
     options: Options,
     config: Config,
     state: StateDir,
-    ground: bootstrap.Ground,
+    ground: bootstrap.HostEnvironment,
     sockets: list[socket.socket],
     tls: ssl.SSLContext | None,
 ) -> None:

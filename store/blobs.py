@@ -20,7 +20,7 @@ from typing import IO, BinaryIO
 from pinfold.protocols.problems import Problem
 from pinfold.store import seals
 from pinfold.store.db import Db
-from pinfold.store.store import DiskTrouble
+from pinfold.store.store import StorageUnavailable
 
 #: Up to this size a blob lives in its row, and so shares its commit's one sync.
 INLINE_BYTES = 64 * 1024
@@ -45,7 +45,7 @@ def _disk() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise DiskTrouble(error.strerror) from error
+        raise StorageUnavailable(error.strerror) from error
 
 
 def sync_folder(path: Path) -> None:

@@ -16,7 +16,7 @@ class Db(sqlite3.Connection):
     now: str
     hooks: list[Callable[[], object]]
 
-    def after(self, hook: Callable[[], object]) -> None:
+    def on_commit(self, hook: Callable[[], object]) -> None:
         """Call `hook` in the trio thread once this write is durable, before its caller wakes."""
         self.hooks.append(hook)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 MIGRATIONS = Path(__file__).with_name("migrations")
 
 
-class Unopenable(Exception):
+class DatabaseOpenError(Exception):
     """The database cannot be used. The message gives the cause and the fix."""
 
 
@@ -16,7 +16,7 @@ def migrate(path: Path, migrations: Path = MIGRATIONS) -> None:
     try:
         version = _version(path)
         if version > max(scripts):
-            raise Unopenable(
+            raise DatabaseOpenError(
                 f"{path} has schema version {version}, from a newer Pinfold; this one reads up to "
                 f"{max(scripts)}. Upgrade Pinfold, or restore a backup made by this release."
             )
@@ -29,7 +29,9 @@ def migrate(path: Path, migrations: Path = MIGRATIONS) -> None:
                     "\n".join(["BEGIN;", *pending, f"PRAGMA user_version = {max(scripts)}; COMMIT;"])
                 )
     except sqlite3.Error as error:
-        raise Unopenable(f"{path} cannot be opened: {error}. Check the disk, or restore a backup.") from error
+        raise DatabaseOpenError(
+            f"{path} cannot be opened: {error}. Check the disk, or restore a backup."
+        ) from error
 
 
 def _version(path: Path) -> int:

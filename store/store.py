@@ -34,7 +34,7 @@ RETRY_SECONDS = 1.0
 _DISK_CODES = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN)
 
 
-class DiskTrouble(Problem):
+class StorageUnavailable(Problem):
     def __init__(self, cause: object) -> None:
         detail = (
             f"The daemon's disk is full or failing ({cause}). Nothing was stored. Free some space and retry."
@@ -56,13 +56,13 @@ class _Transaction:
         if self.error is None:
             return self.value
         if (code := getattr(self.error, "sqlite_errorcode", 0) & 0xFF) in _DISK_CODES:
-            raise DiskTrouble(self.error) from self.error
+            raise StorageUnavailable(self.error) from self.error
         if code == sqlite3.SQLITE_BUSY:
-            raise DiskTrouble("another program has locked the database") from self.error
+            raise StorageUnavailable("another program has locked the database") from self.error
         raise self.error
 
 
-class _Lane:
+class _Connection:
     """One connection and its thread."""
 
     def __init__(self, connection: aiosqlite.Connection) -> None:
@@ -88,7 +88,7 @@ class _Lane:
 
 
 class Store:
-    def __init__(self, writer: _Lane, readers: list[_Lane]) -> None:
+    def __init__(self, writer: _Connection, readers: list[_Connection]) -> None:
         self._writer = writer
         self._readers = readers
         self._pending: deque[_Transaction] = deque()
@@ -97,7 +97,7 @@ class Store:
         """Run `function` on one consistent snapshot."""
         await trio.lowlevel.checkpoint_if_cancelled()
         transaction = _Transaction(function)
-        min(self._readers, key=lambda lane: lane.load).send(lambda db: _snapshot(db, transaction))
+        min(self._readers, key=lambda connection: connection.load).send(lambda db: _snapshot(db, transaction))
         return cast(T, await transaction.outcome())
 
     async def write(self, function: Callable[[Db], T]) -> T:
@@ -108,12 +108,12 @@ class Store:
         self._writer.send(self._commit_pending)
         return cast(T, await transaction.outcome())
 
-    async def insist(self, function: Callable[[Db], T]) -> T:
+    async def write_with_retry(self, function: Callable[[Db], T]) -> T:
         """Write what cannot be refused, such as an outcome: wait for the disk to recover."""
         while True:
             try:
                 return await self.write(function)
-            except DiskTrouble as trouble:
+            except StorageUnavailable as trouble:
                 log.warning("waiting for the disk: %s", trouble.__cause__)
                 await trio.sleep(RETRY_SECONDS)
 
@@ -190,7 +190,7 @@ async def open_store(path: Path) -> AsyncIterator[Store]:
     await trio.to_thread.run_sync(migrate, path)
     connections = await trio.to_thread.run_sync(lambda: asyncio.run(_connect(path)))
     try:
-        writer, *readers = map(_Lane, connections)
+        writer, *readers = map(_Connection, connections)
         yield Store(writer, readers)
     finally:
         with trio.CancelScope(shield=True):

@@ -15,7 +15,7 @@ _SELECT = """SELECT id, contract AS contract_id, revision AS revision_id, state,
 
 
 @dataclass(frozen=True, slots=True)
-class Reached:
+class StageRecord:
     implementation: str | None
     run: str | None
     verdict: Verdict | None
@@ -102,12 +102,12 @@ def settle(
     )
 
 
-def reached(db: Db, tenant: str, verification: str) -> dict[str, Reached]:
+def reached(db: Db, tenant: str, verification: str) -> dict[str, StageRecord]:
     rows = db.all(
         "SELECT * FROM stages WHERE verification = ? AND tenant = ? ORDER BY rowid", verification, tenant
     )
     return {
-        row["key"]: Reached(
+        row["key"]: StageRecord(
             row["implementation"], row["run"], row["verdict"] and Verdict.model_validate_json(row["verdict"])
         )
         for row in rows

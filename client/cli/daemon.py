@@ -33,11 +33,11 @@ def state_folder(given: Path | None) -> Path:
 def refusals() -> Iterator[None]:
     from pinfold.daemon.config import BadConfig
     from pinfold.daemon.state import CannotStart
-    from pinfold.isolation.linux.errors import Unfit
+    from pinfold.isolation.linux.errors import UnsupportedHost
 
     try:
         yield
-    except (BadConfig, CannotStart, Unfit) as error:
+    except (BadConfig, CannotStart, UnsupportedHost) as error:
         raise Problem(503, "cannot_start", str(error)) from None
 
 

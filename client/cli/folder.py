@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from pinfold.isolation.files import projects
-from pinfold.isolation.files.trees import Budget, Source, Tree, write_tar
+from pinfold.isolation.files.trees import Source, Tree, TreeLimits, write_tar
 from pinfold.protocols.workspace.mirroring import CONFLICT_SUFFIX
 
 #: The daemon has its own, lower limit. This one stops a mistaken `cwd` before the upload.
@@ -87,10 +87,10 @@ class Folder:
             return path in self._hidden
 
         found = projects.entries(self._tree, skip, self._tracked)
-        return projects.portable(projects.listing(found, Budget(MAX_BYTES)))
+        return projects.portable(projects.listing(found, TreeLimits(MAX_BYTES)))
 
     def pack(self, paths: Iterable[str], out: IO[bytes]) -> None:
-        write_tar(self._tree.pick(paths), out, Budget(MAX_BYTES))
+        write_tar(self._tree.pick(paths), out, TreeLimits(MAX_BYTES))
 
     def fingerprint(self, path: str) -> str | None:
         with self._tree.look(path) as entry:

@@ -9,7 +9,7 @@ from typing import IO
 
 from pinfold.cli.folder import MAX_BYTES, Folder
 from pinfold.client import Client
-from pinfold.isolation.files.trees import BadTree, Budget, Source, members
+from pinfold.isolation.files.trees import BadTree, Source, TreeLimits, members
 from pinfold.protocols.api.sessions import Session
 from pinfold.protocols.problems import Problem, invalid
 from pinfold.protocols.workspace import mirroring
@@ -143,7 +143,7 @@ class Mirror:
                 tar.writelines(self._client.sessions.read_files(self.session.id, batch))
                 tar.seek(0)
                 asked = set(batch)
-                for member, content in members(tar, Budget(MAX_BYTES)):
+                for member, content in members(tar, TreeLimits(MAX_BYTES)):
                     if member.isreg() and member.name in asked:
                         yield member.name, bool(member.mode & stat.S_IXUSR), content
 

@@ -23,7 +23,7 @@ from pinfold.scheduler.leases import Lease
 from pinfold.store.blobs import Blob
 from pinfold.store.events import NewEvent
 from pinfold.store.runs import Report, RunRecord
-from pinfold.store.store import DiskTrouble
+from pinfold.store.store import StorageUnavailable
 
 if TYPE_CHECKING:
     from pinfold.daemon.core import Core
@@ -128,7 +128,7 @@ class Attempt:
                 # With a spare at hand, nothing else would notice a cancel before the guest starts.
                 await trio.lowlevel.checkpoint_if_cancelled()
                 self.image = self.core.images.get(run.runner) or await self.core.images.ready(run.runner)
-                report = await driver.attend(self, spec)
+                report = await driver.run(self, spec)
         except Exception as error:
             self.stopped = self.stopped or _exit_for(error, run)
         if self.box is not None and self._launched:
@@ -138,14 +138,14 @@ class Attempt:
         if report is None:
             assert self.stopped is not None
             self.kept.clear()
-            report = driver.unfinished(spec, self.stopped)
+            report = driver.report_for_exit(spec, self.stopped)
         return replace(report, log_truncated=report.log_truncated or self.output.truncated)
 
 
 def _exit_for(error: Exception, run: RunRecord) -> Exit:
     while isinstance(error, ExceptionGroup):
         error = error.exceptions[0]
-    if isinstance(error, DiskTrouble):
+    if isinstance(error, StorageUnavailable):
         return Exit(Ending.LOST, detail=error.detail)
     if isinstance(error, Problem | StartError):
         return Exit(Ending.FAILED_TO_START, detail=str(error))

@@ -61,12 +61,12 @@ class Driver(ABC, Generic[S]):
         raise NotImplementedError
 
     @abstractmethod
-    async def attend(self, attempt: "Attempt", spec: S) -> Report:
+    async def run(self, attempt: "Attempt", spec: S) -> Report:
         """See one attempt through. Raising a Problem ends it as `failed_to_start`, with that detail."""
 
-    def unfinished(self, spec: S, exit: Exit) -> Report:
-        """The report of a run that `attend` never returned from: lost, cancelled, or never started."""
+    def report_for_exit(self, spec: S, exit: Exit) -> Report:
+        """The report of a run that `run` never returned from: lost, cancelled, or never started."""
         return Report(exit)
 
-    def settle(self, db: Db, run: RunRecord) -> None:
+    def on_finish(self, db: Db, run: RunRecord) -> None:
         """Inside the transaction that finishes the run, before its final event. `run.report` is set."""

@@ -32,7 +32,7 @@ from pinfold.store import leases, runs
 from pinfold.store.blobs import Blob
 from pinfold.store.db import Db
 from pinfold.store.runs import Report, RunRecord
-from pinfold.store.store import DiskTrouble
+from pinfold.store.store import StorageUnavailable
 
 if TYPE_CHECKING:
     from pinfold.daemon.core import Core
@@ -140,14 +140,14 @@ class Engine:
         grant = self._grant(attempt) if attempt else None
         run = transitions.add(self._core, db, admission.run, admission.inputs, grant)
         if attempt is None:
-            db.after(partial(self._enqueue, _ticket(run)))
+            db.on_commit(partial(self._enqueue, _ticket(run)))
             return run
 
         def begin() -> None:
             admission.attempt, attempt.inputs = None, admission.inputs
-            self._core.spawn(self._carry, attempt, run)
+            self._core.spawn(self._run, attempt, run)
 
-        db.after(begin)
+        db.on_commit(begin)
         return run
 
     @contextmanager
@@ -198,7 +198,7 @@ class Engine:
             if failure is None:
                 self.scheduler.enqueue(ticket, now)
             else:
-                self._core.spawn(self._end_unattended, ticket.tenant, ticket.run_id, None, failure)
+                self._core.spawn(self._end_without_attempt, ticket.tenant, ticket.run_id, None, failure)
         self._dispatch()
 
     def _withdraw(self, run: RunRecord) -> bool:
@@ -217,7 +217,7 @@ class Engine:
         for lease in () if self._core.draining else self.scheduler.schedule(trio.current_time()):
             attempt = self.attempts[lease.ticket.run_id] = Attempt(self._core, lease)
             if lease.ticket.run_id != but:
-                self._core.spawn(self._carry, attempt, None)
+                self._core.spawn(self._run, attempt, None)
 
     def reconfigure(self) -> None:
         self.policy = self._core.config.policy(self._core.ground.vcpu, self._core.ground.memory_mb)
@@ -237,35 +237,37 @@ class Engine:
         run = runs.get(db, attempt.tenant, attempt.lease.ticket.run_id)
         return transitions.lease(self._core, db, run, self._grant(attempt))
 
-    async def _carry(self, attempt: Attempt, leased: RunRecord | None) -> None:
+    async def _run(self, attempt: Attempt, leased: RunRecord | None) -> None:
         core = self._core
-        run = leased or await core.store.insist(lambda db: self._lease(db, attempt))
+        run = leased or await core.store.write_with_retry(lambda db: self._lease(db, attempt))
         try:
             report = await attempt.perform(self.drivers[run.driver], run)
             if not self.scheduler.renew(run.id, trio.current_time()):
-                report, attempt.kept = transitions.unattended(core, run, _EXPIRED), []
+                report, attempt.kept = transitions.report_without_attempt(core, run, _EXPIRED), []
             attempt.deadline = math.inf  # The outcome is known, and waits for the disk if it must.
-            await core.store.insist(lambda db: self._conclude(db, run, attempt.id, report, attempt))
+            await core.store.write_with_retry(lambda db: self._conclude(db, run, attempt.id, report, attempt))
         except Exception:
             log.exception("an outcome could not be stored", extra={"fields": {"run": run.id}})
             fault = Exit(Ending.LOST, detail="The daemon could not store the outcome; its log has the cause.")
-            await self._end_unattended(run.tenant, run.id, attempt.id, fault)
+            await self._end_without_attempt(run.tenant, run.id, attempt.id, fault)
         finally:
             if attempt.box is not None:
                 core.host.discard(attempt.box)
 
-    async def _end_unattended(self, tenant: str, run_id: str, attempt_id: str | None, exit: Exit) -> None:
+    async def _end_without_attempt(
+        self, tenant: str, run_id: str, attempt_id: str | None, exit: Exit
+    ) -> None:
         def end(db: Db) -> None:
             run = runs.get(db, tenant, run_id)
-            self._conclude(db, run, attempt_id, transitions.unattended(self._core, run, exit))
+            self._conclude(db, run, attempt_id, transitions.report_without_attempt(self._core, run, exit))
 
-        await self._core.store.insist(end)
+        await self._core.store.write_with_retry(end)
 
     def _conclude(
         self, db: Db, run: RunRecord, attempt_id: str | None, report: Report, attempt: Attempt | None = None
     ) -> None:
         left = (attempt.output.rest(), attempt.kept) if attempt else ()
-        db.after(
+        db.on_commit(
             partial(self._concluded, transitions.conclude(self._core, db, run, attempt_id, report, *left))
         )
 
@@ -308,7 +310,7 @@ class Engine:
 
     async def _record_renewals(self, attempt_ids: list[str]) -> None:
         # The stored deadline only informs: a restart voids every lease.
-        with suppress(DiskTrouble):
+        with suppress(StorageUnavailable):
             await self._core.store.write(lambda db: leases.renew(db, attempt_ids, self._expiry()))
 
     # From outside
@@ -328,26 +330,28 @@ class Engine:
     def cancel(self, db: Db, tenant: str, run_id: str) -> None:
         """Inside the caller's transaction. The run never starts again; a finished one stays as it is."""
         runs.mark_cancelled(db, tenant, run_id)
-        db.after(partial(self._stop, runs.get(db, tenant, run_id, spec=False)))
+        db.on_commit(partial(self._stop, runs.get(db, tenant, run_id, spec=False)))
 
     def _stop(self, run: RunRecord) -> None:
         if attempt := self.attempts.get(run.id):
             attempt.stop(Ending.CANCELLED)
         elif self._withdraw(run):
-            self._core.spawn(self._end_unattended, run.tenant, run.id, None, Exit(Ending.CANCELLED))
+            self._core.spawn(self._end_without_attempt, run.tenant, run.id, None, Exit(Ending.CANCELLED))
 
     async def recover(self) -> None:
         """Queue what was waiting, and count every attempt that held a lease as lost."""
         held, waiting = await self._core.store.read(lambda db: (leases.held(db, None), list(runs.queued(db))))
         for run_id, tenant, kind, runner, shape, priority, pool, cancelled in waiting:
             if cancelled:
-                self._core.spawn(self._end_unattended, tenant, run_id, None, Exit(Ending.CANCELLED))
+                self._core.spawn(self._end_without_attempt, tenant, run_id, None, Exit(Ending.CANCELLED))
             else:
                 ticket = Ticket(run_id, tenant, Kind(kind), runner, runs.parse_shape(shape), priority, pool)
                 self._enqueue(ticket, dispatch=False)
         async with trio.open_nursery() as nursery:
             for row in held:
-                nursery.start_soon(self._end_unattended, row["tenant"], row["run"], row["attempt"], _CRASHED)
+                nursery.start_soon(
+                    self._end_without_attempt, row["tenant"], row["run"], row["attempt"], _CRASHED
+                )
         self._dispatch()
 
     async def drain(self, seconds: float) -> None:

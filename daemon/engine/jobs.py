@@ -57,7 +57,7 @@ class Job:
         if run := await core.store.read(lambda db: runs.of_step(db, self.tenant, self.id, step)):
             return run
         admission = await core.engine.admit(self.tenant, new, job=self.id, step=step)
-        return await core.store.insist(lambda db: core.engine.add(db, admission))
+        return await core.store.write_with_retry(lambda db: core.engine.add(db, admission))
 
     async def run(self, step: str, new: NewRun) -> RunRecord:
         """The finished run of this step. Its `report` is set."""
@@ -72,7 +72,7 @@ class Job:
             jobs.remember(db, self.record, step, value := write(db))
             return value
 
-        return await self.core.store.insist(remembered)
+        return await self.core.store.write_with_retry(remembered)
 
     async def emit(self, step: str, type: str, data: object) -> None:
         """Add an event to the job's stream, once."""
@@ -105,10 +105,10 @@ class Workflow(ABC, Generic[S]):
         self.core = core
 
     @abstractmethod
-    async def perform(self, job: Job, spec: S) -> BaseModel:
+    async def run(self, job: Job, spec: S) -> BaseModel:
         """Return the job's result. Raising a Problem makes that the job's error."""
 
-    def settle(self, db: Db, job: JobRecord) -> None:
+    def on_finish(self, db: Db, job: JobRecord) -> None:
         """Inside the transaction that finishes the job, however it ended, before its final event."""
 
 
@@ -149,7 +149,7 @@ class Jobs:
         for blob in inputs:
             blobs.refer(db, tenant, blob, job.id)
         core.tenants.check_storage(db, tenant)
-        db.after(partial(self._begin, job))
+        db.on_commit(partial(self._begin, job))
         return job
 
     async def resume(self) -> None:
@@ -162,32 +162,32 @@ class Jobs:
         self._live_by_tenant[job.tenant] += 1
         if record.cancelled:
             job.scope.cancel()
-        self._core.spawn(self._carry, job)
+        self._core.spawn(self._run, job)
 
-    async def _carry(self, job: Job) -> None:
+    async def _run(self, job: Job) -> None:
         core, workflow = self._core, self.workflows[job.record.workflow]
         result, failure = None, CANCELLED
         try:
             with job.scope:
                 await trio.lowlevel.checkpoint()
                 spec = workflow.spec.model_validate_json(job.record.spec)
-                result = (await workflow.perform(job, spec)).model_dump_json()
+                result = (await workflow.run(job, spec)).model_dump_json()
         except Exception as error:
             failure = _failure(error, job)
         for run_id in await core.store.read(lambda db: runs.unfinished_of_job(db, job.tenant, job.id)):
-            await core.store.insist(partial(core.engine.cancel, tenant=job.tenant, run_id=run_id))
+            await core.store.write_with_retry(partial(core.engine.cancel, tenant=job.tenant, run_id=run_id))
             await core.engine.finished(job.tenant, run_id)
 
         def finish(db: Db) -> None:
             record = jobs.finish(db, job.record, result, None if result else failure)
-            workflow.settle(db, record)
+            workflow.on_finish(db, record)
             for feature in core.features.values():
                 feature.job_finished(db, record)
             data = {"job": job.id, "error": record.error and record.error.model_dump()}
             core.events.append(db, job.tenant, job.id, [event("finished", data, final=True)])
-            db.after(partial(self._ended, record))
+            db.on_commit(partial(self._ended, record))
 
-        await core.store.insist(finish)
+        await core.store.write_with_retry(finish)
 
     def _ended(self, record: JobRecord) -> None:
         del self._live[record.id]
@@ -195,7 +195,7 @@ class Jobs:
         self._waiting.wake(record.id, record)
 
     def wake(self, job_id: str) -> None:
-        """Make a job that is in `until` look again. Call it from `db.after`."""
+        """Make a job that is in `until` look again. Call it from `db.on_commit`."""
         if job := self._live.get(job_id):
             job.wake()
 
@@ -211,7 +211,7 @@ class Jobs:
         """Inside the caller's transaction. The job finishes once its runs have."""
         jobs.get(db, tenant, job_id, workflow)
         jobs.mark_cancelled(db, tenant, job_id)
-        db.after(partial(self._stop, job_id))
+        db.on_commit(partial(self._stop, job_id))
         return jobs.get(db, tenant, job_id)
 
     def _stop(self, job_id: str) -> None:

@@ -12,7 +12,7 @@ from pinfold.daemon.services.events import event
 from pinfold.store import events
 from pinfold.store.db import Db
 from pinfold.store.events import NewEvent
-from pinfold.store.store import DiskTrouble
+from pinfold.store.store import StorageUnavailable
 
 MAX_LOG_BYTES = 256 * 1024
 #: Output waits this long for more. A short run's log then shares the commit of its outcome.
@@ -80,7 +80,7 @@ class Output:
             try:
                 if whole:
                     await self._publish(output_event(bytes(self._pending[:whole])))
-            except DiskTrouble:
+            except StorageUnavailable:
                 return  # It stays pending, and goes with the outcome.
             del self._pending[:whole]
 

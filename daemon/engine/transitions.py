@@ -62,9 +62,9 @@ def lease(core: "Core", db: Db, run: RunRecord, grant: Grant, *earlier: NewEvent
     return replace(run, state=RunState.RUNNING, attempts=(*run.attempts, summary))
 
 
-def unattended(core: "Core", run: RunRecord, exit: Exit) -> Report:
+def report_without_attempt(core: "Core", run: RunRecord, exit: Exit) -> Report:
     driver = core.engine.drivers[run.driver]
-    return driver.unfinished(driver.spec.model_validate_json(run.spec), exit)
+    return driver.report_for_exit(driver.spec.model_validate_json(run.spec), exit)
 
 
 def conclude(
@@ -93,13 +93,13 @@ def conclude(
             lost = event("lost", {"attempt": attempt_id, "detail": exit.detail}, seal=run.seal)
             core.events.append(db, tenant, run.id, [lost])
             return runs.get(db, tenant, run.id)
-        report = unattended(core, run, Exit(Ending.CANCELLED, usage=exit.usage))
+        report = report_without_attempt(core, run, Exit(Ending.CANCELLED, usage=exit.usage))
 
     for blob in kept:
         blobs.refer(db, tenant, blob, run.id, run.seal)
     tenants.charge(db, tenant, runs=1, stored_bytes=runs.finish(db, run, report), **used)
     run = runs.get(db, tenant, run.id)
-    core.engine.drivers[run.driver].settle(db, run)
+    core.engine.drivers[run.driver].on_finish(db, run)
     for feature in core.features.values():
         feature.run_finished(db, run)
     core.events.append(db, tenant, run.id, [_finished(run, report)])

@@ -102,11 +102,11 @@ class EventLog:
                 if follower.tenant == tenant:
                     follower.offer(stored if public else None)
 
-        db.after(deliver)
+        db.on_commit(deliver)
         return stored
 
     async def emit(self, tenant: str, stream: str, *batch: NewEvent) -> list[StoredEvent]:
-        return await self._store.insist(lambda db: self.append(db, tenant, stream, batch))
+        return await self._store.write_with_retry(lambda db: self.append(db, tenant, stream, batch))
 
     @contextmanager
     def follow(self, tenant: str, stream: str, after: int = 0) -> Iterator[Follower]:

@@ -25,7 +25,7 @@ def _unauthorized(code: str, detail: str) -> Problem:
     return Problem(401, code, detail)
 
 
-class Directory:
+class Tenants:
     """Keeps tenants and the tokens in use in memory. Every change to either goes through here."""
 
     def __init__(self, core: "Core") -> None:
@@ -50,8 +50,8 @@ class Directory:
             await trio.to_thread.run_sync(write_secret, path, secret)
 
     def changed(self, db: Db, tenant: Tenant) -> None:
-        db.after(partial(self._note, tenant))
-        db.after(self._core.engine.reconfigure)
+        db.on_commit(partial(self._note, tenant))
+        db.on_commit(self._core.engine.reconfigure)
 
     def _note(self, tenant: Tenant) -> None:
         self._tenants[tenant.name] = tenant
@@ -62,7 +62,7 @@ class Directory:
 
     def revoke(self, db: Db, tenant: str, token_id: str) -> Token:
         token = tokens.revoke(db, tenant, token_id)
-        db.after(partial(self._revoked.add, token_id))
+        db.on_commit(partial(self._revoked.add, token_id))
         return token
 
     async def authenticate(self, authorization: str | None) -> Token:

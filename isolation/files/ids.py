@@ -9,6 +9,6 @@ FIRST_GUEST_ID = 1
 NOBODY = 65534
 
 
-def outer(guest_id: int) -> int:
+def host_id(guest_id: int) -> int:
     """The owner to give a file so that a guest sees `guest_id`. An id out of range becomes nobody."""
     return FIRST_GUEST_ID + (guest_id if 0 <= guest_id < GUEST_IDS else NOBODY)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
-from pinfold.isolation.files.trees import BadTree, Budget, Entry, Exactly, Tree
+from pinfold.isolation.files.trees import BadTree, Entry, FixedSizeReader, Tree, TreeLimits
 from pinfold.protocols.workspace import ignores, patches
 from pinfold.protocols.workspace.mirroring import CONFLICT_SUFFIX, is_git
 
@@ -50,13 +50,13 @@ def fingerprint(entry: Entry | None) -> str | None:
         return None
     digest = hashlib.sha256(os.fsencode(entry.target or ""))
     if entry.content:
-        content = Exactly(entry.content, entry.status.st_size)
+        content = FixedSizeReader(entry.content, entry.status.st_size)
         while chunk := content.read():
             digest.update(chunk)
     return f"{_mode(entry)}:{digest.hexdigest()}"
 
 
-def listing(found: Iterable[Entry], budget: Budget) -> dict[str, str]:
+def listing(found: Iterable[Entry], budget: TreeLimits) -> dict[str, str]:
     prints = {}
     for entry in found:
         budget.spend(entry.status.st_size if entry.content else 0)
@@ -85,8 +85,8 @@ def _version(tree: Tree, path: str) -> patches.Version | None:
 
 
 def write_patch(old: Tree, new: Tree, out: IO[bytes], max_bytes: int) -> None:
-    before = listing(old.walk(lambda path, _: is_git(path.rpartition("/")[2])), Budget(max_bytes))
-    after = listing(entries(new, ignored(new), before), Budget(max_bytes))
+    before = listing(old.walk(lambda path, _: is_git(path.rpartition("/")[2])), TreeLimits(max_bytes))
+    after = listing(entries(new, ignored(new), before), TreeLimits(max_bytes))
     for path in sorted(before.keys() | after.keys()):
         if before.get(path) != after.get(path):
             out.writelines(patches.diff(path, _version(old, path), _version(new, path)))

@@ -23,7 +23,7 @@ FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC
 Root = int | Path | str
 
 
-class Hostile(Exception):
+class UnsafePath(Exception):
     """What is there is not what an honest guest leaves. The message names the path and the reason."""
 
 
@@ -46,7 +46,7 @@ class Entry:
 def _steps(path: str) -> list[str]:
     steps = [step for step in path.split("/") if step not in ("", ".")]
     if path.startswith("/") or ".." in steps or "\0" in path:
-        raise Hostile(f"{path!r} is not a path beneath its folder")
+        raise UnsafePath(f"{path!r} is not a path beneath its folder")
     return steps
 
 
@@ -61,7 +61,7 @@ def open_folder(root: Root, path: str = "") -> Iterator[int]:
                 child = os.open(step, FOLDER_FLAGS, dir_fd=fd)
             except OSError as error:
                 if error.errno in (errno.ELOOP, errno.ENOTDIR, errno.ENAMETOOLONG):
-                    raise Hostile(f"{step!r} in {path!r} is not a folder") from error
+                    raise UnsafePath(f"{step!r} in {path!r} is not a folder") from error
                 raise
             os.close(fd)
             fd = child
@@ -79,9 +79,9 @@ def open_file(root: Root, path: str, max_bytes: int | None = None) -> BinaryIO:
     try:
         status = os.fstat(pinned)
         if not stat.S_ISREG(status.st_mode):
-            raise Hostile(f"{path!r} is not a regular file")
+            raise UnsafePath(f"{path!r} is not a regular file")
         if max_bytes is not None and status.st_size > max_bytes:
-            raise Hostile(f"{path!r} is larger than {max_bytes} bytes")
+            raise UnsafePath(f"{path!r} is larger than {max_bytes} bytes")
         return open(f"/proc/self/fd/{pinned}", "rb")
     finally:
         os.close(pinned)
@@ -91,7 +91,7 @@ def read_file(root: Root, path: str, max_bytes: int) -> bytes:
     with open_file(root, path, max_bytes) as file:
         content = file.read(max_bytes + 1)
     if len(content) > max_bytes:
-        raise Hostile(f"{path!r} is larger than {max_bytes} bytes")
+        raise UnsafePath(f"{path!r} is larger than {max_bytes} bytes")
     return content
 
 
@@ -102,13 +102,13 @@ def walk(root: Root, path: str = "", max_entries: int = MAX_ENTRIES) -> Iterator
     def visit(folder: int, prefix: str, depth: int) -> Iterator[Entry]:
         nonlocal left
         if depth > MAX_DEPTH:
-            raise Hostile(f"folders are nested more than {MAX_DEPTH} deep")
+            raise UnsafePath(f"folders are nested more than {MAX_DEPTH} deep")
         names = []
         with os.scandir(folder) as listing:
             for item in listing:
                 left -= 1
                 if left < 0:
-                    raise Hostile(f"there are more than {max_entries} files and folders")
+                    raise UnsafePath(f"there are more than {max_entries} files and folders")
                 names.append(item.name)
         for name in sorted(names):
             entry = Entry(prefix + name, os.stat(name, dir_fd=folder, follow_symlinks=False))

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Protocol, cast
 
-from pinfold.isolation.files.ids import outer
+from pinfold.isolation.files.ids import host_id
 
 MAX_ENTRIES = 500_000
 MAX_DEPTH = 128
@@ -97,7 +97,7 @@ class Tree:
 
     def _own(self, parent: int, name: str) -> None:
         if self._owner is not None:
-            os.chown(name, outer(self._owner), outer(self._owner), dir_fd=parent, follow_symlinks=False)
+            os.chown(name, host_id(self._owner), host_id(self._owner), dir_fd=parent, follow_symlinks=False)
 
     @contextmanager
     def _descend(self, names: list[str], create: bool = False) -> Iterator[int]:
@@ -245,7 +245,7 @@ class Tree:
                     os.rmdir(name, dir_fd=parent)
 
 
-class Budget:
+class TreeLimits:
     """Counts entries and bytes against their limits."""
 
     def __init__(self, max_bytes: int, max_entries: int = MAX_ENTRIES) -> None:
@@ -261,7 +261,7 @@ class Budget:
             raise BadTree(f"The files hold more than {self._max_bytes:,} bytes; leave some out.")
 
 
-class Exactly:
+class FixedSizeReader:
     """`size` bytes of a file that a live guest may be growing or cutting: never more, and padded if fewer."""
 
     def __init__(self, source: Source, size: int) -> None:
@@ -298,7 +298,7 @@ class _Metered:
         self.read(position - self._position)
 
 
-def members(archive: IO[bytes], budget: Budget) -> Iterator[tuple[tarfile.TarInfo, Source]]:
+def members(archive: IO[bytes], budget: TreeLimits) -> Iterator[tuple[tarfile.TarInfo, Source]]:
     """The entries of a plain or gzipped tar, each with its content, which is readable until the next."""
     start = archive.tell()
     compressed = archive.read(2) == b"\x1f\x8b"
@@ -314,7 +314,7 @@ def members(archive: IO[bytes], budget: Budget) -> Iterator[tuple[tarfile.TarInf
             size = member.size if member.isreg() else 0
             budget.spend(size)
             stream.allowance = size
-            content = Exactly(stream, size)
+            content = FixedSizeReader(stream, size)
             yield member, content
             while content.read(CHUNK):
                 pass
@@ -334,7 +334,7 @@ def _reading() -> Iterator[None]:
 
 def check(archive: IO[bytes], *, max_bytes: int, max_entries: int = MAX_ENTRIES) -> None:
     """Refuse a tar that is damaged, too large or leaves its folder, without writing anything."""
-    for member, _ in members(archive, Budget(max_bytes, max_entries)):
+    for member, _ in members(archive, TreeLimits(max_bytes, max_entries)):
         parts(member.name)
 
 
@@ -348,7 +348,7 @@ def unpack(
     skip: Callable[[list[str]], bool] | None = None,
 ) -> None:
     """Lay a tar over `folder`. Hard links become copies. Devices, FIFOs and what `skip` names stay out."""
-    tree, budget = Tree(folder, owner), Budget(max_bytes, max_entries)
+    tree, budget = Tree(folder, owner), TreeLimits(max_bytes, max_entries)
     known: set[int] = set()
     with _reading():
         for member, content in members(archive, budget):
@@ -373,10 +373,10 @@ def unpack(
                     if not original or not original.content:
                         raise BadTree(f"The hard link {member.name[:200]!r} names no earlier file.")
                     budget.spend(size := original.status.st_size, 0)
-                    tree.write(member.name, Exactly(original.content, size), mode, mtime=mtime)
+                    tree.write(member.name, FixedSizeReader(original.content, size), mode, mtime=mtime)
 
 
-def write_tar(entries: Iterable[Entry], out: IO[bytes], budget: Budget) -> None:
+def write_tar(entries: Iterable[Entry], out: IO[bytes], budget: TreeLimits) -> None:
     with tarfile.TarFile(fileobj=out, mode="w", encoding="utf-8", copybufsize=CHUNK) as tar:
         for entry in entries:
             member = tarfile.TarInfo(entry.path)
@@ -389,10 +389,10 @@ def write_tar(entries: Iterable[Entry], out: IO[bytes], budget: Budget) -> None:
             else:
                 member.type, member.mode = tarfile.DIRTYPE, 0o755
             budget.spend(member.size)
-            tar.addfile(member, Exactly(entry.content, member.size) if entry.content else None)
+            tar.addfile(member, FixedSizeReader(entry.content, member.size) if entry.content else None)
             tar.members.clear()  # type: ignore[attr-defined]
 
 
 def pack(folder: Path, out: IO[bytes], *, max_bytes: int, max_entries: int = MAX_ENTRIES) -> None:
     """Write `folder` as a tar. Links are stored as links; sockets, devices and FIFOs are left out."""
-    write_tar(Tree(folder).walk(), out, Budget(max_bytes, max_entries))
+    write_tar(Tree(folder).walk(), out, TreeLimits(max_bytes, max_entries))

@@ -2,7 +2,7 @@
 
     data/images/HEX          a manifest, config or packed layer, synced before it has this name
     cache/layers/HEX         an unpacked layer, named by its diff id so that every compression shares it
-    cache/layers/HEX.json    what the blob HEX was seen to unpack to. Without one, a folder is litter
+    cache/layers/HEX.json    what the blob HEX was seen to unpack to. Without one, a folder is orphans
 
 Work in progress has a name that starts with a dot, so an interrupted step leaves nothing usable.
 """
@@ -63,7 +63,7 @@ def discard(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-class Draft:
+class PendingBlob:
     """A blob being written, and hashed on the way. It holds no descriptor between writes."""
 
     def __init__(self, path: Path) -> None:
@@ -107,8 +107,8 @@ class Depot:
     def blob(self, digest: str) -> Path:
         return self.blobs / _hex(digest)
 
-    def draft(self) -> Draft:
-        return Draft(_hidden(self.blobs))
+    def draft(self) -> PendingBlob:
+        return PendingBlob(_hidden(self.blobs))
 
     def put(self, data: bytes) -> str:
         with contextlib.closing(self.draft()) as draft:
@@ -199,11 +199,11 @@ class Depot:
         for unpacked in fresh:
             self._write_record(unpacked.diff_id, unpacked, None)
 
-    def litter(self) -> list[Path]:
+    def orphans(self) -> list[Path]:
         """Unfinished work. Only at the start is all of it abandoned."""
         return [*self.blobs.glob(".*"), *self.layers.glob(".*")]
 
-    def set_aside(self, wanted: Set[str]) -> list[Path]:
+    def move_to_trash(self, wanted: Set[str]) -> list[Path]:
         """Hide all that the `wanted` blobs do not need. Deleting is slow, so the caller does that later."""
         diff_ids = {found[0].diff_id for digest in wanted if (found := self._record(digest))}
         hidden = []

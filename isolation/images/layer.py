@@ -128,7 +128,7 @@ class _Tree:
             os.unlink(name, dir_fd=parent)
         os.mkdir(name, 0o700, dir_fd=parent)
         folder = os.open(name, _FOLDER, dir_fd=parent)
-        os.fchown(folder, ids.outer(0), ids.outer(0))
+        os.fchown(folder, ids.host_id(0), ids.host_id(0))
         os.fchmod(folder, 0o755)
         if found:
             # What it replaced hid the layers below, so it must as well.
@@ -139,7 +139,7 @@ class _Tree:
         folder = self._make_folder(self._enter(parts[:-1]), parts[-1])
         self.close()
         self._parent = (parts, folder)
-        os.fchown(folder, ids.outer(entry.uid), ids.outer(entry.gid))
+        os.fchown(folder, ids.host_id(entry.uid), ids.host_id(entry.gid))
         os.fchmod(folder, entry.mode & 0o7777)
         self._folder_times["/".join(parts)] = _times(entry)
 
@@ -176,7 +176,7 @@ class _Tree:
                 self._copy(file, entry.size)
             else:
                 self._sparse(file, entry)
-            os.fchown(file, ids.outer(entry.uid), ids.outer(entry.gid))
+            os.fchown(file, ids.host_id(entry.uid), ids.host_id(entry.gid))
             os.fchmod(file, entry.mode & _FILE_BITS)
             os.utime(file, _times(entry))
         finally:
@@ -245,7 +245,7 @@ class _Tree:
             os.chmod(name, entry.mode & _FILE_BITS, dir_fd=parent)
         else:
             raise BadImage(f"{entry.name[:200]!r} has the unknown tar type {entry.type!r}")
-        os.chown(name, ids.outer(entry.uid), ids.outer(entry.gid), dir_fd=parent, follow_symlinks=False)
+        os.chown(name, ids.host_id(entry.uid), ids.host_id(entry.gid), dir_fd=parent, follow_symlinks=False)
         os.utime(name, _times(entry), dir_fd=parent, follow_symlinks=False)
 
     def date_folders(self) -> None:
@@ -276,7 +276,7 @@ def unpack(source: io.BufferedReader, folder: Path, limit: Size) -> Unpacked:
     stream = TarStream(source, limit.bytes)
     root = os.open(folder, _FOLDER)
     try:
-        os.fchown(root, ids.outer(0), ids.outer(0))
+        os.fchown(root, ids.host_id(0), ids.host_id(0))
         os.fchmod(root, 0o755)
         with contextlib.closing(_Tree(root, stream, limit)) as tree:
             _extract(stream, tree)

@@ -20,11 +20,11 @@ from pathlib import Path
 from pinfold.isolation.files import safe_paths
 from pinfold.isolation.linux import cgroups, hierarchy, syscalls, userns
 from pinfold.isolation.linux.cgroups import Cgroup
-from pinfold.isolation.linux.errors import Unfit
+from pinfold.isolation.linux.errors import UnsupportedHost
 from pinfold.isolation.linux.hierarchy import delegate
 from pinfold.protocols.limits import MB
 
-__all__ = ["Ground", "Unfit", "delegate", "enter", "reset"]
+__all__ = ["HostEnvironment", "UnsupportedHost", "delegate", "enter", "reset"]
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +34,11 @@ OLDEST_KERNEL = (5, 12)
 #: In the cache, the id map that its files were made under. In scratch, where the last daemon's guests ran.
 RECORD = ".pinfold"
 #: The stage covers the first of these that is empty, and only in the daemon's own mount namespace.
-STAGE_POINTS = ("/dev/mqueue", "/media", "/mnt", "/srv", "/opt", "/dev/shm")
+MOUNT_POINTS = ("/dev/mqueue", "/media", "/mnt", "/srv", "/opt", "/dev/shm")
 
 
 @dataclass(frozen=True)
-class Ground:
+class HostEnvironment:
     rootless: bool
     vcpu: float
     memory_mb: int
@@ -49,15 +49,15 @@ class Ground:
     cgroup: Cgroup
     #: A private tmpfs on a path that anyone may walk, as the runtime must after it drops to a guest id.
     #: It holds the init, bundles and root filesystems, and shows `sandboxes` under the same name.
-    stage: Path
+    mount_dir: Path
 
     @cached_property
     def sandboxes(self) -> Path:
         return self.scratch_dir / "sandboxes"
 
 
-def enter(cache_dir: Path, scratch_dir: Path) -> Ground:
-    """Raises Unfit. The caller must hold the state lock, and must not have started a thread."""
+def enter(cache_dir: Path, scratch_dir: Path) -> HostEnvironment:
+    """Raises UnsupportedHost. The caller must hold the state lock, and must not have started a thread."""
     check_kernel(platform.release())
     check_init()
     own = hierarchy.current()
@@ -79,10 +79,12 @@ def enter(cache_dir: Path, scratch_dir: Path) -> Ground:
         remapped = _recorded(cache_dir).get("ids", mapping) != mapping
         _enter_and_empty(ids, [scratch_dir, cache_dir] if remapped else [scratch_dir])
         (cache_dir / RECORD).write_text(json.dumps({"ids": mapping}))
-        ground = Ground(ids.rootless, vcpu, memory_mb, own.version, cache_dir, scratch_dir, cgroup, _stage())
-        _furnish(ground)
+        ground = HostEnvironment(
+            ids.rootless, vcpu, memory_mb, own.version, cache_dir, scratch_dir, cgroup, _make_mount_dir()
+        )
+        _populate_mount_dir(ground)
     except OSError as error:
-        raise Unfit(
+        raise UnsupportedHost(
             f"The daemon could not prepare for sandboxes: {error}.",
             "Check that its account owns that path and that the disk has room, then run `pinfold doctor`.",
         ) from error
@@ -102,7 +104,7 @@ def reset(cache_dir: Path, scratch_dir: Path) -> None:
 
 def check_kernel(release: str) -> None:
     if tuple(map(int, re.findall(r"\d+", release)[:2])) < OLDEST_KERNEL:
-        raise Unfit(
+        raise UnsupportedHost(
             f"Linux {release} is too old to mount images without privileges.",
             "Use Linux {}.{} or later: Debian 12 and Ubuntu 22.04 have it.".format(*OLDEST_KERNEL),
         )
@@ -110,7 +112,7 @@ def check_kernel(release: str) -> None:
 
 def check_init() -> None:
     if not INIT.is_file():
-        raise Unfit(
+        raise UnsupportedHost(
             f"The sandbox's init, {INIT}, has not been compiled.",
             "Install gcc and libc6-dev, then install Pinfold again with pip.",
         )
@@ -124,7 +126,7 @@ def _own_folder(path: Path) -> Path:
 def _lock_scratch(scratch_dir: Path) -> None:
     """Scratch is emptied at every start, so it must be this daemon's alone. The lock is never released."""
     if not (scratch_dir / RECORD).exists() and _content(scratch_dir):
-        raise Unfit(
+        raise UnsupportedHost(
             f"The scratch folder {scratch_dir} holds files that Pinfold did not put there.",
             "Point scratch_dir at an empty folder: the daemon deletes its content at every start.",
         )
@@ -133,7 +135,7 @@ def _lock_scratch(scratch_dir: Path) -> None:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         os.close(fd)
-        raise Unfit(
+        raise UnsupportedHost(
             f"Another daemon is using the scratch folder {scratch_dir}.",
             "Stop it, or give each daemon a scratch_dir of its own.",
         ) from None
@@ -188,7 +190,7 @@ def _prove_limits(own: hierarchy.Hierarchy, name: str, vcpu: float) -> None:
             trial.remove()
             parent.remove()
     except OSError as error:
-        raise Unfit(
+        raise UnsupportedHost(
             f"Memory, CPU and process limits cannot all be enforced: {error}.",
             "The kernel needs CONFIG_MEMCG, CONFIG_CFS_BANDWIDTH and CONFIG_CGROUP_PIDS, and swap must be "
             "off or counted (swapaccount=1). The daemon's cgroup must be delegated to its account.",
@@ -212,24 +214,27 @@ def _enter_and_empty(ids: userns.IdMap, folders: list[Path]) -> None:
         userns.enter(ids)
 
 
-def _stage() -> Path:
-    for point in map(Path, STAGE_POINTS):
+def _make_mount_dir() -> Path:
+    for point in map(Path, MOUNT_POINTS):
         if os.access(point, os.R_OK) and not os.listdir(point) and point.stat().st_mode & 0o001:
             syscalls.mount("pinfold", point, "tmpfs", syscalls.MS_NOSUID | syscalls.MS_NODEV, "mode=711")
             return point.resolve()
-    raise Unfit(
-        f"The daemon needs an empty folder to mount on, and none of {', '.join(STAGE_POINTS)} is one.",
+    raise UnsupportedHost(
+        f"The daemon needs an empty folder to mount on, and none of {', '.join(MOUNT_POINTS)} is one.",
         "Create one of them, with mode 755. Nothing is written there, and only the daemon sees the mount.",
     )
 
 
-def _furnish(ground: Ground) -> None:
-    shutil.copyfile(INIT, ground.stage / INIT.name)
-    (ground.stage / INIT.name).chmod(0o555)
-    for folder in (ground.sandboxes, *(ground.stage / name for name in ("sandboxes", "bundles", "roots"))):
+def _populate_mount_dir(ground: HostEnvironment) -> None:
+    shutil.copyfile(INIT, ground.mount_dir / INIT.name)
+    (ground.mount_dir / INIT.name).chmod(0o555)
+    for folder in (
+        ground.sandboxes,
+        *(ground.mount_dir / name for name in ("sandboxes", "bundles", "roots")),
+    ):
         folder.mkdir()
         folder.chmod(0o711)
-    syscalls.mount(ground.sandboxes, ground.stage / "sandboxes", flags=syscalls.MS_BIND)
+    syscalls.mount(ground.sandboxes, ground.mount_dir / "sandboxes", flags=syscalls.MS_BIND)
     # crun refuses a host that has both cgroup versions mounted, even when told to leave cgroups alone.
     unified = cgroups.MOUNT / "unified"
     if ground.cgroup_version == 1 and unified.is_dir():

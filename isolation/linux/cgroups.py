@@ -23,7 +23,7 @@ KILL_SECONDS = 20
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class CgroupStats:
     cpu_ns: int
     #: None before Linux 5.19 on v2.
     peak_bytes: int | None
@@ -136,7 +136,7 @@ class Cgroup(ABC):
     def cpu_ns(self) -> int: ...
 
     @abstractmethod
-    def read(self) -> Reading: ...
+    def read(self) -> CgroupStats: ...
 
 
 class CgroupV1(Cgroup):
@@ -201,10 +201,10 @@ class CgroupV1(Cgroup):
     def cpu_ns(self) -> int:
         return int(self._cpuacct.usage)
 
-    def read(self) -> Reading:
+    def read(self) -> CgroupStats:
         kills = self._memory.oom_control["oom_kill"]
         own = bool(kills) and self._ooms_heard() > self._ancestors_ooms() - self._parent_ooms_before
-        return Reading(self.cpu_ns(), self._memory.max_usage_in_bytes, kills, own)
+        return CgroupStats(self.cpu_ns(), self._memory.max_usage_in_bytes, kills, own)
 
 
 class CgroupV2(Cgroup):
@@ -244,13 +244,13 @@ class CgroupV2(Cgroup):
     def cpu_ns(self) -> int:
         return int(self._files.cpu_stat["usage_usec"]) * 1000
 
-    def read(self) -> Reading:
+    def read(self) -> CgroupStats:
         events = self._files.memory_events
         try:
             peak = self._files.memory_peak
         except FileNotFoundError:
             peak = None
-        return Reading(self.cpu_ns(), peak, events["oom_kill"], events["oom"] > 0)
+        return CgroupStats(self.cpu_ns(), peak, events["oom_kill"], events["oom"] > 0)
 
 
 def _subfolders(folder: str) -> Iterable[str]:

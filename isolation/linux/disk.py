@@ -53,7 +53,7 @@ def _files(folder: int, depth: int = 1) -> Iterator[os.stat_result]:
         raise TooDeep(f"It nested folders more than {safe_paths.MAX_DEPTH} deep.")
     with os.scandir(folder) as listing:
         for item in listing:
-            with suppress(FileNotFoundError, safe_paths.Hostile):
+            with suppress(FileNotFoundError, safe_paths.UnsafePath):
                 status = item.stat(follow_symlinks=False)
                 yield status
                 if stat.S_ISDIR(status.st_mode):
@@ -98,7 +98,7 @@ def _bytes_written(pids: Iterable[int]) -> int:
     return total
 
 
-class Budget:
+class DiskQuota:
     """One budget over all of a sandbox's writable folders. A check gives the reason to stop it, or None."""
 
     def __init__(self, folders: Sequence[str], limit_mb: int, pids: Callable[[], list[int]]) -> None:

@@ -15,7 +15,7 @@ import trio
 from pinfold.isolation.files import safe_paths
 from pinfold.isolation.linux import bootstrap, hierarchy, userns
 from pinfold.isolation.linux.disk import free_bytes
-from pinfold.isolation.linux.errors import StartError, Unfit
+from pinfold.isolation.linux.errors import StartError, UnsupportedHost
 from pinfold.isolation.linux.image import Image
 from pinfold.isolation.linux.layout import GUEST_USER, Folder, Layout
 from pinfold.isolation.linux.posture import NAMESPACES, Posture
@@ -69,7 +69,7 @@ def diagnose(state_dir: Path, scratch_dir: Path, runtime: str, min_free_mb: int)
 def _try(topic: str, check: Callable[[], str]) -> Finding:
     try:
         return Finding(topic, Status.OK, check())
-    except Unfit as unfit:
+    except UnsupportedHost as unfit:
         return Finding(topic, Status.FAILED, unfit.cause, unfit.fix)
 
 
@@ -162,7 +162,7 @@ def _trial(runtime: str) -> str:
     finally:
         safe_paths.remove(folder)
     if trouble:
-        raise Unfit(
+        raise UnsupportedHost(
             trouble,
             "If a unit or a container holds the daemon, let it mount a new /proc: drop ProtectKernelTunables, "
             "ProtectKernelLogs, ProcSubset and masked paths. Otherwise try the other runtime, crun or runc.",
@@ -170,7 +170,7 @@ def _trial(runtime: str) -> str:
     return "A real one ran: no capabilities, no network, a read-only root, seccomp and limits."
 
 
-async def _run_guest(ground: bootstrap.Ground, runtime: str) -> str | None:
+async def _run_guest(ground: bootstrap.HostEnvironment, runtime: str) -> str | None:
     async with open_host(ground, runtime, spares=0, min_free_mb=0) as host:
         try:
             box = await host.prepare("doctor", Image("none", ()), _TRIAL_SHAPE, Layout((Folder("/tmp"),)))

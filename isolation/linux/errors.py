@@ -1,7 +1,7 @@
 """The ways in which isolation fails. None has a weaker sandbox as its fallback."""
 
 
-class Unfit(Exception):
+class UnsupportedHost(Exception):
     """This host cannot isolate a guest, so the daemon must not start."""
 
     def __init__(self, cause: str, fix: str) -> None:
@@ -18,5 +18,5 @@ class StartError(Exception):
         self.detail = detail
 
 
-class Crowded(StartError):
+class ResourcesExhausted(StartError):
     """It may be for want of something that other sandboxes hold."""

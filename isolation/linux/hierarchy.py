@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pinfold.isolation.linux.cgroups import MOUNT, Cgroup, CgroupV1, CgroupV2
-from pinfold.isolation.linux.errors import Unfit
+from pinfold.isolation.linux.errors import UnsupportedHost
 from pinfold.protocols.limits import MB
 
 CONTROLLERS = ("memory", "cpu", "pids")
@@ -49,23 +49,27 @@ class Hierarchy:
         return vcpu, memory // MB
 
     def check(self) -> None:
-        """Raises Unfit unless the daemon can make cgroups with all three limits. Changes nothing."""
+        """Raises UnsupportedHost unless the daemon can make cgroups with all three limits. Changes nothing."""
         for folder in self.own.values():
             if not os.access(folder, os.W_OK):
                 fix = _DELEGATE_FIX if self.version == 2 else self._v1_fix()
-                raise Unfit(f"This account may not make cgroups in {folder}, so it cannot set limits.", fix)
+                raise UnsupportedHost(
+                    f"This account may not make cgroups in {folder}, so it cannot set limits.", fix
+                )
         if self.version == 1:
             return
         own = self.own["memory"]
         if missing := [name for name in CONTROLLERS if name not in _words(own, "cgroup.controllers")]:
-            raise Unfit(
+            raise UnsupportedHost(
                 f"The {' and '.join(missing)} controller is not delegated to {own}.",
                 "For a login, put the lines `[Service]` and `Delegate=cpu memory pids` in "
                 "/etc/systemd/system/user@.service.d/delegate.conf, run `sudo systemctl daemon-reload` "
                 "and log in again. For a service, set Delegate=yes.",
             )
         if self._shared():
-            raise Unfit(f"Other processes share the cgroup {own}, so it cannot be divided.", _DELEGATE_FIX)
+            raise UnsupportedHost(
+                f"Other processes share the cgroup {own}, so it cannot be divided.", _DELEGATE_FIX
+            )
 
     def _shared(self) -> bool:
         own = self.own["memory"]
@@ -128,7 +132,7 @@ def locate(memberships: str, mountinfo: str) -> Hierarchy:
         return Hierarchy(2, dict.fromkeys(CONTROLLERS, folders[""]))
     wanted = (*CONTROLLERS, "cpuacct")
     if missing := [name for name in wanted if name not in folders]:
-        raise Unfit(
+        raise UnsupportedHost(
             f"No {' or '.join(missing)} cgroup controller is mounted under {MOUNT}.",
             "Boot with systemd.unified_cgroup_hierarchy=1 and without cgroup_disable.",
         )
@@ -145,7 +149,7 @@ def delegate() -> None:
     if os.environ.pop(_DELEGATED, None):
         return
     hierarchy = None
-    with suppress(Unfit):
+    with suppress(UnsupportedHost):
         hierarchy = current()
         return hierarchy.check()
     systemd_run = shutil.which("systemd-run")

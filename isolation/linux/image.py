@@ -8,7 +8,7 @@ from pathlib import Path
 class Image:
     #: The runtime digest: that of the manifest for this host's platform.
     digest: str
-    #: Unpacked layers in overlayfs form (`userxattr`), lowest first, owned by `ids.outer` ids.
+    #: Unpacked layers in overlayfs form (`userxattr`), lowest first, owned by `ids.host_id` ids.
     layers: tuple[Path, ...]
     entrypoint: tuple[str, ...] = ()
     cmd: tuple[str, ...] = ()

@@ -7,7 +7,7 @@ from pathlib import Path
 GUEST_USER = 65532
 
 
-class Profile(StrEnum):
+class SecurityProfile(StrEnum):
     #: No capabilities, and no way to make or join a namespace.
     STRICT = "strict"
     #: As strict, but the guest's root may change user, signal anyone and open any of the guest's files.
@@ -41,7 +41,7 @@ class Layout:
     """Folders and binds may nest. Nothing else is writable but `/dev/shm`, so name `/tmp` if you want it."""
 
     folders: tuple[Folder, ...]
-    profile: Profile = Profile.STRICT
+    profile: SecurityProfile = SecurityProfile.STRICT
     user: int = GUEST_USER
     #: A layout with binds gets no spares.
     binds: tuple[Bind, ...] = ()

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from pinfold.isolation.files import safe_paths
-from pinfold.isolation.files.ids import outer
+from pinfold.isolation.files.ids import host_id
 from pinfold.isolation.linux import syscalls
 from pinfold.isolation.linux.bootstrap import INIT
 from pinfold.isolation.linux.image import Image
@@ -52,11 +52,11 @@ class Root:
         return self.folder / "root"
 
 
-class Roots:
+class RootfsCache:
     """Safe to call from any thread. `hold` and `drop` block."""
 
-    def __init__(self, stage: Path) -> None:
-        self._stage = stage
+    def __init__(self, mount_dir: Path) -> None:
+        self._mount_dir = mount_dir
         self._lock = threading.Lock()
         #: Least recently used first.
         self._mounted: dict[RootKey, Root] = {}
@@ -87,12 +87,12 @@ class Roots:
             safe_paths.remove(root.folder)
 
     def _mount(self, key: RootKey) -> Root:
-        root = Root(key, self._stage / "roots" / str(next(self._numbers)))
+        root = Root(key, self._mount_dir / "roots" / str(next(self._numbers)))
         top, bottom = root.folder / "top", root.folder / "bottom"
         try:
             _make_folder(root.folder, "root")
             _write_top(top, key)
-            os.link(self._stage / INIT.name, top / GUEST_INIT.lstrip("/"))
+            os.link(self._mount_dir / INIT.name, top / GUEST_INIT.lstrip("/"))
             # An image may name a working folder that none of its layers has. Down here it hides nothing.
             _make_folder(bottom, os.path.normpath("/" + key.image.workdir))
             # overlayfs refuses a layer twice, and only its highest place matters.
@@ -124,7 +124,7 @@ def _make_folder(layer: Path, path: str) -> Path:
 
 def _give_to_root(path: Path, mode: int) -> None:
     path.chmod(mode)
-    os.chown(path, outer(0), outer(0))
+    os.chown(path, host_id(0), host_id(0))
 
 
 def _write_top(top: Path, key: RootKey) -> None:
@@ -153,7 +153,7 @@ def _accounts(image: Image, path: str, wanted: dict[int, str]) -> Iterator[bytes
     lines: list[bytes] = []
     for layer in reversed(image.layers):
         with suppress(FileNotFoundError):
-            with suppress(safe_paths.Hostile):
+            with suppress(safe_paths.UnsafePath):
                 lines = safe_paths.read_file(layer, path, MAX_ACCOUNTS_BYTES).splitlines()
             break
     known = {field for line in lines for field in line.split(b":")[2:3]}

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 from pinfold.isolation.linux import syscalls
-from pinfold.isolation.linux.layout import Profile
+from pinfold.isolation.linux.layout import SecurityProfile
 
 # Names that a processor lacks are skipped. Calls that need a capability are left to the kernel's own check.
 _FILES = """
@@ -81,7 +81,7 @@ def _allow_unless(name: str, argument: int, mask: int, value: int) -> Iterator[R
         yield Rule((name,), when=((argument, bit, ~value & bit),))
 
 
-def _rules(profile: Profile) -> Iterator[Rule]:
+def _rules(profile: SecurityProfile) -> Iterator[Rule]:
     yield Rule(tuple((_FILES + _MEMORY + _PROCESSES + _SIGNALS_AND_TIME + _COMMUNICATION).split()))
     yield Rule(tuple(_FORBIDDEN.split()), errno.EPERM)
     # Either would take any amount of disk between two looks of the watch. The ioctls of type 'X' include
@@ -98,7 +98,7 @@ def _rules(profile: Profile) -> Iterator[Rule]:
     yield Rule(
         ("socket",), when=((0, _ALL_BITS, int(socket.AF_NETLINK)), (2, _ALL_BITS, socket.NETLINK_ROUTE))
     )
-    if profile is Profile.BUILD:
+    if profile is SecurityProfile.BUILD:
         yield Rule(("clone", "clone3", *_NAMESPACES.split()))
     else:
         # clone3 is left out because its flags are behind a pointer, where a filter cannot see them.
@@ -106,7 +106,7 @@ def _rules(profile: Profile) -> Iterator[Rule]:
         yield Rule(tuple(_NAMESPACES.split()), errno.EPERM)
 
 
-def document(profile: Profile) -> dict[str, Any]:
+def document(profile: SecurityProfile) -> dict[str, Any]:
     """The filter as `linux.seccomp` of an OCI configuration. It admits the native architecture only."""
     entries = []
     for rule in _rules(profile):
@@ -138,7 +138,7 @@ class _Comparison(ctypes.Structure):
 
 
 @cache
-def compiled(profile: Profile) -> str | None:
+def compiled(profile: SecurityProfile) -> str | None:
     """The same filter as base64 BPF, which spares crun compiling it for every sandbox.
 
     None where the runtime is linked statically and the host has no libseccomp.

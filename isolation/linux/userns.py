@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pinfold.isolation.files.ids import FIRST_GUEST_ID, GUEST_IDS
 from pinfold.isolation.linux import syscalls
-from pinfold.isolation.linux.errors import Unfit
+from pinfold.isolation.linux.errors import UnsupportedHost
 
 #: For a root that has no subordinate ids: above what useradd and systemd hand out, and below 2**31.
 ROOT_RANGE = 0x7000_0000
@@ -62,7 +62,7 @@ def first_subordinate(file: Path, uid: int) -> int:
         return ROOT_RANGE
     free = max([FIRST_SUBORDINATE_ID, *(first + count for _, first, count in ranges)])
     span = f"{free}-{free + GUEST_IDS - 1}"
-    raise Unfit(
+    raise UnsupportedHost(
         f"{file} gives {name} no range of {GUEST_IDS} subordinate ids, which guests run as.",
         f"Run: sudo usermod --add-subuids {span} --add-subgids {span} {name}",
     )
@@ -72,7 +72,9 @@ def id_map() -> IdMap:
     uid = os.geteuid()
     firsts = [first_subordinate(Path(file), uid) for file in ("/etc/subuid", "/etc/subgid")]
     if uid != 0 and not (shutil.which("newuidmap") and shutil.which("newgidmap")):
-        raise Unfit("newuidmap and newgidmap are not installed.", "Run: sudo apt-get install uidmap")
+        raise UnsupportedHost(
+            "newuidmap and newgidmap are not installed.", "Run: sudo apt-get install uidmap"
+        )
     return IdMap(uid, os.getegid(), *firsts)
 
 
@@ -89,25 +91,25 @@ def apparmor_restricts(root: Path = Path("/proc")) -> bool:
     return label.endswith("(enforce)") or (restricted and label == "unconfined")
 
 
-def explain_refusal(refusal: OSError, root: Path = Path("/proc")) -> Unfit:
+def explain_refusal(refusal: OSError, root: Path = Path("/proc")) -> UnsupportedHost:
     """The likeliest reason why this process could not set up its namespaces."""
     error = refusal.strerror or str(refusal)
     # Of the reasons for which unshare fails, only a security module's is EACCES.
     if refusal.errno == errno.EACCES or apparmor_restricts(root):
-        return Unfit(f"AppArmor forbids unprivileged user namespaces ({error}).", APPARMOR_FIX)
+        return UnsupportedHost(f"AppArmor forbids unprivileged user namespaces ({error}).", APPARMOR_FIX)
     for name, value in (("user.max_user_namespaces", 65536), ("kernel.unprivileged_userns_clone", 1)):
         if _setting(f"sys.{name}", root) == "0":
-            return Unfit(
+            return UnsupportedHost(
                 f"User namespaces are turned off ({error}).",
                 f"Run `sudo sysctl {name}={value}`, and keep the setting in /etc/sysctl.d.",
             )
     if "NoNewPrivs:\t1" in (_setting("self.status", root) or ""):
-        return Unfit(
+        return UnsupportedHost(
             f"NoNewPrivileges is set, so newuidmap cannot map subordinate ids ({error}).",
             "Remove it from the unit, with the settings that imply it: SystemCallFilter, Restrict*, "
             "ProtectKernel*, PrivateDevices and LockPersonality. systemd/pinfold.service shows what works.",
         )
-    return Unfit(
+    return UnsupportedHost(
         f"The daemon could not set up its user namespace ({error}).",
         "Check /etc/subuid and /etc/subgid, and that newuidmap is setuid root. "
         "A container that holds the daemon must allow user namespaces and mounts.",

@@ -14,8 +14,8 @@ from typing import Any
 
 from pinfold.isolation.files.ids import FIRST_GUEST_ID, GUEST_IDS
 from pinfold.isolation.linux import cgroups, seccomp
-from pinfold.isolation.linux.errors import Unfit
-from pinfold.isolation.linux.layout import Layout, Profile
+from pinfold.isolation.linux.errors import UnsupportedHost
+from pinfold.isolation.linux.layout import Layout, SecurityProfile
 from pinfold.protocols.limits import MB, Shape
 
 GUEST_INIT = "/.pinfold-init"
@@ -24,9 +24,9 @@ HOSTNAME = "sandbox"
 CONTROL_FD, PROGRAM_FD, FIRST_FREE_FD = 3, 4, 5
 
 CAPABILITIES = {
-    Profile.STRICT: "",
-    Profile.GATE: "DAC_OVERRIDE KILL SETGID SETUID",
-    Profile.BUILD: "CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID "
+    SecurityProfile.STRICT: "",
+    SecurityProfile.GATE: "DAC_OVERRIDE KILL SETGID SETUID",
+    SecurityProfile.BUILD: "CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID "
     "SYS_CHROOT",
 }
 
@@ -52,10 +52,12 @@ class Mount:
 
 class Runtime:
     def __init__(self, name: str) -> None:
-        """`name` is a program on PATH, or a path. Raises Unfit."""
+        """`name` is a program on PATH, or a path. Raises UnsupportedHost."""
         path = shutil.which(name, path=os.environ.get("PATH", os.defpath) + ":/usr/sbin:/sbin")
         if path is None:
-            raise Unfit(f"The container runtime {name!r} is not installed.", "Run: sudo apt-get install crun")
+            raise UnsupportedHost(
+                f"The container runtime {name!r} is not installed.", "Run: sudo apt-get install crun"
+            )
         self.path = os.path.abspath(path)
         self._is_runc = Path(path).name.startswith("runc")
         self._lock = threading.Lock()
@@ -80,7 +82,7 @@ class Runtime:
             os.close(self._copy)
             self._copy = None
 
-    def arguments(self, name: str, bundle: str, profile: Profile) -> list[str]:
+    def arguments(self, name: str, bundle: str, profile: SecurityProfile) -> list[str]:
         """What follows the keeper's cgroup options."""
         words = ["pid-file", f"{bundle}/pid", *_counters(profile)]
         if self._is_runc:
@@ -103,9 +105,9 @@ def _sealed_copy(path: str) -> int:
 
 
 @cache
-def _counters(profile: Profile) -> list[str]:
-    limits = {"max_user_namespaces": MAX_BUILD_NAMESPACES if profile is Profile.BUILD else 0}
-    if profile is Profile.BUILD:
+def _counters(profile: SecurityProfile) -> list[str]:
+    limits = {"max_user_namespaces": MAX_BUILD_NAMESPACES if profile is SecurityProfile.BUILD else 0}
+    if profile is SecurityProfile.BUILD:
         kinds = ("mnt", "pid", "net", "ipc", "uts", "cgroup")
         limits |= {f"max_{kind}_namespaces": MAX_BUILD_NAMESPACES for kind in kinds}
     for noun in ("instances", "watches"):
@@ -125,7 +127,7 @@ def configuration(root: str, shape: Shape, layout: Layout, mounts: Iterable[Moun
     return f"{json.dumps(own)[:-1]}, {_confinement(layout.profile, layout.user, shape)[1:]}"
 
 
-def _process(profile: Profile, user: int, shape: Shape) -> dict[str, Any]:
+def _process(profile: SecurityProfile, user: int, shape: Shape) -> dict[str, Any]:
     names = [f"CAP_{name}" for name in CAPABILITIES[profile].split() if user == 0]
     rlimits = []
     for name, wanted in {**RLIMITS, "FSIZE": shape.disk_mb * MB}.items():
@@ -168,7 +170,7 @@ def _bind(mount: Mount) -> dict[str, Any]:
 
 
 @lru_cache
-def _confinement(profile: Profile, user: int, shape: Shape) -> str:
+def _confinement(profile: SecurityProfile, user: int, shape: Shape) -> str:
     """The larger part of the configuration, which many sandboxes share."""
     ids = [{"containerID": 0, "hostID": FIRST_GUEST_ID, "size": GUEST_IDS}]
     linux = {

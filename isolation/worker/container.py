@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from pinfold.isolation.files import safe_paths
-from pinfold.isolation.files.ids import outer
+from pinfold.isolation.files.ids import host_id
 from pinfold.isolation.linux import syscalls
-from pinfold.isolation.linux.bootstrap import INIT, Ground
+from pinfold.isolation.linux.bootstrap import INIT, HostEnvironment
 from pinfold.isolation.linux.image import Image
 from pinfold.isolation.linux.layout import Bind, Folder, Layout
-from pinfold.isolation.linux.rootfs import Root, RootKey, Roots
+from pinfold.isolation.linux.rootfs import Root, RootfsCache, RootKey
 from pinfold.isolation.runtimes.runtime import CONTROL_FD, PROGRAM_FD, Mount, Runtime, configuration
 from pinfold.protocols.limits import Shape
 
@@ -34,14 +34,14 @@ class Order:
 
 
 class Container:
-    def __init__(self, name: str, order: Order, ground: Ground, roots: Roots) -> None:
+    def __init__(self, name: str, order: Order, ground: HostEnvironment, roots: RootfsCache) -> None:
         self.name = name
         self.order = order
         self.cgroup = ground.cgroup.child(name)
-        self._stage = ground.stage
+        self._mount_dir = ground.mount_dir
         self._roots = roots
         # Text, because with pathlib these few paths would be a tenth of the daemon's work for a run.
-        self._bundle = f"{ground.stage}/bundles/{name}"
+        self._bundle = f"{ground.mount_dir}/bundles/{name}"
         # Side by side, however they nest in the guest: then no guest can rename a step of a host path.
         self.folders = {
             folder.path: f"{ground.sandboxes}/{name}.{index}"
@@ -72,11 +72,11 @@ class Container:
 
     def _make(self, folder: Folder) -> Mount:
         path = self.folders[folder.path]
-        owner = outer(self.order.layout.user if folder.owner is None else folder.owner)
+        owner = host_id(self.order.layout.user if folder.owner is None else folder.owner)
         os.mkdir(path)
         os.chown(path, owner, owner)
         os.chmod(path, folder.mode)
-        return Mount(f"{self._stage}/sandboxes/{os.path.basename(path)}", folder.path, folder.writable)
+        return Mount(f"{self._mount_dir}/sandboxes/{os.path.basename(path)}", folder.path, folder.writable)
 
     def _show(self, bind: Bind) -> Mount:
         """The runtime may not be able to walk to the source, so show it in the bundle."""
@@ -87,7 +87,7 @@ class Container:
         return Mount(str(point), bind.path, bind.writable)
 
     def _spawn(self, runtime: Runtime, control_fd: int) -> None:
-        keeper = f"{self._stage}/{INIT.name}"
+        keeper = f"{self._mount_dir}/{INIT.name}"
         arguments = runtime.arguments(self.name, self._bundle, self.order.layout.profile)
         command = [keeper, "keep", *self.cgroup.keeper_options(), *arguments]
         program = runtime.open_program()
@@ -107,7 +107,7 @@ class Container:
         finally:
             os.close(program)
 
-    def complaint(self) -> str:
+    def failure_reason(self) -> str:
         """What the runtime or the keeper said."""
         return Path(self._bundle, "log").read_bytes()[-MAX_COMPLAINT_BYTES:].decode(errors="replace").strip()
 

@@ -17,12 +17,12 @@ from pathlib import Path
 
 import trio
 
-from pinfold.isolation.files.safe_paths import Hostile
-from pinfold.isolation.linux.bootstrap import Ground
-from pinfold.isolation.linux.cgroups import Reading
-from pinfold.isolation.linux.disk import POLL_SECONDS, Budget
-from pinfold.isolation.linux.errors import Crowded, StartError
-from pinfold.isolation.linux.layout import Profile
+from pinfold.isolation.files.safe_paths import UnsafePath
+from pinfold.isolation.linux.bootstrap import HostEnvironment
+from pinfold.isolation.linux.cgroups import CgroupStats
+from pinfold.isolation.linux.disk import POLL_SECONDS, DiskQuota
+from pinfold.isolation.linux.errors import ResourcesExhausted, StartError
+from pinfold.isolation.linux.layout import SecurityProfile
 from pinfold.isolation.linux.netns import listen_inside
 from pinfold.isolation.linux.posture import Posture, read_posture
 from pinfold.isolation.linux.rootfs import HOME
@@ -40,7 +40,7 @@ DEFAULT_ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:
 _SHORTAGES = (errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT)
 
 
-def interpret(status: int | None, reading: Reading, *, survives_children: bool) -> Exit:
+def interpret(status: int | None, reading: CgroupStats, *, survives_children: bool) -> Exit:
     """The ending of a guest that nobody stopped. `status` is the main process's, if the init reported it."""
     if status is None:
         found = Exit(Ending.LOST, detail="The sandbox was killed from outside.")
@@ -67,14 +67,14 @@ async def _in_thread(work: Callable[[], None]) -> None:
 
 
 class Sandbox:
-    def __init__(self, container: Container, ground: Ground, min_free_mb: int) -> None:
+    def __init__(self, container: Container, ground: HostEnvironment, min_free_mb: int) -> None:
         self.id = container.name
         self.order = order = container.order
         self._container = container
         self._ground = ground
         self._min_free_mb = min_free_mb
         writable = [container.folders[folder.path] for folder in order.layout.folders if folder.writable]
-        self._budget = Budget(writable, order.shape.disk_mb, container.cgroup.pids)
+        self._budget = DiskQuota(writable, order.shape.disk_mb, container.cgroup.pids)
         self._control: Control | None = None
         self._guest_ends: list[int] = []
         self._streams: list[trio.lowlevel.FdStream] = []
@@ -128,7 +128,7 @@ class Sandbox:
             return
         self._command, self._cwd = "".join(argv[:1]), cwd
         inherited = dict(entry.partition("=")[::2] for entry in self.order.image.env)
-        umask = 0 if layout.profile is Profile.GATE else 0o022
+        umask = 0 if layout.profile is SecurityProfile.GATE else 0o022
         try:
             self._control.launch(argv, {**DEFAULT_ENV, **inherited, **env}, cwd, umask, self._guest_ends)
         except (ValueError, OSError) as error:
@@ -188,7 +188,9 @@ class Sandbox:
                 reports = [await control.receive(), await control.receive()]
             values = {report.kind: report.value for report in reports if report}
             if values.keys() != {Kind.CREATED, Kind.READY}:
-                raise Crowded(f"The container runtime failed: {container.complaint() or 'it was killed'}")
+                raise ResourcesExhausted(
+                    f"The container runtime failed: {container.failure_reason() or 'it was killed'}"
+                )
             self._init_pid = values[Kind.CREATED]
             self._init = os.pidfd_open(self._init_pid)
             if self.order.layout.binds:
@@ -200,8 +202,8 @@ class Sandbox:
             self._cpu_before = container.cgroup.cpu_ns()
         except trio.TooSlowError:
             raise StartError(f"The container runtime took more than {CREATE_SECONDS} seconds.") from None
-        except (OSError, ValueError, Hostile) as error:
-            kind = Crowded if getattr(error, "errno", None) in _SHORTAGES else StartError
+        except (OSError, ValueError, UnsafePath) as error:
+            kind = ResourcesExhausted if getattr(error, "errno", None) in _SHORTAGES else StartError
             raise kind(f"Could not prepare the sandbox: {error}") from error
 
     def _make_streams(self) -> None:

@@ -15,12 +15,12 @@ from functools import partial
 import trio
 
 from pinfold.isolation.files import safe_paths
-from pinfold.isolation.linux.bootstrap import Ground
+from pinfold.isolation.linux.bootstrap import HostEnvironment
 from pinfold.isolation.linux.disk import free_bytes
-from pinfold.isolation.linux.errors import Crowded, StartError
+from pinfold.isolation.linux.errors import ResourcesExhausted, StartError
 from pinfold.isolation.linux.image import Image
 from pinfold.isolation.linux.layout import Layout
-from pinfold.isolation.linux.rootfs import Roots
+from pinfold.isolation.linux.rootfs import RootfsCache
 from pinfold.isolation.runtimes.runtime import Runtime
 from pinfold.isolation.worker.container import Container, Order
 from pinfold.isolation.worker.sandbox import Sandbox
@@ -72,14 +72,14 @@ class _Life:
 
 class Host:
     def __init__(
-        self, ground: Ground, runtime: Runtime, spares: int, min_free_mb: int, nursery: trio.Nursery
+        self, ground: HostEnvironment, runtime: Runtime, spares: int, min_free_mb: int, nursery: trio.Nursery
     ) -> None:
         self.ground = ground
         self.min_free_mb = min_free_mb
         self._runtime = runtime
         self._spares_each = spares
         self._nursery = nursery
-        self._roots = Roots(ground.stage)
+        self._roots = RootfsCache(ground.mount_dir)
         self._lives: dict[str, _Life] = {}
         #: Oldest first, and some may still be in the making.
         self._spares: list[_Life] = []
@@ -113,7 +113,7 @@ class Host:
             self._spares.remove(life)
         try:
             box = await self._hand_out(life or self._begin(order))
-        except Crowded:
+        except ResourcesExhausted:
             if not life and not self._spares:
                 raise
             # Spares count against the account's processes, namespaces and descriptors. Real work comes first.
@@ -260,9 +260,9 @@ class Host:
 
 @asynccontextmanager
 async def open_host(
-    ground: Ground, runtime: str = "crun", spares: int = 2, min_free_mb: int = 512
+    ground: HostEnvironment, runtime: str = "crun", spares: int = 2, min_free_mb: int = 512
 ) -> AsyncIterator[Host]:
-    """Raises Unfit. On the way out, every guest is killed and no cgroup, mount or folder is left."""
+    """Raises UnsupportedHost. On the way out, every guest is killed and no cgroup, mount or folder is left."""
     program = Runtime(runtime)
     host = None
     try:

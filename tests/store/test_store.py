@@ -11,7 +11,7 @@ import trio.testing
 from pinfold.protocols.problems import Problem
 from pinfold.store import store as store_module
 from pinfold.store import tenants
-from pinfold.store.schema import MIGRATIONS, Unopenable, migrate
+from pinfold.store.schema import MIGRATIONS, DatabaseOpenError, migrate
 from pinfold.store.store import open_store
 
 
@@ -38,13 +38,13 @@ def test_an_upgrade_keeps_the_data_and_the_older_release_then_refuses_it_untouch
     migrate(database, newer_release(tmp_path, "ALTER TABLE tenants ADD COLUMN colour DEFAULT 'red';"))
     assert query(database, "SELECT name, colour FROM tenants") == [("kept", "red")]
     before = database.read_bytes()
-    with pytest.raises(Unopenable, match="from a newer Pinfold"):
+    with pytest.raises(DatabaseOpenError, match="from a newer Pinfold"):
         migrate(database)
     assert database.read_bytes() == before
 
 
 def test_an_upgrade_that_fails_leaves_what_the_older_release_can_open(database, tmp_path):
-    with pytest.raises(Unopenable):
+    with pytest.raises(DatabaseOpenError):
         migrate(database, newer_release(tmp_path, "DELETE FROM tenants;", "NOT SQL;"))
     migrate(database)
     assert query(database, "SELECT name FROM tenants") == [("kept",)]
@@ -52,7 +52,7 @@ def test_an_upgrade_that_fails_leaves_what_the_older_release_can_open(database, 
 
 def test_a_file_that_is_no_database_is_refused_with_the_fix(tmp_path):
     (tmp_path / "db").write_text("not a database, and long enough to look at" * 10)
-    with pytest.raises(Unopenable, match="restore a backup"):
+    with pytest.raises(DatabaseOpenError, match="restore a backup"):
         migrate(tmp_path / "db")
 
 
@@ -62,7 +62,7 @@ async def test_a_write_that_fails_takes_nothing_from_the_others_of_its_commit(tm
     async def create(number):
         def write(db):
             tenants.create(db, f"t{number:02}", {})
-            db.after(lambda: hooks.append(number))
+            db.on_commit(lambda: hooks.append(number))
             if number % 2:
                 tenants.get(db, "missing")
 
@@ -110,7 +110,7 @@ async def test_an_outcome_waits_while_another_program_holds_the_database(databas
             with pytest.raises(Problem, match="locked the database"):
                 await store.write(lambda db: tenants.create(db, "refused", {}))
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(store.insist, lambda db: tenants.create(db, "late", {}))
+                nursery.start_soon(store.write_with_retry, lambda db: tenants.create(db, "late", {}))
                 await trio.sleep(0.05)
                 other.rollback()
         assert [tenant.name for tenant in await store.read(tenants.everyone)] == ["kept", "late"]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 REFERENCE = ROOT / "examples/harness/agent.py"
-PUPPET = ROOT / "tests/support/scripted_agent.py"
+SCRIPTED_AGENT = ROOT / "tests/support/scripted_agent.py"
 
 
 def release_of(program, **terms):
@@ -54,7 +54,7 @@ class Talk:
         return self.until("turn.ended")
 
     def value(self, expression, before=""):
-        """What an expression comes to inside the puppet."""
+        """What an expression comes to inside the scripted_agent."""
         events = self.turn(f"{before}\nsay(json.dumps({expression}))")
         assert said(events), [event.data for event in events]
         return json.loads(said(events))

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 
 
-class Front:
+class FaultyRegistry:
     """`answer(request)` gives `(status, headers, body)`, or None to pass the request to the registry."""
 
     def __init__(self, registry):

@@ -5,7 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from pinfold.packages import package_request, read_package
-from tests.support.agents import PUPPET, Talk, published, release_of, verified_profile
+from tests.support.agents import SCRIPTED_AGENT, Talk, published, release_of, verified_profile
 from tests.support.images import entry, pack, tar
 
 LABELS = Path(__file__).parents[2] / "examples/checkers/labels"
@@ -72,7 +72,7 @@ def furnish(client):
     verification = client.verifications.submit({"contract": own.contract, "artifacts": [answer]}, wait=120)
     own.verification, own.sealed_run = verification.id, verification.stages[1].run_id
 
-    profile = client.profiles.get(verified_profile(client, release_of(PUPPET)))
+    profile = client.profiles.get(verified_profile(client, release_of(SCRIPTED_AGENT)))
     own.profile, own.release, own.harness_conformance = profile.name, profile.release, profile.conformance
     own.agent = published(client, own.profile, permissions="ask")
     own.session = Talk(client, own.agent).id

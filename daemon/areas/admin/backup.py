@@ -13,7 +13,7 @@ import trio
 
 from pinfold.daemon.state import DATABASE_NAME, CannotStart, StateDir
 from pinfold.store.blobs import CHUNK_BYTES
-from pinfold.store.store import DiskTrouble
+from pinfold.store.store import StorageUnavailable
 
 _PREFIX = ".backup-"
 #: Files that are still being written, and that no row names.
@@ -44,7 +44,7 @@ def take_snapshot(state: StateDir) -> Path:
     except (OSError, sqlite3.OperationalError) as error:
         if snapshot is not None:
             shutil.rmtree(snapshot)
-        raise DiskTrouble(error) from error
+        raise StorageUnavailable(error) from error
     return snapshot
 
 

@@ -11,7 +11,7 @@ from pinfold.daemon.core import Core
 from pinfold.protocols.model import timestamp
 from pinfold.store import blobs, retention
 from pinfold.store.db import Db
-from pinfold.store.store import DiskTrouble
+from pinfold.store.store import StorageUnavailable
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ async def sweep_for_ever(core: Core) -> None:
 async def _try(step: Callable[[], Awaitable[None]]) -> None:
     try:
         await step()
-    except DiskTrouble as trouble:
+    except StorageUnavailable as trouble:
         log.warning("a sweep must wait for the disk", extra={"fields": {"cause": trouble.detail}})
     except Exception:
         log.exception("a sweep failed")

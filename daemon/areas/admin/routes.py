@@ -131,4 +131,4 @@ class HostFeature(Feature):
         await sweep_for_ever(self.core)
 
     def run_finished(self, db: Db, run: RunRecord) -> None:
-        db.after(partial(self.metrics.count, run))
+        db.on_commit(partial(self.metrics.count, run))

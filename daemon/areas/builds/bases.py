@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pinfold.isolation.files.ids import outer
+from pinfold.isolation.files.ids import host_id
 from pinfold.isolation.images.depot import Depot
 from pinfold.protocols.oci import manifests
 
@@ -59,7 +59,7 @@ def describe(depot: Depot, digest: str) -> Base:
 def copy(depot: Depot, digest: str, base: Base, folder: Path, check: Callable[[], None]) -> None:
     """Write it in buildah's `dir:` form, which takes Docker's manifests too. `check` may raise, between layers."""
     folder.mkdir()
-    os.chown(folder, outer(0), outer(0))  # The guest deletes it once it is loaded.
+    os.chown(folder, host_id(0), host_id(0))  # The guest deletes it once it is loaded.
     (folder / "version").write_text("Directory Transport Version: 1.1\n")
     (folder / "manifest.json").write_bytes(base.manifest)
     (folder / base.image_id).write_bytes(base.config)

@@ -7,14 +7,14 @@ import trio
 from pinfold.daemon.areas.builds import bases
 from pinfold.daemon.areas.builds.cache import LayerCaches, Loan
 from pinfold.daemon.areas.builds.guests import WORK, run_guest
-from pinfold.daemon.areas.builds.specs import BakeSpec, Built, Stop
+from pinfold.daemon.areas.builds.specs import BakeSpec, BuildFailure, Built
 from pinfold.daemon.core import Core
 from pinfold.daemon.engine.attempt import Attempt
 from pinfold.daemon.engine.drivers import Driver
 from pinfold.daemon.services.images.provisioner import as_problems
 from pinfold.isolation.files import safe_paths
 from pinfold.isolation.images.depot import ARCHITECTURE
-from pinfold.isolation.linux.layout import Bind, Folder, Layout, Profile
+from pinfold.isolation.linux.layout import Bind, Folder, Layout, SecurityProfile
 from pinfold.protocols.api.builds import Recipe
 from pinfold.protocols.api.runs import Failure
 from pinfold.protocols.builds import dockerfile
@@ -23,7 +23,7 @@ from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.limits import MB, Kind
 from pinfold.protocols.problems import Problem
 from pinfold.store.runs import Report
-from pinfold.store.store import DiskTrouble
+from pinfold.store.store import StorageUnavailable
 
 _FOLDERS = (Folder(WORK), Folder("/run"), Folder("/tmp", mode=0o1777), Folder("/var"), Folder("/var/tmp"))
 
@@ -46,14 +46,14 @@ class BakeDriver(Driver[BakeSpec]):
         super().__init__(core)
         self.caches = LayerCaches(core.ground.cache_dir / "builds")
 
-    async def attend(self, attempt: Attempt, spec: BakeSpec) -> Report:
+    async def run(self, attempt: Attempt, spec: BakeSpec) -> Report:
         build, disk_bytes = spec.build, attempt.run.shape.disk_mb * MB
         attempt.allow(build.timeout_seconds)
         async with self.caches.lend(
             attempt.tenant, attempt.id, disk_bytes, empty=build.recipe.no_cache
         ) as loan:
             layout = Layout(
-                _FOLDERS, Profile.BUILD, user=0, binds=(Bind(loan.folder, "/cache", writable=True),)
+                _FOLDERS, SecurityProfile.BUILD, user=0, binds=(Bind(loan.folder, "/cache", writable=True),)
             )
             work = (await attempt.sandbox(layout)).folder(WORK)
             await self.core.blobs.copy(await attempt.blob(spec.context), work / "context.tar")
@@ -71,21 +71,23 @@ class BakeDriver(Driver[BakeSpec]):
             exit = await run_guest(attempt, "build", order, {}, build.timeout_seconds, transcript)
             loan.sound = exit.ending is Ending.EXITED
         if exit.ending is not Ending.EXITED or exit.exit_code != 0:
-            return Report(exit, data=Stop(step=transcript.step, output=transcript.output).model_dump())
+            return Report(
+                exit, data=BuildFailure(step=transcript.step, output=transcript.output).model_dump()
+            )
         try:
             with safe_paths.open_folder(work, "image"):
                 pass  # It is a folder, and no link to one of the host's.
             await self._await_bases(spec)
             view = await self.core.images.add(attempt.tenant, work / "image", build.name, "build")
-        except DiskTrouble:
+        except StorageUnavailable:
             raise
-        except (FileNotFoundError, safe_paths.Hostile):
+        except (FileNotFoundError, safe_paths.UnsafePath):
             failure = Failure(code="invalid_image", detail="The build left no image.")
         except Problem as problem:
             failure = Failure(code=problem.code, detail=problem.detail)
         else:
             return Report(exit, data=Built(image=view.image, runtime_digest=view.runtime_digest).model_dump())
-        return Report(exit, data=Stop(failure=failure).model_dump())
+        return Report(exit, data=BuildFailure(failure=failure).model_dump())
 
     async def _await_bases(self, spec: BakeSpec) -> None:
         for digest in spec.bases.values():
@@ -109,7 +111,7 @@ class BakeDriver(Driver[BakeSpec]):
 
         def check() -> None:
             trio.from_thread.check_cancelled()
-            self.core.images.runners.unpacker.check_room(work)
+            self.core.images.loader.unpacker.check_room(work)
 
         for image_id, name in missing.items():
             bases.copy(depot, spec.bases[name], described[name], work / image_id, check)

@@ -18,7 +18,7 @@ from pathlib import Path
 import trio
 
 from pinfold.isolation.files import safe_paths
-from pinfold.isolation.files.ids import outer
+from pinfold.isolation.files.ids import host_id
 
 #: What a build adds counts against its disk. A cache that has grown past this much of that disk is dropped.
 MAX_DISK_FRACTION = 0.5
@@ -38,7 +38,7 @@ class Loan:
     def has_base(self, image_id: str) -> bool:
         try:
             safe_paths.read_file(self.folder, f"loaded/{image_id}", 0)
-        except (OSError, safe_paths.Hostile):
+        except (OSError, safe_paths.UnsafePath):
             return False
         return True
 
@@ -46,7 +46,7 @@ class Loan:
 def _fits(folder: Path, disk_bytes: int) -> bool:
     try:
         used = sum(entry.status.st_blocks for entry in safe_paths.walk(folder, max_entries=MAX_ENTRIES))
-    except (OSError, safe_paths.Hostile):
+    except (OSError, safe_paths.UnsafePath):
         return False
     return used * BLOCK_BYTES <= disk_bytes * MAX_DISK_FRACTION
 
@@ -83,7 +83,7 @@ class LayerCaches:
                 return
             safe_paths.remove(lent)
         lent.mkdir()
-        os.chown(lent, outer(0), outer(0))
+        os.chown(lent, host_id(0), host_id(0))
 
     def _give_back(self, idle: Path, loan: Loan, disk_bytes: int) -> None:
         if loan.sound and _fits(loan.folder, disk_bytes):

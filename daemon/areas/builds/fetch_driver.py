@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pinfold.daemon.areas.builds import ca_bundle, credentials
 from pinfold.daemon.areas.builds.credentials import Credential
 from pinfold.daemon.areas.builds.guests import WORK, run_guest
-from pinfold.daemon.areas.builds.specs import BuildSpec, Fetched, Stop
+from pinfold.daemon.areas.builds.specs import BuildFailure, BuildSpec, Fetched
 from pinfold.daemon.engine.attempt import Attempt
 from pinfold.daemon.engine.drivers import Driver
 from pinfold.isolation.files import safe_paths
@@ -23,7 +23,7 @@ from pinfold.protocols.endings import Ending
 from pinfold.protocols.limits import Kind
 from pinfold.protocols.problems import Problem
 from pinfold.store.runs import Report
-from pinfold.store.store import DiskTrouble
+from pinfold.store.store import StorageUnavailable
 
 MAX_FAILURE_BYTES = 16 * 1024
 _LAYOUT = Layout((Folder(WORK), Folder("/tmp", mode=0o1777)))
@@ -53,10 +53,10 @@ def _git_environment(secrets: Sequence[Credential]) -> dict[str, str]:
     return env
 
 
-def _complaint(work: Path) -> Failure | None:
+def _failure_reason(work: Path) -> Failure | None:
     try:
         return Failure.model_validate_json(safe_paths.read_file(work, "failure.json", MAX_FAILURE_BYTES))
-    except (OSError, safe_paths.Hostile, ValidationError):
+    except (OSError, safe_paths.UnsafePath, ValidationError):
         return None
 
 
@@ -65,7 +65,7 @@ class FetchDriver(Driver[BuildSpec]):
     kind = Kind.BUILD
     spec = BuildSpec
 
-    async def attend(self, attempt: Attempt, spec: BuildSpec) -> Report:
+    async def run(self, attempt: Attempt, spec: BuildSpec) -> Report:
         settings, recipe, secrets = self.core.config.builds, spec.recipe, []
         work = (await attempt.sandbox(_LAYOUT)).folder(WORK)
         if spec.folder:
@@ -85,10 +85,10 @@ class FetchDriver(Driver[BuildSpec]):
         if exit.ending is Ending.EXITED and exit.exit_code == 0:
             try:
                 return Report(exit, data=(await self._collect(attempt, work)).model_dump())
-            except safe_paths.Hostile:
+            except safe_paths.UnsafePath:
                 detail = f"The Dockerfile is over {MAX_DOCKERFILE_BYTES} bytes. Move its data to other files."
                 failure: Failure | None = Failure(code="invalid_dockerfile", detail=detail)
-            except DiskTrouble:
+            except StorageUnavailable:
                 raise
             except Problem as problem:
                 failure = Failure(code=problem.code, detail=problem.detail)
@@ -96,8 +96,8 @@ class FetchDriver(Driver[BuildSpec]):
             detail = "The source does not fit the build's disk. Leave large files out, or use a larger shape."
             failure = Failure(code="source_too_large", detail=detail)
         else:
-            failure = _complaint(work)
-        return Report(exit, data=Stop(failure=failure, output=transcript.output).model_dump())
+            failure = _failure_reason(work)
+        return Report(exit, data=BuildFailure(failure=failure, output=transcript.output).model_dump())
 
     async def _collect(self, attempt: Attempt, work: Path) -> Fetched:
         digests, tenants = [], self.core.tenants

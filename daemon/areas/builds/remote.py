@@ -12,7 +12,7 @@ import trio
 
 from pinfold.daemon.areas.builds import ca_bundle, credentials
 from pinfold.daemon.config.builds import BuildSettings
-from pinfold.daemon.services.images.repository import distrust
+from pinfold.daemon.services.images.repository import tls_failure_reason
 from pinfold.isolation.net.dialer import CheckedTransport, PrivateAddress
 from pinfold.protocols.addresses import AllowList
 from pinfold.protocols.builds import git
@@ -108,7 +108,7 @@ async def _ask(client: httpx.AsyncClient, url: str, ref: str) -> str:
 
 
 def _unreachable(error: BaseException) -> Problem:
-    if why := distrust(error):
+    if why := tls_failure_reason(error):
         return _unavailable(f"has a certificate that the daemon does not trust ({why})")
     return _unavailable("cannot be reached")
 

@@ -6,11 +6,11 @@ from typing import Any, cast
 import trio
 from quart import Response
 
-from pinfold.daemon.areas.builds import remote
+from pinfold.daemon.areas.builds import remote, specs
 from pinfold.daemon.areas.builds.build_driver import BakeDriver
 from pinfold.daemon.areas.builds.fetch_driver import FetchDriver
-from pinfold.daemon.areas.builds.specs import BuildSpec, Built, Stop
-from pinfold.daemon.areas.builds.workflow import BuildWorkflow, stop_of
+from pinfold.daemon.areas.builds.specs import BuildSpec, Built
+from pinfold.daemon.areas.builds.workflow import BuildWorkflow, failure_of
 from pinfold.daemon.areas.harnesses import releases
 from pinfold.daemon.core import Core
 from pinfold.daemon.engine.jobs import CANCELLED
@@ -62,7 +62,7 @@ def _show(core: Core, job: JobRecord, steps: list[RunRecord]) -> Build:
         fields["state"] = BuildState.CANCELLED
     elif job.error:
         report = steps[-1].report if steps else None
-        stop = (report and stop_of(report.data)) or Stop()
+        stop = (report and failure_of(report.data)) or specs.BuildFailure()
         failure = BuildFailure(**dict(job.error), step=stop.step, output=stop.output)
         fields |= {"state": BuildState.FAILED, "failure": failure}
     else:

@@ -34,7 +34,7 @@ class BakeSpec(Fetched):
     bases: dict[str, str]
 
 
-class Stop(Reply):
+class BuildFailure(Reply):
     """Where a run stopped short. Without `failure`, its ending says why."""
 
     failure: Failure | None = None

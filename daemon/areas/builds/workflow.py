@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from pinfold.daemon.areas.builds.build_driver import BakeDriver
 from pinfold.daemon.areas.builds.fetch_driver import FetchDriver
 from pinfold.daemon.areas.builds.guests import IMAGE
-from pinfold.daemon.areas.builds.specs import BakeSpec, BuildSpec, Built, Fetched, Stop
+from pinfold.daemon.areas.builds.specs import BakeSpec, BuildFailure, BuildSpec, Built, Fetched
 from pinfold.daemon.areas.harnesses import releases
 from pinfold.daemon.engine.drivers import RETRIED_ATTEMPTS, Driver, NewRun
 from pinfold.daemon.engine.jobs import Job, Workflow
@@ -33,12 +33,12 @@ _ADVICE = {
 }
 
 
-def stop_of(data: Any) -> Stop | None:
+def failure_of(data: Any) -> BuildFailure | None:
     """Of a run's report. None if the run did all that it should."""
-    return Stop.model_validate(data or {}) if not data or "failure" in data else None
+    return BuildFailure.model_validate(data or {}) if not data or "failure" in data else None
 
 
-def _problem(step: str, exit: Exit, stop: Stop) -> Problem:
+def _problem(step: str, exit: Exit, stop: BuildFailure) -> Problem:
     if stop.failure:
         return Problem(422, stop.failure.code, stop.failure.detail)
     where = f"The {step} stopped at {stop.step!r}." if stop.step else f"The {step} stopped."
@@ -54,7 +54,7 @@ class BuildWorkflow(Workflow[BuildSpec]):
     id_prefix = "hbld"
     spec = BuildSpec
 
-    async def perform(self, job: Job, spec: BuildSpec) -> Built:
+    async def run(self, job: Job, spec: BuildSpec) -> Built:
         async def run(step: str, driver: type[Driver[Any]], order: BaseModel, priority: int = 0) -> Any:
             pool = spec.recipe.pool
             new = NewRun(
@@ -62,7 +62,7 @@ class BuildWorkflow(Workflow[BuildSpec]):
             )
             report = (await job.run(step, new)).report
             assert report is not None
-            if stop := stop_of(report.data):
+            if stop := failure_of(report.data):
                 raise _problem(step, report.exit, stop)
             return report.data
 
@@ -126,7 +126,7 @@ class BuildWorkflow(Workflow[BuildSpec]):
         catalog, digest = self.core.images, view.runtime_digest
         async with self._naming(name):
             # buildah unpacks its own copy, so it need not wait for the daemon's.
-            await catalog.runners.fetched(digest)
+            await catalog.loader.fetched(digest)
             await self.core.store.read(lambda db: catalog.confirm(db, job.tenant, view.image, digest))
 
     async def _in_turn(self, tenant: str, name: str) -> ImageView:
@@ -151,7 +151,7 @@ class BuildWorkflow(Workflow[BuildSpec]):
             raise Problem(422, "image_not_found", f"You have no such image. {advice}")
         return view
 
-    def settle(self, db: Db, job: JobRecord) -> None:
+    def on_finish(self, db: Db, job: JobRecord) -> None:
         holds.let_go(db, job.tenant, job.id)
         for owner in (job.id, *(run.id for run in runs.of_job(db, job.tenant, job.id))):
             blobs.drop(db, job.tenant, owner)

@@ -130,7 +130,7 @@ class CheckDriver(Driver[CheckSpec]):
             self.core, check, request.limits, blobs, priority=request.priority, pool=request.pool
         )
 
-    async def attend(self, attempt: Attempt, spec: CheckSpec) -> Report:
+    async def run(self, attempt: Attempt, spec: CheckSpec) -> Report:
         check, image, copy = spec.check, attempt.image, self.core.blobs.copy
         env, cwd = dict[str, str](), "/tmp"
         if check.script:
@@ -158,7 +158,7 @@ class CheckDriver(Driver[CheckSpec]):
         exit = await attempt.execute(argv, env, cwd, spec.limits.timeout_seconds)
         return await results.judge(attempt, check, exit, box.folder(results.OUTPUT))
 
-    def unfinished(self, spec: CheckSpec, exit: Exit) -> Report:
+    def report_for_exit(self, spec: CheckSpec, exit: Exit) -> Report:
         return Report(exit, verdicts.from_ending(exit))
 
     async def _builtins(self) -> Bind:

@@ -8,7 +8,7 @@ import trio
 from pinfold.daemon.engine.attempt import Attempt
 from pinfold.daemon.services.schemas import schema_violations
 from pinfold.isolation.files import safe_paths
-from pinfold.isolation.files.safe_paths import Hostile
+from pinfold.isolation.files.safe_paths import UnsafePath
 from pinfold.protocols.api.runs import Result, ResultKind, Verdict
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.limits import MB
@@ -40,7 +40,7 @@ async def judge(attempt: Attempt, check: Check, exit: Exit, output: Path) -> Rep
         if os.path.lexists(output / EVIDENCE):
             files = await trio.to_thread.run_sync(_stage_evidence, output, attempt.core.blobs.folder)
         fault = None
-    except Hostile as hostile:
+    except UnsafePath as hostile:
         fault = f"The evidence cannot be kept: {hostile}."
     if verdict is not None and verdict.result is not Result.ERROR:
         if fault is None and check.evidence_schema is not None:
@@ -59,7 +59,7 @@ async def _result(output: Path, kind: ResultKind) -> Verdict:
             return await trio.to_thread.run_sync(lambda: verdicts.from_result(file.read(), kind))
     except FileNotFoundError:
         return verdicts.error(f"The checker exited without writing {OUTPUT}/{RESULT}.")
-    except Hostile as hostile:
+    except UnsafePath as hostile:
         return verdicts.error(f"The result cannot be read: {hostile}.")
 
 
@@ -71,9 +71,9 @@ def _evidence_path(entry: safe_paths.Entry) -> str:
             raise ValueError(f"must be at most {MAX_EVIDENCE_PATH_BYTES} bytes with its folders")
         check_filename(path.rpartition("/")[2])
     except UnicodeEncodeError:
-        raise Hostile(f"the name {path[:200]!r} is not UTF-8") from None
+        raise UnsafePath(f"the name {path[:200]!r} is not UTF-8") from None
     except ValueError as fault:
-        raise Hostile(f"the name {path[:200]!r} {fault}") from None
+        raise UnsafePath(f"the name {path[:200]!r} {fault}") from None
     return path
 
 
@@ -84,9 +84,9 @@ def _stage_evidence(output: Path, folder: BlobFolder) -> dict[str, Blob]:
         if entry.is_folder:
             continue
         if not entry.is_file:
-            raise Hostile(f"{path!r} is not a regular file")
+            raise UnsafePath(f"{path!r} is not a regular file")
         if (size := size + entry.status.st_size) > MAX_EVIDENCE_BYTES:
-            raise Hostile(f"it is larger than {MAX_EVIDENCE_BYTES} bytes")
+            raise UnsafePath(f"it is larger than {MAX_EVIDENCE_BYTES} bytes")
         found[path] = entry.path
     staged = {}
     for path, source in found.items():

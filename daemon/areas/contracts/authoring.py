@@ -63,9 +63,9 @@ async def upload_contract(call: Call, body: PackageRequest, query: WaitQuery) ->
 
     A changed contract is a new revision, and a changed checker or limit is a new Implementation.
     """
-    intake = await packages.take(call.core, call.tenant, body)
+    staged = await packages.take(call.core, call.tenant, body)
     view = await call.commit(
-        lambda db: views.contract(db, packages.register(call.core, db, call.tenant, intake))
+        lambda db: views.contract(db, packages.register(call.core, db, call.tenant, staged))
     )
     return await _await_contract(call, view, query) if query.wait else view
 
@@ -212,15 +212,15 @@ async def rerun_conformance(call: Call, implementation_id: str, query: WaitQuery
 async def test_package(call: Call, body: TrialRequest, query: WaitQuery) -> Conformance:
     """Run a package's fixtures as an upload would, and register no contract."""
     core, tenant = call.core, call.tenant
-    intake = await packages.take(core, tenant, body)
+    staged = await packages.take(core, tenant, body)
     seal = None if body.reveal else new_id("prv")
 
     def begin(db: Db) -> Conformance:
-        spec = conformance.trial(intake.package, list(intake.runners.values()), seal)
+        spec = conformance.trial(staged.package, list(staged.runners.values()), seal)
         job = core.jobs.add(db, tenant, ConformanceWorkflow, spec)
         if seal is not None:
             seals.create(db, tenant, seal)
-        intake.keep(db, tenant, job.id, seal)
+        staged.keep(db, tenant, job.id, seal)
         core.tenants.check_storage(db, tenant)
         return conformance.view(db, tenant, job.id)
 

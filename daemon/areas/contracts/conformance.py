@@ -103,7 +103,7 @@ def view(db: Db, tenant: str, job_id: str) -> Conformance:
 def wake_submissions(core: Core, db: Db, tenant: str, contract: str) -> None:
     """Those that wait for an Implementation look again."""
     for verification in verifications.unfinished(db, tenant, contract):
-        db.after(partial(core.jobs.wake, verification))
+        db.on_commit(partial(core.jobs.wake, verification))
 
 
 class ConformanceWorkflow(Workflow[ConformanceSpec]):
@@ -111,7 +111,7 @@ class ConformanceWorkflow(Workflow[ConformanceSpec]):
     id_prefix = "cnf"
     spec = ConformanceSpec
 
-    async def perform(self, job: Job, spec: ConformanceSpec) -> Findings:
+    async def run(self, job: Job, spec: ConformanceSpec) -> Findings:
         core = self.core
         for runner in spec.runners:
             await self._await_image(job, spec, runner)
@@ -163,10 +163,12 @@ class ConformanceWorkflow(Workflow[ConformanceSpec]):
             except Problem:
                 if spec.package is not None:
                     raise
-            await core.store.insist(lambda db: wake_submissions(core, db, job.tenant, spec.contract))
+            await core.store.write_with_retry(
+                lambda db: wake_submissions(core, db, job.tenant, spec.contract)
+            )
             await trio.sleep(RETRY_LOOK_SECONDS)
             while await core.store.read(lambda db: contracts.provisioning_failure(db, runner)):
                 await trio.sleep(RETRY_LOOK_SECONDS)
 
-    def settle(self, db: Db, job: JobRecord) -> None:
+    def on_finish(self, db: Db, job: JobRecord) -> None:
         wake_submissions(self.core, db, job.tenant, ConformanceSpec.model_validate_json(job.spec).contract)

@@ -20,7 +20,7 @@ from pinfold.store.db import Db
 
 
 @dataclass(frozen=True, slots=True)
-class Intake:
+class StagedPackage:
     """A package without findings. Its files are staged, and its images are on their way."""
 
     package: Package
@@ -40,7 +40,7 @@ class Intake:
                 blobs.drop(db, tenant, blobs.UPLOAD, blob.digest)
 
 
-async def take(core: Core, tenant: str, request: PackageRequest) -> Intake:
+async def take(core: Core, tenant: str, request: PackageRequest) -> StagedPackage:
     core.engine.check_room(tenant)
     named = await trio.to_thread.run_sync(named_files, request.contract)
     paths = sorted({path for _, path in named} & request.files.keys())
@@ -68,16 +68,16 @@ async def take(core: Core, tenant: str, request: PackageRequest) -> Intake:
             problem.detail = f"stages[{contract.stages.index(stage)}].implementation: {problem.detail}"
             raise
         runners[stage.key] = image.runtime_digest
-    return Intake(Package(contract=contract, files=files), staged, runners)
+    return StagedPackage(Package(contract=contract, files=files), staged, runners)
 
 
-def register(core: Core, db: Db, tenant: str, intake: Intake) -> contracts.Revision:
+def register(core: Core, db: Db, tenant: str, staged: StagedPackage) -> contracts.Revision:
     """The same package again changes nothing."""
-    contract, files = intake.package.contract, intake.package.files
-    revision = contracts.revise(db, tenant, intake.package, contract_hash(contract, files))
-    intake.keep(db, tenant, revision.contract, revision.seal)
+    contract, files = staged.package.contract, staged.package.files
+    revision = contracts.revise(db, tenant, staged.package, contract_hash(contract, files))
+    staged.keep(db, tenant, revision.contract, revision.seal)
     for stage in contract.sandbox_stages:
-        checker, runner = Checker.of(stage, files), intake.runners[stage.key]
+        checker, runner = Checker.of(stage, files), staged.runners[stage.key]
         versions = contracts.of_stage(db, tenant, revision.id, stage.key)
         if next((version.checker for version in versions if not version.yanked_at), None) != checker:
             added = contracts.add_implementation(db, revision, stage.key, checker, runner)

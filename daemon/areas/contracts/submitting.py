@@ -197,7 +197,7 @@ async def post_result(call: Call, verification_id: str, key: str, body: PostedRe
             raise invalid("score", f"the result {rule}")
         verifications.settle(db, call.tenant, verification_id, key, Verdict.model_validate(document))
         verifications.move(db, call.tenant, verification_id, VerificationState.RUNNING)
-        db.after(partial(call.core.jobs.wake, verification_id))
+        db.on_commit(partial(call.core.jobs.wake, verification_id))
         return _view(db, call, verification_id)
 
     return await call.commit(post)

@@ -49,7 +49,7 @@ class VerificationWorkflow(Workflow[VerificationSpec]):
     id_prefix = "vrn"
     spec = VerificationSpec
 
-    async def perform(self, job: Job, spec: VerificationSpec) -> Verdict:
+    async def run(self, job: Job, spec: VerificationSpec) -> Verdict:
         revision = await self.core.store.read(lambda db: contracts.revision(db, job.tenant, spec.revision))
         found = []
         for stage in revision.package.contract.stages:
@@ -68,9 +68,9 @@ class VerificationWorkflow(Workflow[VerificationSpec]):
         store, package, place = self.core.store, revision.package, (job.tenant, job.id, stage.key)
         judge = await job.until(partial(_judge_of, job=job, revision=revision, stage=stage))
         if isinstance(judge, Verdict):
-            await store.insist(lambda db: verifications.settle(db, *place, judge))
+            await store.write_with_retry(lambda db: verifications.settle(db, *place, judge))
             return judge
-        await store.insist(lambda db: verifications.reach(db, *place, judge.id))
+        await store.write_with_retry(lambda db: verifications.reach(db, *place, judge.id))
         occasion = Occasion(
             run_id=job.id,
             verifier_contract_id=revision.contract,
@@ -89,7 +89,7 @@ class VerificationWorkflow(Workflow[VerificationSpec]):
             if run.report is None or (given := run.report.verdict) is None:
                 raise Problem(409, CANCELLED.code, CANCELLED.detail)
             verdict, run_id = Verdict(result=given.result, score=given.score), run.id
-        await store.insist(lambda db: verifications.settle(db, *place, verdict, run_id))
+        await store.write_with_retry(lambda db: verifications.settle(db, *place, verdict, run_id))
         return verdict
 
     async def _await_result(self, job: Job, stage: Stage) -> Verdict:
@@ -105,7 +105,7 @@ class VerificationWorkflow(Workflow[VerificationSpec]):
         await job.emit(f"ask {stage.key}", "awaiting_result", {"stage_key": stage.key, "kind": stage.kind})
         return await job.until(posted)
 
-    def settle(self, db: Db, job: JobRecord) -> None:
+    def on_finish(self, db: Db, job: JobRecord) -> None:
         if job.error and job.error.code == CANCELLED.code:
             verifications.move(db, job.tenant, job.id, VerificationState.CANCELLED)
         else:

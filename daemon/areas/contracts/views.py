@@ -20,7 +20,7 @@ from pinfold.protocols.tfp.contract import Stage
 from pinfold.store import contracts, images, runs, verifications
 from pinfold.store.contracts import ImplementationRecord, Revision
 from pinfold.store.db import Db
-from pinfold.store.verifications import Reached
+from pinfold.store.verifications import StageRecord
 
 
 def brief(revision: Revision) -> Brief:
@@ -92,7 +92,9 @@ def implementation(db: Db, record: ImplementationRecord) -> Implementation:
     )
 
 
-def _stage(db: Db, revision: Revision, verification_id: str, stage: Stage, reached: Reached) -> StageResult:
+def _stage(
+    db: Db, revision: Revision, verification_id: str, stage: Stage, reached: StageRecord
+) -> StageResult:
     shown: dict[str, object] = {"run_id": reached.run, **dict(reached.verdict or ())}
     if record := runs.of_step(db, revision.tenant, verification_id, stage.key):
         run, path = show(record), f"verifications/{verification_id}/stages/{stage.key}/log"

@@ -1,6 +1,6 @@
 """Tells the host's troubles from the entry's, which alone may reach a transcript.
 
-DiskTrouble makes the attempt `lost`: it is tried again, and then the gate could not run.
+StorageUnavailable makes the attempt `lost`: it is tried again, and then the gate could not run.
 """
 
 import errno
@@ -12,7 +12,7 @@ from pinfold.isolation.files.trees import BadTree
 from pinfold.isolation.linux.disk import free_bytes
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.limits import MB
-from pinfold.store.store import DiskTrouble
+from pinfold.store.store import StorageUnavailable
 
 _HOSTS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
@@ -25,7 +25,7 @@ def writing() -> Iterator[None]:
     except (BadTree, OSError) as fault:
         cause = fault if isinstance(fault, OSError) else fault.__context__
         if isinstance(cause, OSError) and cause.errno in _HOSTS:
-            raise DiskTrouble(cause.strerror) from None
+            raise StorageUnavailable(cause.strerror) from None
         raise
 
 
@@ -34,4 +34,4 @@ def check_ending(core: Core, exit: Exit) -> None:
     stopped = exit.ending is Ending.OUT_OF_DISK and "the host" in (exit.detail or "")
     failed = exit.ending is Ending.EXITED and exit.exit_code != 0
     if stopped or (failed and free_bytes(core.ground.scratch_dir) < core.config.sandbox.min_free_mb * MB):
-        raise DiskTrouble("less than sandbox.min_free_mb is free")
+        raise StorageUnavailable("less than sandbox.min_free_mb is free")

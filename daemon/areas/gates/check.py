@@ -11,7 +11,7 @@ from pinfold.daemon.areas.gates.cache import MODULES, cache_of
 from pinfold.daemon.engine.attempt import Attempt
 from pinfold.daemon.engine.drivers import Driver
 from pinfold.isolation.files import safe_paths, trees
-from pinfold.isolation.linux.layout import Bind, Folder, Layout, Profile
+from pinfold.isolation.linux.layout import Bind, Folder, Layout, SecurityProfile
 from pinfold.isolation.worker.sandbox import DEFAULT_ENV, Sandbox
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.gate.reports import MAX_REPORT_BYTES
@@ -61,12 +61,12 @@ class RoundDriver(Driver[RoundSpec]):
     kind = Kind.GATE
     spec = RoundSpec
 
-    async def attend(self, attempt: Attempt, spec: RoundSpec) -> Report:
+    async def run(self, attempt: Attempt, spec: RoundSpec) -> Report:
         installed = ((spec.modules, f"{_WORK}/{MODULES}"), (spec.tools, _TOOLS))
         binds = tuple(
             Bind(cache_of(self.core).modules(attempt.tenant, key), at) for key, at in installed if key
         )
-        box = await attempt.sandbox(Layout(_FOLDERS, Profile.GATE, user=0, binds=binds))
+        box = await attempt.sandbox(Layout(_FOLDERS, SecurityProfile.GATE, user=0, binds=binds))
         entry, base = await attempt.blob(spec.entry_tar), await attempt.blob(spec.base_tar)
         try:
             with blame.writing():
@@ -88,7 +88,7 @@ class RoundDriver(Driver[RoundSpec]):
         blame.check_ending(self.core, exit)
         # An unreadable report is one with no tests.
         with (
-            suppress(FileNotFoundError, safe_paths.Hostile),
+            suppress(FileNotFoundError, safe_paths.UnsafePath),
             safe_paths.open_file(box.folder(_OUT), REPORT, MAX_REPORT_BYTES) as file,
         ):
             return Report(exit, evidence=(attempt.keep(REPORT, await self.core.blobs.stage_file(file)),))
@@ -125,10 +125,10 @@ class ProbeDriver(Driver[ProbeSpec]):
     kind = Kind.GATE
     spec = ProbeSpec
 
-    async def attend(self, attempt: Attempt, spec: ProbeSpec) -> Report:
+    async def run(self, attempt: Attempt, spec: ProbeSpec) -> Report:
         box = await attempt.sandbox(Layout((_TMP,)))
         exit = await attempt.execute(["/bin/sh", "-c", "node --version >version"], {}, "/tmp", PROBE_SECONDS)
-        with suppress(FileNotFoundError, safe_paths.Hostile):
+        with suppress(FileNotFoundError, safe_paths.UnsafePath):
             version = safe_paths.read_file(box.folder("/tmp"), "version", MAX_VERSION_BYTES)
             return Report(
                 exit, data=version.decode(errors="replace").strip() if exit.exit_code == 0 else None

@@ -60,7 +60,7 @@ class InstallDriver(Driver[InstallSpec]):
     kind = Kind.GATE
     spec = InstallSpec
 
-    async def attend(self, attempt: Attempt, spec: InstallSpec) -> Report:
+    async def run(self, attempt: Attempt, spec: InstallSpec) -> Report:
         box = await attempt.sandbox(_LAYOUT)
         for name, digest in spec.files.items():
             await self.core.blobs.copy(await attempt.blob(digest), box.folder(_PROJECT) / name)

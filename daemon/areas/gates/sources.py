@@ -45,7 +45,7 @@ def _package_file(name: str, size: int, content: trees.Source) -> bytes:
 def entry_package_files(archive: IO[bytes]) -> dict[str, bytes]:
     """A link counts as a file that holds its target, as git stores it, and so is never followed."""
     files = {}
-    for member, content in trees.members(archive, trees.Budget(MAX_ENTRY_BYTES)):
+    for member, content in trees.members(archive, trees.TreeLimits(MAX_ENTRY_BYTES)):
         name = "/".join(trees.parts(member.name))
         if name in PACKAGE_FILES and member.isreg():
             files[name] = _package_file(name, member.size, content)
@@ -56,7 +56,7 @@ def entry_package_files(archive: IO[bytes]) -> dict[str, bytes]:
 
 def base_members(archive: IO[bytes]) -> Iterator[tuple[str, int, trees.Source]]:
     """Each file's repository path, size and content."""
-    for member, content in trees.members(archive, trees.Budget(MAX_BASE_BYTES)):
+    for member, content in trees.members(archive, trees.TreeLimits(MAX_BASE_BYTES)):
         name = "/".join(trees.parts(member.name))
         if member.isdir():
             continue

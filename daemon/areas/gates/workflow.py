@@ -94,7 +94,7 @@ class GateWorkflow(Workflow[GateSpec]):
             driver, run, spec.image, shape(self.core, disk_mb), inputs, max_attempts=RETRIED_ATTEMPTS
         )
 
-    async def perform(self, job: Job, spec: GateSpec) -> GateOutcome:
+    async def run(self, job: Job, spec: GateSpec) -> GateOutcome:
         # More than this could not all hold a lease.
         most = self.core.engine.policy.max_leases
         async with self._working.setdefault(job.tenant, trio.Semaphore(most)):
@@ -134,7 +134,7 @@ class GateWorkflow(Workflow[GateSpec]):
             checks=[checked for checked, _ in ordered],
         )
         blob = await core.blobs.stage_bytes(await trio.to_thread.run_sync(written.encode))
-        await core.store.insist(lambda db: blobs.refer(db, job.tenant, blob, job.id))
+        await core.store.write_with_retry(lambda db: blobs.refer(db, job.tenant, blob, job.id))
         checks = [summary for _, summary in ordered]
         return GateOutcome(result=written.result, transcript=blob.digest, node_version=version, checks=checks)
 
@@ -198,10 +198,12 @@ class GateWorkflow(Workflow[GateSpec]):
                 return _Fault(f"the install timed out after {install.SECONDS} s", run.id)
             failures += report.exit.ending is not Ending.EXITED or bool(report.exit.exit_code or report.data)
             if failures == INSTALL_TRIES:
-                return _Fault(f"the install failed: {await self._complaint(job, run.id, report)}", run.id)
+                return _Fault(
+                    f"the install failed: {await self._failure_reason(job, run.id, report)}", run.id
+                )
         return None
 
-    async def _complaint(self, job: Job, run_id: str, report: Report) -> str:
+    async def _failure_reason(self, job: Job, run_id: str, report: Report) -> str:
         log = await self.core.store.read(lambda db: read_log(db, job.tenant, run_id))
         return str(report.data or report.exit.detail or log[:QUOTED_BYTES].decode(errors="replace").strip())
 

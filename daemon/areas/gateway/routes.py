@@ -10,7 +10,7 @@ from pinfold.daemon.http.call import Call
 from pinfold.daemon.http.routes import Routes
 from pinfold.daemon.services.gateway.tool_servers import RemoteTools
 from pinfold.daemon.services.gateway.upstreams import open_to
-from pinfold.daemon.services.gateway.usage import Ledger
+from pinfold.daemon.services.gateway.usage import UsageRecorder
 from pinfold.protocols.api.agents import (
     CallQuery,
     Catalog,
@@ -67,7 +67,7 @@ class Gateway(Feature):
 
     def __init__(self, core: Core) -> None:
         super().__init__(core)
-        self.ledger = Ledger(core.store, core.config.models, core.config.tools, core.config.budgets)
+        self.ledger = UsageRecorder(core.store, core.config.models, core.config.tools, core.config.budgets)
 
     def reconfigure(self) -> None:
         ledger, config = self.ledger, self.core.config

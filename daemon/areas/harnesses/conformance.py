@@ -10,7 +10,7 @@ import trio
 
 from pinfold.daemon.areas.agents import bindings
 from pinfold.daemon.areas.gateway.routes import Gateway
-from pinfold.daemon.areas.harnesses.exercise import Exercise
+from pinfold.daemon.areas.harnesses.exercise import ConformanceScript
 from pinfold.daemon.areas.sessions.driver import SessionDriver, end_of
 from pinfold.daemon.areas.sessions.live import LiveSession
 from pinfold.daemon.engine.attempt import Attempt
@@ -60,8 +60,8 @@ class ExerciseDriver(SessionDriver):
     def bounds(self, pins: Pins) -> Bounds:
         return Bounds(pins.turn_seconds, min(GRACE_SECONDS, pins.turn_seconds), MAX_EVENTS, MAX_LOG_BYTES)
 
-    async def accompany(self, live: LiveSession, pins: Pins, data: dict[str, Any]) -> None:
-        taps, exercise = self.core.feature(Gateway).ledger.taps, Exercise(self.core, live, pins)
+    async def run_script(self, live: LiveSession, pins: Pins, data: dict[str, Any]) -> None:
+        taps, exercise = self.core.feature(Gateway).ledger.taps, ConformanceScript(self.core, live, pins)
         taps[live.id] = exercise.tap
         try:
             await exercise.run()
@@ -124,7 +124,7 @@ class ConformanceWorkflow(Workflow[ConformanceSpec]):
     id_prefix = "hconf"
     spec = ConformanceSpec
 
-    async def perform(self, job: Job, spec: ConformanceSpec) -> Signed:
+    async def run(self, job: Job, spec: ConformanceSpec) -> Signed:
         run = await self._session(job, spec)
         with self.core.events.follow(job.tenant, run.id) as follower:
             stored = [(event.type, event.data) async for batch in follower for event in batch]
@@ -156,7 +156,7 @@ class ConformanceWorkflow(Workflow[ConformanceSpec]):
             )
             raise Problem(502, "provider_unavailable", detail)
 
-    def settle(self, db: Db, job: JobRecord) -> None:
+    def on_finish(self, db: Db, job: JobRecord) -> None:
         done = show(job)
         if done.state == "passed" and done.evidence and done.subject.profile and done.subject.version:
             harnesses.mark_verified(db, job.tenant, done.subject.profile, done.subject.version, done.evidence)

@@ -44,7 +44,7 @@ def _text(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
-class Exercise:
+class ConformanceScript:
     def __init__(self, core: Core, live: LiveSession, pins: Pins) -> None:
         self._declared: list[str] = []
         self.trials: dict[str, Trial] = {}

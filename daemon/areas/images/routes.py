@@ -109,7 +109,7 @@ async def export_image(call: Call, image: str) -> Response:
     label = f"{LOCAL}/{name.repository}" if name.registry == BUILTIN else name.name
 
     async def pieces() -> AsyncIterator[bytes]:
-        async with catalog.runners.pinned([digest, *blobs]):
+        async with catalog.loader.pinned([digest, *blobs]):
             archive = export.archive(catalog.depot, digest, f"{label}:latest")
             while (piece := await trio.to_thread.run_sync(next, archive, None)) is not None:
                 yield piece
@@ -130,7 +130,7 @@ async def push_image(call: Call, image: str, body: Push) -> Pushed:
     with as_problems():
         manifest = catalog.depot.manifest(digest)
         async with (
-            catalog.runners.pinned([digest, *manifest.blobs]),
+            catalog.loader.pinned([digest, *manifest.blobs]),
             registries.for_push(call.core.config.images, target, login) as repository,
         ):
             for blob, size in manifest.blobs.items():
@@ -167,8 +167,8 @@ class ImageFeature(Feature):
     routes = (routes,)
 
     async def serve(self) -> None:
-        await self.core.images.runners.run()
+        await self.core.images.loader.run()
 
     async def sweep(self) -> None:
         await self.core.images.collect()
-        await self.core.images.runners.sync()
+        await self.core.images.loader.sync()

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pinfold.daemon.engine.attempt import Attempt
 from pinfold.daemon.engine.drivers import Driver, NewRun
-from pinfold.isolation.files.ids import outer
+from pinfold.isolation.files.ids import host_id
 from pinfold.isolation.linux.layout import GUEST_USER, Folder, Layout
 from pinfold.protocols.api.files import Content
 from pinfold.protocols.api.runs import CommandRequest
@@ -63,14 +63,14 @@ class CommandDriver(Driver[CommandSpec]):
             1 + request.retries,
         )
 
-    async def attend(self, attempt: Attempt, spec: CommandSpec) -> Report:
+    async def run(self, attempt: Attempt, spec: CommandSpec) -> Report:
         image = attempt.image
         if not (argv := spec.command or [*image.entrypoint, *image.cmd]):
             raise invalid("command", "the image has no command of its own, so give one")
         box = await attempt.sandbox(_WITH_STDIN if spec.stdin else _LAYOUT)
         for filename, digest in spec.files.items():
             target = box.folder(WORKSPACE) / filename
-            await self.core.blobs.copy(await attempt.blob(digest), target, 0o755, outer(GUEST_USER))
+            await self.core.blobs.copy(await attempt.blob(digest), target, 0o755, host_id(GUEST_USER))
         # An image's own command may depend on its working directory.
         cwd = WORKSPACE if spec.command else image.workdir
         stdin = await attempt.blob(spec.stdin) if spec.stdin else None

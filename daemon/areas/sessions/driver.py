@@ -7,7 +7,7 @@ from typing import Any
 import trio
 
 from pinfold.daemon.areas.sessions import workspaces
-from pinfold.daemon.areas.sessions.endpoints import Doors
+from pinfold.daemon.areas.sessions.endpoints import SessionEndpoints
 from pinfold.daemon.areas.sessions.live import LiveSession
 from pinfold.daemon.core import Core
 from pinfold.daemon.engine.attempt import Attempt
@@ -32,7 +32,7 @@ from pinfold.store.runs import Report, RunRecord
 _LAYOUT = Layout((Folder(WORKSPACE), Folder("/tmp", mode=0o1777), Folder(HOME, mode=0o700)), interactive=True)
 #: The conversation keeps the session's time. The sandbox's own limit is this much later, as a backstop.
 BACKSTOP_SECONDS = 10
-#: For `accompany` to read what a dead agent wrote last.
+#: For `run_script` to read what a dead agent wrote last.
 LAST_WORD_SECONDS = 1
 STOPPING = End(Reason.LOST, "The daemon was stopped.", TurnOutcome.LOST)
 _BROKEN = End(Reason.LOST, "The session could not go on.", TurnOutcome.LOST)
@@ -69,7 +69,7 @@ class SessionDriver(Driver[SessionSpec]):
     def bounds(self, pins: Pins) -> Bounds:
         return self.core.config.sessions.bounds
 
-    async def accompany(self, live: LiveSession, pins: Pins, data: dict[str, Any]) -> None:
+    async def run_script(self, live: LiveSession, pins: Pins, data: dict[str, Any]) -> None:
         """Runs beside the conversation, and is cancelled when that ends. It may add to the report's data."""
 
     async def collect(self, attempt: Attempt, live: LiveSession, data: dict[str, Any]) -> list[Evidence]:
@@ -79,12 +79,12 @@ class SessionDriver(Driver[SessionSpec]):
             data["workspace_error"] = problem.detail.encode(errors="replace").decode()
             return []
 
-    async def attend(self, attempt: Attempt, spec: SessionSpec) -> Report:
-        pins, bounds, doors = spec.pins, self.bounds(spec.pins), Doors(self.core, spec.pins)
+    async def run(self, attempt: Attempt, spec: SessionSpec) -> Report:
+        pins, bounds, endpoints = spec.pins, self.bounds(spec.pins), SessionEndpoints(self.core, spec.pins)
         box = await attempt.sandbox(_LAYOUT)
         if spec.workspace:
             await workspaces.fill(self.core, box, await attempt.blob(spec.workspace))
-        talk = Conversation(pins, bounds, doors.mcp_servers, trio.current_time())
+        talk = Conversation(pins, bounds, endpoints.mcp_servers, trio.current_time())
         talk.records.insert(0, (events.STARTED, dump({"posture": asdict(box.posture())})))
         live = self.live[attempt.run.id] = LiveSession(attempt, box, talk)
         timeout = pins.total_seconds + bounds.grace_seconds + BACKSTOP_SECONDS
@@ -92,11 +92,11 @@ class SessionDriver(Driver[SessionSpec]):
         try:
             async with trio.open_nursery() as logger:
                 logger.start_soon(live.keep_log)
-                async with doors.open(live) as environment, trio.open_nursery() as company:
+                async with endpoints.open(live) as environment, trio.open_nursery() as company:
                     await attempt.start(pins.command, environment, pins.working_directory, timeout)
                     if self.core.draining:
                         talk.close(trio.current_time(), STOPPING)
-                    company.start_soon(self.accompany, live, pins, data)
+                    company.start_soon(self.run_script, live, pins, data)
                     exit = await live.converse(timeout)
                     company.cancel_scope.deadline = trio.current_time() + LAST_WORD_SECONDS
                 await live.commit()
@@ -111,9 +111,9 @@ class SessionDriver(Driver[SessionSpec]):
         assert talk.end is not None
         return Report(exit, evidence=tuple(evidence), data=data | {"end": asdict(talk.end)})
 
-    def settle(self, db: Db, run: RunRecord) -> None:
+    def on_finish(self, db: Db, run: RunRecord) -> None:
         assert run.report is not None
         turn, is_open = sessions.last_turn(db, run.tenant, run.id)
         records = events.last_records(end_of(run.report), turn if is_open else None)
         self.core.events.append(db, run.tenant, run.id, [NewEvent(*record) for record in records])
-        db.after(partial(self.live.pop, run.id, None))
+        db.on_commit(partial(self.live.pop, run.id, None))

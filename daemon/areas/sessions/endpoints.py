@@ -10,9 +10,9 @@ import trio
 from pinfold.daemon.areas.gateway.routes import Gateway
 from pinfold.daemon.areas.sessions.live import LiveSession
 from pinfold.daemon.core import Core
-from pinfold.daemon.services.gateway.model_proxy import ModelDoor
+from pinfold.daemon.services.gateway.model_proxy import ModelProxy
 from pinfold.daemon.services.gateway.server import serve_door
-from pinfold.daemon.services.gateway.tool_proxy import ToolDoor
+from pinfold.daemon.services.gateway.tool_proxy import ToolProxy
 from pinfold.daemon.services.gateway.usage import Caller
 from pinfold.isolation.net.proxy import proxy_environment, serve_proxy
 from pinfold.protocols.acp import events
@@ -24,7 +24,7 @@ from pinfold.protocols.gateway import mcp
 _NOT_PROXIED = dict.fromkeys(("NO_PROXY", "no_proxy"), "127.0.0.1,localhost")
 
 
-class Doors:
+class SessionEndpoints:
     def __init__(self, core: Core, pins: Pins) -> None:
         self._core, self._pins = core, pins
         self._token = f"pfs_{secrets.token_urlsafe(32)}"
@@ -41,10 +41,10 @@ class Doors:
         """Serve the doors, and give the environment that leads to them."""
         ledger, box = self._core.feature(Gateway).ledger, live.box
         caller = Caller(live.tenant, live.id, self._pins, self._token, live.record)
-        variables, tools = environment(self._pins, self._token), ToolDoor(ledger, caller)
+        variables, tools = environment(self._pins, self._token), ToolProxy(ledger, caller)
         try:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(serve_door, await box.door(MODEL_PORT), ModelDoor(ledger, caller))
+                nursery.start_soon(serve_door, await box.door(MODEL_PORT), ModelProxy(ledger, caller))
                 if self._pins.grants:
                     nursery.start_soon(serve_door, await box.door(TOOL_PORT), tools)
                 if hosts := self._core.config.egress.session_for(live.tenant):

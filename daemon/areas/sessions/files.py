@@ -18,7 +18,7 @@ from pinfold.daemon.http import streams
 from pinfold.daemon.http.call import Call
 from pinfold.daemon.http.routes import READ, Routes
 from pinfold.isolation.files import projects, trees
-from pinfold.isolation.files.trees import Budget, Tree
+from pinfold.isolation.files.trees import Tree, TreeLimits
 from pinfold.isolation.worker.sandbox import Sandbox
 from pinfold.protocols.acp.pins import WORKSPACE
 from pinfold.protocols.api.sessions import Listing, Paths, Session
@@ -124,7 +124,7 @@ async def list_files(call: Call, session_id: str, body: Paths) -> Listing:
     async with _reading(call, session_id) as (run, folder):
         tree = Tree(folder)
         found = projects.entries(tree, projects.ignored(tree), body.paths)
-        prints = await blocking(lambda: projects.listing(found, Budget(max_bytes_out(run.shape))))
+        prints = await blocking(lambda: projects.listing(found, TreeLimits(max_bytes_out(run.shape))))
     return Listing(files=projects.portable(prints))
 
 
@@ -132,7 +132,7 @@ async def list_files(call: Call, session_id: str, body: Paths) -> Listing:
 async def read_files(call: Call, session_id: str, body: Paths) -> Response:
     """Download the given paths as a tar. Those that do not exist are left out."""
     async with _reading(call, session_id) as (run, folder):
-        found, budget = Tree(folder).pick(body.paths), Budget(max_bytes_out(run.shape))
+        found, budget = Tree(folder).pick(body.paths), TreeLimits(max_bytes_out(run.shape))
         return await _download(call, lambda out: trees.write_tar(found, out, budget), "files.tar", TAR)
 
 

@@ -20,7 +20,7 @@ from pinfold.protocols.limits import MB, Shape
 from pinfold.protocols.problems import Problem
 from pinfold.store.blobs import Blob, BlobWriter
 from pinfold.store.runs import RunRecord
-from pinfold.store.store import DiskTrouble
+from pinfold.store.store import StorageUnavailable
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ async def blocking(work: Callable[[], T]) -> T:
     except trees.BadTree as fault:
         raise Problem(422, "bad_workspace", f"workspace: {fault}") from None
     except OSError as error:
-        raise DiskTrouble(error.strerror) from None
+        raise StorageUnavailable(error.strerror) from None
 
 
 async def check(core: Core, tar: Blob, shape: Shape) -> None:

@@ -5,7 +5,7 @@ import secrets
 from functools import partial
 
 from pinfold.daemon.areas.admin.retention import BATCH, cutoff
-from pinfold.daemon.areas.webhooks.sender import Courier
+from pinfold.daemon.areas.webhooks.sender import WebhookSender
 from pinfold.daemon.core import Core
 from pinfold.daemon.features import Feature
 from pinfold.daemon.http.call import Call
@@ -75,11 +75,11 @@ class Webhooks(Feature):
 
     def __init__(self, core: Core) -> None:
         super().__init__(core)
-        self._courier = Courier(core)
+        self._sender = WebhookSender(core)
 
     async def start(self) -> None:
         for tenant, webhook_id in await self.core.store.read(webhooks.behind):
-            self._courier.wake(tenant, webhook_id)
+            self._sender.wake(tenant, webhook_id)
 
     async def sweep(self) -> None:
         before = cutoff(self.core.config.retention.days)
@@ -95,4 +95,4 @@ class Webhooks(Feature):
 
     def _announce(self, db: Db, tenant: str, topic: Topic, subject: str) -> None:
         for webhook_id in webhooks.announce(db, tenant, topic, subject):
-            db.after(partial(self._courier.wake, tenant, webhook_id))
+            db.on_commit(partial(self._sender.wake, tenant, webhook_id))

@@ -18,7 +18,7 @@ from pinfold.protocols.model import timestamp
 from pinfold.protocols.problems import Problem
 from pinfold.store import jobs, runs, webhooks
 from pinfold.store.db import Db
-from pinfold.store.store import RETRY_SECONDS, DiskTrouble
+from pinfold.store.store import RETRY_SECONDS, StorageUnavailable
 
 #: For each webhook.
 AT_ONCE = 8
@@ -33,7 +33,7 @@ def _body(db: Db, tenant: str, delivery: Delivery) -> bytes:
     return json.dumps({"type": delivery.topic, "timestamp": delivery.created_at, "data": data}).encode()
 
 
-class Courier:
+class WebhookSender:
     def __init__(self, core: Core) -> None:
         self._core = core
         #: By the id of each webhook that has a task.
@@ -75,14 +75,16 @@ class Courier:
             webhook, body = await store.read(
                 lambda db: (webhooks.get(db, tenant, webhook_id), _body(db, tenant, delivery))
             )
-        except DiskTrouble:
+        except StorageUnavailable:
             return await trio.sleep(RETRY_SECONDS)  # It stays due.
         except Problem as problem:
             error: str | None = problem.detail
         else:
             if (error := await self._post(webhook, delivery.id, body)) and delivery.tries < len(pauses):
                 due_at = timestamp(datetime.now(UTC) + timedelta(seconds=pauses[delivery.tries]))
-        await store.insist(partial(webhooks.record_try, delivery_id=delivery.id, error=error, due_at=due_at))
+        await store.write_with_retry(
+            partial(webhooks.record_try, delivery_id=delivery.id, error=error, due_at=due_at)
+        )
 
     async def _post(self, webhook: NewWebhook, delivery_id: str, body: bytes) -> str | None:
         """Why it failed, if it did. The reply's body is never read, and a redirect is never followed."""

@@ -10,7 +10,7 @@ import trio
 from pinfold.daemon.config.agents import ModelRoute
 from pinfold.daemon.services.gateway.server import Exchange
 from pinfold.daemon.services.gateway.upstreams import chunks_of, permitted, read_key
-from pinfold.daemon.services.gateway.usage import MAX_PARALLEL_CALLS, Caller, Ledger
+from pinfold.daemon.services.gateway.usage import MAX_PARALLEL_CALLS, Caller, UsageRecorder
 from pinfold.protocols.acp.pins import SCRIPTED_ROUTE, Dialect
 from pinfold.protocols.api.agents import ModelCall
 from pinfold.protocols.gateway import dialects
@@ -38,15 +38,15 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
-class _Bill:
+class _CallCost:
     meter: Meter
     status: int | None = None
     #: From when the provider may have started work, until it says that it refused.
     payable: bool = False
 
 
-class ModelDoor:
-    def __init__(self, ledger: Ledger, caller: Caller) -> None:
+class ModelProxy:
+    def __init__(self, ledger: UsageRecorder, caller: Caller) -> None:
         self._ledger, self._caller = ledger, caller
         self._slots = trio.Semaphore(MAX_PARALLEL_CALLS)
         remedy = "Open a new session, or raise the agent's token budget."
@@ -95,7 +95,7 @@ class ModelDoor:
         ledger, caller = self._ledger, self._caller
         accounts = [self._account, *([await ledger.tenant_account(caller.tenant)] if route else [])]
         await ledger.reserve(accounts, call.reservation)
-        bill = _Bill(Meter(call))
+        bill = _CallCost(Meter(call))
         entry = ModelCall(
             id=new_id("mcall"),
             session=caller.session,
@@ -120,7 +120,9 @@ class ModelDoor:
             ended = {"status": bill.status, "estimated": tokens.estimated}
             await ledger.finish(caller, entry.model_copy(update=cost | ended))
 
-    async def _relay(self, exchange: Exchange, call: Call, bill: _Bill, name: str, route: ModelRoute) -> None:
+    async def _relay(
+        self, exchange: Exchange, call: Call, bill: _CallCost, name: str, route: ModelRoute
+    ) -> None:
         key = await read_key(name, route)
         # Of a query, only what Anthropic's SDK adds is passed on.
         url = route.base_url + call.endpoint.path + ("?beta=true" if exchange.query == "beta=true" else "")
@@ -165,7 +167,7 @@ async def _pass_on(exchange: Exchange, reply: httpx.Response, meter: Meter, key:
     await exchange.send(redactor.flush())
 
 
-async def _recite(exchange: Exchange, call: Call, bill: _Bill, serial: str) -> None:
+async def _recite(exchange: Exchange, call: Call, bill: _CallCost, serial: str) -> None:
     content_type, chunks = await trio.to_thread.run_sync(scripted_reply, call.endpoint, call.body, serial)
     bill.status, bill.payable = 200, True
     if content_type == "text/event-stream":

@@ -10,7 +10,7 @@ import trio
 from pinfold.daemon.services.gateway.server import Exchange
 from pinfold.daemon.services.gateway.tool_servers import ProbeTool, RemoteTools
 from pinfold.daemon.services.gateway.upstreams import permitted
-from pinfold.daemon.services.gateway.usage import MAX_PARALLEL_CALLS, Caller, Ledger
+from pinfold.daemon.services.gateway.usage import MAX_PARALLEL_CALLS, Caller, UsageRecorder
 from pinfold.protocols.acp import framing
 from pinfold.protocols.acp.events import TOOL_UNAVAILABLE
 from pinfold.protocols.acp.framing import Json
@@ -27,8 +27,8 @@ MAX_REQUEST_BYTES = 4 * MB
 log = logging.getLogger(__name__)
 
 
-class ToolDoor:
-    def __init__(self, ledger: Ledger, caller: Caller) -> None:
+class ToolProxy:
+    def __init__(self, ledger: UsageRecorder, caller: Caller) -> None:
         self._ledger, self._caller = ledger, caller
         self._granted = mcp.servers_by_tool(caller.pins.grants)
         self._sources: dict[str, RemoteTools] = {}

@@ -52,7 +52,7 @@ class Caller:
             raise Problem(403, "call_limit", detail)
 
 
-class Ledger:
+class UsageRecorder:
     def __init__(
         self,
         store: Store,

@@ -17,7 +17,7 @@ from pydantic import Field
 
 from pinfold.isolation.files import safe_paths
 from pinfold.isolation.files.tar_stream import CHUNK_BYTES, BadImage, TarStream, compression_of
-from pinfold.isolation.images.depot import ARCHITECTURE, Depot, Draft
+from pinfold.isolation.images.depot import ARCHITECTURE, Depot, PendingBlob
 from pinfold.protocols.model import Reply
 from pinfold.protocols.oci import manifests
 from pinfold.protocols.oci.manifests import Descriptor, Index, Manifest, Words, bad_image
@@ -38,14 +38,14 @@ class _Saved(Reply):
 
 
 @dataclass(frozen=True, slots=True)
-class Found:
+class ArchivedImage:
     #: What the archive calls it, if anything.
     name: str | None
     #: The digest that it is known by: its index's if it has one.
     digest: str
     runtime_digest: str
     manifest: Manifest
-    drafts: tuple[Draft, ...]
+    drafts: tuple[PendingBlob, ...]
 
 
 def _pick(images: Mapping[str, list[str]], wanted: str | None) -> str:
@@ -59,7 +59,7 @@ def _pick(images: Mapping[str, list[str]], wanted: str | None) -> str:
     return keys[0]
 
 
-class Contents:
+class ArchiveReader:
     """An archive's files, as drafts. `close` deletes those that were not kept."""
 
     def __init__(
@@ -71,15 +71,15 @@ class Contents:
         self._max_bytes = max_bytes
         self._check = check
         self._size = 0
-        self._drafts: list[Draft] = []
-        self._files: dict[str, Draft] = {}
+        self._drafts: list[PendingBlob] = []
+        self._files: dict[str, PendingBlob] = {}
         self._links: dict[str, str] = {}
 
     def close(self) -> None:
         for draft in self._drafts:
             draft.close()
 
-    def _add(self, name: str, chunks: Iterable[bytes | memoryview]) -> Draft:
+    def _add(self, name: str, chunks: Iterable[bytes | memoryview]) -> PendingBlob:
         self._drafts.append(draft := self._depot.draft())
         self._files[name] = draft
         for chunk in chunks:
@@ -111,13 +111,13 @@ class Contents:
                     folder = posixpath.dirname(name) if entry.issym() else ""
                     self._links[name] = posixpath.normpath(posixpath.join(folder, entry.linkname))
 
-    def _file(self, name: str) -> Draft:
+    def _file(self, name: str) -> PendingBlob:
         name = posixpath.normpath(name)
         if (draft := self._files.get(self._links.get(name, name))) is None:
             raise bad_image(f"The archive lacks {name[:200]!r}. Save it again, for linux/{ARCHITECTURE}.")
         return draft
 
-    def _blob(self, blob: Descriptor) -> Draft:
+    def _blob(self, blob: Descriptor) -> PendingBlob:
         draft = self._file(manifests.blob_path(blob.digest))
         if (draft.digest, draft.size) != (blob.digest, blob.size):
             raise bad_image(
@@ -126,12 +126,12 @@ class Contents:
         return draft
 
     @staticmethod
-    def _document(draft: Draft) -> bytes:
+    def _document(draft: PendingBlob) -> bytes:
         if draft.size > manifests.MAX_DOCUMENT_BYTES:
             raise bad_image(f"The archive has a manifest of more than {manifests.MAX_DOCUMENT_BYTES} bytes.")
         return draft.path.read_bytes()
 
-    def _from_layout(self, wanted: str | None) -> Found:
+    def _from_layout(self, wanted: str | None) -> ArchivedImage:
         document = manifests.read_json(self._document(self._file("index.json")), "index.json")
         index = manifests.read_model(Index, document, "index.json")
         entries = manifests.runnable(index)
@@ -149,11 +149,11 @@ class Contents:
             if isinstance(manifest, Manifest):
                 new = [layer for layer in manifest.layers if self._owned.get(layer.digest) != layer.size]
                 drafts = (*map(self._blob, (manifest.config, *new)), draft)
-                return Found(next(iter(names[digest]), None), digest, entry.digest, manifest, drafts)
+                return ArchivedImage(next(iter(names[digest]), None), digest, entry.digest, manifest, drafts)
             entry = manifests.choose(manifest, ARCHITECTURE)
         raise bad_image(f"The image's indexes are nested more than {manifests.MAX_INDEX_DEPTH} deep.")
 
-    def _from_docker(self, wanted: str | None) -> Found:
+    def _from_docker(self, wanted: str | None) -> ArchivedImage:
         """Before Docker 25 an archive had no manifest of the kind that digests name, so one is written."""
         listing = manifests.read_json(self._document(self._file("manifest.json")), "manifest.json")
         entries = listing if isinstance(listing, list) else ()
@@ -170,9 +170,9 @@ class Contents:
         assert isinstance(manifest, Manifest)
         draft = self._add("", [text])
         name = next(iter(saved.names), None)
-        return Found(name, draft.digest, draft.digest, manifest, (config, *layers, draft))
+        return ArchivedImage(name, draft.digest, draft.digest, manifest, (config, *layers, draft))
 
-    def read(self, source: Path | io.BufferedReader, wanted: str | None) -> Found:
+    def read(self, source: Path | io.BufferedReader, wanted: str | None) -> ArchivedImage:
         """`source` is a layout folder or an archive."""
         with _refusing():
             self._read_folder(source) if isinstance(source, Path) else self._read_tar(source)
@@ -187,5 +187,5 @@ class Contents:
 def _refusing() -> Iterator[None]:
     try:
         yield
-    except (BadImage, safe_paths.Hostile) as error:
+    except (BadImage, safe_paths.UnsafePath) as error:
         raise bad_image(f"This is not a usable image: {error}. {_FORMATS}") from None

@@ -20,7 +20,7 @@ from pathlib import Path
 
 import certifi
 
-from pinfold.daemon.services.images.layer_builder import Parcel, find_program
+from pinfold.daemon.services.images.layer_builder import LayerBuilder, find_program
 from pinfold.isolation.files.tar_stream import BadImage
 from pinfold.isolation.images.depot import ARCHITECTURE, Depot
 from pinfold.protocols.oci import manifests
@@ -60,25 +60,25 @@ def _ask(*argv: str | Path) -> Path:
     return Path(answer.stdout.strip()).resolve()
 
 
-def _shell(parcel: Parcel) -> None:
+def _shell(builder: LayerBuilder) -> None:
     for name, target in {"bin": "usr/bin", "sbin": "usr/bin", "lib": "usr/lib", "lib64": "usr/lib"}.items():
-        parcel.link(name, target)
-    parcel.link("usr/sbin", "bin")
-    parcel.link("usr/lib64", "lib")
+        builder.link(name, target)
+    builder.link("usr/sbin", "bin")
+    builder.link("usr/lib64", "lib")
     for name in ("dev", "home", "proc", "root", "run", "sys", "usr/lib", "usr/local/bin"):
-        parcel.folder(name)
-    parcel.folder("tmp", 0o1777)
-    parcel.folder("var/tmp", 0o1777)
-    parcel.data("etc/passwd", _PASSWD)
-    parcel.data("etc/group", _GROUP)
-    parcel.data("etc/nsswitch.conf", b"passwd: files\ngroup: files\nhosts: files dns\n")
+        builder.folder(name)
+    builder.folder("tmp", 0o1777)
+    builder.folder("var/tmp", 0o1777)
+    builder.data("etc/passwd", _PASSWD)
+    builder.data("etc/group", _GROUP)
+    builder.data("etc/nsswitch.conf", b"passwd: files\ngroup: files\nhosts: files dns\n")
     # Mozilla's list, not the host's, which may name the operator's own authorities.
-    parcel.file("etc/ssl/certs/ca-certificates.crt", Path(certifi.where()))
-    parcel.link("usr/lib/ssl/cert.pem", "/etc/ssl/certs/ca-certificates.crt")
-    parcel.programs(["sh"], required=True)
-    parcel.programs(_UTILITIES.split())
+    builder.file("etc/ssl/certs/ca-certificates.crt", Path(certifi.where()))
+    builder.link("usr/lib/ssl/cert.pem", "/etc/ssl/certs/ca-certificates.crt")
+    builder.programs(["sh"], required=True)
+    builder.programs(_UTILITIES.split())
     for locale in ("usr/lib/locale/C.utf8", "usr/lib/locale/C.UTF-8"):
-        parcel.tree(locale, Path("/", locale))
+        builder.tree(locale, Path("/", locale))
 
 
 def _bytecode(source: Path, path: str) -> bytes:
@@ -99,61 +99,61 @@ def _bytecode(source: Path, path: str) -> bytes:
     return magic + _UNCHECKED_HASH + source_hash + code
 
 
-def _python(parcel: Parcel) -> None:
+def _python(builder: LayerBuilder) -> None:
     library = Path(sysconfig.get_path("stdlib"))
     home = f"usr/lib/{library.name}"
-    parcel.file("usr/bin/python3", Path(getattr(sys, "_base_executable", sys.executable)).resolve())
-    parcel.link("usr/bin/python", "python3")
-    parcel.link(f"usr/bin/{library.name}", "python3")
-    parcel.tree(home, library, lambda name: name.startswith(_NOT_STANDARD) or "__pycache__" in name)
-    for path, entry in list(parcel.entries.items()):
+    builder.file("usr/bin/python3", Path(getattr(sys, "_base_executable", sys.executable)).resolve())
+    builder.link("usr/bin/python", "python3")
+    builder.link(f"usr/bin/{library.name}", "python3")
+    builder.tree(home, library, lambda name: name.startswith(_NOT_STANDARD) or "__pycache__" in name)
+    for path, entry in list(builder.entries.items()):
         if path.endswith(".py") and isinstance(entry.content, Path):
             folder, _, module = path.removesuffix(".py").rpartition("/")
             cached = f"{folder}/__pycache__/{module}.{sys.implementation.cache_tag}.pyc"
             with contextlib.suppress(SyntaxError):  # lib2to3 keeps samples of Python 2.
-                parcel.data(cached, _bytecode(entry.content, path))
+                builder.data(cached, _bytecode(entry.content, path))
 
 
-def _git(parcel: Parcel) -> None:
-    parcel.programs(["git"], required=True)
+def _git(builder: LayerBuilder) -> None:
+    builder.programs(["git"], required=True)
     commands = _ask(find_program("git") or "git", "--exec-path")
     # git looks for its commands at the path that it was built with.
     home = str(commands).lstrip("/")
-    parcel.tree(home, commands, lambda name: name.startswith(_NOT_GIT_CLIENT))
+    builder.tree(home, commands, lambda name: name.startswith(_NOT_GIT_CLIENT))
     for name in ("git", "git-upload-pack", "git-receive-pack", "git-upload-archive"):
-        parcel.link(f"{home}/{name}", "/usr/bin/git")
-    parcel.folder("usr/share/git-core/templates")
+        builder.link(f"{home}/{name}", "/usr/bin/git")
+    builder.folder("usr/share/git-core/templates")
 
 
-def _node(parcel: Parcel) -> None:
+def _node(builder: LayerBuilder) -> None:
     node = _ask("node", "--print", "process.execPath")
-    parcel.file("usr/bin/node", node)
+    builder.file("usr/bin/node", node)
     if node.parent == Path("/usr/bin") and any(Path("/usr/lib").glob("*/libnode.so.*")):
         # Debian's node loads parts of itself from here, and its npm is spread over the whole folder.
-        parcel.tree("usr/share/nodejs", _DISTRIBUTION_MODULES)
-        parcel.link("usr/share/node_modules", "nodejs")
+        builder.tree("usr/share/nodejs", _DISTRIBUTION_MODULES)
+        builder.link("usr/share/node_modules", "nodejs")
     npm = node.with_name("npm").resolve().parent.parent
     if (npm / "bin/npm-cli.js").exists():
         home = "usr/share/nodejs/npm"
-        if home not in parcel.entries:
+        if home not in builder.entries:
             home = "usr/lib/node_modules/npm"
-            parcel.tree(home, npm, lambda name: name in ("docs", "man", "npmrc") or "__pycache__" in name)
-        parcel.link("usr/bin/npm", f"/{home}/bin/npm-cli.js")
-        parcel.link("usr/bin/npx", f"/{home}/bin/npx-cli.js")
+            builder.tree(home, npm, lambda name: name in ("docs", "man", "npmrc") or "__pycache__" in name)
+        builder.link("usr/bin/npm", f"/{home}/bin/npm-cli.js")
+        builder.link("usr/bin/npx", f"/{home}/bin/npx-cli.js")
 
 
-def _buildah(parcel: Parcel) -> None:
-    parcel.programs(["buildah"], required=True)
+def _buildah(builder: LayerBuilder) -> None:
+    builder.programs(["buildah"], required=True)
     # Fetches go to the operator's own git hosts, so this image trusts whom the host trusts.
     if authorities := ssl.get_default_verify_paths().cafile:
-        parcel.file("etc/ssl/certs/ca-certificates.crt", Path(authorities))
-    parcel.data("etc/subuid", b"")
-    parcel.data("etc/subgid", b"")
-    parcel.data("etc/containers/policy.json", b'{"default": [{"type": "insecureAcceptAnything"}]}\n')
+        builder.file("etc/ssl/certs/ca-certificates.crt", Path(authorities))
+    builder.data("etc/subuid", b"")
+    builder.data("etc/subgid", b"")
+    builder.data("etc/containers/policy.json", b'{"default": [{"type": "insecureAcceptAnything"}]}\n')
 
 
 #: Each image's default command and its layers, lowest first.
-RECIPES: dict[str, tuple[str, tuple[Callable[[Parcel], None], ...]]] = {
+RECIPES: dict[str, tuple[str, tuple[Callable[[LayerBuilder], None], ...]]] = {
     "builtin:python": ("python3", (_shell, _python)),
     "builtin:node": ("node", (_shell, _git, _node)),
     "builtin:build": ("sh", (_shell, _python, _git, _buildah)),
@@ -164,7 +164,9 @@ def stamp() -> str:
     """Changes when the host's programs do. Every upgrade of a library rewrites the loader's cache."""
     programs = [sys.executable, *map(shutil.which, ("node", "npm", "git", "buildah", "sh"))]
     files = [
-        Path(name) for name in (*programs, __file__, inspect.getfile(Parcel), "/etc/ld.so.cache") if name
+        Path(name)
+        for name in (*programs, __file__, inspect.getfile(LayerBuilder), "/etc/ld.so.cache")
+        if name
     ]
     facts = [(str(file.resolve()), file.stat().st_mtime_ns) for file in files if file.exists()]
     return manifests.digest_of(repr(facts).encode())
@@ -173,15 +175,15 @@ def stamp() -> str:
 def pack(name: str, depot: Depot) -> str:
     """Write the image's blobs, and give its digest."""
     command, recipes = RECIPES[name]
-    parcels: list[Parcel] = []
+    builders: list[LayerBuilder] = []
     layers = []
     for recipe in recipes:
-        recipe(parcel := Parcel())
-        parcel.add_libraries(below=parcels[:1])
-        parcels.append(parcel)
+        recipe(builder := LayerBuilder())
+        builder.add_libraries(below=builders[:1])
+        builders.append(builder)
         # Not compressed: that would take longer than all the rest, and zlib's output varies by version.
         with contextlib.closing(depot.draft()) as draft:
-            for chunk in parcel.chunks():
+            for chunk in builder.chunks():
                 draft.write(chunk)
             draft.keep()
         layers.append(manifests.describe(manifests.OCI_LAYER, draft.digest, draft.size))

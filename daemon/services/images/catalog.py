@@ -17,8 +17,8 @@ from weakref import WeakValueDictionary
 import trio
 
 from pinfold.daemon.services.images import builtin, registries
-from pinfold.daemon.services.images.archive import Contents, Found
-from pinfold.daemon.services.images.loader import Runners
+from pinfold.daemon.services.images.archive import ArchivedImage, ArchiveReader
+from pinfold.daemon.services.images.loader import ImageLoader
 from pinfold.daemon.services.images.provisioner import Progress, as_problems
 from pinfold.isolation.images.depot import Depot
 from pinfold.isolation.linux.image import Image
@@ -47,7 +47,7 @@ class Images:
         floor = core.config.sandbox.min_free_mb * MB
         # What a failed pull has written counts against no quota, so it goes at once.
         tidy = partial(core.spawn, self.collect)
-        self.runners = Runners(lambda: core.config.images, core.store, self.depot, floor, tidy)
+        self.loader = ImageLoader(lambda: core.config.images, core.store, self.depot, floor, tidy)
         self._builtins: dict[str, str] = {}
         #: Runtime digests. An entry is made and dropped as its row is committed.
         self._known: dict[tuple[str, Reference], str] = {}
@@ -62,7 +62,7 @@ class Images:
         if digest := self._builtins.get(reference):
             return digest
         digest = self._known.get((tenant, references.parse_reference(reference)))
-        if digest and (self.get(digest) or self.runners.progress(digest)):
+        if digest and (self.get(digest) or self.loader.progress(digest)):
             self._used.add((tenant, digest))
             return digest
         return (await self.register(tenant, reference)).runtime_digest
@@ -77,14 +77,14 @@ class Images:
 
     def get(self, digest: str) -> Image | None:
         """The image, if it can run at once."""
-        return self.runners.loaded.get(digest)
+        return self.loader.loaded.get(digest)
 
     async def ready(self, digest: str) -> Image:
         """Wait for the image. Raises Problem if it cannot be provisioned."""
-        return await self.runners.ready(digest)
+        return await self.loader.ready(digest)
 
     def with_progress(self, view: ImageView) -> ImageView:
-        progress = None if view.state.settled else self.runners.progress(view.runtime_digest)
+        progress = None if view.state.settled else self.loader.progress(view.runtime_digest)
         return view.model_copy(update={"progress": progress.view()}) if progress else view
 
     async def status(self, tenant: str, text: str, wait: float = 0) -> ImageView:
@@ -104,7 +104,7 @@ class Images:
         view = await self._core.store.read(look)
         if wait and not view.state.settled:
             with trio.move_on_after(wait):
-                await self.runners.idle(view.runtime_digest)
+                await self.loader.idle(view.runtime_digest)
             view = await self._core.store.read(look)
         return self.with_progress(view)
 
@@ -118,7 +118,7 @@ class Images:
             with as_problems():
                 stamp = await trio.to_thread.run_sync(builtin.stamp)
                 if not (digest := await store.read(lambda db: images.builtin(db, name, stamp))):
-                    async with self.runners.lock:
+                    async with self.loader.lock:
                         made = digest = await trio.to_thread.run_sync(builtin.pack, name, self.depot)
                         blobs = self.depot.manifest(made).blobs
                         await store.write(lambda db: images.set_builtin(db, name, stamp, made, blobs))
@@ -148,7 +148,7 @@ class Images:
             view = images.find(db, tenant, reference)
             if view and not images.worth_retrying(db, view.runtime_digest):
                 images.touch(db, tenant, view.runtime_digest)
-                db.after(partial(self._remember, tenant, reference, view))
+                db.on_commit(partial(self._remember, tenant, reference, view))
                 return view
             return None
 
@@ -161,7 +161,7 @@ class Images:
     def _remember(self, tenant: str, reference: Reference, view: ImageView) -> None:
         self._known[tenant, reference] = view.runtime_digest
         if view.state is not ImageState.PROVISIONING_FAILED:
-            self.runners.start(view.runtime_digest)
+            self.loader.start(view.runtime_digest)
 
     async def _resolve(self, reference: Reference) -> tuple[Reference, bytes, Manifest]:
         if known := await self._core.store.read(lambda db: images.resolved(db, reference)):
@@ -173,7 +173,7 @@ class Images:
 
     async def pull(self, tenant: str, named: Reference) -> ImageView:
         """As `register`, for an image in a registry. A tag is pinned to what it means now."""
-        core, runners = self._core, self.runners
+        core, loader = self._core, self.loader
 
         def refer(db: Db) -> ImageView | None:
             if images.is_private(db, digest) and not images.has(db, tenant, digest):
@@ -183,19 +183,19 @@ class Images:
             core.tenants.check_storage(db, tenant)
             view = images.find(db, tenant, reference)
             assert view is not None
-            db.after(partial(self._remember, tenant, reference, view))
+            db.on_commit(partial(self._remember, tenant, reference, view))
             return view
 
         async with self._pulling.setdefault((tenant, named), trio.Lock()):
             unsettled = await core.store.read(lambda db: images.count_unsettled(db, tenant, but=named.digest))
             with self._arrival(tenant, unsettled), as_problems():
                 reference, text, manifest = await self._resolve(named)
-                runners.provisioner.check_size(manifest)
+                loader.provisioner.check_size(manifest)
                 digest = manifests.digest_of(text)
-                async with runners.pinned([digest, *manifest.blobs]):
+                async with loader.pinned([digest, *manifest.blobs]):
                     await trio.to_thread.run_sync(self.depot.put, text)
                     while (view := await core.store.write(refer)) is None:
-                        await runners.provisioner.provision(digest, manifest, reference, Progress())
+                        await loader.provisioner.provision(digest, manifest, reference, Progress())
         return self.with_progress(view)
 
     async def add(
@@ -214,11 +214,11 @@ class Images:
             references.local_name(name)
 
         def check(size: int) -> None:
-            self.runners.unpacker.check_room(self.depot.blobs)
+            self.loader.unpacker.check_room(self.depot.blobs)
             if size > room + sum(owned.values()):
                 raise core.tenants.storage_full()
 
-        contents = Contents(self.depot, owned, core.config.images.max_size_mb * MB, check)
+        contents = ArchiveReader(self.depot, owned, core.config.images.max_size_mb * MB, check)
         # A build holds a lease, which bounds it already, and lets it finish while the daemon drains.
         arrival = contextlib.nullcontext() if origin == "build" else self._arrival(tenant, unsettled)
         with arrival, as_problems():
@@ -232,29 +232,29 @@ class Images:
                 with trio.CancelScope(shield=True):
                     await trio.to_thread.run_sync(contents.close)
 
-    async def _keep(self, tenant: str, found: Found, name: Reference, origin: Source) -> ImageView:
+    async def _keep(self, tenant: str, found: ArchivedImage, name: Reference, origin: Source) -> ImageView:
         core, digest, reference = self._core, found.runtime_digest, name.pinned(found.digest)
 
         def refer(db: Db) -> ImageView | None:
             if images.is_awaited(db, digest):
                 return None  # Whoever waits for that pull must get its outcome, not this tenant's bytes.
             if images.drop_unproven(db, digest):
-                db.after(self._known.clear)
+                db.on_commit(self._known.clear)
             images.enqueue(db, digest, found.manifest.blobs)
             images.succeed(db, digest, done.sizes)
             images.refer(db, tenant, reference, digest, origin)
             core.tenants.check_storage(db, tenant)
-            db.after(partial(self.runners.loaded.setdefault, digest, done.image))
+            db.on_commit(partial(self.loader.loaded.setdefault, digest, done.image))
             return images.find(db, tenant, reference)
 
         try:
-            async with self.runners.pinned([digest, *found.manifest.blobs]):
+            async with self.loader.pinned([digest, *found.manifest.blobs]):
                 for draft in found.drafts:
                     await trio.to_thread.run_sync(draft.keep)
-                done = await self.runners.provisioner.provision(digest, found.manifest, None, Progress())
+                done = await self.loader.provisioner.provision(digest, found.manifest, None, Progress())
                 while (view := await core.store.write(refer)) is None:
                     await trio.sleep(AWAITED_PAUSE_SECONDS)
-                    await self.runners.idle(digest)
+                    await self.loader.idle(digest)
         except BaseException:
             core.spawn(self.collect)
             raise
@@ -268,27 +268,27 @@ class Images:
             detail = f"The image is in use by {', '.join(holders[:5])}, so it stays."
             raise Problem(409, "image_in_use", detail)
         images.remove(db, tenant, view)
-        db.after(self._known.clear)
-        db.after(partial(self._core.spawn, self.collect))
+        db.on_commit(self._known.clear)
+        db.on_commit(partial(self._core.spawn, self.collect))
 
     def retry(self, db: Db, digest: str) -> None:
         """Inside the caller's transaction: give a failed image another try."""
         if images.state(db, digest) is None:
             raise not_found("image", digest)
         images.enqueue(db, digest, self.depot.manifest(digest).blobs)
-        db.after(partial(self.runners.start, digest))
+        db.on_commit(partial(self.loader.start, digest))
 
     async def collect(self) -> None:
         def expire(db: Db, unused_since: str) -> None:
             for tenant, digest in used:
                 images.touch(db, tenant, digest)
             if images.expire(db, unused_since):
-                db.after(self._known.clear)
+                db.on_commit(self._known.clear)
 
         used, self._used = self._used, set()
         since = datetime.now(UTC) - timedelta(days=self._core.config.images.keep_unused_days)
         await self._core.store.write(lambda db: expire(db, timestamp(since)))
-        await self.runners.collect(self._core.host.forget)
+        await self.loader.collect(self._core.host.forget)
 
 
 def _missing(reference: str) -> Problem:

@@ -42,7 +42,7 @@ def _is_elf(path: Path) -> bool:
         return file.read(4) == b"\x7fELF"
 
 
-class Parcel:
+class LayerBuilder:
     """Paths are the image's, with no leading slash. Owners and times are never the host's."""
 
     def __init__(self) -> None:
@@ -96,7 +96,7 @@ class Parcel:
                 elif item.is_file():
                     self.file(f"{path}/{relative}", item)
 
-    def add_libraries(self, below: Iterable["Parcel"]) -> None:
+    def add_libraries(self, below: Iterable["LayerBuilder"]) -> None:
         """Add what the binaries load and the lower layers lack, all in the one folder that loaders search."""
         if not self._binaries:
             return
@@ -108,7 +108,7 @@ class Parcel:
             timeout=LDD_TIMEOUT_SECONDS,
             check=False,  # It fails for a static binary, which needs nothing.
         ).stdout
-        lower = {path: entry.content for parcel in below for path, entry in parcel.entries.items()}
+        lower = {path: entry.content for builder in below for path, entry in builder.entries.items()}
         for name, found in sorted(set(_LIBRARY.findall(listing))):
             libraries = {posixpath.basename(name or found): Path(found).resolve()}
             if name == "libc.so.6":

@@ -58,7 +58,7 @@ class _Work:
         return {source: who for source, who in images.sources(db, digest).items() if source not in self.tried}
 
 
-class Runners:
+class ImageLoader:
     def __init__(
         self,
         config: Callable[[], ImagesConfig],
@@ -79,7 +79,7 @@ class Runners:
         self.loaded: dict[str, Image] = {}
         self._work: dict[str, _Work] = {}
         self._pins: Counter[str] = Counter()
-        self._litter = depot.litter()
+        self._orphans = depot.orphans()
         self._started, self._to_start = trio.open_memory_channel[tuple[str, _Work]](math.inf)
 
     @contextlib.asynccontextmanager
@@ -125,7 +125,7 @@ class Runners:
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._delete, self._litter)
+            nursery.start_soon(self._delete, self._orphans)
             for digest in await self._store.read(images.unsettled):
                 self.start(digest)
             async for digest, work in self._to_start:
@@ -153,9 +153,9 @@ class Runners:
 
                 def fail(db: Db) -> None:
                     images.fail(db, digest, reason, transient=True)
-                    db.after(lambda: self._finish(digest, work, reason))
+                    db.on_commit(lambda: self._finish(digest, work, reason))
 
-                await self._store.insist(fail)
+                await self._store.write_with_retry(fail)
 
     async def _settle(self, digest: str, work: _Work) -> None:
         tried = work.tried
@@ -175,13 +175,13 @@ class Runners:
                 reasons = [problem.detail for problem in tried.values()]
                 reason = reasons[0] if len(set(reasons)) == 1 else "No registry gave a usable copy of it."
                 images.fail(db, digest, reason, transient=any(p.status >= 500 for p in tried.values()))
-                db.after(self._on_failure)
+                db.on_commit(self._on_failure)
             else:
                 reason = row["state_reason"] if row else "The image was removed."
-            db.after(lambda: self._finish(digest, work, reason))
+            db.on_commit(lambda: self._finish(digest, work, reason))
             return None
 
-        while (source := await self._store.insist(next_source)) is not None:
+        while (source := await self._store.write_with_retry(next_source)) is not None:
             with as_problems():
                 manifest = await trio.to_thread.run_sync(self._depot.manifest, digest)
             async with self.pinned([digest, *manifest.blobs]):
@@ -217,7 +217,7 @@ class Runners:
                 self._finish(digest, work, work.tried[source].detail)
             return not source
         if source:
-            await self._store.insist(lambda db: images.succeed(db, digest, done.sizes))
+            await self._store.write_with_retry(lambda db: images.succeed(db, digest, done.sizes))
         self._finish(digest, work, done.image)
         return True
 
@@ -246,6 +246,6 @@ class Runners:
             wanted = set(self._pins)
             wanted |= await self._store.read(images.files)
             async with self.unpacker.keeping:
-                hidden = await trio.to_thread.run_sync(self._depot.set_aside, wanted)
+                hidden = await trio.to_thread.run_sync(self._depot.move_to_trash, wanted)
         with trio.CancelScope(shield=True):
             await self._delete(hidden)

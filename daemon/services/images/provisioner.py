@@ -22,7 +22,7 @@ from pinfold.protocols.oci.manifests import Descriptor, Manifest, bad_image
 from pinfold.protocols.oci.references import Reference
 from pinfold.protocols.problems import Problem
 from pinfold.store import images
-from pinfold.store.store import DiskTrouble, Store
+from pinfold.store.store import StorageUnavailable, Store
 
 #: For each image. Docker's default.
 MAX_DOWNLOADS = 3
@@ -58,7 +58,7 @@ def as_problems() -> Iterator[None]:
         raise bad_image(f"The image cannot be used: {error}.") from None
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise DiskTrouble(error.strerror) from None
+            raise StorageUnavailable(error.strerror) from None
         detail = f"The host could not prepare the image: {error.strerror}. Try again, or tell the operator."
         raise Problem(503, "image_unavailable", detail) from error
 

@@ -19,7 +19,7 @@ import httpx
 import trio
 
 from pinfold.isolation.files.tar_stream import CHUNK_BYTES
-from pinfold.isolation.images.depot import ARCHITECTURE, Draft
+from pinfold.isolation.images.depot import ARCHITECTURE, PendingBlob
 from pinfold.isolation.net.dialer import PrivateAddress
 from pinfold.protocols.addresses import AllowList
 from pinfold.protocols.oci import manifests
@@ -62,7 +62,7 @@ def _origin(url: httpx.URL) -> tuple[str, str, int]:
     return url.scheme, url.host, url.port or (80 if url.scheme == "http" else 443)
 
 
-def distrust(error: BaseException | None) -> str | None:
+def tls_failure_reason(error: BaseException | None) -> str | None:
     """Why a certificate was refused, if that is what caused `error`."""
     while error and not isinstance(error, ssl.SSLCertVerificationError):
         error = error.__cause__ or error.__context__
@@ -112,7 +112,7 @@ class Repository:
         except (httpx.InvalidURL, UnicodeError):
             raise self._problem("registry_error", "has or named a malformed address") from None
         except (httpx.TransportError, trio.TooSlowError) as error:
-            if why := distrust(error):
+            if why := tls_failure_reason(error):
                 raise self._problem(
                     "registry_not_allowed",
                     f"led to a certificate that the daemon does not trust ({why}). "
@@ -273,7 +273,7 @@ class Repository:
             f"The image's indexes are nested more than {manifests.MAX_INDEX_DEPTH} deep."
         )
 
-    async def download(self, blob: Descriptor, draft: Draft, report: Callable[[int], None]) -> None:
+    async def download(self, blob: Descriptor, draft: PendingBlob, report: Callable[[int], None]) -> None:
         """Fill `draft` and verify it. Each `CHUNK_BYTES` renews the deadline, so a trickle runs out."""
         mismatch = self._problem("digest_mismatch", f"sent a blob that does not match {blob.digest}")
 

@@ -7,7 +7,7 @@ import pytest
 from acp.schema import TextContentBlock
 
 from pinfold.protocols.gateway import scripted
-from tests.support.agents import PUPPET, REFERENCE, published, release_of, verified_profile
+from tests.support.agents import REFERENCE, SCRIPTED_AGENT, published, release_of, verified_profile
 from tests.support.daemon import LAUNCHER
 
 
@@ -65,7 +65,7 @@ class RawEditor:
 @pytest.fixture
 def editor(daemon, client):
     agent = published(
-        client, verified_profile(client, release_of(PUPPET), {"on_new": "update('early', odd=1)"})
+        client, verified_profile(client, release_of(SCRIPTED_AGENT), {"on_new": "update('early', odd=1)"})
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(

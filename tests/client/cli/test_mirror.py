@@ -4,19 +4,19 @@ import subprocess
 import pytest
 
 from pinfold.cli.mirror import Mirror
-from tests.support.agents import PUPPET, Talk, published, release_of, verified_profile
+from tests.support.agents import SCRIPTED_AGENT, Talk, published, release_of, verified_profile
 
 
 @pytest.fixture(scope="module")
-def puppet(daemon):
+def scripted_agent(daemon):
     client = daemon.tenant()
-    return client, published(client, verified_profile(client, release_of(PUPPET)))
+    return client, published(client, verified_profile(client, release_of(SCRIPTED_AGENT)))
 
 
 @pytest.fixture
-def mirrored(puppet, tmp_path):
+def mirrored(scripted_agent, tmp_path):
     """Gives a function that writes files into `tmp_path / "project"` and opens a mirror of it."""
-    (client, agent), root, talks = puppet, tmp_path / "project", []
+    (client, agent), root, talks = scripted_agent, tmp_path / "project", []
 
     def open_mirror(files):
         for name, text in files.items():

@@ -4,15 +4,15 @@ import subprocess
 
 import pytest
 
-from tests.support.agents import PUPPET, REFERENCE, release_of, verified_profile
+from tests.support.agents import REFERENCE, SCRIPTED_AGENT, release_of, verified_profile
 from tests.support.daemon import LAUNCHER, eventually
 
 
 @pytest.fixture(scope="module")
 def tenant(daemon):
-    """Has the agents `reference` and `puppet`."""
+    """Has the agents `reference` and `scripted_agent`."""
     client = daemon.tenant()
-    for name, program in (("reference", REFERENCE), ("puppet", PUPPET)):
+    for name, program in (("reference", REFERENCE), ("scripted_agent", SCRIPTED_AGENT)):
         profile = verified_profile(client, release_of(program))
         for words in (
             ("create", name, "--harness", profile, "--model", "builtin:scripted"),
@@ -47,7 +47,7 @@ def test_with_sync_even_a_crashed_agents_edit_reaches_the_folder_and_its_text_ca
     cli, tmp_path
 ):
     code = r"say('\x1b[2J'); sys.stdout.flush(); open('new.txt', 'w').write('hi'); os._exit(1)"
-    done = cli("chat", "puppet", "--workspace", tmp_path, "--sync", "-p", code, "-p", "say('never')")
+    done = cli("chat", "scripted_agent", "--workspace", tmp_path, "--sync", "-p", code, "-p", "say('never')")
     assert (done.returncode, done.stdout, (tmp_path / "new.txt").read_text()) == (1, "\\x1b[2J\n", "hi")
     assert "exited with status 1" in done.stderr
 
@@ -56,7 +56,7 @@ def test_with_sync_even_a_crashed_agents_edit_reaches_the_folder_and_its_text_ca
     ("code", "cue"), [("update('tool_call'); receive()", "[tool]"), ("ask()", "[permission]")]
 )
 def test_ctrl_c_cancels_the_turn_and_the_chat_goes_on(daemon, tenant, code, cue):
-    command = [LAUNCHER, "session", "chat", "puppet", "-p", code, "-p", "say('next')"]
+    command = [LAUNCHER, "session", "chat", "scripted_agent", "-p", code, "-p", "say('next')"]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(command, env=daemon.environment(tenant.link.token), text=True, **pipes) as chat:
         assert any(line.startswith(cue) for line in chat.stderr)
@@ -66,7 +66,7 @@ def test_ctrl_c_cancels_the_turn_and_the_chat_goes_on(daemon, tenant, code, cue)
 
 
 def test_an_open_session_can_be_joined_in_the_middle_of_a_turn(tenant, cli):
-    session = cli("open", "puppet").stdout.strip()
+    session = cli("open", "scripted_agent").stdout.strip()
     assert cli("attach", session, "-p", "say('first')").stdout == "first\n"
     tenant.sessions.prompt(session, "say(ask()['result']['outcome']['optionId'])")
     eventually(lambda: tenant.sessions.get(session).questions)

@@ -14,7 +14,7 @@ from tests.support.populated_tenant import CONFIG, furnish
 pytestmark = pytest.mark.slow
 
 PUBLIC = {"/", "/console/{name}", "/healthz", "/openapi.json"}
-#: What the first step of a path holds, as an attribute of the estate.
+#: What the first step of a path holds, as an attribute of the populated_tenant.
 NOUNS = {
     "agents": "agent", "blobs": "blob", "builds": "build", "conformances": "conformance", "contracts": "contract",
     "gates": "gate", "harness-conformances": "harness_conformance", "harness-profiles": "profile",

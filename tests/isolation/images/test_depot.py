@@ -58,9 +58,9 @@ def test_after_a_reboot_only_a_synced_layer_is_trusted(depot, tmp_path, monkeypa
 
 def test_setting_aside_keeps_what_a_wanted_image_shares(depot):
     kept, dropped = load(depot, ONE), load(depot, ONE, TWO)
-    for path in depot.set_aside({kept.digest, *depot.manifest(kept.digest).blobs}):
+    for path in depot.move_to_trash({kept.digest, *depot.manifest(kept.digest).blobs}):
         discard(path)
     assert depot.image(kept.digest) == kept
     assert not dropped.layers[1].exists()
     assert not depot.blob(dropped.digest).exists()
-    assert not depot.litter()
+    assert not depot.orphans()

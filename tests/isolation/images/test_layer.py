@@ -71,11 +71,11 @@ def test_owners_are_shifted_and_one_out_of_range_becomes_nobody(tmp_path):
     )
     root, _ = unpacked(layer, tmp_path)
     folder = (root / "d").stat()
-    assert (folder.st_uid, folder.st_gid) == (ids.outer(5), ids.outer(6))
+    assert (folder.st_uid, folder.st_gid) == (ids.host_id(5), ids.host_id(6))
     assert (folder.st_mode & 0o7777, folder.st_mtime) == (0o1777, 99)
-    assert (root / "d/far").stat().st_uid == ids.outer(ids.NOBODY)
-    assert (root / "d/link").lstat().st_uid == ids.outer(7)
-    assert (root / "implied").stat().st_uid == ids.outer(0)
+    assert (root / "d/far").stat().st_uid == ids.host_id(ids.NOBODY)
+    assert (root / "d/link").lstat().st_uid == ids.host_id(7)
+    assert (root / "implied").stat().st_uid == ids.host_id(0)
 
 
 def test_set_id_bits_and_extended_attributes_are_dropped(tmp_path):

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from pinfold.isolation.linux import bootstrap, hierarchy, userns
-from pinfold.isolation.linux.cgroups import Reading
+from pinfold.isolation.linux.cgroups import CgroupStats
 from pinfold.isolation.linux.doctor import _disk
-from pinfold.isolation.linux.errors import Unfit
+from pinfold.isolation.linux.errors import UnsupportedHost
 from pinfold.isolation.worker.sandbox import interpret
 from tests.support import leaks
 from tests.support.daemon import LAUNCHER, Daemon, eventually
@@ -31,13 +31,13 @@ def test_a_cgroup_v2_host_and_a_v1_host_are_both_found():
 
 def test_a_controller_that_is_not_delegated_is_named_with_the_drop_in(tmp_path):
     (tmp_path / "cgroup.controllers").write_text("memory pids\n")
-    with pytest.raises(Unfit, match=r"cpu controller is not delegated.*delegate\.conf"):
+    with pytest.raises(UnsupportedHost, match=r"cpu controller is not delegated.*delegate\.conf"):
         hierarchy.Hierarchy(2, dict.fromkeys(hierarchy.CONTROLLERS, tmp_path)).check()
 
 
 def test_an_account_without_subordinate_ids_is_told_the_command_for_a_free_range(tmp_path):
     (tmp_path / "subuid").write_text("someone:100000:65536\n")
-    with pytest.raises(Unfit, match="usermod --add-subuids 165536-231071"):
+    with pytest.raises(UnsupportedHost, match="usermod --add-subuids 165536-231071"):
         userns.first_subordinate(tmp_path / "subuid", 54321)
 
 
@@ -54,14 +54,14 @@ def test_ubuntus_restriction_is_named_when_a_namespace_is_refused(tmp_path):
 
 
 def test_an_old_kernel_is_refused():
-    with pytest.raises(Unfit, match=r"5\.12"):
+    with pytest.raises(UnsupportedHost, match=r"5\.12"):
         bootstrap.check_kernel("5.4.0-generic")
 
 
 def test_a_kill_for_memory_that_was_not_the_guests_own_is_never_its_fault():
-    assert interpret(9, Reading(0, 0, 1, own_oom=False), survives_children=False).ending == "lost"
-    assert interpret(0, Reading(0, 0, 1, own_oom=True), survives_children=False).ending == "out_of_memory"
-    assert interpret(0, Reading(0, 0, 1, own_oom=True), survives_children=True).ending == "exited"
+    assert interpret(9, CgroupStats(0, 0, 1, own_oom=False), survives_children=False).ending == "lost"
+    assert interpret(0, CgroupStats(0, 0, 1, own_oom=True), survives_children=False).ending == "out_of_memory"
+    assert interpret(0, CgroupStats(0, 0, 1, own_oom=True), survives_children=True).ending == "exited"
 
 
 def test_a_kill_at_a_parents_limit_is_lost(start_daemon):

@@ -7,7 +7,7 @@ import struct
 import pytest
 
 from pinfold.isolation.linux import seccomp
-from pinfold.isolation.linux.layout import Profile
+from pinfold.isolation.linux.layout import SecurityProfile
 
 ALLOW, ERRNO = 0x7FFF0000, 0x00050000
 LOAD, AND, JUMP, RETURN = 0x20, 0x54, 0x05, 0x06
@@ -43,7 +43,7 @@ def by_document(document, numbers, number, arguments):
     return ERRNO | document["defaultErrnoRet"]
 
 
-@pytest.mark.parametrize("profile", Profile)
+@pytest.mark.parametrize("profile", SecurityProfile)
 def test_the_compiled_filter_answers_every_call_as_the_document_does(profile):
     program, document = base64.b64decode(seccomp.compiled(profile)), seccomp.document(profile)
     numbers = [

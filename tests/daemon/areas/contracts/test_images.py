@@ -11,7 +11,7 @@ from pinfold.isolation.images.depot import ARCHITECTURE
 from pinfold.protocols.problems import Problem
 from tests.support import images
 from tests.support.daemon import Daemon, eventually
-from tests.support.faulty_registry import Front
+from tests.support.faulty_registry import FaultyRegistry
 
 pytestmark = pytest.mark.slow
 
@@ -24,7 +24,7 @@ def registry(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def front(registry):
-    with Front(registry) as running:
+    with FaultyRegistry(registry) as running:
         yield running
 
 

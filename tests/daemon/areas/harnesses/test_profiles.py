@@ -3,9 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pinfold.protocols.problems import Problem
-from tests.support.agents import PUPPET, Talk, published, release_of, verified_profile
+from tests.support.agents import SCRIPTED_AGENT, Talk, published, release_of, verified_profile
 
-RELEASE = release_of(PUPPET)
+RELEASE = release_of(SCRIPTED_AGENT)
 SCHEMA = {"type": "object", "properties": {"level": {"type": "integer"}}, "required": ["level"]}
 
 

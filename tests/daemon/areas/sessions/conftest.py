@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.agents import PUPPET, Talk, published, release_of, verified_profile
+from tests.support.agents import SCRIPTED_AGENT, Talk, published, release_of, verified_profile
 from tests.support.daemon import Daemon
 
 CONFIG = """
@@ -20,15 +20,15 @@ disk_mb = 64
 
 
 class Stage:
-    """A daemon with small limits, and the puppet as a verified harness."""
+    """A daemon with small limits, and the scripted_agent as a verified harness."""
 
     def __init__(self, daemon):
         self.daemon, self.client = daemon, daemon.client()
-        self.profile = verified_profile(self.client, release_of(PUPPET))
+        self.profile = verified_profile(self.client, release_of(SCRIPTED_AGENT))
 
     def agent(self, configuration=None, **settings):
         profile = (
-            verified_profile(self.client, release_of(PUPPET), configuration)
+            verified_profile(self.client, release_of(SCRIPTED_AGENT), configuration)
             if configuration
             else self.profile
         )

@@ -8,7 +8,7 @@ import trio
 
 from pinfold.daemon.config.agents import Budgets
 from pinfold.daemon.services.gateway.server import serve_door
-from pinfold.daemon.services.gateway.usage import Caller, Ledger
+from pinfold.daemon.services.gateway.usage import Caller, UsageRecorder
 from pinfold.protocols.acp.pins import Dialect, Pins
 from pinfold.protocols.api.agents import CallQuery
 from pinfold.store.store import open_store
@@ -21,7 +21,7 @@ class Gateway:
         self.store, self._nursery, self._stack = store, nursery, stack
 
     def start(self, routes=None, servers=None, **budgets):
-        self.ledger = Ledger(self.store, routes or {}, servers or {}, Budgets(**budgets))
+        self.ledger = UsageRecorder(self.store, routes or {}, servers or {}, Budgets(**budgets))
         self._stack.push_async_callback(self.ledger.aclose)
 
     async def open(self, kind, tenant="default", **pins):

@@ -9,7 +9,7 @@ import trio
 
 from pinfold.daemon.config.agents import ModelRoute
 from pinfold.daemon.services.gateway import model_proxy, usage
-from pinfold.daemon.services.gateway.model_proxy import ModelDoor
+from pinfold.daemon.services.gateway.model_proxy import ModelProxy
 from pinfold.protocols.acp.pins import SCRIPTED_ROUTE, Dialect
 from pinfold.store.gateway import model_calls
 from tests.support.providers import JSON, SSE, Provider
@@ -35,7 +35,7 @@ def route(provider, tmp_path):
 @pytest.fixture
 async def session(gateway, route):
     gateway.start(route())
-    return await gateway.open(ModelDoor, route="primary")
+    return await gateway.open(ModelProxy, route="primary")
 
 
 def costing(tokens):
@@ -63,7 +63,7 @@ async def test_a_call_goes_out_with_the_routes_model_and_key_and_is_recorded(
 
 
 async def test_a_token_opens_only_its_own_sessions_door(gateway, provider, session):
-    other = await gateway.open(ModelDoor, route="primary")
+    other = await gateway.open(ModelProxy, route="primary")
     for header in (f"Bearer {other.caller.token}", "Bearer", "Bearer é".encode()):
         refused = await session.http.post("/v1/messages", json={}, headers={"authorization": header})
         assert (refused.status_code, refused.json()["error"]["type"]) == (401, "authentication_error")
@@ -85,7 +85,7 @@ async def test_a_token_opens_only_its_own_sessions_door(gateway, provider, sessi
 )
 async def test_a_refused_call_never_reaches_the_provider(gateway, provider, route, pins, path, code):
     gateway.start(route(dialects=["openai-chat"]))
-    session = await gateway.open(ModelDoor, **{"route": "primary"} | pins)
+    session = await gateway.open(ModelProxy, **{"route": "primary"} | pins)
     reply = await session.http.post(path, json={"input": "x" * 3_000_000})
     assert reply.json()["error"]["code"] == code
     assert not provider.requests
@@ -167,7 +167,7 @@ async def test_a_provider_that_is_down_or_silent_is_reported(gateway, route):
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
         gateway.start(route(base_url=f"http://127.0.0.1:{held.getsockname()[1]}/v1", timeout_seconds=0.1))
-        session = await gateway.open(ModelDoor, route="primary")
+        session = await gateway.open(ModelProxy, route="primary")
         assert (await session.http.post(CHAT, json={})).status_code == 502
         held.listen()
         assert (await session.http.post(CHAT, json={})).status_code == 504
@@ -189,8 +189,8 @@ async def burst(sessions, count):
 async def test_parallel_calls_stop_at_the_sessions_budget(gateway, provider, route):
     provider.answer = costing(100)
     gateway.start(route(), session_tokens=250)
-    greedy = await gateway.open(ModelDoor, route="primary", token_budget=10**6)
-    frugal = await gateway.open(ModelDoor, route="primary", token_budget=50)
+    greedy = await gateway.open(ModelProxy, route="primary", token_budget=10**6)
+    frugal = await gateway.open(ModelProxy, route="primary", token_budget=50)
     assert await burst([greedy], 40) == [200] * 3 + [402] * 37
     assert await burst([frugal], 5) == [200] + [402] * 4
 
@@ -201,13 +201,13 @@ async def test_a_tenants_budget_spans_its_sessions_and_a_restart_but_not_a_perio
     provider.answer = costing(100)
     config = {"routes": route(tenants=["default", "other"]), "tenants": {"default": 450}}
     gateway.start(**config)
-    sessions = [await gateway.open(ModelDoor, route="primary") for _ in range(4)]
+    sessions = [await gateway.open(ModelProxy, route="primary") for _ in range(4)]
     assert await burst(sessions, 5) == [200] * 5 + [402] * 15
     gateway.start(**config)
-    later = await gateway.open(ModelDoor, route="primary")
+    later = await gateway.open(ModelProxy, route="primary")
     assert "Tenant 'default' has spent 500 of its 450" in (await later.http.post(CHAT, json={})).text
-    assert await burst([await gateway.open(ModelDoor, "other", route="primary")], 6) == [200] * 6
-    assert await burst([await gateway.open(ModelDoor, route=SCRIPTED_ROUTE)], 1) == [200]
+    assert await burst([await gateway.open(ModelProxy, "other", route="primary")], 6) == [200] * 6
+    assert await burst([await gateway.open(ModelProxy, route=SCRIPTED_ROUTE)], 1) == [200]
     monkeypatch.setattr(gateway.ledger, "period_start", lambda: "9999-01-01T00:00:00.000000Z")
     assert await burst([later], 1) == [200]
 

@@ -5,7 +5,7 @@ import pytest
 
 from pinfold.daemon.config.agents import ToolServer
 from pinfold.daemon.services.gateway import tool_servers
-from pinfold.daemon.services.gateway.tool_proxy import ToolDoor
+from pinfold.daemon.services.gateway.tool_proxy import ToolProxy
 from pinfold.store.gateway import tool_calls
 from tests.support.providers import JSON, McpServer
 
@@ -22,7 +22,7 @@ def upstream(request):
 async def session(gateway, upstream, tmp_path):
     (tmp_path / "key").write_text(KEY)
     gateway.start(servers={"docs": ToolServer(url=upstream.url, api_key_file=tmp_path / "key")})
-    return await gateway.open(ToolDoor, grants=("docs/lookup",))
+    return await gateway.open(ToolProxy, grants=("docs/lookup",))
 
 
 async def ask(session, method, **params):
@@ -62,7 +62,7 @@ async def test_it_answers_what_real_clients_open_with(session):
 
 
 async def test_a_grant_is_void_for_a_tenant_that_the_operator_does_not_list(gateway, upstream, session):
-    outsider = await gateway.open(ToolDoor, "other", grants=("docs/lookup",))
+    outsider = await gateway.open(ToolProxy, "other", grants=("docs/lookup",))
     assert (await ask(outsider, "tools/list"))["result"] == {"tools": []}
     assert (await ask(outsider, "tools/call", name="lookup"))["result"]["isError"]
     assert await outcomes(gateway, outsider) == [("lookup", "denied")]
@@ -100,7 +100,7 @@ async def test_a_broken_server_is_reported_to_the_model_and_hides_no_other(gatew
         broken = stack.enter_context(McpServer())
         broken.answer = lambda request: (200, JSON, [b"<html>"])
         gateway.start(servers={"a": ToolServer(url=broken.url), "b": ToolServer(url=upstream.url)})
-        session = await gateway.open(ToolDoor, grants=("a/erase", "b/lookup"))
+        session = await gateway.open(ToolProxy, grants=("a/erase", "b/lookup"))
         assert [tool["name"] for tool in (await ask(session, "tools/list"))["result"]["tools"]] == ["lookup"]
         assert session.events[0][0] == "tool.unavailable"
         assert "not an MCP reply" in str((await ask(session, "tools/call", name="erase"))["result"])

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import images
 from tests.support.daemon import Daemon
-from tests.support.faulty_registry import Front
+from tests.support.faulty_registry import FaultyRegistry
 from tests.support.git_host import certify
 
 
@@ -16,7 +16,11 @@ def registry(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def fronts(registry):
-    with Front(registry) as first, Front(registry) as second, Front(registry) as unlisted:
+    with (
+        FaultyRegistry(registry) as first,
+        FaultyRegistry(registry) as second,
+        FaultyRegistry(registry) as unlisted,
+    ):
         yield first, second, unlisted
 
 

@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from pinfold.daemon.config.images import ImagesConfig
-from pinfold.daemon.services.images.loader import Runners
+from pinfold.daemon.services.images.loader import ImageLoader
 from pinfold.isolation.images.depot import Depot
 from pinfold.protocols.limits import Kind, Shape
 from pinfold.protocols.oci.references import Reference
@@ -27,7 +27,7 @@ def test_an_import_that_ends_during_a_collection_keeps_its_files(tmp_path):
 
     async def race():
         async with open_store(tmp_path / "db") as store, contextlib.AsyncExitStack() as importing:
-            runners, read = Runners(ImagesConfig, store, depot, 0, pytest.fail), store.read
+            runners, read = ImageLoader(ImagesConfig, store, depot, 0, pytest.fail), store.read
             await importing.enter_async_context(runners.pinned([kept]))
 
             async def overtaken(function):
