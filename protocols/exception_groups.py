@@ -1,0 +1,8 @@
+"""A nursery wraps whatever its tasks raise, and a caller wants the cause."""
+
+
+def first_error(error: BaseException) -> BaseException:
+    """The first exception inside a group, however nested. Any other exception is returned as it is."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
