@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from pinfold.cli.folder import MAX_BYTES, Folder
+from pinfold.cli.sessions.folder import MAX_BYTES, Folder
 from pinfold.client import Client
 from pinfold.isolation.files.trees import BadTree, Source, TreeLimits, members
 from pinfold.protocols.api.sessions import Session

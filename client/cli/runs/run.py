@@ -12,7 +12,8 @@ from typing import Annotated, Any
 
 import typer
 
-from pinfold.cli import private, terminal
+from pinfold.cli import terminal
+from pinfold.cli.admin import private
 from pinfold.cli.terminal import Json
 from pinfold.client import Client
 from pinfold.protocols.api.runs import Outcome
@@ -62,7 +63,7 @@ def run(
     }
     with private.connect() as client:
         if not image.startswith("builtin:"):
-            from pinfold.cli.image import settled
+            from pinfold.cli.images.image import settled
 
             settled(client, client.images.pull(image))
         for path in file or ():

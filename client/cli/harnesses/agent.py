@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from pinfold.cli import terminal
-from pinfold.cli.releases import given
+from pinfold.cli.harnesses.releases import given
 from pinfold.cli.terminal import Json, Limit
 from pinfold.client import Client
 from pinfold.protocols.acp.pins import Permissions

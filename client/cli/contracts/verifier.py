@@ -7,9 +7,12 @@ from typing import Annotated
 import typer
 
 from pinfold import packages
-from pinfold.cli import builds, private, submissions, terminal
-from pinfold.cli.image import settled
-from pinfold.cli.submissions import ContractName, result_text
+from pinfold.cli import terminal
+from pinfold.cli.admin import private
+from pinfold.cli.contracts import submissions
+from pinfold.cli.contracts.submissions import ContractName, result_text
+from pinfold.cli.images import builds
+from pinfold.cli.images.image import settled
 from pinfold.cli.terminal import Json, Limit
 from pinfold.client import Client
 from pinfold.protocols.api.contracts import Conformance, ConformanceState, Implementation, ImplementationState

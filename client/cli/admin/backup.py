@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from pinfold.cli import terminal
-from pinfold.cli.daemon import StateFolder, refusals, state_folder
+from pinfold.cli.admin.daemon import StateFolder, refusals, state_folder
 from pinfold.cli.terminal import Json, size
 from pinfold.client import Client
 from pinfold.protocols.problems import Problem

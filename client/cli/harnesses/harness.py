@@ -9,10 +9,12 @@ from typing import Annotated, Any
 
 import typer
 
-from pinfold.cli import builds, conformance, private, terminal
-from pinfold.cli.conformance import Route, Sandbox, Timeout
-from pinfold.cli.receipt import Key, public_key
-from pinfold.cli.releases import (
+from pinfold.cli import terminal
+from pinfold.cli.admin import private
+from pinfold.cli.contracts.receipt import Key, public_key
+from pinfold.cli.harnesses import conformance
+from pinfold.cli.harnesses.conformance import Route, Sandbox, Timeout
+from pinfold.cli.harnesses.releases import (
     Args,
     Configuration,
     Entrypoint,
@@ -27,6 +29,7 @@ from pinfold.cli.releases import (
     read_object,
     terms,
 )
+from pinfold.cli.images import builds
 from pinfold.cli.terminal import Json, Limit
 from pinfold.client import Client
 from pinfold.protocols.acp import revisions

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from pinfold.cli.mirror import Mirror
+from pinfold.cli.sessions.mirror import Mirror
 from tests.support.agents import SCRIPTED_AGENT, Talk, published, release_of, verified_profile
 
 

@@ -13,7 +13,7 @@ from pinfold.protocols.api.gates import MAX_ROUND
 from pinfold.protocols.gate.rounds import CHECKS_FOLDER
 from pinfold.protocols.problems import invalid
 
-KIT = Path(__file__).parents[1] / "kit"
+KIT = Path(__file__).parents[2] / "kit"
 LIBRARY = ("README.md", "entry.mjs", "harness.mjs", "live.mjs", "xml.mjs")
 WORKFLOW = "pinfold-gate.yml"
 

@@ -14,8 +14,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pinfold.cli import chat, terminal
-from pinfold.cli.mirror import Mirror
+from pinfold.cli import terminal
+from pinfold.cli.sessions import chat
+from pinfold.cli.sessions.mirror import Mirror
 from pinfold.client import Client
 from pinfold.protocols.acp import events, framing
 from pinfold.protocols.acp.events import TurnOutcome

@@ -12,7 +12,10 @@ from typing import Annotated, Any
 
 import typer
 
-from pinfold.cli import building, conformance, private, releases, terminal
+from pinfold.cli import terminal
+from pinfold.cli.admin import private
+from pinfold.cli.harnesses import conformance, releases
+from pinfold.cli.images import building
 from pinfold.cli.packing import packed
 from pinfold.cli.terminal import Json, Limit
 from pinfold.client import Client

@@ -5,7 +5,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from pinfold.cli import terminal
-from pinfold.cli.releases import given
+from pinfold.cli.harnesses.releases import given
 from pinfold.client import Client
 from pinfold.protocols.api.harnesses import Conformance, Findings, Profile
 from pinfold.protocols.problems import Problem

@@ -10,8 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pinfold.cli import chat, terminal
-from pinfold.cli.relay import Editor, Relay
+from pinfold.cli import terminal
+from pinfold.cli.sessions import chat
+from pinfold.cli.sessions.relay import Editor, Relay
 from pinfold.cli.terminal import Json as JsonFlag
 from pinfold.client import Client
 from pinfold.protocols.acp import framing

@@ -100,7 +100,7 @@ def reset(
     as_json: Json = False,
 ) -> None:
     """Delete a stopped daemon's cache and scratch, which belong to subordinate ids. Its data stays."""
-    from pinfold.cli.private import state_dir as private_state_dir
+    from pinfold.cli.admin.private import state_dir as private_state_dir
     from pinfold.daemon.config import load
     from pinfold.daemon.state import StateDir
     from pinfold.isolation.linux import bootstrap

@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from pinfold.cli import terminal
-from pinfold.cli.runs import summary
-from pinfold.cli.status import status_lines
+from pinfold.cli.admin.status import status_lines
+from pinfold.cli.runs.runs import summary
 from pinfold.cli.terminal import Json, table_lines
 from pinfold.client import Client
 from pinfold.protocols.api.host import HeldLease, Status

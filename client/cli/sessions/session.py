@@ -8,9 +8,10 @@ from typing import Annotated
 
 import typer
 
-from pinfold.cli import chat, terminal
-from pinfold.cli.chat import Chat, Screen
-from pinfold.cli.mirror import Mirror, open_session
+from pinfold.cli import terminal
+from pinfold.cli.sessions import chat
+from pinfold.cli.sessions.chat import Chat, Screen
+from pinfold.cli.sessions.mirror import Mirror, open_session
 from pinfold.cli.terminal import Json, Limit
 from pinfold.client import Client
 from pinfold.protocols.acp.events import TurnOutcome

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-EXAMPLES = Path(__file__).parents[3] / "examples" / "checkers"
+EXAMPLES = Path(__file__).parents[4] / "examples" / "checkers"
 NO_DAEMON = {"PINFOLD_URL": "unix:/nonexistent/socket"}
 
 

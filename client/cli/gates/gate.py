@@ -12,7 +12,9 @@ from typing import Annotated
 import typer
 from pydantic import ValidationError
 
-from pinfold.cli import gate_kit, private, terminal
+from pinfold.cli import terminal
+from pinfold.cli.admin import private
+from pinfold.cli.gates import gate_kit
 from pinfold.cli.terminal import Json
 from pinfold.client import Client
 from pinfold.protocols.api.gates import MAX_ROUND, Gate, GateCheck, GateOutcome
@@ -43,7 +45,7 @@ def _image(client: Client, image: str | None, container: str | None) -> str | No
     """Pulled first, to show the progress."""
     chosen = chosen_image(image, container)
     if chosen and "@" in chosen and not chosen.startswith("builtin:"):
-        from pinfold.cli.image import settled
+        from pinfold.cli.images.image import settled
 
         settled(client, client.images.pull(chosen))
     return chosen

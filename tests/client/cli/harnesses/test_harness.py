@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from pinfold.cli.releases import read_object
+from pinfold.cli.harnesses.releases import read_object
 from pinfold.protocols.problems import Problem
 from tests.support.agents import REFERENCE, ROOT
 from tests.support.images import pack

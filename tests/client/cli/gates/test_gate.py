@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from pinfold.cli.gate import chosen_image
+from pinfold.cli.gates.gate import chosen_image
 from pinfold.protocols.gate.transcript import LAUNCHPAD_IMAGE
 from tests.support.images import pack
 from tests.support.repositories import Repository, round_of

@@ -1,0 +1,1 @@
+"""The commands that run and watch a daemon, and manage its tenants."""

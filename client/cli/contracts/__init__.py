@@ -1,0 +1,1 @@
+"""The commands for checkers, submissions and their receipts."""

@@ -1,0 +1,1 @@
+"""The commands that register harnesses and bind them into agents."""

@@ -1,0 +1,1 @@
+"""The commands that import and build images."""
