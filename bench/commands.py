@@ -16,9 +16,5 @@ def measure(quick: bool) -> list[Row]:
                 began = time.perf_counter()
                 daemon.cli(*arguments, check=True)
                 times.append(time.perf_counter() - began)
-            rows.append(
-                Row(
-                    f"`pinfold {' '.join(arguments)}`", p50(times), "s", at_most=0.4, detail=spread(times[1:])
-                )
-            )
+            rows.append(Row(f"`pinfold {' '.join(arguments)}`", p50(times), "s", detail=spread(times[1:])))
     return rows

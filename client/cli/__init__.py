@@ -1,13 +1,10 @@
 """The command line. Exit 0 is success, 1 a negative result, and 2 that the command could not run."""
 
-import atexit
-import gc
 import importlib
 import os
 import signal
 import sys
-from types import ModuleType
-from typing import Annotated, cast
+from typing import Annotated
 
 import typer
 
@@ -70,22 +67,9 @@ def _application(wanted: list[str]) -> typer.Typer:
     return app
 
 
-def _import_less(command: list[str]) -> None:
-    """Nearly all of a short command's time goes to imports, so keep libraries from their optional ones."""
-    unwanted = ["httpx._main", *(("trio", "anyio", "h2") if command == ["run"] else ())]
-    sys.modules.update({name: cast(ModuleType, None) for name in unwanted if name not in sys.modules})
-    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
-    if command == ["run"]:
-        gc.set_threshold(1_000_000)
-        atexit.register(gc.freeze)
-    elif command == ["serve"]:
-        gc.disable()  # Until it is ready.
-
-
 def main() -> int:
     completing = "_PINFOLD_COMPLETE" in os.environ
     words = [word for word in sys.argv[1:] if not word.startswith("-")]
-    _import_less(words[:1])
     try:
         _application(list(_COMMANDS) if completing else words[:1])(prog_name="pinfold")
     except KeyboardInterrupt:
