@@ -2,17 +2,16 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO
 
+from pinfold.isolation.files.safe_paths import Skip
 from pinfold.isolation.files.trees import BadTree, Entry, FixedSizeReader, Tree, TreeLimits
 from pinfold.protocols.workspace import ignores, patches
 from pinfold.protocols.workspace.mirroring import CONFLICT_SUFFIX, is_git
 
 #: Both versions of a changed file are held in memory.
 MAX_PATCHED_FILE_BYTES = 32 * 1024 * 1024
-
-Skip = Callable[[str, bool], bool]
 
 
 def ignored(tree: Tree) -> Skip:

@@ -1,19 +1,20 @@
 """Files beneath a folder whose content is hostile.
 
 Each step of a path is opened from the step before, never through a link, so no name leads outside.
-Only regular files are opened. Everything here blocks: call it in a thread unless the files are few and small.
+That holds while a guest is alive and swapping folders for links. Only regular files are opened.
+Everything here blocks: call it in a thread unless the files are few and small.
 """
 
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-#: A walk holds one descriptor for each level. Real trees, node_modules included, stay far below this.
+#: A walk holds two descriptors for each level. Real trees, node_modules included, stay far below this.
 MAX_DEPTH = 128
 MAX_ENTRIES = 1_000_000
 
@@ -21,10 +22,20 @@ FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC
 
 #: An open directory, or a path that the daemon itself chose.
 Root = int | Path | str
+#: Given a path and whether it is a folder, says whether to leave it out, with all that it holds.
+Skip = Callable[[str, bool], bool]
 
 
 class UnsafePath(Exception):
     """What is there is not what an honest guest leaves. The message names the path and the reason."""
+
+
+class TooDeep(UnsafePath):
+    """Folders are nested further than a walk goes."""
+
+
+class TooManyEntries(UnsafePath):
+    """A tree holds more than a walk was allowed to list."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +46,10 @@ class Entry:
     status: os.stat_result
 
     @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
     def is_file(self) -> bool:
         return stat.S_ISREG(self.status.st_mode)
 
@@ -43,7 +58,7 @@ class Entry:
         return stat.S_ISDIR(self.status.st_mode)
 
 
-def _steps(path: str) -> list[str]:
+def steps_of(path: str) -> list[str]:
     steps = [step for step in path.split("/") if step not in ("", ".")]
     if path.startswith("/") or ".." in steps or "\0" in path:
         raise UnsafePath(f"{path!r} is not a path beneath its folder")
@@ -51,14 +66,17 @@ def _steps(path: str) -> list[str]:
 
 
 @contextmanager
-def open_folder(root: Root, path: str = "") -> Iterator[int]:
-    """A descriptor of the folder at `path`. Raises FileNotFoundError if there is none."""
-    steps = _steps(path)
+def open_folder(root: Root, path: str = "", make: Callable[[int, str], None] | None = None) -> Iterator[int]:
+    """A descriptor of the folder at `path`.
+
+    A missing step raises FileNotFoundError, unless there is a `make(parent, name)` to create it.
+    """
+    steps = steps_of(path)
     fd = os.open(".", FOLDER_FLAGS, dir_fd=root) if isinstance(root, int) else os.open(root, FOLDER_FLAGS)
     try:
         for step in steps:
             try:
-                child = os.open(step, FOLDER_FLAGS, dir_fd=fd)
+                child = _open_step(fd, step, make)
             except OSError as error:
                 if error.errno in (errno.ELOOP, errno.ENOTDIR, errno.ENAMETOOLONG):
                     raise UnsafePath(f"{step!r} in {path!r} is not a folder") from error
@@ -70,9 +88,19 @@ def open_folder(root: Root, path: str = "") -> Iterator[int]:
         os.close(fd)
 
 
+def _open_step(parent: int, name: str, make: Callable[[int, str], None] | None) -> int:
+    try:
+        return os.open(name, FOLDER_FLAGS, dir_fd=parent)
+    except FileNotFoundError:
+        if make is None:
+            raise
+    make(parent, name)
+    return os.open(name, FOLDER_FLAGS, dir_fd=parent)
+
+
 def open_file(root: Root, path: str, max_bytes: int | None = None) -> BinaryIO:
     """The regular file at `path`, for reading. Raises FileNotFoundError if there is none."""
-    *parents, name = _steps(path) or ["."]
+    *parents, name = steps_of(path) or ["."]
     with open_folder(root, "/".join(parents)) as folder:
         # O_PATH pins the inode without opening it, so a FIFO cannot block and a device is never touched.
         pinned = os.open(name, os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC, dir_fd=folder)
@@ -95,30 +123,71 @@ def read_file(root: Root, path: str, max_bytes: int) -> bytes:
     return content
 
 
-def walk(root: Root, path: str = "", max_entries: int = MAX_ENTRIES) -> Iterator[Entry]:
-    """Every entry beneath `path`, of any type: each folder's in name order, a folder before its content."""
+def walk(
+    root: Root, path: str = "", max_entries: int = MAX_ENTRIES, *, ordered: bool = True
+) -> Iterator[Entry]:
+    """Every entry beneath `path`, of any type, a folder before its content. Raises TooDeep or TooManyEntries.
+
+    If `ordered`, each folder is listed whole and given in name order. What a live guest deletes or renames
+    meanwhile is left out.
+    """
+    for _, entry in walk_with_parents(root, path, max_entries, ordered=ordered):
+        yield entry
+
+
+def walk_with_parents(
+    root: Root,
+    path: str = "",
+    max_entries: int = MAX_ENTRIES,
+    *,
+    ordered: bool = True,
+    skip: Skip | None = None,
+) -> Iterator[tuple[int, Entry]]:
+    """As `walk`, with a descriptor of the folder that holds each entry. It is open until the next entry."""
     left = max_entries
 
-    def visit(folder: int, prefix: str, depth: int) -> Iterator[Entry]:
+    def names_in(folder: int) -> Iterator[str]:
         nonlocal left
-        if depth > MAX_DEPTH:
-            raise UnsafePath(f"folders are nested more than {MAX_DEPTH} deep")
-        names = []
         with os.scandir(folder) as listing:
             for item in listing:
-                left -= 1
-                if left < 0:
-                    raise UnsafePath(f"there are more than {max_entries} files and folders")
-                names.append(item.name)
-        for name in sorted(names):
-            entry = Entry(prefix + name, os.stat(name, dir_fd=folder, follow_symlinks=False))
-            yield entry
-            if entry.is_folder:
-                with open_folder(folder, name) as child:
-                    yield from visit(child, entry.path + "/", depth + 1)
+                if (left := left - 1) < 0:
+                    raise TooManyEntries(f"there are more than {max_entries} files and folders")
+                yield item.name
+
+    def level(parent: int, name: str, prefix: str) -> Generator[tuple[int, Entry], None, None]:
+        try:
+            folder = os.open(name, FOLDER_FLAGS, dir_fd=parent)
+        except (FileNotFoundError, NotADirectoryError):
+            return  # It has gone, or a link or a file has taken its place.
+        try:
+            for child in sorted(names_in(folder)) if ordered else names_in(folder):
+                try:
+                    status = os.stat(child, dir_fd=folder, follow_symlinks=False)
+                except FileNotFoundError:
+                    continue
+                yield folder, Entry(prefix + child, status)
+        finally:
+            os.close(folder)
 
     with open_folder(root, path) as top:
-        yield from visit(top, "".join(step + "/" for step in _steps(path)), 1)
+        # A stack, since nested generators would pass each entry up through every level.
+        levels = [level(top, ".", "".join(step + "/" for step in steps_of(path)))]
+        try:
+            while levels:
+                if (found := next(levels[-1], None)) is None:
+                    levels.pop()
+                    continue
+                parent, entry = found
+                if skip and skip(entry.path, entry.is_folder):
+                    continue
+                yield found
+                if entry.is_folder:
+                    if len(levels) == MAX_DEPTH:
+                        raise TooDeep(f"folders are nested more than {MAX_DEPTH} deep")
+                    levels.append(level(parent, entry.name, entry.path + "/"))
+        finally:
+            for unfinished in levels:
+                unfinished.close()
 
 
 def remove(path: Path | str) -> None:

@@ -9,6 +9,8 @@ from typing import IO, cast
 
 import zstandard
 
+from pinfold.isolation.files.tar_memory import forget_entries
+
 CHUNK_BYTES = 1 << 20
 #: tarfile reads a long name or an extended header in one piece, at whatever size the archive claims.
 MAX_HEADER_BYTES = 1 << 20
@@ -112,8 +114,7 @@ class TarStream:
         try:
             archive = tarfile.TarFile(fileobj=cast(IO[bytes], self), encoding="utf-8")
             while entry := archive.next():
-                archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
-                archive.pax_headers = {}  # And every global key; Go's reader ignores those too.
+                forget_entries(archive)
                 self._header_bytes = 0
                 yield entry
         except (tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError) as error:

@@ -1,7 +1,7 @@
 """Moves files between a tar and a folder, when either may be hostile.
 
-Every step is taken from a directory descriptor, one name at a time, and no link is ever followed. That
-holds while a guest is alive and swapping folders for links. Everything here blocks: use a thread.
+Folders are reached through `safe_paths`, so no link is ever followed, even while a guest is alive.
+Everything here blocks: use a thread.
 """
 
 import errno
@@ -13,22 +13,23 @@ import stat
 import tarfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Protocol, cast
 
+from pinfold.isolation.files import safe_paths
 from pinfold.isolation.files.ids import host_id
+from pinfold.isolation.files.safe_paths import MAX_DEPTH, Skip, TooDeep, TooManyEntries, UnsafePath
+from pinfold.isolation.files.tar_memory import forget_entries
 
 MAX_ENTRIES = 500_000
-MAX_DEPTH = 128
 #: tarfile holds an entry's extended headers in memory. A longest path and link target fit in this.
 MAX_HEADER_BYTES = 16 * 1024
 CHUNK = 256 * 1024
 
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 #: What a name gives that has gone, or has become something else, since it was listed.
-_CHANGED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO, errno.EINVAL)
+_CHANGED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EINVAL)
 
 
 class BadTree(Exception):
@@ -54,71 +55,65 @@ class Entry:
 
 
 def parts(path: str) -> list[str]:
-    names = [name for name in path.split("/") if name not in ("", ".")]
-    if path.startswith("/") or ".." in names or "\0" in path:
-        raise BadTree(f"The path {path[:200]!r} leaves the folder; use relative paths without '..'.")
+    try:
+        names = safe_paths.steps_of(path)
+    except UnsafePath:
+        raise BadTree(
+            f"The path {path[:200]!r} leaves the folder; use relative paths without '..'."
+        ) from None
     if len(names) > MAX_DEPTH:
         raise BadTree(f"The path {path[:200]!r} is more than {MAX_DEPTH} folders deep; flatten it.")
     return names
 
 
+def _cause(error: OSError | UnsafePath) -> OSError | None:
+    cause = error if isinstance(error, OSError) else error.__cause__
+    return cause if isinstance(cause, OSError) else None
+
+
 @contextmanager
-def _look(parent: int, name: str, path: str) -> Iterator[Entry | None]:
-    entry = None
+def _unless_changed(path: str) -> Iterator[None]:
+    """Leaves the block if `path` has gone, or is not what it was a moment ago."""
     try:
-        status = os.stat(name, dir_fd=parent, follow_symlinks=False)
-        if stat.S_ISDIR(status.st_mode):
-            entry = Entry(path, status)
-        elif stat.S_ISLNK(status.st_mode):
-            entry = Entry(path, status, target=os.readlink(name, dir_fd=parent))
-        elif stat.S_ISREG(status.st_mode):
-            # O_NONBLOCK, and a second look: it may have become a FIFO since the first.
-            fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
-            if stat.S_ISREG((status := os.fstat(fd)).st_mode):
-                entry = Entry(path, status, content=open(fd, "rb"))  # noqa: SIM115
-            else:
-                os.close(fd)
-    except OSError as error:
-        if error.errno not in _CHANGED:
-            raise BadTree(f"Cannot read {path[:200]!r}: {error.strerror}.") from None
-    try:
-        yield entry
-    finally:
-        if entry and entry.content:
-            entry.content.close()
+        yield
+    except (OSError, UnsafePath) as error:
+        if (cause := _cause(error)) and cause.errno not in _CHANGED:
+            raise BadTree(f"Cannot read {path[:200]!r}: {cause.strerror}.") from cause
+
+
+def _open_entry(parent: int, name: str, path: str, status: os.stat_result, files: ExitStack) -> Entry | None:
+    """None for a special file. A regular one stays open until `files` closes."""
+    if stat.S_ISDIR(status.st_mode):
+        return Entry(path, status)
+    with _unless_changed(path):
+        if stat.S_ISLNK(status.st_mode):
+            return Entry(path, status, target=os.readlink(name, dir_fd=parent))
+        content = files.enter_context(safe_paths.open_file(parent, name))
+        return Entry(path, os.fstat(content.fileno()), content=content)
+    return None
 
 
 class Tree:
     """A folder that nothing done through this object can leave. New files belong to guest id `owner`."""
 
     def __init__(self, folder: Path, owner: int | None = None) -> None:
-        self._folder = folder
+        # With the dot, since the folder itself may be a link: its user chose it.
+        self._root = os.path.join(folder, ".")
         self._owner = owner
 
     def _own(self, parent: int, name: str) -> None:
         if self._owner is not None:
             os.chown(name, host_id(self._owner), host_id(self._owner), dir_fd=parent, follow_symlinks=False)
 
-    @contextmanager
-    def _descend(self, names: list[str], create: bool = False) -> Iterator[int]:
-        fd = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            for name in names:
-                try:
-                    below = os.open(name, _FOLDER, dir_fd=fd)
-                except FileNotFoundError:
-                    if not create:
-                        raise
-                    os.mkdir(name, dir_fd=fd)
-                    self._own(fd, name)
-                    below = os.open(name, _FOLDER, dir_fd=fd)
-                    if self._owner is not None:
-                        os.fchmod(below, 0o755)
-                os.close(fd)
-                fd = below
-            yield fd
-        finally:
-            os.close(fd)
+    def _make_step(self, parent: int, name: str) -> None:
+        os.mkdir(name, dir_fd=parent)
+        if self._owner is not None:
+            self._own(parent, name)
+            with safe_paths.open_folder(parent, name) as made:
+                os.fchmod(made, 0o755)
+
+    def _descend(self, names: list[str], create: bool = False) -> AbstractContextManager[int]:
+        return safe_paths.open_folder(self._root, "/".join(names), self._make_step if create else None)
 
     @contextmanager
     def _changing(self, path: str, create: bool = True) -> Iterator[tuple[int, str]]:
@@ -127,28 +122,24 @@ class Tree:
         try:
             with self._descend(names[:-1], create) as parent:
                 yield parent, names[-1]
-        except OSError as error:
-            blocked = error.errno in (errno.ENOTDIR, errno.ELOOP)
-            why = "a link or a file stands where a folder should" if blocked else error.strerror or error
-            raise BadTree(f"Cannot write {path[:200]!r}: {why}.") from None
+        except (OSError, UnsafePath) as error:
+            cause = _cause(error)
+            if cause is None or cause.errno in (errno.ENOTDIR, errno.ELOOP):
+                why = "a link or a file stands where a folder should"
+            else:
+                why = cause.strerror or str(cause)
+            raise BadTree(f"Cannot write {path[:200]!r}: {why}.") from cause
 
     @contextmanager
     def look(self, path: str) -> Iterator[Entry | None]:
         """What is at `path`. None if that is nothing, a special file, or behind a link."""
         *folders, name = parts(path) or ["."]
-        try:
-            with self._descend(folders) as parent:
-                held = os.dup(parent)
-        except OSError as error:
-            if error.errno not in _CHANGED:
-                raise BadTree(f"Cannot read {path[:200]!r}: {error.strerror}.") from None
-            yield None
-            return
-        try:
-            with _look(held, name, path) as entry:
-                yield entry
-        finally:
-            os.close(held)
+        entry = None
+        with ExitStack() as files:
+            with _unless_changed(path), self._descend(folders) as parent:
+                status = os.stat(name, dir_fd=parent, follow_symlinks=False)
+                entry = _open_entry(parent, name, path, status, files)
+            yield entry
 
     def pick(self, paths: Iterable[str]) -> Iterator[Entry]:
         for path in paths:
@@ -156,34 +147,23 @@ class Tree:
                 if entry:
                     yield entry
 
-    def walk(self, skip: Callable[[str, bool], bool] | None = None) -> Iterator[Entry]:
+    def walk(self, skip: Skip | None = None) -> Iterator[Entry]:
         """Everything, sorted, each folder before its contents. `skip(path, is_folder)` prunes."""
-
-        def below(fd: int, prefix: str) -> Iterator[Entry]:
-            with os.scandir(fd) as listing:
-                found = sorted((item.name, item.is_dir(follow_symlinks=False)) for item in listing)
-            for name, is_folder in found:
-                path = prefix + name
-                if skip and skip(path, is_folder):
-                    continue
-                with _look(fd, name, path) as entry:
-                    if entry:
+        last = None
+        try:
+            for parent, last in safe_paths.walk_with_parents(self._root, skip=skip):
+                with ExitStack() as files:
+                    if entry := _open_entry(parent, last.name, last.path, last.status, files):
                         yield entry
-                if is_folder:
-                    parts(path)
-                    try:
-                        inner = os.open(name, _FOLDER, dir_fd=fd)
-                    except OSError as error:
-                        if error.errno in _CHANGED:
-                            continue
-                        raise BadTree(f"Cannot read {path[:200]!r}: {error.strerror}.") from None
-                    try:
-                        yield from below(inner, path + "/")
-                    finally:
-                        os.close(inner)
-
-        with self._descend([]) as root:
-            yield from below(root, "")
+        except TooDeep as error:
+            raise BadTree(f"The folders are nested more than {MAX_DEPTH} deep; flatten them.") from error
+        except TooManyEntries as error:
+            most = safe_paths.MAX_ENTRIES
+            raise BadTree(f"There are more than {most:,} files and folders; leave some out.") from error
+        except OSError as error:
+            if last is None:
+                raise  # The folder itself is missing or shut, which is no fault of its content.
+            raise BadTree(f"Cannot read {last.path[:200]!r}: {error.strerror}.") from error
 
     def make_folder(self, path: str) -> None:
         if names := parts(path):
@@ -238,7 +218,7 @@ class Tree:
         with self._changing(path, create=False) as (parent, name):
             os.unlink(name, dir_fd=parent)
         folders = parts(path)[:-1]
-        with suppress(OSError):
+        with suppress(OSError, UnsafePath):
             while folders:
                 name = folders.pop()
                 with self._descend(folders) as parent:
@@ -306,9 +286,7 @@ def members(archive: IO[bytes], budget: TreeLimits) -> Iterator[tuple[tarfile.Ta
     stream = _Metered(gzip.GzipFile(fileobj=archive, mode="rb") if compressed else archive)
     with _reading(), tarfile.TarFile(fileobj=cast(IO[bytes], stream), encoding="utf-8") as tar:
         while member := tar.next():
-            # tarfile would remember every entry and every global header.
-            tar.members.clear()  # type: ignore[attr-defined]
-            tar.pax_headers = {}
+            forget_entries(tar)
             if member.size < 0 or member.issparse():
                 raise tarfile.ReadError(f"{member.name[:200]!r} is sparse or has a negative size")
             size = member.size if member.isreg() else 0
@@ -329,7 +307,7 @@ def _reading() -> Iterator[None]:
     try:
         yield
     except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, ValueError, IndexError) as error:
-        raise BadTree(f"This is not a readable tar or tar.gz ({error}); pack it again.") from None
+        raise BadTree(f"This is not a readable tar or tar.gz ({error}); pack it again.") from error
 
 
 def check(archive: IO[bytes], *, max_bytes: int, max_entries: int = MAX_ENTRIES) -> None:
@@ -390,7 +368,7 @@ def write_tar(entries: Iterable[Entry], out: IO[bytes], budget: TreeLimits) -> N
                 member.type, member.mode = tarfile.DIRTYPE, 0o755
             budget.spend(member.size)
             tar.addfile(member, FixedSizeReader(entry.content, member.size) if entry.content else None)
-            tar.members.clear()  # type: ignore[attr-defined]
+            forget_entries(tar)
 
 
 def pack(folder: Path, out: IO[bytes], *, max_bytes: int, max_entries: int = MAX_ENTRIES) -> None:

@@ -1,3 +1,4 @@
+import errno
 import gzip
 import io
 import os
@@ -7,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pinfold.isolation.files.trees import MAX_DEPTH, BadTree, Tree, check, pack, unpack
+from pinfold.isolation.files.safe_paths import MAX_DEPTH
+from pinfold.isolation.files.trees import BadTree, Tree, check, pack, unpack
 
 PLENTY = 10_000_000
 
@@ -64,10 +66,10 @@ def test_a_folder_survives_the_round_trip(tmp_path, inside, compress):
     [
         [("../outside/new", b"x")],
         [("a/../../outside/new", b"x")],
-        [("door", tarfile.SYMTYPE, "../outside"), ("door/secret", b"x")],
-        [("door", tarfile.SYMTYPE, "../outside"), ("door/new", tarfile.DIRTYPE, "")],
+        [("way", tarfile.SYMTYPE, "../outside"), ("way/secret", b"x")],
+        [("way", tarfile.SYMTYPE, "../outside"), ("way/new", tarfile.DIRTYPE, "")],
         [("copy", tarfile.LNKTYPE, "../outside/secret")],
-        [("door", tarfile.SYMTYPE, "../outside/secret"), ("copy", tarfile.LNKTYPE, "door")],
+        [("way", tarfile.SYMTYPE, "../outside/secret"), ("copy", tarfile.LNKTYPE, "way")],
         [("a/" * (MAX_DEPTH + 1) + "b", b"x")],
         [("n" * 300, b"x")],
         [("n" * 100_000, b"x")],
@@ -84,14 +86,14 @@ def test_an_absolute_path_is_refused(inside):
 
 
 def test_a_file_replaces_a_link_instead_of_writing_through_it(inside):
-    lay(tar_of(("door", tarfile.SYMTYPE, "../outside/secret"), ("door", b"new")), inside)
-    assert not (inside / "door").is_symlink()
+    lay(tar_of(("way", tarfile.SYMTYPE, "../outside/secret"), ("way", b"new")), inside)
+    assert not (inside / "way").is_symlink()
 
 
 def test_removal_does_not_pass_through_a_link(inside):
-    (inside / "door").symlink_to("../outside")
-    Tree(inside).remove("door/secret")
-    assert (inside / "door/secret").exists()
+    (inside / "way").symlink_to("../outside")
+    Tree(inside).remove("way/secret")
+    assert (inside / "way/secret").exists()
 
 
 def test_copies_of_hard_links_and_implied_folders_count_against_the_limits(inside):
@@ -132,3 +134,37 @@ def test_a_damaged_tar_is_refused_or_whole(compress, place, noise):
 def test_skipped_entries_are_not_written(inside):
     lay(tar_of(("./a/b", b"x" * 600), ("c", b"y")), inside, skip=lambda names: names[0] == "a")
     assert {path.name: path.read_bytes() for path in inside.iterdir()} == {"c": b"y"}
+
+
+def test_the_folder_itself_may_be_a_link(tmp_path, inside):
+    (tmp_path / "chosen").symlink_to(inside)
+    lay(tar_of(("a/b", b"x")), tmp_path / "chosen")
+    assert [entry.path for entry in Tree(tmp_path / "chosen").walk()] == ["a", "a/b"]
+
+
+def test_a_file_that_becomes_a_fifo_during_a_walk_is_left_out(inside):
+    lay(tar_of(("a", b"x"), ("b", b"y")), inside)
+
+    def swap(path, is_folder):
+        if path == "a":
+            (inside / "a").unlink()
+            os.mkfifo(inside / "a")
+        return False
+
+    assert [entry.path for entry in Tree(inside).walk(swap)] == ["b"]
+
+
+def test_a_folder_that_is_too_deep_is_not_packed(inside):
+    inside.joinpath(*"d" * MAX_DEPTH).mkdir(parents=True)
+    with pytest.raises(BadTree, match="flatten"):
+        pack(inside, io.BytesIO(), max_bytes=PLENTY)
+
+
+@pytest.mark.parametrize("path", ["n" * 300, "n" * 300 + "/file"])
+def test_a_refusal_keeps_the_systems_error_as_its_cause(inside, path):
+    with pytest.raises(BadTree, match="Cannot write") as writing:
+        Tree(inside).write(path, io.BytesIO(), 0o644)
+    with pytest.raises(BadTree, match="Cannot read") as reading:
+        list(Tree(inside).pick([path]))
+    assert writing.value.__cause__.errno == errno.ENAMETOOLONG
+    assert reading.value.__cause__.errno == errno.ENAMETOOLONG
