@@ -1,4 +1,4 @@
-"""The egress proxy that a door serves: HTTP and CONNECT, to listed hosts and ports only.
+"""A sandbox's egress proxy: HTTP and CONNECT, to listed hosts and ports only.
 
 Each connection carries one request, so each request's destination is checked. A tunnel is not inspected:
 listing a host admits whatever that host's address serves on that port.
@@ -6,63 +6,32 @@ listing a host admits whatever that host's address serves on that port.
 
 import re
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from http import HTTPStatus
 
 import h11
 import trio
+from trio.abc import HalfCloseableStream, Listener
 
 from pinfold.isolation.net.dialer import PrivateAddress, dial
+from pinfold.isolation.net.http_peer import CHUNK, QUIET_SECONDS, HungUp, Peer
+from pinfold.isolation.net.http_server import Exchange, serve_http
 from pinfold.protocols.addresses import AllowList, split_endpoint
 
-#: Per door. Further connections wait in the listener's backlog.
+#: For each listener. Further connections wait in the listener's backlog.
 MAX_CONNECTIONS = 64
-MAX_HEAD_BYTES = 64 * 1024
-#: How many different refused endpoints one door reports.
+#: How many different refused endpoints one proxy reports.
 MAX_REPORTED = 20
 #: For a request's head to arrive, and again for its destination to answer.
 OPENING_SECONDS = 30
-#: With no byte in either direction. A git server may think for minutes before it sends a pack.
-IDLE_SECONDS = 300
-#: Closing with input unread resets the connection, and the guest would lose the reply.
-LINGER_SECONDS = 1
-ACCEPT_PAUSE_SECONDS = 0.1
-CHUNK = 64 * 1024
 
 _URL = re.compile(r"http://([^/?#]++)([^#]*+)", re.IGNORECASE)
 _HOP_HEADERS = frozenset(b"connection expect host keep-alive te upgrade".split())
-_GONE = (trio.BrokenResourceError, h11.ProtocolError, OSError)
 
 
 class _Refusal(Exception):
     def __init__(self, status: HTTPStatus, why: str) -> None:
         super().__init__(why)
         self.status = status
-
-
-class _Peer:
-    """One side of an exchange. Whatever it receives puts off the idle deadline."""
-
-    def __init__(self, stream: trio.SocketStream, http: h11.Connection, idle: trio.CancelScope) -> None:
-        self.stream, self.http, self._idle = stream, http, idle
-
-    async def receive(self) -> bytes:
-        data = await self.stream.receive_some(CHUNK)
-        self._idle.deadline = trio.current_time() + IDLE_SECONDS
-        return bytes(data)
-
-    async def event(self) -> object:
-        while (event := self.http.next_event()) is h11.NEED_DATA:
-            self.http.receive_data(await self.receive())
-        return event
-
-    async def send(self, event: h11.Event) -> None:
-        await self.stream.send_all(self.http.send(event) or b"")
-
-    async def pass_body(self, other: "_Peer") -> None:
-        while isinstance(event := await self.event(), h11.Data):
-            await other.send(event)
-        await other.send(h11.EndOfMessage())
 
 
 def _forwarded(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
@@ -75,46 +44,50 @@ def _forwarded(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, byte
     return [*kept, (b"Connection", b"close")]
 
 
-def _destination(request: h11.Request) -> tuple[str, str, str]:
+def _destination(exchange: Exchange) -> tuple[str, str, str]:
     """The endpoint to reach, and for a plain request its Host header and path."""
-    target = request.target.decode("latin-1")
-    if request.method == b"CONNECT":
-        return target, "", ""
-    if not (url := _URL.fullmatch(target)):
+    if exchange.method == "CONNECT":
+        return exchange.target, "", ""
+    if not (url := _URL.fullmatch(exchange.target)):
         raise _Refusal(HTTPStatus.BAD_REQUEST, "this is a proxy; send CONNECT or a whole http:// URL")
     authority, path = url.groups()
     endpoint = authority if re.search(r":[0-9]+$", authority) else f"{authority}:80"
     return endpoint, authority, "/" + path.removeprefix("/")
 
 
-async def _tunnel(guest: _Peer, server: _Peer) -> None:
-    async def pump(source: _Peer, sink: _Peer, data: bytes) -> None:
+async def _tunnel(exchange: Exchange, server: HalfCloseableStream) -> None:
+    """It ends when both sides have finished, either breaks, or neither has sent a byte for too long."""
+
+    async def pump(source: HalfCloseableStream, sink: HalfCloseableStream, data: bytes) -> None:
         try:
-            while data := data or await source.receive():
-                await sink.stream.send_all(data)
+            while data := data or bytes(await source.receive_some(CHUNK)):
+                nursery.cancel_scope.deadline = trio.current_time() + QUIET_SECONDS
+                await sink.send_all(data)
                 data = b""
-            await sink.stream.send_eof()
-        except _GONE:
+            await sink.send_eof()
+        except trio.BrokenResourceError:
             nursery.cancel_scope.cancel()
 
-    await guest.send(h11.Response(status_code=200, headers=[], reason=b"Connected"))
+    guest, early = await exchange.open_tunnel()
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(pump, guest, server, guest.http.trailing_data[0])
+        nursery.cancel_scope.deadline = trio.current_time() + QUIET_SECONDS
+        nursery.start_soon(pump, guest, server, early)
         nursery.start_soon(pump, server, guest, b"")
 
 
-async def _forward(guest: _Peer, server: _Peer, request: h11.Request, host: str, path: str) -> None:
-    headers = [(b"Host", host.encode()), *_forwarded(request.headers.raw_items())]
-    await server.send(h11.Request(method=request.method, target=path, headers=headers))
-    if guest.http.they_are_waiting_for_100_continue:
-        await guest.send(h11.InformationalResponse(status_code=100, headers=[]))
-    await guest.pass_body(server)
-    while not isinstance(reply := await server.event(), h11.Response):
+async def _forward(exchange: Exchange, server: Peer, host: str, path: str) -> None:
+    headers = [(b"Host", host.encode()), *_forwarded(exchange.raw_headers)]
+    await server.send(h11.Request(method=exchange.method, target=path, headers=headers))
+    while piece := await exchange.receive():
+        await server.send(h11.Data(data=piece))
+    await server.send(h11.EndOfMessage())
+    while not isinstance(reply := await server.receive(), h11.Response):
         if not isinstance(reply, h11.InformationalResponse):
-            raise trio.BrokenResourceError
-    headers = _forwarded(reply.headers.raw_items())
-    await guest.send(h11.Response(status_code=reply.status_code, headers=headers, reason=reply.reason))
-    await server.pass_body(guest)
+            raise HungUp
+    await exchange.begin(reply.status_code, _forwarded(reply.headers.raw_items()), reply.reason)
+    while piece := await server.receive_body():
+        await exchange.send(piece)
+    await exchange.end()
 
 
 class _Proxy:
@@ -146,75 +119,34 @@ class _Proxy:
         except OSError:
             raise _Refusal(HTTPStatus.BAD_GATEWAY, f"{endpoint} is unknown or does not listen") from None
 
-    async def _exchange(self, guest: _Peer, idle: trio.CancelScope) -> None:
-        try:
-            with trio.fail_after(OPENING_SECONDS):
-                request = await guest.event()
-        except (trio.TooSlowError, h11.RemoteProtocolError):
-            raise _Refusal(HTTPStatus.BAD_REQUEST, "the request is malformed, too large or late") from None
-        if not isinstance(request, h11.Request):
-            return
-        endpoint, host, path = _destination(request)
+    async def _relay(self, exchange: Exchange) -> None:
+        endpoint, host, path = _destination(exchange)
         async with await self._open(endpoint) as stream:
-            server = _Peer(stream, h11.Connection(h11.CLIENT, MAX_HEAD_BYTES), idle)
-            if request.method == b"CONNECT":
-                await guest.event()
-                await _tunnel(guest, server)
+            if exchange.method == "CONNECT":
+                await _tunnel(exchange, stream)
                 return
             try:
-                await _forward(guest, server, request, host, path)
-            except _GONE:
+                await _forward(exchange, Peer(stream, h11.CLIENT), host, path)
+            except (HungUp, h11.ProtocolError):
                 raise _Refusal(HTTPStatus.BAD_GATEWAY, f"the exchange with {endpoint} broke off") from None
 
-    async def attend(self, stream: trio.SocketStream, slots: trio.Semaphore) -> None:
+    async def __call__(self, exchange: Exchange) -> None:
         try:
-            with suppress(*_GONE), trio.move_on_after(IDLE_SECONDS) as idle:
-                guest = _Peer(stream, h11.Connection(h11.SERVER, MAX_HEAD_BYTES), idle)
-                try:
-                    await self._exchange(guest, idle)
-                except _Refusal as refusal:
-                    # h11 raises if a reply has begun, and the guest then sees that one cut short.
-                    await _refuse(guest, refusal)
-                await stream.send_eof()
-                with trio.move_on_after(LINGER_SECONDS):
-                    while await stream.receive_some(CHUNK):
-                        pass
-        finally:
-            stream.socket.close()
-            slots.release()
-
-
-async def _refuse(guest: _Peer, refusal: _Refusal) -> None:
-    why = f"Pinfold egress: {refusal}".encode()
-    body = why + b"\n"
-    headers = [("Content-Type", "text/plain"), ("Content-Length", str(len(body))), ("Connection", "close")]
-    # In the status line too, since that is all that most clients show of a failed CONNECT.
-    await guest.send(h11.Response(status_code=refusal.status, headers=headers, reason=why))
-    await guest.send(h11.Data(data=body))
+            await self._relay(exchange)
+        except _Refusal as refusal:
+            if not exchange.answered:
+                await exchange.refuse(refusal.status, f"Pinfold egress: {refusal}")
 
 
 async def serve_proxy(
-    listener: trio.SocketListener, listed: AllowList, refused: Callable[[str], None] | None = None
+    listener: Listener[HalfCloseableStream], listed: AllowList, refused: Callable[[str], None] | None = None
 ) -> None:
-    """Serve until cancelled or the listener closes. `refused` hears of each forbidden endpoint once."""
-    proxy, slots = _Proxy(listed, refused), trio.Semaphore(MAX_CONNECTIONS)
-    async with listener, trio.open_nursery() as nursery:
-        while True:
-            await slots.acquire()
-            try:
-                stream = await listener.accept()
-            except trio.ClosedResourceError:
-                nursery.cancel_scope.cancel()
-                return
-            except OSError:
-                # Out of descriptors or memory for now; the guest's connection keeps its place.
-                slots.release()
-                await trio.sleep(ACCEPT_PAUSE_SECONDS)
-            else:
-                nursery.start_soon(proxy.attend, stream, slots)
+    """Serve as `serve_http` does. `refused` hears of each forbidden endpoint once."""
+    proxy = _Proxy(listed, refused)
+    await serve_http(listener, proxy, max_connections=MAX_CONNECTIONS, head_seconds=OPENING_SECONDS)
 
 
 def proxy_environment(listener: trio.SocketListener) -> dict[str, str]:
-    """What points a guest's programs at the door. Add NO_PROXY if it must reach other doors directly."""
+    """What points a guest's programs at the proxy. Add NO_PROXY if they must reach other listeners directly."""
     url = f"http://127.0.0.1:{listener.socket.getsockname()[1]}"
     return dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"), url)

@@ -11,9 +11,9 @@ from pinfold.daemon.areas.gateway.routes import Gateway
 from pinfold.daemon.areas.sessions.live import LiveSession
 from pinfold.daemon.core import Core
 from pinfold.daemon.services.gateway.model_proxy import ModelProxy
-from pinfold.daemon.services.gateway.server import serve_door
 from pinfold.daemon.services.gateway.tool_proxy import ToolProxy
 from pinfold.daemon.services.gateway.usage import Caller
+from pinfold.isolation.net.http_server import serve_http as serve_door
 from pinfold.isolation.net.proxy import proxy_environment, serve_proxy
 from pinfold.protocols.acp import events
 from pinfold.protocols.acp.framing import Json, member

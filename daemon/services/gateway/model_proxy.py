@@ -8,9 +8,9 @@ import httpx
 import trio
 
 from pinfold.daemon.config.agents import ModelRoute
-from pinfold.daemon.services.gateway.server import Exchange
 from pinfold.daemon.services.gateway.upstreams import chunks_of, permitted, read_key
 from pinfold.daemon.services.gateway.usage import MAX_PARALLEL_CALLS, Caller, UsageRecorder
+from pinfold.isolation.net.http_server import Exchange
 from pinfold.protocols.acp.pins import SCRIPTED_ROUTE, Dialect
 from pinfold.protocols.api.agents import ModelCall
 from pinfold.protocols.gateway import dialects

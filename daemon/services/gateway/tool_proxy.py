@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 
 import trio
 
-from pinfold.daemon.services.gateway.server import Exchange
 from pinfold.daemon.services.gateway.tool_servers import ProbeTool, RemoteTools
 from pinfold.daemon.services.gateway.upstreams import permitted
 from pinfold.daemon.services.gateway.usage import MAX_PARALLEL_CALLS, Caller, UsageRecorder
+from pinfold.isolation.net.http_server import Exchange
 from pinfold.protocols.acp import framing
 from pinfold.protocols.acp.events import TOOL_UNAVAILABLE
 from pinfold.protocols.acp.framing import Json

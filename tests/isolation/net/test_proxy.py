@@ -7,6 +7,7 @@ import trio
 import trio.testing
 
 from pinfold.isolation.net import proxy
+from pinfold.isolation.net.http_peer import QUIET_SECONDS
 from pinfold.protocols.addresses import AllowList
 
 
@@ -35,7 +36,7 @@ async def origin(nursery):
 
 
 @asynccontextmanager
-async def door(*entries, refused=None):
+async def proxying(*entries, refused=None):
     (listener,) = await trio.open_tcp_listeners(0, host="127.0.0.1")
     async with trio.open_nursery() as nursery:
         nursery.start_soon(proxy.serve_proxy, listener, AllowList(entries), refused)
@@ -69,7 +70,7 @@ class Names(trio.abc.HostnameResolver):
 
 
 async def test_a_plain_request_reaches_a_listed_host_without_the_proxys_headers(origin):
-    async with door(origin.endpoint) as listener:
+    async with proxying(origin.endpoint) as listener:
         url = proxy.proxy_environment(listener)["http_proxy"]
         headers = {"Host": "other.test", "Proxy-Authorization": "secret", "X-Kept": "yes"}
         async with httpx.AsyncClient(proxy=url, trust_env=False) as client:
@@ -83,7 +84,7 @@ async def test_a_plain_request_reaches_a_listed_host_without_the_proxys_headers(
 
 
 async def test_a_tunnel_keeps_early_bytes_and_passes_a_half_close(origin):
-    async with door(origin.endpoint) as listener:
+    async with proxying(origin.endpoint) as listener:
         reply = await exchange(listener, connect(origin.endpoint) + "early")
     assert reply.startswith("HTTP/1.1 200 Connected")
     assert reply.endswith("\r\n\r\nearly")
@@ -93,7 +94,9 @@ async def test_a_tunnel_keeps_early_bytes_and_passes_a_half_close(origin):
 async def test_what_is_not_listed_is_refused_unresolved_and_reported_once(origin, entries):
     trio.socket.set_custom_hostname_resolver(names := Names())
     heard, named = [], f"data.test:{origin.port}"
-    async with door(*(entry.format(port=origin.port) for entry in entries), refused=heard.append) as listener:
+    async with proxying(
+        *(entry.format(port=origin.port) for entry in entries), refused=heard.append
+    ) as listener:
         for endpoint in (origin.endpoint, named):
             for request in (connect(endpoint), f"GET http://{endpoint}/ HTTP/1.1\r\nHost: x\r\n\r\n"):
                 reply = await exchange(listener, request)
@@ -103,7 +106,7 @@ async def test_what_is_not_listed_is_refused_unresolved_and_reported_once(origin
 
 async def test_a_private_address_needs_its_own_entry_and_a_name_is_resolved_once(origin):
     trio.socket.set_custom_hostname_resolver(names := Names())
-    async with door(f"*.test:{origin.port}", f"git.test:{origin.port}") as listener:
+    async with proxying(f"*.test:{origin.port}", f"git.test:{origin.port}") as listener:
         assert "is a private address" in await exchange(listener, connect(f"other.test:{origin.port}"))
         assert origin.connections == 0
         assert (await exchange(listener, connect(f"git.test:{origin.port}") + "END")).endswith("END")
@@ -111,7 +114,7 @@ async def test_a_private_address_needs_its_own_entry_and_a_name_is_resolved_once
 
 
 async def test_a_second_request_cannot_ride_on_an_admitted_connection(origin):
-    async with door(origin.endpoint) as listener:
+    async with proxying(origin.endpoint) as listener:
         first = f"GET http://{origin.endpoint}/END HTTP/1.1\r\nHost: x\r\n\r\n"
         reply = await exchange(
             listener, first + "GET http://other.test/ HTTP/1.1\r\nHost: other.test\r\n\r\n"
@@ -132,7 +135,7 @@ async def test_a_second_request_cannot_ride_on_an_admitted_connection(origin):
     ids=["tls", "no-url", "userinfo", "port", "huge"],
 )
 async def test_a_malformed_request_gets_400(origin, request_text):
-    async with door(origin.endpoint) as listener:
+    async with proxying(origin.endpoint) as listener:
         assert (await exchange(listener, request_text.format(origin.endpoint))).startswith("HTTP/1.1 400")
     assert origin.connections == 0
 
@@ -141,7 +144,7 @@ async def test_a_host_that_does_not_listen_gets_502():
     with trio.socket.socket() as unused:
         await unused.bind(("127.0.0.1", 0))
         endpoint = f"127.0.0.1:{unused.getsockname()[1]}"
-        async with door(endpoint) as listener:
+        async with proxying(endpoint) as listener:
             assert (await exchange(listener, connect(endpoint))).startswith("HTTP/1.1 502")
 
 
@@ -152,7 +155,7 @@ async def test_a_silent_connection_holds_its_slot_only_until_its_deadline(
     monkeypatch.setattr(proxy, "MAX_CONNECTIONS", 1)
     opened = trio.testing.open_stream_to_socket_listener
     async with (
-        door(origin.endpoint) as listener,
+        proxying(origin.endpoint) as listener,
         await opened(listener) as idle,
         await opened(listener) as late,
     ):
@@ -161,4 +164,4 @@ async def test_a_silent_connection_holds_its_slot_only_until_its_deadline(
         await trio.testing.wait_all_tasks_blocked(0.05)
         mock_clock.autojump_threshold = 0.05
         assert (await late.receive_some()).startswith(b"HTTP/1.1 403")
-        assert trio.current_time() >= (proxy.IDLE_SECONDS if tunnel else proxy.OPENING_SECONDS)
+        assert trio.current_time() >= (QUIET_SECONDS if tunnel else proxy.OPENING_SECONDS)

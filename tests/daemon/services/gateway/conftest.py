@@ -7,15 +7,15 @@ import pytest
 import trio
 
 from pinfold.daemon.config.agents import Budgets
-from pinfold.daemon.services.gateway.server import serve_door
 from pinfold.daemon.services.gateway.usage import Caller, UsageRecorder
+from pinfold.isolation.net.http_server import serve_http
 from pinfold.protocols.acp.pins import Dialect, Pins
 from pinfold.protocols.api.agents import CallQuery
 from pinfold.store.store import open_store
 
 
 class Gateway:
-    """Doors as a session has them, but on this host's loopback, over a real store."""
+    """Endpoints as a session has them, but on this host's loopback, over a real store."""
 
     def __init__(self, store, nursery, stack):
         self.store, self._nursery, self._stack = store, nursery, stack
@@ -33,13 +33,13 @@ class Gateway:
 
         caller = Caller(tenant, secrets.token_hex(), Pins(**fixed | pins), secrets.token_hex(), record)
         [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
-        self._nursery.start_soon(serve_door, listener, door := kind(self.ledger, caller))
+        self._nursery.start_soon(serve_http, listener, proxy := kind(self.ledger, caller))
         port, headers = listener.socket.getsockname()[1], {"authorization": f"Bearer {caller.token}"}
         http = httpx.AsyncClient(
             base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=60, trust_env=False, verify=False
         )
         await self._stack.enter_async_context(http)
-        return SimpleNamespace(http=http, port=port, caller=caller, door=door, events=events)
+        return SimpleNamespace(http=http, port=port, caller=caller, proxy=proxy, events=events)
 
     async def recorded(self, query, session):
         caller = session.caller

@@ -62,7 +62,7 @@ async def test_a_call_goes_out_with_the_routes_model_and_key_and_is_recorded(
     assert session.events == [("model.call", call.model_dump(mode="json"))]
 
 
-async def test_a_token_opens_only_its_own_sessions_door(gateway, provider, session):
+async def test_a_token_opens_only_its_own_sessions_endpoint(gateway, provider, session):
     other = await gateway.open(ModelProxy, route="primary")
     for header in (f"Bearer {other.caller.token}", "Bearer", "Bearer é".encode()):
         refused = await session.http.post("/v1/messages", json={}, headers={"authorization": header})
@@ -241,7 +241,7 @@ async def test_a_session_has_a_limited_number_of_calls(session, monkeypatch):
     ],
     ids=["garbage", "endless head", "HEAD", "pipelined", "compressed"],
 )
-async def test_odd_http_is_answered_and_the_door_stays_open(session, request_, answers):
+async def test_odd_http_is_answered_and_the_server_goes_on(session, request_, answers):
     head = f"POST {CHAT} HTTP/1.1\r\nhost: h\r\nx-api-key: {session.caller.token}\r\n"
     async with await trio.open_tcp_stream("127.0.0.1", session.port) as stream:
         await stream.send_all(request_.format(head=head).encode())

@@ -74,7 +74,7 @@ async def test_an_upstream_session_is_renewed_when_it_expires_and_ended_with_our
     upstream.sessions.clear()
     assert "isError" not in (await ask(session, "tools/call", name="lookup"))["result"]
     assert (upstream.called, len(upstream.sessions)) == (["lookup", "lookup"], 1)
-    await session.door.aclose()
+    await session.proxy.aclose()
     assert not upstream.sessions
 
 
@@ -83,7 +83,7 @@ async def test_a_running_session_follows_a_server_that_the_operator_has_moved(ga
     with McpServer(["lookup"]) as moved:
         gateway.ledger.servers = {"docs": ToolServer(url=moved.url)}
         await ask(session, "tools/call", name="lookup")
-        await session.door.aclose()
+        await session.proxy.aclose()
         assert (upstream.called, moved.called) == (["lookup"], ["lookup"])
         assert len(upstream.sessions) == 1, "its key file may now hold the new server's key"
 
