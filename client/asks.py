@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from pinfold.protocols.api.pages import Event
 from pinfold.protocols.problems import Problem, ProblemDocument
+from pinfold.protocols.tolerance import read_reply
 
 T = TypeVar("T")
 
@@ -39,7 +40,7 @@ class Ask(Generic[T]):
             assert isinstance(content, self.reply)
             return content
         try:
-            return self.reply.model_validate_json(content)
+            return read_reply(self.reply, content)
         except ValidationError:
             detail = f"The reply to {self.method} {self.path} is not Pinfold's. Check PINFOLD_URL."
             raise Problem(502, "bad_reply", detail) from None

@@ -8,6 +8,7 @@ from pinfold.protocols.acp import pins
 from pinfold.protocols.api.harnesses import Id, RouteName
 from pinfold.protocols.api.pages import MAX_INTEGER, PageQuery
 from pinfold.protocols.model import Digest, Model, Name, Number, Reply, Time
+from pinfold.protocols.tolerance import Open
 
 MAX_GRANTS = 500
 MAX_SESSION_SECONDS = 7 * 24 * 60 * 60
@@ -53,7 +54,7 @@ class Agent(Reply):
     shape: str
     token_budget: int | None
     grants: list[str]
-    permissions: pins.Permissions
+    permissions: Open[pins.Permissions]
     idle_seconds: Number
     turn_seconds: Number
     total_seconds: Number
@@ -78,7 +79,7 @@ class ModelCall(Reply):
     id: str
     session: str
     route: str
-    dialect: pins.Dialect
+    dialect: Open[pins.Dialect]
     started_at: Time
     status: int | None = Field(default=None, description="The provider's. Null if it had not answered.")
     input_tokens: int
@@ -93,7 +94,7 @@ class ToolCall(Reply):
     tool: str
     arguments_digest: Digest
     started_at: Time
-    outcome: Literal["served", "failed", "denied", "interrupted"] = Field(
+    outcome: Open[Literal["served", "failed", "denied", "interrupted"]] = Field(
         description="`interrupted` means sent, with no answer seen: the tool may have acted."
     )
 
@@ -105,7 +106,7 @@ class CallQuery(PageQuery):
 class RouteSummary(Reply):
     name: str
     model: str
-    dialects: list[pins.Dialect]
+    dialects: list[Open[pins.Dialect]]
 
 
 class ToolServerSummary(Reply):

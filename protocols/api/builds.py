@@ -10,6 +10,7 @@ from pinfold.protocols.api.harnesses import BaseImage, ReleaseContract
 from pinfold.protocols.api.runs import Failure, Variable
 from pinfold.protocols.builds.git import check_ref, check_url
 from pinfold.protocols.model import MAX_FILENAME_BYTES, Argument, Digest, Model, Name, Number, Reply, Time
+from pinfold.protocols.tolerance import Open
 
 MAX_PATH_LENGTH = 1024
 MAX_BUILD_ARGUMENTS = 256
@@ -90,7 +91,7 @@ class BuildFailure(Failure):
 
 class Build(Reply):
     id: str
-    state: BuildState
+    state: Open[BuildState]
     repository: str | None = None
     commit: str | None = None
     folder: Digest | None = None

@@ -14,6 +14,7 @@ from pinfold.protocols.model import Digest, Model, Name, Reply, Time
 from pinfold.protocols.tfp.contract import MAX_SLOTS, Expected, Text
 from pinfold.protocols.tfp.manifest import StageKind
 from pinfold.protocols.tfp.verdicts import MAX_FINDINGS, MAX_REASON_CHARACTERS
+from pinfold.protocols.tolerance import Open
 
 MAX_PACKAGE_FILES = 10_000
 
@@ -44,7 +45,7 @@ class FixtureResult(Reply):
     stage_key: str
     run_id: str
     expected: Expected
-    result: Result | None
+    result: Open[Result] | None
     score: float | None = None
     agreed: bool
     reason: str | None = Field(default=None, description="Withheld while the stage is sealed.")
@@ -54,7 +55,7 @@ class Conformance(Reply):
     """One run of every fixture. Once it is finished it never changes."""
 
     id: str
-    state: ConformanceState
+    state: Open[ConformanceState]
     state_reason: str | None = None
     created_at: Time
     finished_at: Time | None = None
@@ -80,7 +81,7 @@ class Implementation(Reply):
     script_hash: Digest | None = None
     runtime_digest: Digest
     limits: Limits
-    state: ImplementationState
+    state: Open[ImplementationState]
     state_reason: str | None = None
     current: bool = Field(description="It is its revision's highest version that passed and is not yanked.")
     created_at: Time
@@ -97,8 +98,8 @@ class ImplementationQuery(PageQuery):
 
 class StageSummary(Reply):
     key: str
-    kind: StageKind
-    result_kind: ResultKind
+    kind: Open[StageKind]
+    result_kind: Open[ResultKind]
     description: str | None = None
     sealed: bool
 
@@ -111,7 +112,7 @@ class Brief(Reply):
     description: str | None = None
     revision_id: str
     revision: int
-    result_kind: ResultKind
+    result_kind: Open[ResultKind]
     roles: list[str]
     stages: list[StageSummary]
     labels_released_at: Time | None = None
@@ -169,11 +170,11 @@ class Log(Reply):
 
 class StageResult(Reply):
     stage_key: str
-    kind: StageKind
+    kind: Open[StageKind]
     sealed: bool = Field(description="All but the result and score is withheld until label release.")
     implementation_id: str | None = None
     run_id: str | None = None
-    result: Result | None = None
+    result: Open[Result] | None = None
     score: float | None = None
     reason: str | None = None
     findings: list[JsonValue] = []
@@ -199,8 +200,8 @@ class Score(Reply):
     contract_id: str
     revision_id: str
     participant: str | None = None
-    state: VerificationState
-    result: Result | None = None
+    state: Open[VerificationState]
+    result: Open[Result] | None = None
     score: float | None = None
     after_label_release: bool = False
     created_at: Time

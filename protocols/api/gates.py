@@ -8,6 +8,7 @@ from pinfold.protocols.api.runs import Failure, ImageReference
 from pinfold.protocols.gate.reports import Status
 from pinfold.protocols.gate.transcript import Result
 from pinfold.protocols.model import Digest, Model, Reply, Time
+from pinfold.protocols.tolerance import Open
 
 MAX_ROUND = 1_000_000
 MAX_PROJECT_CHARACTERS = 1000
@@ -32,14 +33,14 @@ class GateRequest(Model):
 class GateCheck(Reply):
     round: int
     name: str
-    status: Status
+    status: Open[Status]
     tests: int = Field(description="How many tests it reported. The transcript lists them.")
     reason: str | None = Field(default=None, description="Why it did not pass.")
     run: str | None = Field(default=None, description="The run whose log holds its output, or the install's.")
 
 
 class GateOutcome(Reply):
-    result: Result
+    result: Open[Result]
     transcript: Digest = Field(description="The SHA-256 of the transcript's bytes.")
     node_version: str
     checks: list[GateCheck]
@@ -47,7 +48,7 @@ class GateOutcome(Reply):
 
 class Gate(Reply):
     id: str
-    state: Literal["running", "finished"]
+    state: Open[Literal["running", "finished"]]
     project: str
     round: int
     base: str

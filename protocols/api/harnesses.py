@@ -10,6 +10,7 @@ from pinfold.protocols.api.host import Signed
 from pinfold.protocols.api.pages import MAX_INTEGER
 from pinfold.protocols.api.runs import MAX_ARGUMENTS, Failure, ImageReference
 from pinfold.protocols.model import Argument, Digest, Model, Name, Number, Reply, Time
+from pinfold.protocols.tolerance import Open
 
 Driver = Literal["checkfu:acp-v1@1"]
 DRIVER: Driver = "checkfu:acp-v1@1"
@@ -91,7 +92,7 @@ class Contract(Reply):
     platform: str
     protocol: str
     configuration_schema: dict[str, JsonValue] | None
-    model_wires: list[Dialect]
+    model_wires: list[Open[Dialect]]
     mcp: bool
 
 
@@ -206,7 +207,7 @@ class Findings(Reply):
 
 class Conformance(Reply):
     id: str
-    state: Literal["running", "passed", "failed", "error"]
+    state: Open[Literal["running", "passed", "failed", "error"]]
     subject: Subject
     created_at: Time
     finished_at: Time | None = None

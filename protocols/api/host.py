@@ -4,14 +4,15 @@ from typing import Any, Literal
 
 from pinfold.protocols.limits import Kind
 from pinfold.protocols.model import Number, Reply, Time
+from pinfold.protocols.tolerance import Open
 
 
 class Health(Reply):
-    status: Literal["ok"] = "ok"
+    status: Open[Literal["ok"]] = "ok"
 
 
 class SigningKey(Reply):
-    algorithm: Literal["ed25519"] = "ed25519"
+    algorithm: Open[Literal["ed25519"]] = "ed25519"
     public_key: str
 
 
@@ -26,7 +27,7 @@ class HeldLease(Reply):
     run: str
     attempt: str
     tenant: str
-    kind: Kind
+    kind: Open[Kind]
     pool: str
     runner: str
     shape: str
@@ -44,7 +45,7 @@ class Room(Reply):
 
 class PoolStatus(Reply):
     name: str
-    kinds: list[Kind]
+    kinds: list[Open[Kind]]
     max_leases: int | None
     leases: int
 

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from pinfold.protocols.model import Digest, Model, Reply, Time
+from pinfold.protocols.tolerance import Open
 
 Source = Literal["builtin", "registry", "import", "build"]
 ImageText = Annotated[str, Field(min_length=1, max_length=512)]
@@ -34,8 +35,8 @@ class ImageView(Reply):
     image: str
     #: The digest of the manifest that runs. It differs from the reference's for a multi-platform image.
     runtime_digest: Digest
-    source: Source
-    state: ImageState
+    source: Open[Source]
+    state: Open[ImageState]
     state_reason: str | None = None
     size_bytes: int
     progress: ImageProgress | None = None
@@ -54,7 +55,7 @@ class ImportQuery(Model):
 
 class Retried(Reply):
     runtime_digest: Digest
-    state: ImageState
+    state: Open[ImageState]
 
 
 class Push(Model):

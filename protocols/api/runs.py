@@ -10,6 +10,7 @@ from pinfold.protocols.api.pages import PageQuery
 from pinfold.protocols.endings import Ending, Usage
 from pinfold.protocols.limits import Kind, Limits
 from pinfold.protocols.model import Argument, Digest, Filename, Model, Name, Number, Reply, Time
+from pinfold.protocols.tolerance import Open
 
 PROTOCOL = "tfp.sandbox-harness/v0.1"
 DEFAULT_IMAGE = "builtin:python"
@@ -115,7 +116,7 @@ class Result(StrEnum):
 
 
 class Verdict(Reply):
-    result: Result
+    result: Open[Result]
     reason: str | None = None
     score: float | None = None
     findings: list[Any] = []
@@ -129,7 +130,7 @@ class Evidence(Reply):
 
 class Outcome(Reply):
     protocol: str = PROTOCOL
-    ending: Ending
+    ending: Open[Ending]
     exit_code: int | None = None
     signal: int | None = None
     detail: str | None = None
@@ -141,7 +142,7 @@ class AttemptSummary(Reply):
     id: str
     leased_at: Time
     released_at: Time | None = None
-    ending: Ending | None = None
+    ending: Open[Ending] | None = None
 
 
 class Resources(Reply):
@@ -162,8 +163,8 @@ class Failure(Reply):
 
 class Run(Reply):
     id: str
-    kind: Kind
-    state: RunState
+    kind: Open[Kind]
+    state: Open[RunState]
     image: str
     runtime_digest: Digest
     shape: str

@@ -11,6 +11,7 @@ from pinfold.protocols.api.files import Content
 from pinfold.protocols.api.harnesses import Id
 from pinfold.protocols.api.runs import Failure
 from pinfold.protocols.model import Argument, Model, Reply, Time
+from pinfold.protocols.tolerance import Open
 
 MAX_PATHS = 100_000
 
@@ -44,7 +45,7 @@ class PermissionRequest(Reply):
 
 
 class SessionEnd(Reply):
-    reason: Reason
+    reason: Open[Reason]
     detail: str
 
 
@@ -52,7 +53,7 @@ class Session(Reply):
     """A session is a run, so its id also works under `/v1/runs`."""
 
     id: str
-    state: SessionState
+    state: Open[SessionState]
     agent: str | None
     profile: str | None
     profile_version: int | None
@@ -61,7 +62,7 @@ class Session(Reply):
     image: str
     shape: str
     model: str | None
-    permissions: Permissions
+    permissions: Open[Permissions]
     turns: int
     questions: list[PermissionRequest] = Field(description="Permission requests that wait for an answer.")
     usage: ModelUsage

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from pinfold.protocols.api.pages import PageQuery
 from pinfold.protocols.model import Model, Name, Number, Reply, Time
+from pinfold.protocols.tolerance import Open
 
 DEFAULT_TENANT = "default"
 MAX_TOKEN_SECONDS = 100 * 365 * 86400
@@ -81,7 +82,7 @@ class Token(Reply):
     id: str
     tenant: str
     name: str
-    scopes: list[Scope]
+    scopes: list[Open[Scope]]
     subject: str | None = Field(description="The participant that a `submit` token stands for.")
     created_at: Time
     expires_at: Time | None

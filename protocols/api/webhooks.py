@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field
 
 from pinfold.protocols.model import Model, Reply, Time
+from pinfold.protocols.tolerance import Open
 
 MAX_WEBHOOKS = 16
 SECRET_PREFIX = "whsec_"
@@ -45,7 +46,7 @@ class WebhookRequest(Model):
 class Webhook(Reply):
     id: str
     url: str
-    topics: list[Topic]
+    topics: list[Open[Topic]]
     created_at: Time
 
 
@@ -55,7 +56,7 @@ class NewWebhook(Webhook):
 
 class Delivery(Reply):
     id: str
-    topic: Topic
+    topic: Open[Topic]
     subject: str = Field(description="The id of the run or job.")
     created_at: Time
     tries: int

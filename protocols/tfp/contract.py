@@ -13,6 +13,7 @@ from pinfold.protocols.limits import Limits
 from pinfold.protocols.model import Digest, Filename, Model, Name, Number, check_filename
 from pinfold.protocols.tfp.builtins import PREFIX
 from pinfold.protocols.tfp.manifest import InputFile, StageKind
+from pinfold.protocols.tolerance import Open
 
 FILENAME = "verifier-contract.json"
 
@@ -77,7 +78,7 @@ class Stage(Model):
 
 
 class Expected(Model):
-    result: Literal["verified", "refuted", "inconclusive"]
+    result: Open[Literal["verified", "refuted", "inconclusive"]]
     score: Number | None = None
     tolerance: Number | None = Field(default=None, ge=0)
 
