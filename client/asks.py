@@ -11,9 +11,13 @@ from pydantic import BaseModel, ValidationError
 
 from pinfold.protocols.api.pages import Event
 from pinfold.protocols.problems import Problem, ProblemDocument
+from pinfold.protocols.sse import EventParser
 from pinfold.protocols.tolerance import read_reply
 
 T = TypeVar("T")
+
+#: Far above the daemon's largest event, so that only a wrong server meets it.
+MAX_EVENT_BYTES = 1 << 30
 
 #: A request model, or the JSON that it would be.
 Body = BaseModel | Mapping[str, Any]
@@ -80,25 +84,17 @@ class EventReader:
     """The daemon's server-sent events, from bytes cut anywhere."""
 
     def __init__(self) -> None:
-        self._pending = bytearray()
+        self._parser = EventParser(MAX_EVENT_BYTES)
 
     def feed(self, chunk: bytes) -> list[Event]:
-        self._pending += chunk
-        if (end := self._pending.rfind(b"\n\n", max(0, len(self._pending) - len(chunk) - 1))) < 0:
-            return []
-        frames = bytes(self._pending[:end]).split(b"\n\n")
-        del self._pending[: end + 2]
-        events = []
-        for frame in frames:
-            fields = dict(line.partition(b": ")[::2] for line in frame.split(b"\n"))
-            if b"id" in fields:
-                number, kind, data = (
-                    int(fields[b"id"]),
-                    fields[b"event"].decode(),
-                    json.loads(fields[b"data"]),
-                )
-                events.append(Event(id=number, type=kind, data=data))
-            elif fields.get(b"event") == b"refused":
-                found = ProblemDocument.model_validate_json(fields[b"data"])
+        parsed, events = self._parser.feed(chunk), []
+        if self._parser.overflowed:
+            detail = f"The server sent an event of over {MAX_EVENT_BYTES:,} bytes. Check PINFOLD_URL."
+            raise Problem(502, "bad_reply", detail)
+        for number, kind, data in parsed:
+            if number is not None and kind is not None:
+                events.append(Event(id=int(number), type=kind.decode(), data=json.loads(data)))
+            elif kind == b"refused":
+                found = ProblemDocument.model_validate_json(data)
                 raise Problem(found.status, found.code, found.detail)
         return events

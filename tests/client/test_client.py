@@ -51,6 +51,12 @@ def test_a_daemon_that_does_not_answer_is_named():
             client.runs.list()
 
 
+def test_an_event_over_the_limit_is_refused_and_not_dropped(monkeypatch):
+    monkeypatch.setattr("pinfold.asks.MAX_EVENT_BYTES", 20)
+    with pytest.raises(Problem, match="over 20 bytes"):
+        EventReader().feed(b"id: 1\nevent: a\ndata: " + b"1" * 20)
+
+
 @given(st.lists(st.integers(0, 80)))
 def test_events_are_the_same_however_the_bytes_are_cut(cuts):
     wire = ':\n\nid: 1\nevent: a\ndata: "x\u2028: y"\n\n:\n\nid: 2\nevent: b\ndata: {}\n\nid: 3\nev'.encode()
