@@ -1,6 +1,5 @@
 """Text and JSON as people save them: with a BOM, in UTF-16, or broken in a way worth naming."""
 
-import codecs
 import json
 import math
 import re
@@ -16,13 +15,6 @@ MAX_JSON_DEPTH = 100
 MAX_FOUND_ERRORS = 1000
 MAX_LISTED_ERRORS = 20
 
-# UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -30,17 +22,8 @@ class Unreadable(ValueError):
     """The input is not text, or not JSON. The message reads on from the input's name."""
 
 
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    if len(data) >= 2 and data[:2].count(0) == 1:
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    return "utf-8-sig"
-
-
 def decode_text(data: bytes) -> str:
-    encoding = _encoding(data)
+    encoding = json.detect_encoding(data)
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:

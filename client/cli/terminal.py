@@ -12,6 +12,7 @@ import typer
 from pydantic import BaseModel, ValidationError
 
 from pinfold.protocols.api.pages import MAX_PAGE, Page
+from pinfold.protocols.exception_groups import first_error
 from pinfold.protocols.problems import Problem
 from pinfold.protocols.text import field_errors, refusal
 
@@ -128,8 +129,7 @@ def progress(text: str) -> Iterator[Callable[[str], None]]:
 
 
 def report_failure(error: BaseException) -> None:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = first_error(error)
     if isinstance(error, ValidationError):
         error = refusal(field_errors(error))
     elif isinstance(error, OSError):
