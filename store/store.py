@@ -22,6 +22,7 @@ from pinfold.protocols.model import timestamp
 from pinfold.protocols.problems import Problem
 from pinfold.store.db import Db
 from pinfold.store.schema import migrate
+from pinfold.store.sqlite_thread import run_on_thread
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -65,16 +66,14 @@ class _Transaction:
 class _Connection:
     """One connection and its thread."""
 
-    def __init__(self, connection: aiosqlite.Connection) -> None:
-        self.db = cast(Db, connection._conn)
+    def __init__(self, connection: aiosqlite.Connection, db: Db) -> None:
         self.load = 0
-        self._queue = connection._tx
+        self._connection, self._db = connection, db
         self._token = trio.lowlevel.current_trio_token()
 
     def send(self, work: Callable[[Db], list[_Transaction]]) -> None:
-        # aiosqlite's own calls answer through an asyncio loop, which would cost two more thread switches.
         self.load += 1
-        self._queue.put_nowait((None, lambda: self._token.run_sync_soon(self._finish, work(self.db))))
+        run_on_thread(self._connection, lambda: self._token.run_sync_soon(self._finish, work(self._db)))
 
     def _finish(self, transactions: list[_Transaction]) -> None:
         self.load -= 1
@@ -167,21 +166,22 @@ def _attempt(db: Db, transaction: _Transaction) -> None:
     db.execute("RELEASE one")
 
 
-async def _connect(path: Path) -> list[aiosqlite.Connection]:
+async def _connect(path: Path) -> list[tuple[aiosqlite.Connection, Db]]:
     connections = []
     for reader in [False] + [True] * READERS:
         connection = await aiosqlite.connect(path, factory=Db, isolation_level=None, cached_statements=512)
         connection.row_factory = sqlite3.Row
-        await connection.executescript(
+        cursor = await connection.executescript(
             "PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA temp_store = MEMORY;"
             f"PRAGMA journal_size_limit = 67108864; PRAGMA query_only = {int(reader)};"
         )
-        connections.append(connection)
+        connections.append((connection, cast(Db, cursor.connection)))
+        await cursor.close()
     return connections
 
 
-async def _close(connections: list[aiosqlite.Connection]) -> None:
-    for connection in reversed(connections):
+async def _close(connections: list[tuple[aiosqlite.Connection, Db]]) -> None:
+    for connection, _ in reversed(connections):
         await connection.close()
 
 
@@ -190,7 +190,7 @@ async def open_store(path: Path) -> AsyncIterator[Store]:
     await trio.to_thread.run_sync(migrate, path)
     connections = await trio.to_thread.run_sync(lambda: asyncio.run(_connect(path)))
     try:
-        writer, *readers = map(_Connection, connections)
+        writer, *readers = (_Connection(connection, db) for connection, db in connections)
         yield Store(writer, readers)
     finally:
         with trio.CancelScope(shield=True):
