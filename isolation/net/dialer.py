@@ -6,7 +6,8 @@ so a second answer from DNS cannot change where it leads.
 
 import socket
 import ssl
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import contextmanager
 from ipaddress import ip_address
 from typing import Any
 
@@ -21,6 +22,19 @@ ATTEMPT_SECONDS = 3
 MAX_ADDRESSES = 8
 MAX_CONNECTIONS = 100
 IDLE_SECONDS = 5
+
+_HTTPX_ERRORS: dict[type[Exception], type[httpx.TransportError]] = {
+    httpcore.ConnectTimeout: httpx.ConnectTimeout,
+    httpcore.ReadTimeout: httpx.ReadTimeout,
+    httpcore.WriteTimeout: httpx.WriteTimeout,
+    httpcore.PoolTimeout: httpx.PoolTimeout,
+    httpcore.ConnectError: httpx.ConnectError,
+    httpcore.ReadError: httpx.ReadError,
+    httpcore.WriteError: httpx.WriteError,
+    httpcore.LocalProtocolError: httpx.LocalProtocolError,
+    httpcore.RemoteProtocolError: httpx.RemoteProtocolError,
+    httpcore.UnsupportedProtocol: httpx.UnsupportedProtocol,
+}
 
 
 class PrivateAddress(Exception):
@@ -80,17 +94,57 @@ class _Backend(httpcore.TrioBackend):
         return await super().connect_tcp(last, port, timeout)
 
 
-class CheckedTransport(httpx.AsyncHTTPTransport):
-    """For `httpx.AsyncClient(transport=…, trust_env=False)`. A request may raise PrivateAddress."""
+@contextmanager
+def _as_httpx_errors() -> Iterator[None]:
+    try:
+        yield
+    except tuple(_HTTPX_ERRORS) as error:
+        kind = next(ours for theirs, ours in _HTTPX_ERRORS.items() if isinstance(error, theirs))
+        raise kind(str(error)) from error
+
+
+class _Body(httpx.AsyncByteStream):
+    def __init__(self, response: httpcore.Response) -> None:
+        self._response = response
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        with _as_httpx_errors():
+            async for chunk in self._response.aiter_stream():
+                yield chunk
+
+    async def aclose(self) -> None:
+        await self._response.aclose()
+
+
+class CheckedTransport(httpx.AsyncBaseTransport):
+    """For `httpx.AsyncClient(transport=…, trust_env=False)`. A request may raise PrivateAddress.
+
+    httpx's own transport has no argument for the backend. TLS still verifies the name, not the address.
+    """
 
     def __init__(self, listed: AllowList, context: ssl.SSLContext | None = None) -> None:
-        # The host's own trust store, so that an operator's private authority works.
-        context = context or ssl.create_default_context()
-        super().__init__(verify=context)
-        # httpx has no argument for the backend. TLS still verifies the name, not the address.
-        self._pool = httpcore.AsyncConnectionPool(
-            ssl_context=context,
+        self._connections = httpcore.AsyncConnectionPool(
+            # The host's own trust store, so that an operator's private authority works.
+            ssl_context=context or ssl.create_default_context(),
             max_connections=MAX_CONNECTIONS,
             keepalive_expiry=IDLE_SECONDS,
             network_backend=_Backend(listed),
         )
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        url = request.url
+        outgoing = httpcore.Request(
+            request.method,
+            httpcore.URL(scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path),
+            headers=request.headers.raw,
+            content=request.stream,
+            extensions=request.extensions,
+        )
+        with _as_httpx_errors():
+            reply = await self._connections.handle_async_request(outgoing)
+        return httpx.Response(
+            reply.status, headers=reply.headers, stream=_Body(reply), extensions=reply.extensions
+        )
+
+    async def aclose(self) -> None:
+        await self._connections.aclose()

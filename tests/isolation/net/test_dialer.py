@@ -1,4 +1,5 @@
 import socket
+from functools import partial
 
 import httpx
 import pytest
@@ -39,3 +40,25 @@ async def test_the_connection_goes_to_the_address_that_was_checked(listener):
     async with await dial("moving.test", port, AllowList([f"127.0.0.1:{port}"])) as stream:
         assert stream.socket.getpeername() == ("127.0.0.1", port)
     assert answers == ["127.0.0.2"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "error"),
+    [
+        (b"not http\r\n\r\n", httpx.RemoteProtocolError),
+        (b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\ncut", httpx.RemoteProtocolError),
+        (None, httpx.ReadTimeout),
+    ],
+)
+async def test_a_servers_fault_is_raised_as_httpx_would(nursery, reply, error):
+    async def answer(stream):
+        await stream.receive_some()
+        await (stream.send_all(reply) if reply else trio.sleep_forever())
+
+    (server,) = await nursery.start(partial(trio.serve_tcp, answer, 0, host="127.0.0.1"))
+    endpoint = f"127.0.0.1:{server.socket.getsockname()[1]}"
+    async with httpx.AsyncClient(
+        transport=CheckedTransport(AllowList([endpoint])), trust_env=False
+    ) as client:
+        with pytest.raises(error):
+            await client.get(f"http://{endpoint}/", timeout=httpx.Timeout(60, read=60 if reply else 0.1))
