@@ -28,42 +28,37 @@ def exits_of(request: Request) -> ExitStack:
 
 
 class Connection(TrioASGIHTTPConnection):
+    """Quart runs `handle_messages` and `handle_request` side by side, in one nursery."""
+
     async def __call__(self, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
-        with ExitStack() as cast(dict[str, Any], self.scope)[_EXITS]:
-            await self._exchange(receive, send)
-
-    async def _exchange(self, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
-        feed, body = trio.open_memory_channel[bytes](1)
-        cast(dict[str, Any], self.scope)[_BODY] = body
-        request = self._create_request_from_scope(send)
-        complete = trio.Event()
-        replying = trio.CancelScope()
-
-        async def pump() -> None:
-            while (message := await receive())["type"] == "http.request":
-                if message["body"]:
-                    with suppress(trio.BrokenResourceError):  # The handler has answered without it.
-                        await feed.send(message["body"])
-                if not message["more_body"]:
-                    feed.close()
-                    complete.set()
-            replying.cancel()
+        self._feed, body = trio.open_memory_channel[bytes](1)
+        self._complete = trio.Event()
 
         async def reply(message: ASGISendEvent) -> None:
+            if message["type"] == "http.response.start":
+                body.close()
             if message["type"] == "http.response.body" and not message["more_body"]:
-                if not complete.is_set():
+                if not self._complete.is_set():
                     with trio.move_on_after(LINGER_SECONDS):
-                        await complete.wait()
+                        await self._complete.wait()
                 # Hypercorn reports a disconnect from inside this send, and then readies the next request.
                 with trio.CancelScope(shield=True):
                     await send(message)
             else:
                 await send(message)
 
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(pump)
-            with replying:
-                response = await self.app.handle_request(request)
-                body.close()
-                await self._send_response(reply, response)
-            nursery.cancel_scope.cancel()
+        with ExitStack() as exits:
+            cast(dict[str, Any], self.scope).update({_BODY: body, _EXITS: exits})
+            await super().__call__(receive, reply)
+
+    async def handle_messages(  # type: ignore[override]  # quart-trio adds the nursery.
+        self, nursery: trio.Nursery, request: Request, receive: ASGIReceiveCallable
+    ) -> None:
+        while (message := await receive())["type"] == "http.request":
+            if message["body"]:
+                with suppress(trio.BrokenResourceError):  # The handler has answered without it.
+                    await self._feed.send(message["body"])
+            if not message["more_body"]:
+                self._feed.close()
+                self._complete.set()
+        nursery.cancel_scope.cancel()

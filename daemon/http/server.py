@@ -1,4 +1,8 @@
-"""Hypercorn on our own listeners, with each connection supervised on its own."""
+"""Hypercorn on our own listeners, with each connection supervised on its own.
+
+This is the one file that uses Hypercorn's internals. Its public `serve` cannot drop a peer that stops reading,
+and lets one connection's failure end them all.
+"""
 
 import logging
 import math
@@ -74,6 +78,7 @@ class _Conversation(TCPServer):
 
 class Server:
     def __init__(self, app: QuartTrio, tls: ssl.SSLContext | None) -> None:
+        app.config["RESPONSE_TIMEOUT"] = None  # A stream lasts for as long as its peer reads it.
         self._app = ASGIWrapper(app)
         self._tls = tls
         self._context = WorkerContext(None)

@@ -1,0 +1,124 @@
+"""The server reaches into Hypercorn. Each test here fails if the part that it relies on moves."""
+
+import socket
+from contextlib import asynccontextmanager
+
+import pytest
+import trio
+import trio.testing
+from hypercorn.events import RawData
+from hypercorn.trio.tcp_server import TCPServer
+from quart import Response
+from quart_trio import QuartTrio
+
+from pinfold.daemon.http.connection import Connection, exits_of
+from pinfold.daemon.http.server import IDLE_SECONDS, SEND_SECONDS, Server
+
+
+class App(QuartTrio):
+    asgi_http_class = Connection
+
+    def __init__(self):
+        super().__init__("test")
+        self.ended = trio.Event()
+        self.go_on = trio.Event()
+
+    async def handle_request(self, request):
+        exits_of(request).callback(self.ended.set)
+        bodies = {"/": b"whole", "/large": b"x" * 32_000_000}
+        return Response(bodies.get(request.path) or self._slowly())
+
+    async def _slowly(self):
+        yield b"first"
+        await self.go_on.wait()
+        yield b"whole"
+
+
+@pytest.fixture
+def app():
+    return App()
+
+
+@asynccontextmanager
+async def connected(app):
+    server, listener = Server(app, None), socket.create_server(("127.0.0.1", 0))
+    async with await trio.open_tcp_stream(*listener.getsockname()) as stream, trio.open_nursery() as nursery:
+        nursery.start_soon(server.serve, [listener])
+        try:
+            yield server, stream
+        finally:
+            await trio.aclose_forcefully(stream)
+            nursery.cancel_scope.cancel()
+
+
+async def read_until(stream, end):
+    got = b""
+    while end not in got:
+        got += (more := await stream.receive_some())
+        assert more, got
+    await trio.testing.wait_all_tasks_blocked(0.05)
+
+
+async def get(stream, path="/", until=b"whole"):
+    await stream.send_all(f"GET {path} HTTP/1.1\r\nHost: h\r\n\r\n".encode())
+    await read_until(stream, until)
+
+
+async def test_an_idle_connection_is_closed_by_our_timer_and_not_by_hypercorns(app, mock_clock):
+    async with connected(app) as (_, stream):
+        for _ in range(3):
+            await get(stream)
+            mock_clock.jump(IDLE_SECONDS - 1)
+            await trio.testing.wait_all_tasks_blocked(0.05)
+        mock_clock.jump(1)
+        assert await stream.receive_some() == b""
+
+
+async def test_a_reply_may_take_as_long_as_it_needs(app, mock_clock):
+    async with connected(app) as (_, stream):
+        await get(stream, "/slow", until=b"first")
+        mock_clock.jump(3600)
+        await trio.testing.wait_all_tasks_blocked(0.05)
+        app.go_on.set()
+        await read_until(stream, b"whole")
+
+
+async def test_a_peer_that_stops_reading_is_dropped(app, mock_clock):
+    async with connected(app) as (_, stream):
+        await get(stream, "/large", until=b"xxx")
+        assert not app.ended.is_set()
+        mock_clock.jump(SEND_SECONDS)
+        await app.ended.wait()
+
+
+async def test_a_peer_that_leaves_ends_its_request(app):
+    async with connected(app) as (_, stream):
+        await get(stream, "/slow", until=b"first")
+        assert not app.ended.is_set()
+        await stream.aclose()
+        await app.ended.wait()
+
+
+async def test_hypercorn_is_spared_empty_sends(app, monkeypatch):
+    sent, original = [], TCPServer.protocol_send
+
+    async def record(self, event):
+        sent.append(event)
+        await original(self, event)
+
+    monkeypatch.setattr(TCPServer, "protocol_send", record)
+    async with connected(app) as (_, stream):
+        await get(stream)
+    assert RawData(b"whole") in sent
+    assert RawData(b"") not in sent
+
+
+async def test_a_reply_that_ends_during_a_stop_is_the_connections_last(app, mock_clock):
+    async with connected(app) as (server, stream), trio.open_nursery() as nursery:
+        await get(stream, "/slow", until=b"first")
+        nursery.start_soon(server.stop)
+        await trio.testing.wait_all_tasks_blocked()
+        app.go_on.set()
+        await read_until(stream, b"0\r\n\r\n")
+        assert await stream.receive_some() == b""
+        mock_clock.autojump_threshold = 0
