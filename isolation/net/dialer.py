@@ -15,6 +15,7 @@ import httpcore
 import httpx
 import trio
 
+from pinfold.isolation.net import trust
 from pinfold.protocols.addresses import AllowList
 
 #: An address that stays silent this long gives way to the next; the last one gets the caller's deadline.
@@ -124,8 +125,7 @@ class CheckedTransport(httpx.AsyncBaseTransport):
 
     def __init__(self, listed: AllowList, context: ssl.SSLContext | None = None) -> None:
         self._connections = httpcore.AsyncConnectionPool(
-            # The host's own trust store, so that an operator's private authority works.
-            ssl_context=context or ssl.create_default_context(),
+            ssl_context=context or trust.host_context(),
             max_connections=MAX_CONNECTIONS,
             keepalive_expiry=IDLE_SECONDS,
             network_backend=_Backend(listed),

@@ -1,0 +1,46 @@
+"""Whose certificates outgoing TLS connections accept. Loading a context takes tens of milliseconds, and blocks."""
+
+import functools
+import ssl
+from pathlib import Path
+
+import certifi
+
+
+def public_bundle() -> Path:
+    """The web's public authorities, the same on every host."""
+    return Path(certifi.where())
+
+
+def host_bundle() -> Path | None:
+    """`SSL_CERT_FILE`, or the system's own file. None if that does not exist."""
+    found = ssl.get_default_verify_paths().cafile
+    return Path(found) if found else None
+
+
+def bundle(ca_file: Path | None) -> Path:
+    """For a program that needs a file: the operator's, else the host's, else the public one."""
+    return ca_file or host_bundle() or public_bundle()
+
+
+@functools.cache
+def host_context() -> ssl.SSLContext:
+    """The host's own store, so that an operator's private authority works. It is read once, on first use."""
+    return ssl.create_default_context()
+
+
+def bundle_context(path: Path) -> ssl.SSLContext:
+    """Only the authorities in this file, which is read again when it changes. Raises OSError."""
+    return _load(path, path.stat().st_mtime_ns)
+
+
+@functools.lru_cache(maxsize=1)
+def _load(path: Path, modified: int) -> ssl.SSLContext:
+    return ssl.create_default_context(cafile=path)
+
+
+def tls_failure_reason(error: BaseException | None) -> str | None:
+    """Why a certificate was refused, if that is what caused `error`."""
+    while error and not isinstance(error, ssl.SSLCertVerificationError):
+        error = error.__cause__ or error.__context__
+    return error.verify_message if isinstance(error, ssl.SSLCertVerificationError) else None
