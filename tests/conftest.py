@@ -1,3 +1,5 @@
+import os
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -7,6 +9,17 @@ from tests.support.daemon import Daemon
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """Children start alike, even if a shell's `&` or `nohup` started pytest with some signals ignored."""
+    os.umask(0o022)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    # Python ignores these two itself, and `subprocess` restores them.
+    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
+        if signal.getsignal(number) is signal.SIG_IGN:
+            # pytest still ignores it, but a handler is not inherited.
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session")
