@@ -10,13 +10,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
 
 from pinfold import Client
 from pinfold.isolation.linux import cgroups, hierarchy
+from tests.support import prepared_state
 
 LAUNCHER = str(Path(sys.executable).with_name("pinfold"))
 ACCOUNT = "pinfold-test"
@@ -132,9 +133,13 @@ class Endpoint:
 
 
 class Daemon(Endpoint):
-    """Runs unprivileged unless `root`. It cannot read pytest's `tmp_path`, so give it files with `write`."""
+    """Runs unprivileged unless `root`. It cannot read pytest's `tmp_path`, so give it files with `write`.
 
-    def __init__(self, config="", *, root=False, env=None, tcp=False):
+    Unless `fresh`, an empty state directory is given builtin:python at the first start. Its files are hard
+    links that other daemons share, so a test that writes to them must ask for a fresh state.
+    """
+
+    def __init__(self, config="", *, root=False, env=None, tcp=False, fresh=False):
         # Not /tmp, which may be memory.
         self.folder = Path(tempfile.mkdtemp(prefix="pinfold-test-", dir="/var/tmp"))
         self.folder.chmod(0o755)
@@ -149,6 +154,7 @@ class Daemon(Endpoint):
         self.env = env or {}
         self.process = None
         self._faults = []
+        self._root, self._fresh = root, fresh
 
     def write(self, name, content):
         """A file that the daemon can read."""
@@ -181,7 +187,22 @@ class Daemon(Endpoint):
         lines = self.log().splitlines() if self.process else []
         return [line.replace("\\n", "\n") for line in lines if "traceback=" in line]
 
+    @contextmanager
+    def _prepare_state(self):
+        with Daemon(root=self._root, fresh=True) as first:
+            assert first.start().client().images.get("builtin:python").state == "available"
+            assert first.stop() == 0
+            yield first.state_dir
+
+    def _seed(self):
+        # Only root can copy what subordinate ids own.
+        cache = os.environ.get("PINFOLD_TEST_CACHE")
+        if cache and os.geteuid() == 0 and not any(self.state_dir.iterdir()):
+            prepared_state.copy_into(self.state_dir, Path(cache), self.account, self._prepare_state)
+
     def start(self):
+        if self.process is None and not self._fresh:
+            self._seed()
         self._faults += self._logged_faults()
         with (self.folder / "log").open("wb") as log:
             env = os.environ | {"HOME": str(self.folder)} | self.env
