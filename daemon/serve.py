@@ -19,18 +19,15 @@ from pathlib import Path
 import trio
 
 from pinfold.daemon import listeners, logs, systemd
+from pinfold.daemon.app import App, open_app
 from pinfold.daemon.config import BadConfig, Config, load
-from pinfold.daemon.core import Core
-from pinfold.daemon.http.app import App
 from pinfold.daemon.http.server import Server
 from pinfold.daemon.state import CannotStart, StateDir
 from pinfold.isolation.linux import bootstrap
-from pinfold.isolation.worker.worker import open_host
+from pinfold.protocols.exception_groups import first_error
 from pinfold.protocols.places import DEFAULT_ADDRESS
 from pinfold.protocols.problems import Problem
-from pinfold.store import audit
 from pinfold.store.schema import DatabaseOpenError, migrate
-from pinfold.store.store import open_store
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +35,8 @@ log = logging.getLogger(__name__)
 GIL_SWITCH_SECONDS = 0.0002
 #: Between collections. At the default 700, a burst of events or a long queue spends much of its time in them.
 GC_ALLOCATIONS = 10_000
+#: Not 2, which says that the daemon cannot start, and so tells systemd not to try again.
+ESSENTIAL_TASK_DIED = os.EX_SOFTWARE
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +50,10 @@ class Options:
 
 
 def serve(options: Options) -> None:
-    """Returns after a clean stop. Raises CannotStart with the cause and the fix."""
+    """Returns after a clean stop. Raises CannotStart with the cause and the fix.
+
+    Exits with `ESSENTIAL_TASK_DIED` if the daemon stopped because it could no longer work.
+    """
     try:
         sockets = systemd.listen_fds()
         config = load(options.config)
@@ -68,12 +70,11 @@ def serve(options: Options) -> None:
         tls = listeners.tls_context(config.server, sockets)
         ground = bootstrap.enter(state.cache, state.scratch)
         sys.setswitchinterval(GIL_SWITCH_SECONDS)
-        trio.run(_live, options, config, state, ground, sockets, tls)
+        status = trio.run(_live, options, config, state, ground, sockets, tls)
     except* (BadConfig, DatabaseOpenError, CannotStart, Problem, bootstrap.UnsupportedHost) as group:
-        error: BaseException = group
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        raise CannotStart(str(error)) from None
+        raise CannotStart(str(first_error(group))) from None
+    if status != os.EX_OK:
+        sys.exit(status)
 
 
 async def _live(
@@ -83,19 +84,18 @@ async def _live(
     ground: bootstrap.HostEnvironment,
     sockets: list[socket.socket],
     tls: ssl.SSLContext | None,
-) -> None:
-    sandbox, spares = config.sandbox, config.scheduler.spare_sandboxes
+) -> int:
+    """Gives the exit status."""
+    status = os.EX_OK
+
+    def stop_as_failed() -> None:
+        nonlocal status
+        status = ESSENTIAL_TASK_DIED
+        signal.raise_signal(signal.SIGTERM)
+
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
-        async with (
-            open_store(state.database) as store,
-            open_host(
-                ground, runtime=sandbox.runtime, spares=spares, min_free_mb=sandbox.min_free_mb
-            ) as host,
-            trio.open_nursery() as nursery,
-        ):
-            core = Core(config, state, ground, store, host, nursery)
-            server = Server(App(core), tls)
-            await core.start()
+        async with open_app(config, state, ground, stop_as_failed) as app, trio.open_nursery() as nursery:
+            server = Server(app.http, tls)
             gc.freeze()  # Modules and schemas live for ever, so no collection need walk them again.
             gc.set_threshold(GC_ALLOCATIONS)
             gc.enable()
@@ -114,30 +114,30 @@ async def _live(
             async for number in signals:
                 if number != signal.SIGHUP:
                     break
-                await _reload(core, options.config)
+                await _reload(app, options.config)
             systemd.notify("STOPPING=1")
-            log.info("draining", extra={"fields": {"seconds": core.config.server.drain_seconds}})
-            await core.drain()
+            log.info("draining", extra={"fields": {"seconds": app.config.server.drain_seconds}})
+            await app.drain()
             await server.stop()
             nursery.cancel_scope.cancel()
     log.info("stopped")
+    return status
 
 
-async def _reload(core: Core, path: Path | None) -> None:
+async def _reload(app: App, path: Path | None) -> None:
     try:
         config = await trio.to_thread.run_sync(load, path)
     except BadConfig as error:
         log.error("the config was not reloaded, and the old one stays", extra={"fields": {"cause": error}})
         return
-    old = core.config
+    old = app.config
     fixed = {"listen", "tls_certificate", "tls_key"}
     if config.sandbox != old.sandbox or config.server.model_dump(include=fixed) != old.server.model_dump(
         include=fixed
     ):
         log.warning("changes to [sandbox], to listeners and to TLS take a restart")
     logs.set_level(config.server.log_level)
-    core.reconfigure(config.model_copy(update={"sandbox": old.sandbox}))
-    core.spawn(core.store.write, lambda db: audit.record(db, "daemon", "reload_config", str(path)))
+    app.reload(config.model_copy(update={"sandbox": old.sandbox}), path)
     log.info("reloaded")
 
 

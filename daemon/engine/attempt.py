@@ -2,21 +2,25 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
 
 import trio
 
-from pinfold.daemon.engine.drivers import Driver
+from pinfold.daemon.config.host import SchedulerSettings
 from pinfold.daemon.engine.output import Output
+from pinfold.daemon.services.blobs import Blobs
+from pinfold.daemon.services.events import EventLog
+from pinfold.daemon.services.images.catalog import Images
 from pinfold.isolation.linux.errors import StartError
 from pinfold.isolation.linux.image import Image
 from pinfold.isolation.linux.layout import Layout
 from pinfold.isolation.worker.sandbox import Sandbox
+from pinfold.isolation.worker.worker import Host
 from pinfold.protocols.api.runs import Evidence
 from pinfold.protocols.endings import Ending, Exit
+from pinfold.protocols.exception_groups import first_error
 from pinfold.protocols.ids import new_id
 from pinfold.protocols.problems import Problem
 from pinfold.scheduler.leases import Lease
@@ -24,9 +28,6 @@ from pinfold.store.blobs import Blob
 from pinfold.store.events import NewEvent
 from pinfold.store.runs import Report, RunRecord
 from pinfold.store.store import StorageUnavailable
-
-if TYPE_CHECKING:
-    from pinfold.daemon.core import Core
 
 log = logging.getLogger(__name__)
 
@@ -39,9 +40,21 @@ class Attempt:
     image: Image
     output: Output
 
-    def __init__(self, core: "Core", lease: Lease) -> None:
+    def __init__(
+        self,
+        lease: Lease,
+        host: Host,
+        images: Images,
+        blobs: Blobs,
+        events: EventLog,
+        settings: Callable[[], SchedulerSettings],
+    ) -> None:
         self.id = new_id("att")
-        self.core = core
+        self._host = host
+        self._images = images
+        self._blobs = blobs
+        self._events = events
+        self._settings = settings
         self.lease = lease
         self.tenant = lease.ticket.tenant
         self.box: Sandbox | None = None
@@ -56,17 +69,17 @@ class Attempt:
 
     def allow(self, seconds: float) -> None:
         """From now, take up to `seconds` and one ordinary step. `execute` does this for its program."""
-        self.deadline = trio.current_time() + seconds + self.core.config.scheduler.step_seconds
+        self.deadline = trio.current_time() + seconds + self._settings().step_seconds
 
     async def sandbox(self, layout: Layout) -> Sandbox:
         """The attempt's one sandbox, with empty folders. The engine removes it after the outcome."""
-        self.box = await self.core.host.prepare(self.tenant, self.image, self.run.shape, layout)
+        self.box = await self._host.prepare(self.tenant, self.image, self.run.shape, layout)
         return self.box
 
     async def blob(self, digest: str) -> Blob:
-        """An input, sealed or not. `core.blobs.copy` puts it in the sandbox."""
+        """An input, sealed or not. `Blobs.copy` puts it in the sandbox."""
         at_hand = next((blob for blob in self.inputs if blob.digest == digest), None)
-        return at_hand or await self.core.blobs.get(self.tenant, digest, sealed_too=True)
+        return at_hand or await self._blobs.get(self.tenant, digest, sealed_too=True)
 
     async def start(self, argv: Sequence[str], env: Mapping[str, str], cwd: str, timeout: float) -> Sandbox:
         """For a driver that talks to the guest itself, and then awaits `box.wait`."""
@@ -94,7 +107,7 @@ class Attempt:
         # A guest need not read its input.
         with (
             suppress(trio.BrokenResourceError, trio.ClosedResourceError),
-            self.core.blobs.open(stdin) as file,
+            self._blobs.open(stdin) as file,
         ):
             while chunk := await trio.to_thread.run_sync(file.read, 1 << 18):
                 await box.stdin.send_all(chunk)
@@ -107,7 +120,7 @@ class Attempt:
 
     async def publish(self, *batch: NewEvent) -> None:
         """Add to the run's event stream."""
-        await self.core.store.write(lambda db: self.core.events.append(db, self.tenant, self.run.id, batch))
+        await self._events.publish(self.tenant, self.run.id, *batch)
 
     def stop(self, ending: Ending, detail: str | None = None, *, at_once: bool = False) -> None:
         """Kill the guest. A driver whose guest has started goes on, unless `at_once`, and sees the ending."""
@@ -117,20 +130,24 @@ class Attempt:
         if at_once or not self._launched:
             self._scope.cancel()
 
-    async def perform(self, driver: Driver[Any], run: RunRecord) -> Report:
+    async def perform(
+        self,
+        run: RunRecord,
+        drive: Callable[[], Awaitable[Report]],
+        report_for_exit: Callable[[Exit], Report],
+    ) -> Report:
         """The engine's side. When this returns, the guest is dead."""
         self.run = run
         self.output = Output(self.publish, run.seal)
-        spec = driver.spec.model_validate_json(run.spec)
         report = None
         try:
             with self._scope:
                 # With a spare at hand, nothing else would notice a cancel before the guest starts.
                 await trio.lowlevel.checkpoint_if_cancelled()
-                self.image = self.core.images.get(run.runner) or await self.core.images.ready(run.runner)
-                report = await driver.run(self, spec)
+                self.image = self._images.get(run.runner) or await self._images.ready(run.runner)
+                report = await drive()
         except Exception as error:
-            self.stopped = self.stopped or _exit_for(error, run)
+            self.stopped = self.stopped or _exit_for(first_error(error), run)
         if self.box is not None and self._launched:
             self.box.stop(Ending.LOST)
             usage = (await self.box.wait(math.inf)).usage
@@ -138,13 +155,11 @@ class Attempt:
         if report is None:
             assert self.stopped is not None
             self.kept.clear()
-            report = driver.report_for_exit(spec, self.stopped)
+            report = report_for_exit(self.stopped)
         return replace(report, log_truncated=report.log_truncated or self.output.truncated)
 
 
-def _exit_for(error: Exception, run: RunRecord) -> Exit:
-    while isinstance(error, ExceptionGroup):
-        error = error.exceptions[0]
+def _exit_for(error: BaseException, run: RunRecord) -> Exit:
     if isinstance(error, StorageUnavailable):
         return Exit(Ending.LOST, detail=error.detail)
     if isinstance(error, Problem | StartError):

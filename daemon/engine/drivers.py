@@ -3,19 +3,29 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel
 
+from pinfold.daemon.engine.attempt import Attempt
 from pinfold.protocols.endings import Exit
 from pinfold.protocols.limits import Kind, Shape
 from pinfold.store.blobs import Blob
-from pinfold.store.db import Db
+from pinfold.store.events import NewEvent
 from pinfold.store.runs import Report, RunRecord
+from pinfold.store.store import StorageUnavailable
 
-if TYPE_CHECKING:
-    from pinfold.daemon.core import Core
-    from pinfold.daemon.engine.attempt import Attempt
+# A driver imports nothing from the store. The values that it shares with the store come from here.
+__all__ = [
+    "RETRIED_ATTEMPTS",
+    "Blob",
+    "Driver",
+    "NewEvent",
+    "NewRun",
+    "Report",
+    "RunRecord",
+    "StorageUnavailable",
+]
 
 S = TypeVar("S", bound=BaseModel)
 
@@ -53,20 +63,14 @@ class Driver(ABC, Generic[S]):
     kind: ClassVar[Kind]
     spec: type[S]
 
-    def __init__(self, core: "Core") -> None:
-        self.core = core
-
     async def plan(self, tenant: str, request: Any) -> NewRun:
         """Turn a body of `POST /v1/runs` into a run. Only the driver named like the body's kind is asked."""
         raise NotImplementedError
 
     @abstractmethod
-    async def run(self, attempt: "Attempt", spec: S) -> Report:
+    async def run(self, attempt: Attempt, spec: S) -> Report:
         """See one attempt through. Raising a Problem ends it as `failed_to_start`, with that detail."""
 
     def report_for_exit(self, spec: S, exit: Exit) -> Report:
         """The report of a run that `run` never returned from: lost, cancelled, or never started."""
         return Report(exit)
-
-    def on_finish(self, db: Db, run: RunRecord) -> None:
-        """Inside the transaction that finishes the run, before its final event. `run.report` is set."""

@@ -7,20 +7,29 @@ leased to an attempt. Memory follows the store: it changes in hooks, after a com
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import trio
 
-from pinfold.daemon.engine import transitions
+from pinfold.daemon.config.host import SchedulerSettings
 from pinfold.daemon.engine.attempt import Attempt
 from pinfold.daemon.engine.drivers import Driver, NewRun
+from pinfold.daemon.engine.transitions import Grant, RunListener, Transitions
 from pinfold.daemon.engine.waiting import Waiting
+from pinfold.daemon.services.blobs import Blobs
+from pinfold.daemon.services.events import EventLog
+from pinfold.daemon.services.images.catalog import Images
+from pinfold.daemon.services.readiness import Readiness
+from pinfold.daemon.services.tasks import Tasks
+from pinfold.daemon.services.tenants import Tenants
+from pinfold.isolation.worker.worker import Host
 from pinfold.protocols.api.runs import Failure, RunState
+from pinfold.protocols.api.tenants import Tenant
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.ids import new_id
 from pinfold.protocols.limits import Kind
@@ -28,14 +37,12 @@ from pinfold.protocols.model import timestamp
 from pinfold.protocols.problems import Problem, invalid
 from pinfold.scheduler.leases import Ticket
 from pinfold.scheduler.machine import Scheduler
+from pinfold.scheduler.policy import Policy, Share
 from pinfold.store import leases, runs
 from pinfold.store.blobs import Blob
 from pinfold.store.db import Db
 from pinfold.store.runs import Report, RunRecord
-from pinfold.store.store import StorageUnavailable
-
-if TYPE_CHECKING:
-    from pinfold.daemon.core import Core
+from pinfold.store.store import StorageUnavailable, Store
 
 log = logging.getLogger(__name__)
 
@@ -63,10 +70,35 @@ def _ticket(run: RunRecord) -> Ticket:
 
 
 class Engine:
-    def __init__(self, core: "Core") -> None:
-        self._core = core
-        self.drivers: dict[str, Driver[Any]] = {}
-        self.policy = core.config.policy(core.ground.vcpu, core.ground.memory_mb)
+    def __init__(
+        self,
+        store: Store,
+        events: EventLog,
+        blobs: Blobs,
+        tenants: Tenants,
+        images: Images,
+        host: Host,
+        readiness: Readiness,
+        tasks: Tasks,
+        settings: Callable[[], SchedulerSettings],
+        read_policy: Callable[[], Policy],
+        drivers: Sequence[Driver[Any]],
+    ) -> None:
+        self._store = store
+        self._events = events
+        self._blobs = blobs
+        self._tenants = tenants
+        self._images = images
+        self._host = host
+        self._readiness = readiness
+        self._tasks = tasks
+        self._settings = settings
+        self._read_policy = read_policy
+        self.drivers = {driver.name: driver for driver in drivers}
+        assert len(self.drivers) == len(drivers), "two drivers have one name"
+        self.finish_listeners: list[RunListener] = []
+        self._transitions = Transitions(events, tenants, self.drivers, self.finish_listeners)
+        self.policy = read_policy()
         self.scheduler = Scheduler(self.policy)
         #: By run id.
         self.attempts: dict[str, Attempt] = {}
@@ -95,7 +127,7 @@ class Engine:
             kind=kind,
             driver=new.driver.name,
             image=new.image,
-            runner=await self._core.images.admit(tenant, new.image),
+            runner=await self._images.admit(tenant, new.image),
             shape=new.shape,
             spec=new.spec.model_dump_json(),
             created_at=timestamp(datetime.now(UTC)),
@@ -113,11 +145,11 @@ class Engine:
         return self.scheduler.queued(tenant) + self._parked_by_tenant[tenant]
 
     def check_room(self, tenant: str, count: int = 1) -> None:
-        self._core.check_accepting()
+        self._readiness.check_accepting()
         self._check_queue(tenant, count)
 
     def _check_queue(self, tenant: str, count: int) -> None:
-        most = self._core.tenants.max_queued(tenant)
+        most = self._tenants.max_queued(tenant)
         if count > most:
             raise invalid("runs", f"the tenant's queue holds only {most}; send smaller batches")
         if self.queued(tenant) + self._arriving[tenant] + count > most:
@@ -138,14 +170,14 @@ class Engine:
         """Store the run, inside the caller's transaction. It is queued when that commits."""
         attempt = admission.attempt
         grant = self._grant(attempt) if attempt else None
-        run = transitions.add(self._core, db, admission.run, admission.inputs, grant)
+        run = self._transitions.add(db, admission.run, admission.inputs, grant)
         if attempt is None:
             db.on_commit(partial(self._enqueue, _ticket(run)))
             return run
 
         def begin() -> None:
             admission.attempt, attempt.inputs = None, admission.inputs
-            self._core.spawn(self._run, attempt, run)
+            self._tasks.spawn(self._run, attempt, run)
 
         db.on_commit(begin)
         return run
@@ -154,7 +186,7 @@ class Engine:
     def eagerly(self, admission: Admission) -> Iterator[None]:
         """As `places`, for one run. If it would start at once, it is leased in the same commit."""
         run = admission.run
-        if self._core.images.get(run.runner) and not self.queued(run.tenant):
+        if self._images.get(run.runner) and not self.queued(run.tenant):
             self.scheduler.enqueue(_ticket(run), trio.current_time())
             self._dispatch(but=run.id)
             admission.attempt = self.attempts.get(run.id)
@@ -168,17 +200,12 @@ class Engine:
                 self._let_go(admission.attempt)
                 self._dispatch()
 
-    @property
-    def boxes(self) -> set[str]:
-        """The ids of the sandboxes that are leased."""
-        return {attempt.box.id for attempt in self.attempts.values() if attempt.box is not None}
-
     # The queue
 
     def _enqueue(self, ticket: Ticket, *, dispatch: bool = True) -> None:
-        if self._core.images.get(ticket.runner) is None:
+        if self._images.get(ticket.runner) is None:
             if ticket.runner not in self._parked:
-                self._core.spawn(self._await_image, ticket.runner)
+                self._tasks.spawn(self._await_image, ticket.runner)
             self._parked[ticket.runner][ticket.run_id] = ticket
             self._parked_by_tenant[ticket.tenant] += 1
             return
@@ -189,7 +216,7 @@ class Engine:
     async def _await_image(self, runner: str) -> None:
         failure = None
         try:
-            await self._core.images.ready(runner)
+            await self._images.ready(runner)
         except Problem as problem:
             failure = Exit(Ending.FAILED_TO_START, detail=problem.detail)
         now = trio.current_time()
@@ -198,7 +225,7 @@ class Engine:
             if failure is None:
                 self.scheduler.enqueue(ticket, now)
             else:
-                self._core.spawn(self._end_without_attempt, ticket.tenant, ticket.run_id, None, failure)
+                self._tasks.spawn(self._end_without_attempt, ticket.tenant, ticket.run_id, None, failure)
         self._dispatch()
 
     def _withdraw(self, run: RunRecord) -> bool:
@@ -214,13 +241,18 @@ class Engine:
         return None if wait is None else Failure(code=wait.code, detail=wait.detail)
 
     def _dispatch(self, but: str | None = None) -> None:
-        for lease in () if self._core.draining else self.scheduler.schedule(trio.current_time()):
-            attempt = self.attempts[lease.ticket.run_id] = Attempt(self._core, lease)
+        for lease in () if self._readiness.draining else self.scheduler.schedule(trio.current_time()):
+            attempt = Attempt(lease, self._host, self._images, self._blobs, self._events, self._settings)
+            self.attempts[lease.ticket.run_id] = attempt
             if lease.ticket.run_id != but:
-                self._core.spawn(self._run, attempt, None)
+                self._tasks.spawn(self._run, attempt, None)
+
+    def set_share(self, tenant: Tenant) -> None:
+        self.scheduler.set_share(tenant.name, Share(tenant.weight, tenant.max_leases))
+        self.reconfigure()
 
     def reconfigure(self) -> None:
-        self.policy = self._core.config.policy(self._core.ground.vcpu, self._core.ground.memory_mb)
+        self.policy = self._read_policy()
         self.scheduler.set_policy(self.policy)
         self._between_renewals.cancel()  # A shorter lease would expire before the old pause is over.
         self._dispatch()
@@ -230,46 +262,49 @@ class Engine:
     def _expiry(self) -> str:
         return timestamp(datetime.now(UTC) + timedelta(seconds=self.policy.lease_seconds))
 
-    def _grant(self, attempt: Attempt) -> transitions.Grant:
-        return transitions.Grant(attempt.id, attempt.lease.pool, self._expiry())
+    def _grant(self, attempt: Attempt) -> Grant:
+        return Grant(attempt.id, attempt.lease.pool, self._expiry())
 
     def _lease(self, db: Db, attempt: Attempt) -> RunRecord:
         run = runs.get(db, attempt.tenant, attempt.lease.ticket.run_id)
-        return transitions.lease(self._core, db, run, self._grant(attempt))
+        return self._transitions.lease(db, run, self._grant(attempt))
 
     async def _run(self, attempt: Attempt, leased: RunRecord | None) -> None:
-        core = self._core
-        run = leased or await core.store.write_with_retry(lambda db: self._lease(db, attempt))
+        run = leased or await self._store.write_with_retry(lambda db: self._lease(db, attempt))
         try:
-            report = await attempt.perform(self.drivers[run.driver], run)
+            driver = self.drivers[run.driver]
+            spec = driver.spec.model_validate_json(run.spec)
+            report = await attempt.perform(
+                run, partial(driver.run, attempt, spec), partial(driver.report_for_exit, spec)
+            )
             if not self.scheduler.renew(run.id, trio.current_time()):
-                report, attempt.kept = transitions.report_without_attempt(core, run, _EXPIRED), []
+                report, attempt.kept = self._transitions.report_without_attempt(run, _EXPIRED), []
             attempt.deadline = math.inf  # The outcome is known, and waits for the disk if it must.
-            await core.store.write_with_retry(lambda db: self._conclude(db, run, attempt.id, report, attempt))
+            await self._store.write_with_retry(
+                lambda db: self._conclude(db, run, attempt.id, report, attempt)
+            )
         except Exception:
             log.exception("an outcome could not be stored", extra={"fields": {"run": run.id}})
             fault = Exit(Ending.LOST, detail="The daemon could not store the outcome; its log has the cause.")
             await self._end_without_attempt(run.tenant, run.id, attempt.id, fault)
         finally:
             if attempt.box is not None:
-                core.host.discard(attempt.box)
+                self._host.discard(attempt.box)
 
     async def _end_without_attempt(
         self, tenant: str, run_id: str, attempt_id: str | None, exit: Exit
     ) -> None:
         def end(db: Db) -> None:
             run = runs.get(db, tenant, run_id)
-            self._conclude(db, run, attempt_id, transitions.report_without_attempt(self._core, run, exit))
+            self._conclude(db, run, attempt_id, self._transitions.report_without_attempt(run, exit))
 
-        await self._core.store.write_with_retry(end)
+        await self._store.write_with_retry(end)
 
     def _conclude(
         self, db: Db, run: RunRecord, attempt_id: str | None, report: Report, attempt: Attempt | None = None
     ) -> None:
         left = (attempt.output.rest(), attempt.kept) if attempt else ()
-        db.on_commit(
-            partial(self._concluded, transitions.conclude(self._core, db, run, attempt_id, report, *left))
-        )
+        db.on_commit(partial(self._concluded, self._transitions.conclude(db, run, attempt_id, report, *left)))
 
     def _concluded(self, run: RunRecord) -> None:
         if attempt := self.attempts.get(run.id):
@@ -306,12 +341,12 @@ class Engine:
             self._expire()
             self._dispatch()
             if renewed:
-                self._core.spawn(self._record_renewals, renewed)
+                self._tasks.spawn(self._record_renewals, renewed)
 
     async def _record_renewals(self, attempt_ids: list[str]) -> None:
         # The stored deadline only informs: a restart voids every lease.
         with suppress(StorageUnavailable):
-            await self._core.store.write(lambda db: leases.renew(db, attempt_ids, self._expiry()))
+            await self._store.write(lambda db: leases.renew(db, attempt_ids, self._expiry()))
 
     # From outside
 
@@ -320,12 +355,12 @@ class Engine:
         with self._waiting.on(run_id) as waiter:
             attempt = self.attempts.get(run_id)
             if attempt is None or attempt.tenant != tenant or not timeout:
-                run = await self._core.store.read(lambda db: runs.get(db, tenant, run_id))
+                run = await self._store.read(lambda db: runs.get(db, tenant, run_id))
                 if run.state is RunState.FINISHED or not timeout:
                     return run
             if finished := await waiter.wait(timeout):
                 return finished
-        return await self._core.store.read(lambda db: runs.get(db, tenant, run_id))
+        return await self._store.read(lambda db: runs.get(db, tenant, run_id))
 
     def cancel(self, db: Db, tenant: str, run_id: str) -> None:
         """Inside the caller's transaction. The run never starts again; a finished one stays as it is."""
@@ -336,14 +371,20 @@ class Engine:
         if attempt := self.attempts.get(run.id):
             attempt.stop(Ending.CANCELLED)
         elif self._withdraw(run):
-            self._core.spawn(self._end_without_attempt, run.tenant, run.id, None, Exit(Ending.CANCELLED))
+            self._tasks.spawn(self._end_without_attempt, run.tenant, run.id, None, Exit(Ending.CANCELLED))
+
+    async def remove_unleased_sandboxes(self) -> None:
+        leased = {attempt.box.id for attempt in self.attempts.values() if attempt.box is not None}
+        if found := await self._host.sweep(leased):
+            fields = {"sandboxes": " ".join(found)}
+            log.warning("removed sandboxes that had no lease", extra={"fields": fields})
 
     async def recover(self) -> None:
         """Queue what was waiting, and count every attempt that held a lease as lost."""
-        held, waiting = await self._core.store.read(lambda db: (leases.held(db, None), list(runs.queued(db))))
+        held, waiting = await self._store.read(lambda db: (leases.held(db, None), list(runs.queued(db))))
         for run_id, tenant, kind, runner, shape, priority, pool, cancelled in waiting:
             if cancelled:
-                self._core.spawn(self._end_without_attempt, tenant, run_id, None, Exit(Ending.CANCELLED))
+                self._tasks.spawn(self._end_without_attempt, tenant, run_id, None, Exit(Ending.CANCELLED))
             else:
                 ticket = Ticket(run_id, tenant, Kind(kind), runner, runs.parse_shape(shape), priority, pool)
                 self._enqueue(ticket, dispatch=False)

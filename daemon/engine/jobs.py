@@ -7,19 +7,23 @@ name, and a step that was done before gives its stored answer, so nothing happen
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import trio
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from pinfold.daemon.engine.drivers import NewRun
+from pinfold.daemon.engine.engine import Engine
+from pinfold.daemon.engine.job_count import JobCount
 from pinfold.daemon.engine.waiting import Waiting
-from pinfold.daemon.services.events import event
+from pinfold.daemon.services.events import EventLog, event
+from pinfold.daemon.services.tasks import Tasks
+from pinfold.daemon.services.tenants import Tenants
 from pinfold.protocols.api.runs import Failure
+from pinfold.protocols.exception_groups import first_error
 from pinfold.protocols.ids import new_id
 from pinfold.protocols.model import timestamp
 from pinfold.protocols.problems import Problem
@@ -28,9 +32,7 @@ from pinfold.store.blobs import Blob
 from pinfold.store.db import Db
 from pinfold.store.jobs import JobRecord
 from pinfold.store.runs import RunRecord
-
-if TYPE_CHECKING:
-    from pinfold.daemon.core import Core
+from pinfold.store.store import Store
 
 S = TypeVar("S", bound=BaseModel)
 T = TypeVar("T")
@@ -40,11 +42,30 @@ CANCELLED = Failure(code="cancelled", detail="It was cancelled.")
 _FAULT = Failure(code="internal_error", detail="The daemon failed while running it; its log has the cause.")
 
 
+#: Called inside the transaction that finishes any job, before its final event.
+JobListener = Callable[[Db, JobRecord], object]
+
+
+def _unreadable(job: JobRecord, why: str) -> Problem:
+    detail = f"This version of Pinfold cannot read the stored job {job.id}: {why}. Submit it again."
+    return Problem(409, "unreadable_job", detail)
+
+
+def read_spec(model: type[S], job: JobRecord) -> S:
+    """Raises Problem if it is not valid, as one that another version stored may not be."""
+    try:
+        return model.model_validate_json(job.spec)
+    except ValidationError:
+        raise _unreadable(job, f"its spec is not that of a {job.workflow}") from None
+
+
 class Job:
     """A job, as its workflow sees it."""
 
-    def __init__(self, core: "Core", record: JobRecord) -> None:
-        self.core = core
+    def __init__(self, record: JobRecord, store: Store, events: EventLog, engine: Engine) -> None:
+        self._store = store
+        self._events = events
+        self._engine = engine
         self.record = record
         self.id = record.id
         self.tenant = record.tenant
@@ -53,15 +74,14 @@ class Job:
 
     async def start(self, step: str, new: NewRun) -> RunRecord:
         """Queue the run of this step, unless it was before."""
-        core = self.core
-        if run := await core.store.read(lambda db: runs.of_step(db, self.tenant, self.id, step)):
+        if run := await self._store.read(lambda db: runs.of_step(db, self.tenant, self.id, step)):
             return run
-        admission = await core.engine.admit(self.tenant, new, job=self.id, step=step)
-        return await core.store.write_with_retry(lambda db: core.engine.add(db, admission))
+        admission = await self._engine.admit(self.tenant, new, job=self.id, step=step)
+        return await self._store.write_with_retry(lambda db: self._engine.add(db, admission))
 
     async def run(self, step: str, new: NewRun) -> RunRecord:
         """The finished run of this step. Its `report` is set."""
-        return await self.core.engine.finished(self.tenant, (await self.start(step, new)).id)
+        return await self._engine.finished(self.tenant, (await self.start(step, new)).id)
 
     async def once(self, step: str, write: Callable[[Db], T]) -> T:
         """Make a write once, and remember the JSON value that it returns."""
@@ -72,21 +92,21 @@ class Job:
             jobs.remember(db, self.record, step, value := write(db))
             return value
 
-        return await self.core.store.write_with_retry(remembered)
+        return await self._store.write_with_retry(remembered)
 
     async def emit(self, step: str, type: str, data: object) -> None:
         """Add an event to the job's stream, once."""
 
         def append(db: Db) -> None:
-            self.core.events.append(db, self.tenant, self.id, [event(type, data)])
+            self._events.append(db, self.tenant, self.id, [event(type, data)])
 
         await self.once(f"event {step}", append)
 
     async def until(self, look: Callable[[Db], T | None]) -> T:
-        """Wait until `look` finds something. It looks again after each `core.jobs.wake`."""
+        """Wait until `look` finds something. It looks again after each `Jobs.wake`."""
         while True:
             news = self._news
-            if (found := await self.core.store.read(look)) is not None:
+            if (found := await self._store.read(look)) is not None:
                 return found
             await news.wait()
 
@@ -101,24 +121,46 @@ class Workflow(ABC, Generic[S]):
     id_prefix: ClassVar[str] = "job"
     spec: type[S]
 
-    def __init__(self, core: "Core") -> None:
-        self.core = core
+    @classmethod
+    def can_read(cls, job: JobRecord) -> bool:
+        """A list leaves out a job that it cannot read, so that the others still show."""
+        try:
+            read_spec(cls.spec, job)
+        except Problem:
+            return False
+        return True
 
     @abstractmethod
     async def run(self, job: Job, spec: S) -> BaseModel:
         """Return the job's result. Raising a Problem makes that the job's error."""
 
     def on_finish(self, db: Db, job: JobRecord) -> None:
-        """Inside the transaction that finishes the job, however it ended, before its final event."""
+        """Inside the transaction that finishes the job, before its final event.
+
+        It is called however the job ended, even if its spec cannot be read.
+        """
 
 
 class Jobs:
-    def __init__(self, core: "Core") -> None:
-        self._core = core
-        self.workflows: dict[str, Workflow[Any]] = {}
+    def __init__(
+        self, store: Store, events: EventLog, tenants: Tenants, engine: Engine, tasks: Tasks
+    ) -> None:
+        self._store = store
+        self._events = events
+        self._tenants = tenants
+        self._engine = engine
+        self._tasks = tasks
+        self.finish_listeners: list[JobListener] = []
+        self._workflows: dict[str, Workflow[Any]] = {}
         self._live: dict[str, Job] = {}
-        self._live_by_tenant: Counter[str] = Counter()
+        self._count = JobCount()
         self._waiting: Waiting[JobRecord] = Waiting()
+
+    def register(self, *workflows: Workflow[Any]) -> None:
+        """Before `resume`. A workflow may itself be given the `Jobs`, so they cannot come with the constructor."""
+        for workflow in workflows:
+            assert workflow.name not in self._workflows, f"two workflows are named {workflow.name}"
+            self._workflows[workflow.name] = workflow
 
     def add(
         self,
@@ -132,66 +174,64 @@ class Jobs:
         seal: str | None = None,
     ) -> JobRecord:
         """Store a job inside the caller's transaction. It starts when that commits. `inputs` are not sealed."""
-        core = self._core
-        core.engine.check_room(tenant)
-        if self._live_by_tenant[tenant] >= (most := core.tenants.max_queued(tenant)):
-            detail = (
-                f"The tenant has {most} unfinished jobs, which is its limit. Retry when some have finished."
-            )
-            raise Problem(429, "queue_full", detail, retry_after=1)
+        self._engine.check_room(tenant)
         now = timestamp(datetime.now(UTC))
         job = JobRecord(
             new_id(workflow.id_prefix), tenant, workflow.name, spec.model_dump_json(), now, subject, seal
         )
+        self._count.reserve(db, job, self._tenants.max_queued(tenant))
         if seal is not None:
             seals.create(db, tenant, seal)
         jobs.add(db, job)
         for blob in inputs:
             blobs.refer(db, tenant, blob, job.id)
-        core.tenants.check_storage(db, tenant)
+        self._tenants.check_storage(db, tenant)
         db.on_commit(partial(self._begin, job))
         return job
 
     async def resume(self) -> None:
-        for job in await self._core.store.read(jobs.unfinished):
+        for job in await self._store.read(jobs.unfinished):
             if job.id not in self._live:
                 self._begin(job)
 
     def _begin(self, record: JobRecord) -> None:
-        job = self._live[record.id] = Job(self._core, record)
-        self._live_by_tenant[job.tenant] += 1
+        job = self._live[record.id] = Job(record, self._store, self._events, self._engine)
+        self._count.begun(record)
         if record.cancelled:
             job.scope.cancel()
-        self._core.spawn(self._run, job)
+        self._tasks.spawn(self._run, job)
 
     async def _run(self, job: Job) -> None:
-        core, workflow = self._core, self.workflows[job.record.workflow]
+        workflow = self._workflows.get(job.record.workflow)
         result, failure = None, CANCELLED
         try:
             with job.scope:
                 await trio.lowlevel.checkpoint()
-                spec = workflow.spec.model_validate_json(job.record.spec)
+                if workflow is None:
+                    raise _unreadable(job.record, f"there is no workflow {job.record.workflow!r}")
+                spec = read_spec(workflow.spec, job.record)
                 result = (await workflow.run(job, spec)).model_dump_json()
         except Exception as error:
-            failure = _failure(error, job)
-        for run_id in await core.store.read(lambda db: runs.unfinished_of_job(db, job.tenant, job.id)):
-            await core.store.write_with_retry(partial(core.engine.cancel, tenant=job.tenant, run_id=run_id))
-            await core.engine.finished(job.tenant, run_id)
+            failure = _failure(first_error(error), job)
+        for run_id in await self._store.read(lambda db: runs.unfinished_of_job(db, job.tenant, job.id)):
+            await self._store.write_with_retry(partial(self._engine.cancel, tenant=job.tenant, run_id=run_id))
+            await self._engine.finished(job.tenant, run_id)
 
         def finish(db: Db) -> None:
             record = jobs.finish(db, job.record, result, None if result else failure)
-            workflow.on_finish(db, record)
-            for feature in core.features.values():
-                feature.job_finished(db, record)
+            if workflow is not None:
+                workflow.on_finish(db, record)
+            for listener in self.finish_listeners:
+                listener(db, record)
             data = {"job": job.id, "error": record.error and record.error.model_dump()}
-            core.events.append(db, job.tenant, job.id, [event("finished", data, final=True)])
+            self._events.append(db, job.tenant, job.id, [event("finished", data, final=True)])
             db.on_commit(partial(self._ended, record))
 
-        await core.store.write_with_retry(finish)
+        await self._store.write_with_retry(finish)
 
     def _ended(self, record: JobRecord) -> None:
         del self._live[record.id]
-        self._live_by_tenant[record.tenant] -= 1
+        self._count.finished(record)
         self._waiting.wake(record.id, record)
 
     def wake(self, job_id: str) -> None:
@@ -199,12 +239,17 @@ class Jobs:
         if job := self._live.get(job_id):
             job.wake()
 
+    def wake_all(self, tenant: str) -> None:
+        for job in self._live.values():
+            if job.tenant == tenant:
+                job.wake()
+
     async def finished(
         self, tenant: str, job_id: str, timeout: float = math.inf, workflow: str | None = None
     ) -> JobRecord:
         """The job once it is finished, or as it is when `timeout` has passed."""
         with self._waiting.on(job_id) as waiter:
-            job = await self._core.store.read(lambda db: jobs.get(db, tenant, job_id, workflow))
+            job = await self._store.read(lambda db: jobs.get(db, tenant, job_id, workflow))
             return job if job.finished_at else await waiter.wait(timeout) or job
 
     def cancel(self, db: Db, tenant: str, job_id: str, workflow: str | None = None) -> JobRecord:
@@ -219,9 +264,7 @@ class Jobs:
             job.scope.cancel()
 
 
-def _failure(error: Exception, job: Job) -> Failure:
-    while isinstance(error, ExceptionGroup):
-        error = error.exceptions[0]
+def _failure(error: BaseException, job: Job) -> Failure:
     if isinstance(error, Problem):
         return Failure(code=error.code, detail=error.detail)
     log.error("a job failed in the daemon", exc_info=error, extra={"fields": {"job": job.id}})

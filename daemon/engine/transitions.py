@@ -9,23 +9,27 @@ An attempt concludes only while it holds its lease, and a run gets one outcome.
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
-from pinfold.daemon.services.events import event
+from pinfold.daemon.engine.drivers import Driver
+from pinfold.daemon.services.events import EventLog, event
+from pinfold.daemon.services.tenants import Tenants
 from pinfold.protocols.api.runs import RunState
 from pinfold.protocols.endings import Ending, Exit
-from pinfold.store import blobs, leases, runs, seals, tenants
+from pinfold.store import blobs, leases, runs, seals
+from pinfold.store import tenants as tenant_rows
 from pinfold.store.blobs import Blob
 from pinfold.store.db import Db
 from pinfold.store.events import NewEvent
 from pinfold.store.runs import Report, RunRecord
 
-if TYPE_CHECKING:
-    from pinfold.daemon.core import Core
-
 log = logging.getLogger(__name__)
+
+
+#: Called inside the transaction that finishes a run, before its final event. `run.report` is set.
+RunListener = Callable[[Db, RunRecord], object]
 
 
 class Grant(NamedTuple):
@@ -34,76 +38,85 @@ class Grant(NamedTuple):
     expires_at: str
 
 
-def add(core: "Core", db: Db, run: RunRecord, inputs: Sequence[Blob], grant: Grant | None) -> RunRecord:
-    """With `grant`, it is leased at once."""
-    if grant:
-        run = replace(run, state=RunState.RUNNING)
-    if run.seal is not None:
-        seals.create(db, run.tenant, run.seal)
-        run = replace(run, withheld=seals.released_at(db, run.tenant, run.seal) is None)
-    runs.add(db, run)
-    for blob in inputs:
-        blobs.refer(db, run.tenant, blob, run.id, run.seal)
-    if run.job is None:  # A job was admitted whole.
-        core.tenants.check_storage(db, run.tenant)
-    queued = event("queued", {"run": run.id})
-    if grant:
-        return lease(core, db, run, grant, queued)
-    core.events.append(db, run.tenant, run.id, [queued])
-    return run
+class Transitions:
+    def __init__(
+        self,
+        events: EventLog,
+        tenants: Tenants,
+        drivers: Mapping[str, Driver[Any]],
+        listeners: Sequence[RunListener],
+    ) -> None:
+        self._events = events
+        self._tenants = tenants
+        self._drivers = drivers
+        self._listeners = listeners
 
+    def add(self, db: Db, run: RunRecord, inputs: Sequence[Blob], grant: Grant | None) -> RunRecord:
+        """With `grant`, it is leased at once."""
+        if grant:
+            run = replace(run, state=RunState.RUNNING)
+        if run.seal is not None:
+            seals.create(db, run.tenant, run.seal)
+            run = replace(run, withheld=seals.released_at(db, run.tenant, run.seal) is None)
+        runs.add(db, run)
+        for blob in inputs:
+            blobs.refer(db, run.tenant, blob, run.id, run.seal)
+        if run.job is None:  # A job was admitted whole.
+            self._tenants.check_storage(db, run.tenant)
+        queued = event("queued", {"run": run.id})
+        if grant:
+            return self.lease(db, run, grant, queued)
+        self._events.append(db, run.tenant, run.id, [queued])
+        return run
 
-def lease(core: "Core", db: Db, run: RunRecord, grant: Grant, *earlier: NewEvent) -> RunRecord:
-    summary = leases.grant(db, run.id, len(run.attempts) + 1, *grant)
-    if run.state is not RunState.RUNNING:
-        runs.set_state(db, run, RunState.RUNNING)
-    started = event("started", {"attempt": grant.attempt_id}, seal=run.seal)
-    core.events.append(db, run.tenant, run.id, [*earlier, started])
-    return replace(run, state=RunState.RUNNING, attempts=(*run.attempts, summary))
+    def lease(self, db: Db, run: RunRecord, grant: Grant, *earlier: NewEvent) -> RunRecord:
+        summary = leases.grant(db, run.id, len(run.attempts) + 1, *grant)
+        if run.state is not RunState.RUNNING:
+            runs.set_state(db, run, RunState.RUNNING)
+        started = event("started", {"attempt": grant.attempt_id}, seal=run.seal)
+        self._events.append(db, run.tenant, run.id, [*earlier, started])
+        return replace(run, state=RunState.RUNNING, attempts=(*run.attempts, summary))
 
+    def report_without_attempt(self, run: RunRecord, exit: Exit) -> Report:
+        driver = self._drivers[run.driver]
+        return driver.report_for_exit(driver.spec.model_validate_json(run.spec), exit)
 
-def report_without_attempt(core: "Core", run: RunRecord, exit: Exit) -> Report:
-    driver = core.engine.drivers[run.driver]
-    return driver.report_for_exit(driver.spec.model_validate_json(run.spec), exit)
+    def conclude(
+        self,
+        db: Db,
+        run: RunRecord,
+        attempt_id: str | None,
+        report: Report,
+        last_events: Sequence[NewEvent] = (),
+        kept: Sequence[Blob] = (),
+    ) -> RunRecord:
+        """Finish the run, or queue it again. `attempt_id` is None if it never left the queue."""
+        exit, tenant = report.exit, run.tenant
+        if attempt_id is not None and not leases.release(db, run.id, attempt_id, exit.ending):
+            raise RuntimeError(f"{attempt_id} does not hold the lease of {run.id}")
+        if last_events:
+            self._events.append(db, tenant, run.id, last_events)
+        # Usage is a channel that a sealed checker could write labels to.
+        seconds = (0, 0) if run.seal else (exit.usage.cpu_ms / 1000, exit.usage.wall_ms / 1000)
+        used = {"cpu_seconds": seconds[0], "memory_mb_seconds": seconds[1] * run.shape.memory_mb}
 
+        if exit.ending is Ending.LOST and len(run.attempts) < run.max_attempts:
+            if not runs.get(db, tenant, run.id, spec=False).cancelled:
+                runs.set_state(db, run, RunState.QUEUED)
+                tenant_rows.charge(db, tenant, runs=0, stored_bytes=0, **used)
+                lost = event("lost", {"attempt": attempt_id, "detail": exit.detail}, seal=run.seal)
+                self._events.append(db, tenant, run.id, [lost])
+                return runs.get(db, tenant, run.id)
+            report = self.report_without_attempt(run, Exit(Ending.CANCELLED, usage=exit.usage))
 
-def conclude(
-    core: "Core",
-    db: Db,
-    run: RunRecord,
-    attempt_id: str | None,
-    report: Report,
-    last_events: Sequence[NewEvent] = (),
-    kept: Sequence[Blob] = (),
-) -> RunRecord:
-    """Finish the run, or queue it again. `attempt_id` is None if it never left the queue."""
-    exit, tenant = report.exit, run.tenant
-    if attempt_id is not None and not leases.release(db, run.id, attempt_id, exit.ending):
-        raise RuntimeError(f"{attempt_id} does not hold the lease of {run.id}")
-    if last_events:
-        core.events.append(db, tenant, run.id, last_events)
-    # Usage is a channel that a sealed checker could write labels to.
-    seconds = (0, 0) if run.seal else (exit.usage.cpu_ms / 1000, exit.usage.wall_ms / 1000)
-    used = {"cpu_seconds": seconds[0], "memory_mb_seconds": seconds[1] * run.shape.memory_mb}
-
-    if exit.ending is Ending.LOST and len(run.attempts) < run.max_attempts:
-        if not runs.get(db, tenant, run.id, spec=False).cancelled:
-            runs.set_state(db, run, RunState.QUEUED)
-            tenants.charge(db, tenant, runs=0, stored_bytes=0, **used)
-            lost = event("lost", {"attempt": attempt_id, "detail": exit.detail}, seal=run.seal)
-            core.events.append(db, tenant, run.id, [lost])
-            return runs.get(db, tenant, run.id)
-        report = report_without_attempt(core, run, Exit(Ending.CANCELLED, usage=exit.usage))
-
-    for blob in kept:
-        blobs.refer(db, tenant, blob, run.id, run.seal)
-    tenants.charge(db, tenant, runs=1, stored_bytes=runs.finish(db, run, report), **used)
-    run = runs.get(db, tenant, run.id)
-    core.engine.drivers[run.driver].on_finish(db, run)
-    for feature in core.features.values():
-        feature.run_finished(db, run)
-    core.events.append(db, tenant, run.id, [_finished(run, report)])
-    return run
+        for blob in kept:
+            blobs.refer(db, tenant, blob, run.id, run.seal)
+        tenant_rows.charge(db, tenant, runs=1, stored_bytes=runs.finish(db, run, report), **used)
+        run = runs.get(db, tenant, run.id)
+        for listener in self._listeners:
+            listener(db, run)
+        self._events.append(db, tenant, run.id, [_finished(run, report)])
+        return run
 
 
 def _finished(run: RunRecord, report: Report) -> NewEvent:

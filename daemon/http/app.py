@@ -4,13 +4,12 @@ import logging
 import math
 import re
 import sys
-from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from http import HTTPStatus
 from itertools import islice
 from typing import Any
-from weakref import WeakValueDictionary
 
 import trio
 from pydantic import BaseModel, ValidationError
@@ -18,15 +17,18 @@ from quart import Request, Response
 from quart_trio import QuartTrio
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
-from pinfold.daemon.core import Core
 from pinfold.daemon.http.call import Call
 from pinfold.daemon.http.connection import Connection
 from pinfold.daemon.http.routes import PUBLIC, Route
 from pinfold.daemon.http.streams import problem_document
+from pinfold.daemon.services.tenants import Tenants
+from pinfold.protocols.exception_groups import first_error
+from pinfold.protocols.keyed import ByKey
 from pinfold.protocols.limits import MB
 from pinfold.protocols.problems import Problem
 from pinfold.protocols.text import Unreadable, decode_text, field_errors, parse_json, refusal, validate
 from pinfold.store import idempotency
+from pinfold.store.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -41,27 +43,24 @@ _VALUE = re.compile(r'(?:"(?:[^"\\]++|\\.?)*+"?|[^",\[{]++)*+(?:[,\[{]|\Z)', re.
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 
-def route_table(core: Core) -> list[Route]:
-    return [route for feature in core.features for routes in feature.routes for route in routes.table]
-
-
-class App(QuartTrio):
+class HttpApp(QuartTrio):
     asgi_http_class = Connection
 
-    def __init__(self, core: Core) -> None:
+    def __init__(self, routes: Sequence[Route], store: Store, tenants: Tenants) -> None:
         super().__init__(
             "pinfold", static_folder=None, template_folder=None, root_path="/", instance_path="/"
         )
         self.config.update(PROVIDE_AUTOMATIC_OPTIONS=False, MAX_CONTENT_LENGTH=None)
         self.url_map.merge_slashes = False
-        self._routes = {f"{route.method} {route.path}": route for route in route_table(core)}
+        self._routes = {f"{route.method} {route.path}": route for route in routes}
         for endpoint, route in self._routes.items():
             self.add_url_rule(route.path, endpoint, methods=[route.method])
         self._urls = self.url_map.bind("pinfold")
-        self._core = core
-        self._keys: WeakValueDictionary[idempotency.Key, trio.Event] = WeakValueDictionary()
+        self._store = store
+        self._tenants = tenants
+        self._keys = ByKey[idempotency.Key, trio.Semaphore](partial(trio.Semaphore, 1))
         #: Participants have theirs apart, so that their slow uploads cannot lock out the contract's author.
-        self._large = defaultdict[tuple[str, bool], trio.Semaphore](
+        self._large = ByKey[tuple[str, bool], trio.Semaphore](
             partial(trio.Semaphore, LARGE_BODIES_PER_TENANT)
         )
 
@@ -72,7 +71,7 @@ class App(QuartTrio):
             route = self._routes[endpoint]
             reply = await self._call(route, request, dict(arguments))
         except Exception as error:
-            return _problem_response(error)
+            return _problem_response(first_error(error))
         if not isinstance(reply, Response):
             reply = Response(reply.model_dump_json(), route.status, content_type="application/json")
         for name, value in _HEADERS.items():
@@ -80,15 +79,14 @@ class App(QuartTrio):
         return reply
 
     async def _call(self, route: Route, request: Request, arguments: dict[str, Any]) -> Any:
-        core = self._core
         if route.scopes == PUBLIC:
-            return await route.handler(core, **arguments)
-        token = await core.tenants.authenticate(request.headers.get("Authorization"))
-        core.tenants.check_rate(token)
+            return await route.handler(**arguments)
+        token = await self._tenants.authenticate(request.headers.get("Authorization"))
+        self._tenants.check_rate(token)
         if route.scopes.isdisjoint(token.scopes):
             needed = " or ".join(sorted(route.scopes))
             raise Problem(403, "forbidden", f"This needs a token with the scope {needed}. Ask the operator.")
-        call = Call(core, route, request, token)
+        call = Call(self._store, route, request, token)
         if "query" in route.types:
             try:
                 arguments["query"] = route.types["query"].model_validate(request.args.to_dict())
@@ -99,14 +97,12 @@ class App(QuartTrio):
         if call.key is None:
             return await self._perform(call, arguments)
         # A retry that overlaps the first request waits until that has committed or failed, and no longer.
-        while (first := self._keys.get(call.key)) is not None and not first.is_set():
-            await first.wait()
-        self._keys[call.key] = call.settled
-        try:
+        turn = self._keys[call.key]
+        await turn.acquire()
+        with call.until_commit:
+            call.until_commit.callback(turn.release)
             if (earlier := await call.read(partial(idempotency.find, key=call.key))) is None:
                 return await self._perform(call, arguments)
-        finally:
-            call.settled.set()
         arguments.pop("body", None)
         return await self._replay(call, earlier, arguments)
 
@@ -125,8 +121,8 @@ class App(QuartTrio):
         performing = call.route.handler(call, **arguments)
         arguments.pop("body", None)  # So that a route can let go of it before a long wait.
         reply = await performing
-        if not call.settled.is_set() and (call.key or call.audited):
-            await self._core.store.write(lambda db: call.record(db, reply))
+        if not call.committed and (call.key or call.audited):
+            await self._store.write(lambda db: call.record(db, reply))
         return reply
 
     async def _replay(
@@ -163,10 +159,8 @@ def _parse(call: Call, data: bytes) -> Any:
     return validate(call.route.body, document)
 
 
-def _problem_response(error: Exception) -> Response:
+def _problem_response(error: BaseException) -> Response:
     headers = dict(_HEADERS)
-    while isinstance(error, ExceptionGroup):
-        error = error.exceptions[0]
     if isinstance(error, Problem):
         problem = error
     elif isinstance(error, HTTPException) and error.code:

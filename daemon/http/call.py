@@ -3,7 +3,8 @@
 import hashlib
 import json
 from collections.abc import AsyncIterator, Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from contextlib import ExitStack
+from typing import Any, TypeVar
 
 import trio
 from pydantic import BaseModel
@@ -15,9 +16,7 @@ from pinfold.protocols.api.tenants import Scope, Token
 from pinfold.protocols.problems import Problem, invalid
 from pinfold.store import audit, idempotency
 from pinfold.store.db import Db
-
-if TYPE_CHECKING:
-    from pinfold.daemon.core import Core
+from pinfold.store.store import Store
 
 T = TypeVar("T")
 R = TypeVar("R", bound=BaseModel)
@@ -32,8 +31,8 @@ def too_large(max_bytes: int, advice: str) -> Problem:
 
 
 class Call:
-    def __init__(self, core: "Core", route: Route, request: Request, token: Token) -> None:
-        self.core = core
+    def __init__(self, store: Store, route: Route, request: Request, token: Token) -> None:
+        self._store = store
         self.route = route
         self.request = request
         self.token = token
@@ -41,8 +40,9 @@ class Call:
         self.operator = Scope.OPERATOR in token.scopes
         #: The parsed body, for the audit trail.
         self.document: Any = None
-        #: Set once the request has made its write, or never will.
-        self.settled = trio.Event()
+        self.committed = False
+        #: What the request holds only until it has made its write, or never will.
+        self.until_commit = ExitStack()
         self.key = None
         key = request.headers.get("Idempotency-Key")
         if key is not None and route.method == "POST":
@@ -53,7 +53,11 @@ class Call:
         self.fingerprint = hashlib.sha256(json.dumps(asked).encode())
 
     async def read(self, function: Callable[[Db], T]) -> T:
-        return await self.core.store.read(function)
+        return await self._store.read(function)
+
+    async def write(self, function: Callable[[Db], T]) -> T:
+        """A write that does not make the reply, such as a cancel that is then waited for."""
+        return await self._store.write(function)
 
     async def commit(self, function: Callable[[Db], R]) -> R:
         """Make the request's write. Its idempotency key and audit entry go into the same transaction."""
@@ -62,8 +66,9 @@ class Call:
             self.record(db, reply := function(db))
             return reply
 
-        reply = await self.core.store.write(write)
-        self.settled.set()
+        reply = await self._store.write(write)
+        self.committed = True
+        self.until_commit.close()
         return reply
 
     def afterwards(self, tidy: Callable[[], object]) -> None:

@@ -1,12 +1,14 @@
 """The OpenAPI document, from the route table and its models."""
 
 import inspect
+import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from http import HTTPStatus
 from typing import Any
 
+import trio
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode, JsonSchemaValue
 from pydantic_core import core_schema
@@ -42,6 +44,22 @@ class _Schemas(GenerateJsonSchema):
             if "discriminator" in found
             else found
         )
+
+
+class ApiDocument:
+    """Made on first use, in a thread, since it takes a while and most daemons are never asked."""
+
+    def __init__(self, routes: Sequence[Route]) -> None:
+        #: Not read until then: the route that serves the document is among them.
+        self._routes = routes
+        self._text: str | None = None
+        self._making = trio.Lock()
+
+    async def text(self) -> str:
+        async with self._making:
+            if self._text is None:
+                self._text = json.dumps(await trio.to_thread.run_sync(document, self._routes))
+        return self._text
 
 
 def document(routes: Sequence[Route]) -> dict[str, Any]:

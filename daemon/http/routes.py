@@ -1,8 +1,13 @@
 """The route table. A route is a typed function; validation, scopes and the API reference come from it.
 
-    @routes.post("/v1/things/<name>/parts")
-    async def add_part(call: Call, name: str, body: PartRequest, query: WaitQuery) -> Part:
-        \"\"\"The summary in the API reference.\"\"\"
+    def routes(engine: Engine) -> Routes:
+        api = Routes("Things")
+
+        @api.post("/v1/things/<name>/parts")
+        async def add_part(call: Call, name: str, body: PartRequest, query: WaitQuery) -> Part:
+            \"\"\"The summary in the API reference.\"\"\"
+
+        return api
 
 `body` and `query` are optional. A function returns a model, or a `Response` of its `download` type.
 """
@@ -19,7 +24,7 @@ from pinfold.protocols.api.tenants import Scope
 Handler = Callable[..., Awaitable[Any]]
 H = TypeVar("H", bound=Handler)
 
-#: No token is needed. The function gets a `core` in place of a `call`.
+#: No token is needed. The function gets no `call`.
 PUBLIC: frozenset[Scope] = frozenset()
 OPERATOR = frozenset({Scope.OPERATOR})
 READ = OPERATOR | {Scope.READ}

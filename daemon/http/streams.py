@@ -7,6 +7,9 @@ from urllib.parse import quote
 from quart import Response
 
 from pinfold.daemon.http.call import Call
+from pinfold.daemon.services.blobs import Blobs
+from pinfold.daemon.services.events import EventLog
+from pinfold.daemon.services.tenants import Tenants
 from pinfold.protocols.api.pages import MAX_INTEGER, EventQuery
 from pinfold.protocols.problems import Problem, ProblemDocument, invalid
 from pinfold.store.blobs import Blob
@@ -30,27 +33,35 @@ def problem_document(problem: Problem) -> ProblemDocument:
     )
 
 
-def event_stream(call: Call, stream: str, query: EventQuery) -> Response:
-    """Follow a stream to its end. Look its owner up first, so that a missing one is a 404."""
-    last = call.request.headers.get("Last-Event-ID") or str(query.after)
-    if not (last.isascii() and last.isdigit() and len(last) < 20 and int(last) <= MAX_INTEGER):
-        raise invalid("Last-Event-ID", "must be the id of an event, which is a whole number")
+class EventStreams:
+    def __init__(self, events: EventLog, tenants: Tenants) -> None:
+        self._events = events
+        self._tenants = tenants
 
-    async def frames() -> AsyncIterator[bytes]:
-        with call.core.events.follow(call.tenant, stream, int(last)) as follower:
-            yield b":\n\n"  # So that a reader knows at once that it is connected.
-            while (batch := await follower.take(HEARTBEAT_SECONDS)) is not None:
-                try:
-                    call.core.tenants.check_valid(call.token)
-                except Problem as problem:
-                    # Without this, a reader would take the end of the reply for the end of the stream.
-                    yield f"event: refused\ndata: {problem_document(problem).model_dump_json()}\n\n".encode()
-                    return
-                # JSON holds line breaks only between its tokens, where a space does as well.
-                lines = ((e.seq, e.type, e.data.replace("\r", " ").replace("\n", " ")) for e in batch)
-                yield "".join(f"id: {n}\nevent: {t}\ndata: {d}\n\n" for n, t, d in lines).encode() or b":\n\n"
+    def follow(self, call: Call, stream: str, query: EventQuery) -> Response:
+        """Follow a stream to its end. Look its owner up first, so that a missing one is a 404."""
+        last = call.request.headers.get("Last-Event-ID") or str(query.after)
+        if not (last.isascii() and last.isdigit() and len(last) < 20 and int(last) <= MAX_INTEGER):
+            raise invalid("Last-Event-ID", "must be the id of an event, which is a whole number")
 
-    return Response(frames(), headers={"X-Accel-Buffering": "no"}, content_type=EVENT_STREAM)
+        async def frames() -> AsyncIterator[bytes]:
+            with self._events.follow(call.tenant, stream, int(last)) as follower:
+                yield b":\n\n"  # So that a reader knows at once that it is connected.
+                while (batch := await follower.take(HEARTBEAT_SECONDS)) is not None:
+                    try:
+                        self._tenants.check_valid(call.token)
+                    except Problem as problem:
+                        # Without this, a reader would take the end of the reply for the end of the stream.
+                        yield f"event: refused\ndata: {problem_document(problem).model_dump_json()}\n\n".encode()
+                        return
+                    # JSON holds line breaks only between its tokens, where a space does as well.
+                    lines = ((e.seq, e.type, e.data.replace("\r", " ").replace("\n", " ")) for e in batch)
+                    yield (
+                        "".join(f"id: {n}\nevent: {t}\ndata: {d}\n\n" for n, t, d in lines).encode()
+                        or b":\n\n"
+                    )
+
+        return Response(frames(), headers={"X-Accel-Buffering": "no"}, content_type=EVENT_STREAM)
 
 
 def download(body: bytes | AsyncIterator[bytes], filename: str, media_type: str = OCTET_STREAM) -> Response:
@@ -58,10 +69,8 @@ def download(body: bytes | AsyncIterator[bytes], filename: str, media_type: str 
     return Response(body, headers={"Content-Disposition": disposition, **_INERT}, content_type=media_type)
 
 
-def download_blob(call: Call, blob: Blob, filename: str, media_type: str = OCTET_STREAM) -> Response:
-    response = download(
-        call.core.blobs.chunks(blob) if blob.content is None else blob.content, filename, media_type
-    )
+def download_blob(blobs: Blobs, blob: Blob, filename: str, media_type: str = OCTET_STREAM) -> Response:
+    response = download(blobs.chunks(blob) if blob.content is None else blob.content, filename, media_type)
     response.content_length = blob.size
     return response
 

@@ -8,14 +8,15 @@ from typing import IO, BinaryIO
 
 import trio
 
-from pinfold.isolation.linux.disk import free_bytes
+from pinfold.isolation.files.space import DiskFloor
 from pinfold.isolation.linux.errors import StartError
 from pinfold.protocols.api.files import Content
-from pinfold.protocols.limits import MB
 from pinfold.protocols.problems import invalid, not_found
 from pinfold.store import blobs
-from pinfold.store.blobs import CHUNK_BYTES, INLINE_BYTES, Blob, BlobFolder
+from pinfold.store.blobs import CHUNK_BYTES, INLINE_BYTES, Blob, BlobFolder, BlobWriter
 from pinfold.store.store import Store
+
+__all__ = ["INLINE_BYTES", "Blob", "BlobWriter", "Blobs"]
 
 #: The event loop copies each piece a few times, and a reader that stalls holds one.
 DOWNLOAD_BYTES = 256 * 1024
@@ -24,9 +25,9 @@ DOWNLOAD_BYTES = 256 * 1024
 class Blobs:
     """A staged blob belongs to nobody until `store.blobs.refer` commits it."""
 
-    def __init__(self, store: Store, folder: BlobFolder, min_free_mb: int) -> None:
+    def __init__(self, store: Store, folder: BlobFolder, floor: DiskFloor) -> None:
         self._store = store
-        self._min_free_mb = min_free_mb
+        self._floor = floor
         self.folder = folder
 
     async def stage_bytes(self, content: bytes) -> Blob:
@@ -103,7 +104,7 @@ class Blobs:
             write()
 
     def _check_floor(self, path: Path) -> None:
-        if free_bytes(path) < self._min_free_mb * MB:
+        if self._floor.reached(path):
             raise StartError(
-                f"The run's inputs would leave the host less than {self._min_free_mb} MB of disk. Send less."
+                f"The run's inputs would leave the host less than {self._floor.mb} MB of disk. Send less."
             )

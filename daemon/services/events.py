@@ -105,7 +105,12 @@ class EventLog:
         db.on_commit(deliver)
         return stored
 
+    async def publish(self, tenant: str, stream: str, *batch: NewEvent) -> list[StoredEvent]:
+        """In a transaction of its own. Raises StorageUnavailable if the disk is full."""
+        return await self._store.write(lambda db: self.append(db, tenant, stream, batch))
+
     async def emit(self, tenant: str, stream: str, *batch: NewEvent) -> list[StoredEvent]:
+        """As `publish`, but it waits for the disk to recover."""
         return await self._store.write_with_retry(lambda db: self.append(db, tenant, stream, batch))
 
     @contextmanager

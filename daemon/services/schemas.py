@@ -5,16 +5,15 @@ references can multiply. So it runs in a worker process with CPU and memory limi
 uses one worker at a time.
 """
 
-import atexit
 import json
 import socket
 import subprocess
 import sys
-from collections import defaultdict
 from typing import Any
 
 import trio
 
+from pinfold.protocols.keyed import ByKey
 from pinfold.protocols.limits import MB
 from pinfold.protocols.schemas import Unusable
 
@@ -51,55 +50,52 @@ class _Worker:
         self._socket.close()
 
 
-# Starting a worker costs a hundred times what a question does, so idle ones are kept.
-_idle: list[_Worker] = []
-_turns: defaultdict[str, trio.Lock] = defaultdict(trio.Lock)
-_workers = trio.CapacityLimiter(MAX_WORKERS)
+class SchemaValidator:
+    def __init__(self) -> None:
+        #: Starting a worker costs a hundred times what a question does, so idle ones are kept.
+        self._idle: list[_Worker] = []
+        self._turns = ByKey[str, trio.Lock](trio.Lock)
+        self._limiter = trio.CapacityLimiter(MAX_WORKERS)
 
+    def close(self) -> None:
+        """Once no question is in progress."""
+        while self._idle:
+            self._idle.pop().close()
 
-@atexit.register
-def _close_idle() -> None:
-    while _idle:
-        _idle.pop().close()
+    def _take(self) -> _Worker:
+        while True:
+            try:
+                worker = self._idle.pop()
+            except IndexError:
+                return _Worker()
+            if worker.process.poll() is None:
+                return worker
+            worker.close()
 
-
-def _take() -> _Worker:
-    while True:
+    def _ask(self, schema: Any, document: Any) -> list[str]:
+        worker = self._take()
         try:
-            worker = _idle.pop()
-        except IndexError:
-            return _Worker()
-        if worker.process.poll() is None:
-            return worker
-        worker.close()
+            answer = worker.ask(schema, document)
+        except (OSError, ValueError):
+            worker.close()
+            raise Unusable(
+                f"takes more than {CPU_SECONDS:g} s of CPU or {MEMORY_MB} MB to apply; "
+                "simplify its patterns and references"
+            ) from None
+        self._idle.append(worker)
+        if isinstance(answer, str):
+            raise Unusable(answer)
+        return answer
 
+    async def violations(self, tenant: str, schema: Any, document: Any) -> list[str]:
+        """Where the document breaks the schema. Raises `Unusable` for a bad or too costly schema."""
+        async with self._turns[tenant]:
+            return await trio.to_thread.run_sync(self._ask, schema, document, limiter=self._limiter)
 
-def _ask(schema: Any, document: Any) -> list[str]:
-    worker = _take()
-    try:
-        answer = worker.ask(schema, document)
-    except (OSError, ValueError):
-        worker.close()
-        raise Unusable(
-            f"takes more than {CPU_SECONDS:g} s of CPU or {MEMORY_MB} MB to apply; "
-            "simplify its patterns and references"
-        ) from None
-    _idle.append(worker)
-    if isinstance(answer, str):
-        raise Unusable(answer)
-    return answer
-
-
-async def schema_violations(tenant: str, schema: Any, document: Any) -> list[str]:
-    """Where the document breaks the schema. Raises `Unusable` for a bad or too costly schema."""
-    async with _turns[tenant]:
-        return await trio.to_thread.run_sync(_ask, schema, document, limiter=_workers)
-
-
-async def schema_faults(tenant: str, schema: Any) -> list[str]:
-    """Why the schema is unusable, as far as that shows without a real document."""
-    try:
-        await schema_violations(tenant, schema, None)
-    except Unusable as fault:
-        return [str(fault)]
-    return []
+    async def faults(self, tenant: str, schema: Any) -> list[str]:
+        """Why the schema is unusable, as far as that shows without a real document."""
+        try:
+            await self.violations(tenant, schema, None)
+        except Unusable as fault:
+            return [str(fault)]
+        return []

@@ -1,24 +1,23 @@
 """Who is calling, and whether they may: tokens, quotas and the request rate."""
 
 import time
+from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 import trio
 
+from pinfold.daemon.config.host import QuotaSettings, RetentionSettings, SchedulerSettings
 from pinfold.daemon.services.rates import Bucket
 from pinfold.daemon.state import write_secret
 from pinfold.protocols.api.tenants import DEFAULT_TENANT, Scope, Tenant, Token, hashed
 from pinfold.protocols.limits import MB
 from pinfold.protocols.model import timestamp
 from pinfold.protocols.problems import Problem
-from pinfold.scheduler.policy import Share
 from pinfold.store import audit, tenants, tokens
 from pinfold.store.db import Db
-
-if TYPE_CHECKING:
-    from pinfold.daemon.core import Core
+from pinfold.store.store import Store
 
 
 def _unauthorized(code: str, detail: str) -> Problem:
@@ -28,34 +27,45 @@ def _unauthorized(code: str, detail: str) -> Problem:
 class Tenants:
     """Keeps tenants and the tokens in use in memory. Every change to either goes through here."""
 
-    def __init__(self, core: "Core") -> None:
-        self._core = core
+    def __init__(
+        self,
+        store: Store,
+        quotas: Callable[[], QuotaSettings],
+        scheduler_settings: Callable[[], SchedulerSettings],
+        retention: Callable[[], RetentionSettings],
+    ) -> None:
+        self._store = store
+        self._quotas = quotas
+        self._scheduler_settings = scheduler_settings
+        self._retention = retention
+        #: Each is told of every tenant at the start, and of each change once it is committed.
+        self.change_listeners: list[Callable[[Tenant], object]] = []
         self._tenants: dict[str, Tenant] = {}
         self._tokens: dict[str, Token] = {}
         self._revoked: set[str] = set()
         self._buckets: dict[tuple[str, str | None], Bucket] = {}
 
-    async def load(self) -> None:
-        store, path = self._core.store, self._core.state.admin_token
+    async def load(self, admin_token: Path) -> None:
+        store = self._store
         everyone = await store.read(tenants.everyone)
         if not everyone:
             everyone = [await store.write(lambda db: tenants.create(db, DEFAULT_TENANT, {}))]
         for tenant in everyone:
             self._note(tenant)
         # Whoever can delete this file owns the state anyway, so that is the way to a new token.
-        written = path.read_text(errors="replace").strip() if path.exists() else ""
+        written = admin_token.read_text(errors="replace").strip() if admin_token.exists() else ""
         if await store.read(lambda db: tokens.by_hash(db, hashed(written))) is None:
             secret = tokens.new_secret()
             await store.write(lambda db: _issue_admin(db, secret))
-            await trio.to_thread.run_sync(write_secret, path, secret)
+            await trio.to_thread.run_sync(write_secret, admin_token, secret)
 
     def changed(self, db: Db, tenant: Tenant) -> None:
         db.on_commit(partial(self._note, tenant))
-        db.on_commit(self._core.engine.reconfigure)
 
     def _note(self, tenant: Tenant) -> None:
         self._tenants[tenant.name] = tenant
-        self._core.engine.scheduler.set_share(tenant.name, Share(tenant.weight, tenant.max_leases))
+        for listener in self.change_listeners:
+            listener(tenant)
 
     def names(self) -> list[str]:
         return list(self._tenants)
@@ -70,7 +80,7 @@ class Tenants:
         if scheme.lower() != "bearer" or not secret.strip():
             raise _unauthorized("missing_token", "Send a token in the header `Authorization: Bearer TOKEN`.")
         digest = hashed(secret.strip())
-        token = self._tokens.get(digest) or await self._core.store.read(lambda db: tokens.by_hash(db, digest))
+        token = self._tokens.get(digest) or await self._store.read(lambda db: tokens.by_hash(db, digest))
         if token is None:
             raise _unauthorized("unknown_token", "This daemon does not know that token. Check PINFOLD_TOKEN.")
         self._tokens[digest] = token
@@ -89,7 +99,7 @@ class Tenants:
             raise Problem(403, "tenant_disabled", "The token's tenant is disabled. Ask the operator.")
 
     def check_rate(self, token: Token) -> None:
-        rate = self._tenants[token.tenant].requests_per_second or self._core.config.quotas.requests_per_second
+        rate = self._tenants[token.tenant].requests_per_second or self._quotas().requests_per_second
         # Each participant has a bucket apart, so that none can lock out the contract's author.
         bucket = self._buckets.setdefault((token.tenant, token.subject), Bucket())
         if wait := bucket.take(rate, time.monotonic()):
@@ -97,11 +107,14 @@ class Tenants:
             raise Problem(429, "rate_limited", detail, retry_after=wait)
 
     def max_queued(self, tenant: str) -> int:
-        return self._tenants[tenant].max_queued or self._core.config.scheduler.max_queued_per_tenant
+        return self._tenants[tenant].max_queued or self._scheduler_settings().max_queued_per_tenant
 
     def storage_left(self, db: Db, tenant: str) -> int:
-        most = self._tenants[tenant].max_stored_mb or self._core.config.quotas.max_stored_mb
+        most = self._tenants[tenant].max_stored_mb or self._quotas().max_stored_mb
         return most * MB - tenants.stored_bytes(db, tenant)
+
+    async def read_storage_left(self, tenant: str) -> int:
+        return await self._store.read(lambda db: self.storage_left(db, tenant))
 
     def check_storage(self, db: Db, tenant: str) -> None:
         """At the end of a transaction that stores something at a user's request. Raising undoes it."""
@@ -110,7 +123,7 @@ class Tenants:
 
     def storage_full(self) -> Problem:
         detail = "The tenant is over its quota of stored bytes. Delete blobs or images, or ask the operator for more."
-        return Problem(429, "storage_quota", detail, retry_after=self._core.config.retention.sweep_seconds)
+        return Problem(429, "storage_quota", detail, retry_after=self._retention().sweep_seconds)
 
 
 def _issue_admin(db: Db, secret: str) -> None:

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from datetime import datetime
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from pinfold.daemon.core import Core
+from pinfold.daemon.engine.engine import Engine
+from pinfold.isolation.worker.worker import Host
 from pinfold.protocols.api.tenants import Tenant
 from pinfold.protocols.limits import MB
+from pinfold.store.db import Db
 from pinfold.store.runs import RunRecord
 
 _SECONDS = (0.005, 0.01, 0.05, 0.1, 0.5, 1, 5, 10, 60, 300, 600, 3600)
@@ -23,8 +26,9 @@ def _gauge(name: str, summary: str, label: str, values: dict[str, float]) -> Met
 
 
 class Metrics(Collector):
-    def __init__(self, core: Core) -> None:
-        self._core = core
+    def __init__(self, engine: Engine, host: Host) -> None:
+        self._engine = engine
+        self._host = host
         self._tenants: list[Tenant] = []
         self._registry = registry = CollectorRegistry()
         self._runs = Counter(
@@ -40,7 +44,10 @@ class Metrics(Collector):
         ProcessCollector(registry=registry)
         registry.register(self)
 
-    def count(self, run: RunRecord) -> None:
+    def run_finished(self, db: Db, run: RunRecord) -> None:
+        db.on_commit(partial(self._count, run))
+
+    def _count(self, run: RunRecord) -> None:
         assert run.report is not None
         self._runs.labels(run.tenant, run.kind, "sealed" if run.seal else run.report.exit.ending).inc()
         if run.attempts:
@@ -54,7 +61,7 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        engine, boxes = self._core.engine, self._core.host.statistics()
+        engine, boxes = self._engine, self._host.statistics()
         load = engine.scheduler.statistics()
         for name, room in (("capacity", load.capacity), ("used", load.used)):
             amounts = {"leases": room.leases, "vcpu": room.vcpu, "memory_bytes": room.memory_mb * MB}

@@ -1,20 +1,19 @@
 """What an agent may be bound to. It is checked when the agent is made, and again for each session."""
 
-from typing import Any
+from collections.abc import Callable, Mapping
 
-from pinfold.daemon.areas.gateway.routes import Gateway
-from pinfold.daemon.areas.harnesses import releases
-from pinfold.daemon.core import Core
-from pinfold.daemon.services.gateway.upstreams import permitted
-from pinfold.protocols.acp.pins import SCRIPTED_ROUTE, Pins
+from pinfold.daemon.areas.harnesses import launch, releases
+from pinfold.daemon.config.agents import ModelRoute
+from pinfold.daemon.services.gateway.gateway import Gateway
+from pinfold.daemon.services.images.catalog import Images
+from pinfold.protocols.acp.pins import Pins
 from pinfold.protocols.api.agents import Agent
-from pinfold.protocols.api.harnesses import Contract, Profile, Release
+from pinfold.protocols.api.harnesses import Profile, Release
 from pinfold.protocols.gateway import mcp
-from pinfold.protocols.limits import Limits
-from pinfold.protocols.problems import Problem, invalid
-from pinfold.scheduler import shapes
+from pinfold.protocols.problems import Problem
 from pinfold.store import harnesses
 from pinfold.store.db import Db
+from pinfold.store.store import Store
 
 _SETTINGS = {
     "shape",
@@ -27,37 +26,8 @@ _SETTINGS = {
 }
 
 
-def harness(db: Db, tenant: str, name: str, version: int | None = None) -> tuple[Profile, Release]:
-    profile = harnesses.profile(db, tenant, name, version)
-    return profile, harnesses.release(db, tenant, profile.release)
-
-
-def shape_name(core: Core, name: str | None) -> str:
-    """By default, the shape that a run gets if it asks for nothing, or else the largest."""
-    table = core.config.shape_table
-    if name is not None:
-        shape = shapes.named(table, name)
-    else:
-        try:
-            shape = shapes.smallest_covering(table, Limits())
-        except Problem:
-            shape = max(table, key=lambda shape: shape.memory_mb)
-    core.engine.scheduler.check_fits(shape)
-    return shape.name
-
-
-def check_route(core: Core, tenant: str, name: str | None, contract: Contract) -> None:
-    if name is None or name == SCRIPTED_ROUTE:
-        return
-    route = permitted(core.config.models, "model route", name, tenant, 422)
-    if set(route.dialects).isdisjoint(contract.model_wires):
-        ours, theirs = " and ".join(route.dialects), " and ".join(contract.model_wires) or "none"
-        message = f"route {name!r} speaks {ours}, but the release declares {theirs}; choose another route"
-        raise invalid("model", message, "dialect_not_routed")
-
-
-async def resolve_grants(core: Core, tenant: str, asked: list[str]) -> list[str]:
-    servers = await core.feature(Gateway).tool_servers(tenant) if asked else []
+async def resolve_grants(gateway: Gateway, tenant: str, asked: list[str]) -> list[str]:
+    servers = await gateway.tool_servers(tenant) if asked else []
     try:
         return list(mcp.resolve_grants(asked, {server.name: server.tools for server in servers}))
     except Problem as problem:
@@ -78,31 +48,23 @@ def check_runnable(agent: Agent, profile: Profile, release: Release) -> None:
         raise Problem(409, "tools_not_supported", detail)
 
 
-def launch(contract: Contract) -> dict[str, Any]:
-    """The pins that a release decides."""
-    return {
-        "image": contract.image,
-        "command": (contract.entrypoint, *contract.args),
-        "working_directory": contract.working_directory,
-        "model_wires": contract.model_wires,
-    }
-
-
-async def pins_for_session(core: Core, tenant: str, name: str) -> Pins:
+async def pins_for_session(
+    store: Store, images: Images, models: Callable[[], Mapping[str, ModelRoute]], tenant: str, name: str
+) -> Pins:
     def read(db: Db) -> tuple[Agent, Profile, Release]:
         agent = harnesses.agent(db, tenant, name)
-        return agent, *harness(db, tenant, agent.harness)
+        return agent, *launch.harness(db, tenant, agent.harness)
 
-    agent, profile, release = await core.store.read(read)
+    agent, profile, release = await store.read(read)
     if not agent.published:
         detail = f"Agent {agent.name!r} is not published. Run `pinfold agent publish {agent.name}`."
         raise Problem(409, "not_published", detail)
     check_runnable(agent, profile, release)
-    check_route(core, tenant, agent.model, release)
-    await releases.check_image(core, tenant, release)
+    launch.check_route(models(), tenant, agent.model, release)
+    await releases.check_image(images, tenant, release)
     return Pins(
         **agent.model_dump(include=_SETTINGS),
-        **launch(release),
+        **launch.pins(release),
         agent=agent.name,
         profile=profile.name,
         profile_version=profile.version,

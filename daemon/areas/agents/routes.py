@@ -1,92 +1,96 @@
 """Routes for agents."""
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pinfold.daemon.areas.agents import bindings
-from pinfold.daemon.features import Feature
+from pinfold.daemon.areas.harnesses import launch
+from pinfold.daemon.config.agents import ModelRoute
 from pinfold.daemon.http.call import Call
 from pinfold.daemon.http.routes import Routes
+from pinfold.daemon.services.gateway.gateway import Gateway
 from pinfold.protocols.api.agents import Agent, AgentPatch, NewAgent
 from pinfold.protocols.api.pages import Page, PageQuery
 from pinfold.protocols.ids import new_id
+from pinfold.protocols.limits import Shape
+from pinfold.scheduler.machine import Scheduler
 from pinfold.store import harnesses
 from pinfold.store.db import Db
 
-routes = Routes("Agents")
 
+def routes(
+    gateway: Gateway,
+    scheduler: Scheduler,
+    models: Callable[[], Mapping[str, ModelRoute]],
+    shape_table: Callable[[], Sequence[Shape]],
+) -> Routes:
+    api = Routes("Agents")
 
-@routes.post("/v1/agents")
-async def create_agent(call: Call, body: NewAgent) -> Agent:
-    """Create an agent. It takes no session until it is published."""
-    core, tenant = call.core, call.tenant
-    profile, release = await call.read(lambda db: bindings.harness(db, tenant, body.harness))
-    bindings.check_route(core, tenant, body.model, release)
-    fields: dict[str, Any] = dict(body) | {
-        "harness": profile.name,
-        "shape": bindings.shape_name(core, body.shape),
-        "grants": await bindings.resolve_grants(core, tenant, body.grants),
-    }
-    return await call.commit(
-        lambda db: harnesses.put_agent(db, tenant, Agent(**fields, id=new_id("agt"), created_at=db.now))
-    )
-
-
-@routes.get("/v1/agents")
-async def list_agents(call: Call, query: PageQuery) -> Page[Agent]:
-    """List agents, newest first."""
-    return await call.read(lambda db: harnesses.agents(db, call.tenant, query))
-
-
-@routes.get("/v1/agents/<name>")
-async def get_agent(call: Call, name: str) -> Agent:
-    """Get an agent by name or id."""
-    return await call.read(lambda db: harnesses.agent(db, call.tenant, name))
-
-
-@routes.patch("/v1/agents/<name>")
-async def update_agent(call: Call, name: str, body: AgentPatch) -> Agent:
-    """Change an agent, for sessions opened from now on. Moving it to another profile unpublishes it."""
-    core, tenant = call.core, call.tenant
-    before = await call.read(lambda db: harnesses.agent(db, tenant, name))
-    profile, release = await call.read(
-        lambda db: bindings.harness(db, tenant, body.harness or before.harness)
-    )
-    changes = body.model_dump(exclude_none=True, exclude={"clear", "harness"})
-    changes |= dict.fromkeys(body.clear)
-    if profile.name != before.harness:
-        changes |= {"harness": profile.name, "published": False}
-    if changes.keys() & {"harness", "model"}:
-        bindings.check_route(core, tenant, changes.get("model", before.model), release)
-    if body.shape is not None:
-        changes["shape"] = bindings.shape_name(core, body.shape)
-    if body.grants is not None:
-        changes["grants"] = await bindings.resolve_grants(core, tenant, body.grants)
-
-    def write(db: Db) -> Agent:
-        return harnesses.put_agent(
-            db, tenant, harnesses.agent(db, tenant, before.id).model_copy(update=changes)
+    @api.post("/v1/agents")
+    async def create_agent(call: Call, body: NewAgent) -> Agent:
+        """Create an agent. It takes no session until it is published."""
+        tenant = call.tenant
+        profile, release = await call.read(lambda db: launch.harness(db, tenant, body.harness))
+        launch.check_route(models(), tenant, body.model, release)
+        fields: dict[str, Any] = dict(body) | {
+            "harness": profile.name,
+            "shape": launch.shape_name(shape_table(), scheduler, body.shape),
+            "grants": await bindings.resolve_grants(gateway, tenant, body.grants),
+        }
+        return await call.commit(
+            lambda db: harnesses.put_agent(db, tenant, Agent(**fields, id=new_id("agt"), created_at=db.now))
         )
 
-    return await call.commit(write)
+    @api.get("/v1/agents")
+    async def list_agents(call: Call, query: PageQuery) -> Page[Agent]:
+        """List agents, newest first."""
+        return await call.read(lambda db: harnesses.agents(db, call.tenant, query))
 
+    @api.get("/v1/agents/<name>")
+    async def get_agent(call: Call, name: str) -> Agent:
+        """Get an agent by name or id."""
+        return await call.read(lambda db: harnesses.agent(db, call.tenant, name))
 
-@routes.post("/v1/agents/<name>/publish", status=200)
-async def publish_agent(call: Call, name: str) -> Agent:
-    """Open an agent to sessions. Its profile's newest version must have passed conformance."""
+    @api.patch("/v1/agents/<name>")
+    async def update_agent(call: Call, name: str, body: AgentPatch) -> Agent:
+        """Change an agent, for sessions opened from now on. Moving it to another profile unpublishes it."""
+        tenant = call.tenant
+        before = await call.read(lambda db: harnesses.agent(db, tenant, name))
+        profile, release = await call.read(
+            lambda db: launch.harness(db, tenant, body.harness or before.harness)
+        )
+        changes = body.model_dump(exclude_none=True, exclude={"clear", "harness"})
+        changes |= dict.fromkeys(body.clear)
+        if profile.name != before.harness:
+            changes |= {"harness": profile.name, "published": False}
+        if changes.keys() & {"harness", "model"}:
+            launch.check_route(models(), tenant, changes.get("model", before.model), release)
+        if body.shape is not None:
+            changes["shape"] = launch.shape_name(shape_table(), scheduler, body.shape)
+        if body.grants is not None:
+            changes["grants"] = await bindings.resolve_grants(gateway, tenant, body.grants)
 
-    def write(db: Db) -> Agent:
-        agent = harnesses.agent(db, call.tenant, name)
-        bindings.check_runnable(agent, *bindings.harness(db, call.tenant, agent.harness))
-        return harnesses.put_agent(db, call.tenant, agent.model_copy(update={"published": True}))
+        def write(db: Db) -> Agent:
+            return harnesses.put_agent(
+                db, tenant, harnesses.agent(db, tenant, before.id).model_copy(update=changes)
+            )
 
-    return await call.commit(write)
+        return await call.commit(write)
 
+    @api.post("/v1/agents/<name>/publish", status=200)
+    async def publish_agent(call: Call, name: str) -> Agent:
+        """Open an agent to sessions. Its profile's newest version must have passed conformance."""
 
-@routes.delete("/v1/agents/<name>")
-async def delete_agent(call: Call, name: str) -> Agent:
-    """Delete an agent. Its running sessions go on."""
-    return await call.commit(lambda db: harnesses.remove_agent(db, call.tenant, name))
+        def write(db: Db) -> Agent:
+            agent = harnesses.agent(db, call.tenant, name)
+            bindings.check_runnable(agent, *launch.harness(db, call.tenant, agent.harness))
+            return harnesses.put_agent(db, call.tenant, agent.model_copy(update={"published": True}))
 
+        return await call.commit(write)
 
-class Agents(Feature):
-    routes = (routes,)
+    @api.delete("/v1/agents/<name>")
+    async def delete_agent(call: Call, name: str) -> Agent:
+        """Delete an agent. Its running sessions go on."""
+        return await call.commit(lambda db: harnesses.remove_agent(db, call.tenant, name))
+
+    return api

@@ -1,5 +1,6 @@
 """The second run of a build: buildah turns a context into an image, which is then taken like any import."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import trio
@@ -8,9 +9,12 @@ from pinfold.daemon.areas.builds import bases
 from pinfold.daemon.areas.builds.cache import LayerCaches, Loan
 from pinfold.daemon.areas.builds.guests import WORK, run_guest
 from pinfold.daemon.areas.builds.specs import BakeSpec, BuildFailure, Built
-from pinfold.daemon.core import Core
+from pinfold.daemon.config.egress import EgressSettings
 from pinfold.daemon.engine.attempt import Attempt
-from pinfold.daemon.engine.drivers import Driver
+from pinfold.daemon.engine.drivers import Driver, Report, StorageUnavailable
+from pinfold.daemon.services.blobs import Blobs
+from pinfold.daemon.services.events import EventLog
+from pinfold.daemon.services.images.catalog import Images
 from pinfold.daemon.services.images.provisioner import as_problems
 from pinfold.isolation.files import safe_paths
 from pinfold.isolation.images.depot import ARCHITECTURE
@@ -22,8 +26,6 @@ from pinfold.protocols.builds.transcript import Transcript
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.limits import MB, Kind
 from pinfold.protocols.problems import Problem
-from pinfold.store.runs import Report
-from pinfold.store.store import StorageUnavailable
 
 _FOLDERS = (Folder(WORK), Folder("/run"), Folder("/tmp", mode=0o1777), Folder("/var"), Folder("/var/tmp"))
 
@@ -42,22 +44,32 @@ class BakeDriver(Driver[BakeSpec]):
     kind = Kind.BUILD
     spec = BakeSpec
 
-    def __init__(self, core: Core) -> None:
-        super().__init__(core)
-        self.caches = LayerCaches(core.ground.cache_dir / "builds")
+    def __init__(
+        self,
+        blobs: Blobs,
+        images: Images,
+        events: EventLog,
+        caches: LayerCaches,
+        egress: Callable[[], EgressSettings],
+    ) -> None:
+        self._blobs = blobs
+        self._images = images
+        self._events = events
+        self._caches = caches
+        self._egress = egress
 
     async def run(self, attempt: Attempt, spec: BakeSpec) -> Report:
         build, disk_bytes = spec.build, attempt.run.shape.disk_mb * MB
         attempt.allow(build.timeout_seconds)
-        async with self.caches.lend(
+        async with self._caches.lend(
             attempt.tenant, attempt.id, disk_bytes, empty=build.recipe.no_cache
         ) as loan:
             layout = Layout(
                 _FOLDERS, SecurityProfile.BUILD, user=0, binds=(Bind(loan.folder, "/cache", writable=True),)
             )
             work = (await attempt.sandbox(layout)).folder(WORK)
-            await self.core.blobs.copy(await attempt.blob(spec.context), work / "context.tar")
-            text = await self.core.blobs.read(await attempt.blob(spec.dockerfile))
+            await self._blobs.copy(await attempt.blob(spec.context), work / "context.tar")
+            text = await self._blobs.read(await attempt.blob(spec.dockerfile))
             with as_problems():
                 try:
                     order, names = await trio.to_thread.run_sync(self._fill, work, loan, spec, text)
@@ -68,7 +80,16 @@ class BakeDriver(Driver[BakeSpec]):
                     await self._await_bases(spec)  # A base that was refused has lost its files, and says why.
                     raise
             transcript = Transcript(names)
-            exit = await run_guest(attempt, "build", order, {}, build.timeout_seconds, transcript)
+            exit = await run_guest(
+                attempt,
+                self._events,
+                "build",
+                order,
+                {},
+                build.timeout_seconds,
+                transcript,
+                self._egress().build,
+            )
             loan.sound = exit.ending is Ending.EXITED
         if exit.ending is not Ending.EXITED or exit.exit_code != 0:
             return Report(
@@ -78,7 +99,7 @@ class BakeDriver(Driver[BakeSpec]):
             with safe_paths.open_folder(work, "image"):
                 pass  # It is a folder, and no link to one of the host's.
             await self._await_bases(spec)
-            view = await self.core.images.add(attempt.tenant, work / "image", build.name, "build")
+            view = await self._images.add(attempt.tenant, work / "image", build.name, "build")
         except StorageUnavailable:
             raise
         except (FileNotFoundError, safe_paths.UnsafePath):
@@ -91,13 +112,13 @@ class BakeDriver(Driver[BakeSpec]):
 
     async def _await_bases(self, spec: BakeSpec) -> None:
         for digest in spec.bases.values():
-            await self.core.images.ready(digest)
+            await self._images.ready(digest)
 
     def _fill(
         self, work: Path, loan: Loan, spec: BakeSpec, text: bytes
     ) -> tuple[dict[str, object], dict[str, str]]:
         """Gives the guest's order, and the name to show for each image id in its output."""
-        depot, recipe = self.core.images.depot, spec.build.recipe
+        depot, recipe = self._images.depot, spec.build.recipe
         described = {name: bases.describe(depot, digest) for name, digest in spec.bases.items()}
         missing = {
             base.image_id: name for name, base in described.items() if not loan.has_base(base.image_id)
@@ -111,7 +132,7 @@ class BakeDriver(Driver[BakeSpec]):
 
         def check() -> None:
             trio.from_thread.check_cancelled()
-            self.core.images.loader.unpacker.check_room(work)
+            self._images.loader.unpacker.check_room(work)
 
         for image_id, name in missing.items():
             bases.copy(depot, spec.bases[name], described[name], work / image_id, check)

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import trio
@@ -12,8 +12,13 @@ from pinfold.daemon.areas.builds import ca_bundle, credentials
 from pinfold.daemon.areas.builds.credentials import Credential
 from pinfold.daemon.areas.builds.guests import WORK, run_guest
 from pinfold.daemon.areas.builds.specs import BuildFailure, BuildSpec, Fetched
+from pinfold.daemon.config.builds import BuildSettings
+from pinfold.daemon.config.egress import EgressSettings
 from pinfold.daemon.engine.attempt import Attempt
-from pinfold.daemon.engine.drivers import Driver
+from pinfold.daemon.engine.drivers import Driver, Report, StorageUnavailable
+from pinfold.daemon.services.blobs import Blobs
+from pinfold.daemon.services.events import EventLog
+from pinfold.daemon.services.tenants import Tenants
 from pinfold.isolation.files import safe_paths
 from pinfold.isolation.linux.layout import Folder, Layout
 from pinfold.protocols.api.runs import Failure
@@ -22,8 +27,6 @@ from pinfold.protocols.builds.transcript import Transcript
 from pinfold.protocols.endings import Ending
 from pinfold.protocols.limits import Kind
 from pinfold.protocols.problems import Problem
-from pinfold.store.runs import Report
-from pinfold.store.store import StorageUnavailable
 
 MAX_FAILURE_BYTES = 16 * 1024
 _LAYOUT = Layout((Folder(WORK), Folder("/tmp", mode=0o1777)))
@@ -65,11 +68,25 @@ class FetchDriver(Driver[BuildSpec]):
     kind = Kind.BUILD
     spec = BuildSpec
 
+    def __init__(
+        self,
+        blobs: Blobs,
+        tenants: Tenants,
+        events: EventLog,
+        settings: Callable[[], BuildSettings],
+        egress: Callable[[], EgressSettings],
+    ) -> None:
+        self._blobs = blobs
+        self._tenants = tenants
+        self._events = events
+        self._settings = settings
+        self._egress = egress
+
     async def run(self, attempt: Attempt, spec: BuildSpec) -> Report:
-        settings, recipe, secrets = self.core.config.builds, spec.recipe, []
+        settings, recipe, secrets = self._settings(), spec.recipe, []
         work = (await attempt.sandbox(_LAYOUT)).folder(WORK)
         if spec.folder:
-            await self.core.blobs.copy(await attempt.blob(spec.folder), work / "source.tar")
+            await self._blobs.copy(await attempt.blob(spec.folder), work / "source.tar")
         elif spec.url:
             await trio.to_thread.run_sync(shutil.copyfile, ca_bundle.bundle(settings), work / _AUTHORITIES)
             bindings = credentials.bound(settings, attempt.tenant, spec.url)
@@ -81,7 +98,8 @@ class FetchDriver(Driver[BuildSpec]):
         order |= {"url": spec.url, "commit": spec.commit, "max_mb": settings.max_source_mb}
         transcript = Transcript({text: "[redacted]" for s in secrets for text in (s.encoded, s.token)})
         env, timeout = _git_environment(secrets), settings.fetch_timeout_seconds
-        exit = await run_guest(attempt, "fetch", order, env, timeout, transcript, online=bool(spec.url))
+        reachable = self._egress().build if spec.url else ()
+        exit = await run_guest(attempt, self._events, "fetch", order, env, timeout, transcript, reachable)
         if exit.ending is Ending.EXITED and exit.exit_code == 0:
             try:
                 return Report(exit, data=(await self._collect(attempt, work)).model_dump())
@@ -100,11 +118,11 @@ class FetchDriver(Driver[BuildSpec]):
         return Report(exit, data=BuildFailure(failure=failure, output=transcript.output).model_dump())
 
     async def _collect(self, attempt: Attempt, work: Path) -> Fetched:
-        digests, tenants = [], self.core.tenants
-        room = await self.core.store.read(lambda db: tenants.storage_left(db, attempt.tenant))
+        digests = []
+        room = await self._tenants.read_storage_left(attempt.tenant)
         for name, most in (("Dockerfile", MAX_DOCKERFILE_BYTES), ("context.tar", None)):
             with safe_paths.open_file(work, name, most) as file:
                 if os.fstat(file.fileno()).st_size > room:
-                    raise tenants.storage_full()
-                digests.append(attempt.keep(name, await self.core.blobs.stage_file(file)).content_hash)
+                    raise self._tenants.storage_full()
+                digests.append(attempt.keep(name, await self._blobs.stage_file(file)).content_hash)
         return Fetched(dockerfile=digests[0], context=digests[1])

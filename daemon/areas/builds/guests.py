@@ -1,7 +1,7 @@
 """What a build's two sandboxes share: their program, their way out, and their place in the build's log."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any
 
@@ -9,6 +9,7 @@ import trio
 
 from pinfold.daemon.engine.attempt import Attempt
 from pinfold.daemon.engine.output import DISCARD_PAUSE_SECONDS, GATHER_SECONDS, output_event
+from pinfold.daemon.services.events import EventLog
 from pinfold.isolation.net.proxy import proxy_environment, serve_proxy
 from pinfold.protocols.addresses import AllowList
 from pinfold.protocols.builds.transcript import Transcript
@@ -22,22 +23,22 @@ PROXY_PORT = 3128
 
 async def run_guest(
     attempt: Attempt,
+    events: EventLog,
     program: str,
     order: Mapping[str, Any],
     env: Mapping[str, str],
     timeout: float,
     transcript: Transcript,
-    *,
-    online: bool = True,
+    reachable: Sequence[str],
 ) -> Exit:
     """Run `guest/PROGRAM.py` in the attempt's sandbox. However this ends, the guest is dead."""
-    core, box, build = attempt.core, attempt.box, attempt.run.job
+    box, build = attempt.box, attempt.run.job
     assert box is not None, "ask for a sandbox first"
     assert build is not None
     work = box.folder(WORK)
     (work / "order.json").write_text(json.dumps(order))
     (work / "guest.py").write_bytes((resources.files(__package__) / "guest" / f"{program}.py").read_bytes())
-    listed = AllowList(core.config.egress.build if online else ())
+    listed = AllowList(reachable)
     door, notes = await box.door(PROXY_PORT), list[str]()
 
     async def relay() -> None:
@@ -46,7 +47,7 @@ async def run_guest(
             text = transcript.feed(bytes(data)) + "".join(notes)
             notes.clear()
             if text:
-                await core.events.emit(attempt.tenant, build, output_event(text.encode()))
+                await events.emit(attempt.tenant, build, output_event(text.encode()))
             if not data:
                 return
             await trio.sleep(GATHER_SECONDS if text else DISCARD_PAUSE_SECONDS)

@@ -14,6 +14,9 @@ from pinfold.daemon.areas.builds.specs import BakeSpec, BuildFailure, BuildSpec,
 from pinfold.daemon.areas.harnesses import releases
 from pinfold.daemon.engine.drivers import RETRIED_ATTEMPTS, Driver, NewRun
 from pinfold.daemon.engine.jobs import Job, Workflow
+from pinfold.daemon.services.blobs import Blobs
+from pinfold.daemon.services.images.catalog import Images
+from pinfold.daemon.services.readiness import Readiness
 from pinfold.isolation.images.depot import ARCHITECTURE
 from pinfold.protocols.api.harnesses import BaseImage, Provenance
 from pinfold.protocols.api.images import ImageView
@@ -24,6 +27,7 @@ from pinfold.protocols.problems import Problem
 from pinfold.store import blobs, holds, images, jobs, runs
 from pinfold.store.db import Db
 from pinfold.store.jobs import JobRecord
+from pinfold.store.store import Store
 
 ROOM_PAUSE_SECONDS = 0.25
 _ADVICE = {
@@ -54,6 +58,12 @@ class BuildWorkflow(Workflow[BuildSpec]):
     id_prefix = "hbld"
     spec = BuildSpec
 
+    def __init__(self, store: Store, blobs: Blobs, images: Images, readiness: Readiness) -> None:
+        self._store = store
+        self._blobs = blobs
+        self._images = images
+        self._readiness = readiness
+
     async def run(self, job: Job, spec: BuildSpec) -> Built:
         async def run(step: str, driver: type[Driver[Any]], order: BaseModel, priority: int = 0) -> Any:
             pool = spec.recipe.pool
@@ -67,7 +77,7 @@ class BuildWorkflow(Workflow[BuildSpec]):
             return report.data
 
         fetched = Fetched.model_validate(await run("fetch", FetchDriver, spec))
-        text = await self.core.blobs.read(await self.core.blobs.get(job.tenant, fetched.dockerfile))
+        text = await self._blobs.read(await self._blobs.get(job.tenant, fetched.dockerfile))
         names = await trio.to_thread.run_sync(
             dockerfile.images, dockerfile.decode(text), spec.recipe.build_args, ARCHITECTURE
         )
@@ -83,7 +93,7 @@ class BuildWorkflow(Workflow[BuildSpec]):
         def mint(db: Db) -> str | None:
             if not (spec.terms and spec.repository and spec.commit):
                 return None
-            self.core.images.confirm(db, job.tenant, built.image, built.runtime_digest)
+            self._images.confirm(db, job.tenant, built.image, built.runtime_digest)
             provenance = Provenance(
                 build_id=job.id, repository=spec.repository, commit=spec.commit, bases=bases
             )
@@ -99,7 +109,7 @@ class BuildWorkflow(Workflow[BuildSpec]):
         try:
             yield
         except Problem as problem:
-            if self.core.draining:
+            if self._readiness.draining:
                 await trio.sleep_forever()  # The next start takes it up again.
             raise Problem(
                 problem.status, problem.code, f"The base image {base[:255]!r}: {problem.detail}"
@@ -109,7 +119,7 @@ class BuildWorkflow(Workflow[BuildSpec]):
         """What `name` meant when this build first asked. It is held."""
         step = f"base {name}"
         async with self._naming(name):
-            if earlier := await self.core.store.read(lambda db: jobs.recall(db, job.record, step)):
+            if earlier := await self._store.read(lambda db: jobs.recall(db, job.record, step)):
                 view = ImageView.model_validate(earlier[0])
             else:
                 view = await self._in_turn(job.tenant, name)
@@ -123,11 +133,11 @@ class BuildWorkflow(Workflow[BuildSpec]):
         return view
 
     async def _await_base(self, job: Job, name: str, view: ImageView) -> None:
-        catalog, digest = self.core.images, view.runtime_digest
+        catalog, digest = self._images, view.runtime_digest
         async with self._naming(name):
             # buildah unpacks its own copy, so it need not wait for the daemon's.
             await catalog.loader.fetched(digest)
-            await self.core.store.read(lambda db: catalog.confirm(db, job.tenant, view.image, digest))
+            await self._store.read(lambda db: catalog.confirm(db, job.tenant, view.image, digest))
 
     async def _in_turn(self, tenant: str, name: str) -> ImageView:
         """A build that was accepted waits for room among its tenant's pulls."""
@@ -140,12 +150,12 @@ class BuildWorkflow(Workflow[BuildSpec]):
             await trio.sleep(ROOM_PAUSE_SECONDS)
 
     async def _find(self, tenant: str, name: str) -> ImageView:
-        reference, catalog = parse_name(name), self.core.images
+        reference, catalog = parse_name(name), self._images
         if reference.digest or reference.registry == BUILTIN:
             return await catalog.register(tenant, name)
         if reference.registry != LOCAL:
             return await catalog.pull(tenant, reference)
-        view = await self.core.store.read(lambda db: images.find(db, tenant, reference))
+        view = await self._store.read(lambda db: images.find(db, tenant, reference))
         if view is None or reference.version != "latest":
             advice = "Your own images have no tags; `pinfold image list` shows their names and digests."
             raise Problem(422, "image_not_found", f"You have no such image. {advice}")

@@ -1,21 +1,21 @@
 """A check: TfP's run protocol, with the harness's work done from outside the sandbox."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import trio
 
 from pinfold.daemon.areas.checks import bundle, results
-from pinfold.daemon.core import Core
 from pinfold.daemon.engine.attempt import Attempt
-from pinfold.daemon.engine.drivers import RETRIED_ATTEMPTS, Driver, NewRun
-from pinfold.daemon.services.schemas import schema_faults
+from pinfold.daemon.engine.drivers import RETRIED_ATTEMPTS, Blob, Driver, NewRun, Report
+from pinfold.daemon.services.blobs import Blobs
+from pinfold.daemon.services.schemas import SchemaValidator
 from pinfold.isolation.linux.layout import Bind, Folder, Layout
 from pinfold.protocols.api.files import Content
 from pinfold.protocols.api.runs import DEFAULT_IMAGE, Artifact, CheckRequest, ReferenceInput
 from pinfold.protocols.endings import Exit
-from pinfold.protocols.limits import Kind, Limits
+from pinfold.protocols.limits import Kind, Limits, Shape
 from pinfold.protocols.model import Reply
 from pinfold.protocols.oci.references import parse_reference
 from pinfold.protocols.problems import Problem, invalid
@@ -23,8 +23,6 @@ from pinfold.protocols.tfp import verdicts
 from pinfold.protocols.tfp.builtins import BUILTINS, PREFIX, builtin_faults
 from pinfold.protocols.tfp.manifest import Check, InputFile, image_command, manifest
 from pinfold.scheduler.shapes import smallest_covering
-from pinfold.store.blobs import Blob
-from pinfold.store.runs import Report
 
 SCRIPT_NAME = "checker.py"
 
@@ -60,7 +58,7 @@ def input_of(
 
 
 def new_check(
-    core: Core,
+    shape_table: Sequence[Shape],
     check: Check,
     limits: Limits,
     blobs: Sequence[Blob] = (),
@@ -74,7 +72,7 @@ def new_check(
         CheckDriver,
         CheckSpec(check=check, limits=limits, salt=seal and secrets.token_hex(16)),
         image_of(check.implementation, check.script),
-        smallest_covering(core.config.shape_table, limits),
+        smallest_covering(shape_table, limits),
         blobs,
         priority,
         pool,
@@ -101,21 +99,32 @@ class CheckDriver(Driver[CheckSpec]):
     kind = Kind.CHECK
     spec = CheckSpec
 
-    def __init__(self, core: Core) -> None:
-        super().__init__(core)
+    def __init__(
+        self,
+        blobs: Blobs,
+        schemas: SchemaValidator,
+        shape_table: Callable[[], Sequence[Shape]],
+        bundle_dir: Path,
+    ) -> None:
+        self._blobs = blobs
+        self._schemas = schemas
+        self._shape_table = shape_table
+        self._bundle_dir = bundle_dir
         self._bundle: Path | None = None
         self._bundling = trio.Lock()
 
     async def plan(self, tenant: str, request: CheckRequest) -> NewRun:
         if request.implementation is not None:
             _check_implementation(request.implementation, request)
-        if request.evidence_schema and (faults := await schema_faults(tenant, request.evidence_schema)):
+        if request.evidence_schema and (
+            faults := await self._schemas.faults(tenant, request.evidence_schema)
+        ):
             raise invalid("evidence_schema", faults[0])
         contents: dict[str, Content] = {f"artifacts[{i}]": file for i, file in enumerate(request.artifacts)}
         contents |= {f"reference[{i}]": file for i, file in enumerate(request.reference)}
         if request.script is not None:
             contents["script"] = Content(text=request.script)
-        blobs = await self.core.blobs.take(tenant, contents)
+        blobs = await self._blobs.take(tenant, contents)
         taken = iter(blobs)
         check = Check(
             implementation=request.implementation or SCRIPT_NAME,
@@ -127,11 +136,11 @@ class CheckDriver(Driver[CheckSpec]):
             evidence_schema=request.evidence_schema,
         )
         return new_check(
-            self.core, check, request.limits, blobs, priority=request.priority, pool=request.pool
+            self._shape_table(), check, request.limits, blobs, priority=request.priority, pool=request.pool
         )
 
     async def run(self, attempt: Attempt, spec: CheckSpec) -> Report:
-        check, image, copy = spec.check, attempt.image, self.core.blobs.copy
+        check, image, copy = spec.check, attempt.image, self._blobs.copy
         env, cwd = dict[str, str](), "/tmp"
         if check.script:
             box = await attempt.sandbox(_SCRIPT_LAYOUT)
@@ -156,7 +165,9 @@ class CheckDriver(Driver[CheckSpec]):
         described = manifest(check, attempt.run.id, spec.limits)
         await copy(Blob("", len(described), described), inputs / "manifest.json")
         exit = await attempt.execute(argv, env, cwd, spec.limits.timeout_seconds)
-        return await results.judge(attempt, check, exit, box.folder(results.OUTPUT))
+        return await results.judge(
+            attempt, self._blobs, self._schemas, check, exit, box.folder(results.OUTPUT)
+        )
 
     def report_for_exit(self, spec: CheckSpec, exit: Exit) -> Report:
         return Report(exit, verdicts.from_ending(exit))
@@ -164,6 +175,5 @@ class CheckDriver(Driver[CheckSpec]):
     async def _builtins(self) -> Bind:
         async with self._bundling:
             if self._bundle is None:
-                cache = self.core.ground.cache_dir / "builtins"
-                self._bundle = await trio.to_thread.run_sync(bundle.assemble, cache)
+                self._bundle = await trio.to_thread.run_sync(bundle.assemble, self._bundle_dir)
         return Bind(self._bundle, bundle.GUEST_PATH)

@@ -6,7 +6,9 @@ from pathlib import Path
 import trio
 
 from pinfold.daemon.engine.attempt import Attempt
-from pinfold.daemon.services.schemas import schema_violations
+from pinfold.daemon.engine.drivers import Blob, Report
+from pinfold.daemon.services.blobs import INLINE_BYTES, Blobs
+from pinfold.daemon.services.schemas import SchemaValidator
 from pinfold.isolation.files import safe_paths
 from pinfold.isolation.files.safe_paths import UnsafePath
 from pinfold.protocols.api.runs import Result, ResultKind, Verdict
@@ -17,8 +19,6 @@ from pinfold.protocols.schemas import Unusable
 from pinfold.protocols.text import Unreadable, parse_json
 from pinfold.protocols.tfp import verdicts
 from pinfold.protocols.tfp.manifest import Check
-from pinfold.store.blobs import INLINE_BYTES, Blob, BlobFolder
-from pinfold.store.runs import Report
 
 OUTPUT = "/output"
 RESULT = "result.json"
@@ -30,7 +30,9 @@ MAX_EVIDENCE_PATH_BYTES = 1024
 MAX_SUMMARY_BYTES = 2 * MB
 
 
-async def judge(attempt: Attempt, check: Check, exit: Exit, output: Path) -> Report:
+async def judge(
+    attempt: Attempt, blobs: Blobs, schemas: SchemaValidator, check: Check, exit: Exit, output: Path
+) -> Report:
     if exit.ending in (Ending.LOST, Ending.CANCELLED):
         return Report(exit, verdicts.from_ending(exit))
     verdict = await _result(output, check.result_kind) if verdicts.ended_cleanly(exit) else None
@@ -38,13 +40,13 @@ async def judge(attempt: Attempt, check: Check, exit: Exit, output: Path) -> Rep
     try:
         # Most checkers leave none, and so need no thread.
         if os.path.lexists(output / EVIDENCE):
-            files = await trio.to_thread.run_sync(_stage_evidence, output, attempt.core.blobs.folder)
+            files = await trio.to_thread.run_sync(_stage_evidence, output, blobs)
         fault = None
     except UnsafePath as hostile:
         fault = f"The evidence cannot be kept: {hostile}."
     if verdict is not None and verdict.result is not Result.ERROR:
         if fault is None and check.evidence_schema is not None:
-            fault = await _summary_fault(attempt, check, files.get(SUMMARY))
+            fault = await _summary_fault(attempt, blobs, schemas, check, files.get(SUMMARY))
         if fault is not None:
             verdict = verdicts.error(fault)
     evidence = tuple(attempt.keep(path, blob) for path, blob in files.items())
@@ -77,7 +79,7 @@ def _evidence_path(entry: safe_paths.Entry) -> str:
     return path
 
 
-def _stage_evidence(output: Path, folder: BlobFolder) -> dict[str, Blob]:
+def _stage_evidence(output: Path, blobs: Blobs) -> dict[str, Blob]:
     found, size = {}, 0
     for entry in safe_paths.walk(output, EVIDENCE, MAX_EVIDENCE_ENTRIES):
         path = _evidence_path(entry)
@@ -91,19 +93,21 @@ def _stage_evidence(output: Path, folder: BlobFolder) -> dict[str, Blob]:
     staged = {}
     for path, source in found.items():
         with safe_paths.open_file(output, source) as file:
-            staged[path] = folder.stage(file)
+            staged[path] = blobs.folder.stage(file)
     return staged
 
 
-async def _summary_fault(attempt: Attempt, check: Check, summary: Blob | None) -> str | None:
+async def _summary_fault(
+    attempt: Attempt, blobs: Blobs, schemas: SchemaValidator, check: Check, summary: Blob | None
+) -> str | None:
     name = f"{EVIDENCE}/{SUMMARY}"
     if summary is None:
         return f"The stage has an evidence_schema, but the checker did not write {OUTPUT}/{name}."
     if summary.size > MAX_SUMMARY_BYTES:
         return f"{name} is larger than {MAX_SUMMARY_BYTES} bytes."
     try:
-        document = await trio.to_thread.run_sync(parse_json, await attempt.core.blobs.read(summary))
-        violations = await schema_violations(attempt.tenant, check.evidence_schema, document)
+        document = await trio.to_thread.run_sync(parse_json, await blobs.read(summary))
+        violations = await schemas.violations(attempt.tenant, check.evidence_schema, document)
     except Unreadable as fault:
         return f"{name} {fault}."
     except Unusable as fault:

@@ -4,12 +4,8 @@ from pathlib import Path
 
 from quart import Response
 
-from pinfold.daemon.core import Core
-from pinfold.daemon.features import Feature
 from pinfold.daemon.http.routes import PUBLIC, Routes
 from pinfold.protocols.problems import Problem
-
-routes = Routes("Console")
 
 _FILES = {path.name: path for path in Path(__file__).with_name("static").iterdir()}
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
@@ -30,17 +26,17 @@ def _file(name: str) -> Response:
     )
 
 
-@routes.get("/", scopes=PUBLIC, download="text/html")
-async def get_console(core: Core) -> Response:
-    """Get the console's page."""
-    return _file("index.html")
+def routes() -> Routes:
+    api = Routes("Console")
 
+    @api.get("/", scopes=PUBLIC, download="text/html")
+    async def get_console() -> Response:
+        """Get the console's page."""
+        return _file("index.html")
 
-@routes.get("/console/<name>", scopes=PUBLIC, download="*/*")
-async def get_console_file(core: Core, name: str) -> Response:
-    """Get one of the console's scripts or styles."""
-    return _file(name)
+    @api.get("/console/<name>", scopes=PUBLIC, download="*/*")
+    async def get_console_file(name: str) -> Response:
+        """Get one of the console's scripts or styles."""
+        return _file(name)
 
-
-class Console(Feature):
-    routes = (routes,)
+    return api

@@ -3,26 +3,31 @@
 A trial is the same work for a package that is not registered: every stage's fixtures, and no contract.
 """
 
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import trio
 
 from pinfold.daemon.areas.checks.driver import new_check
 from pinfold.daemon.areas.runs.views import show
-from pinfold.daemon.core import Core
-from pinfold.daemon.engine.jobs import Job, Workflow
+from pinfold.daemon.engine.engine import Engine
+from pinfold.daemon.engine.jobs import Job, Jobs, Workflow, read_spec
+from pinfold.daemon.services.images.catalog import Images
 from pinfold.protocols.api.contracts import Conformance, ConformanceState, FixtureResult
 from pinfold.protocols.api.runs import Verdict
 from pinfold.protocols.ids import new_id
+from pinfold.protocols.limits import Shape
 from pinfold.protocols.model import Reply
 from pinfold.protocols.problems import Problem
 from pinfold.protocols.tfp.manifest import Occasion
 from pinfold.protocols.tfp.stages import Checker, Package, agrees
-from pinfold.store import contracts, holds, jobs, runs, verifications
+from pinfold.store import contracts, holds, runs, verifications
+from pinfold.store import jobs as job_rows
 from pinfold.store.contracts import ImplementationRecord
 from pinfold.store.db import Db
 from pinfold.store.jobs import JobRecord
 from pinfold.store.runs import RunRecord
+from pinfold.store.store import Store
 
 #: How often an Implementation whose image failed looks whether an operator has re-enqueued it.
 RETRY_LOOK_SECONDS = 2
@@ -46,7 +51,7 @@ class Findings(Reply):
     fixtures: list[FixtureResult]
 
 
-def begin(core: Core, db: Db, implementation: ImplementationRecord) -> JobRecord:
+def begin(jobs: Jobs, db: Db, implementation: ImplementationRecord) -> JobRecord:
     tenant = implementation.tenant
     spec = ConformanceSpec(
         contract=implementation.contract,
@@ -55,7 +60,7 @@ def begin(core: Core, db: Db, implementation: ImplementationRecord) -> JobRecord
         checkers={implementation.stage_key: implementation.checker},
         runners=[implementation.runner],
     )
-    job = core.jobs.add(db, tenant, ConformanceWorkflow, spec)
+    job = jobs.add(db, tenant, ConformanceWorkflow, spec)
     contracts.add_conformance(db, tenant, implementation.id, job.id)
     holds.hold(db, tenant, implementation.contract, job.id)
     return job
@@ -78,7 +83,7 @@ def _verdict(run: RunRecord) -> Verdict | None:
 
 
 def view(db: Db, tenant: str, job_id: str) -> Conformance:
-    job = jobs.get(db, tenant, job_id, ConformanceWorkflow.name)
+    job = job_rows.get(db, tenant, job_id, ConformanceWorkflow.name)
     state = ConformanceState.FAILED if job.error else ConformanceState.PENDING
     reason, fixtures = job.error.detail if job.error else None, []
     if job.result is not None:
@@ -100,10 +105,10 @@ def view(db: Db, tenant: str, job_id: str) -> Conformance:
     )
 
 
-def wake_submissions(core: Core, db: Db, tenant: str, contract: str) -> None:
+def wake_submissions(jobs: Jobs, db: Db, tenant: str, contract: str) -> None:
     """Those that wait for an Implementation look again."""
     for verification in verifications.unfinished(db, tenant, contract):
-        db.on_commit(partial(core.jobs.wake, verification))
+        db.on_commit(partial(jobs.wake, verification))
 
 
 class ConformanceWorkflow(Workflow[ConformanceSpec]):
@@ -111,11 +116,24 @@ class ConformanceWorkflow(Workflow[ConformanceSpec]):
     id_prefix = "cnf"
     spec = ConformanceSpec
 
+    def __init__(
+        self,
+        store: Store,
+        engine: Engine,
+        jobs: Jobs,
+        images: Images,
+        shape_table: Callable[[], Sequence[Shape]],
+    ) -> None:
+        self._store = store
+        self._engine = engine
+        self._jobs = jobs
+        self._images = images
+        self._shape_table = shape_table
+
     async def run(self, job: Job, spec: ConformanceSpec) -> Findings:
-        core = self.core
         for runner in spec.runners:
             await self._await_image(job, spec, runner)
-        package = spec.package or await core.store.read(
+        package = spec.package or await self._store.read(
             lambda db: contracts.revision(db, job.tenant, spec.revision).package
         )
         contract, started = package.contract, []
@@ -131,11 +149,11 @@ class ConformanceWorkflow(Workflow[ConformanceSpec]):
                 )
                 check = package.fixture_check(fixture, checker, occasion)
                 seal = spec.seal if contract.is_sealed(stage) else None
-                new = new_check(core, check, checker.limits, seal=seal, id_prefix="cfx")
+                new = new_check(self._shape_table(), check, checker.limits, seal=seal, id_prefix="cfx")
                 started.append((fixture, (await job.start(f"fixture {index}", new)).id))
         results = []
         for fixture, run_id in started:
-            verdict = _verdict(await core.engine.finished(job.tenant, run_id))
+            verdict = _verdict(await self._engine.finished(job.tenant, run_id))
             result, score = (verdict.result, verdict.score) if verdict else (None, None)
             results.append(
                 FixtureResult(
@@ -155,20 +173,22 @@ class ConformanceWorkflow(Workflow[ConformanceSpec]):
 
     async def _await_image(self, job: Job, spec: ConformanceSpec, runner: str) -> None:
         """A checker that could not be run has failed nothing, so it stays pending until its image is there."""
-        core = self.core
         while True:
             try:
-                await core.images.ready(runner)
+                await self._images.ready(runner)
                 return
             except Problem:
                 if spec.package is not None:
                     raise
-            await core.store.write_with_retry(
-                lambda db: wake_submissions(core, db, job.tenant, spec.contract)
+            await self._store.write_with_retry(
+                lambda db: wake_submissions(self._jobs, db, job.tenant, spec.contract)
             )
             await trio.sleep(RETRY_LOOK_SECONDS)
-            while await core.store.read(lambda db: contracts.provisioning_failure(db, runner)):
+            while await self._store.read(lambda db: contracts.provisioning_failure(db, runner)):
                 await trio.sleep(RETRY_LOOK_SECONDS)
 
     def on_finish(self, db: Db, job: JobRecord) -> None:
-        wake_submissions(self.core, db, job.tenant, ConformanceSpec.model_validate_json(job.spec).contract)
+        if self.can_read(job):
+            wake_submissions(self._jobs, db, job.tenant, read_spec(ConformanceSpec, job).contract)
+        else:  # Nothing says which contract it was for.
+            db.on_commit(partial(self._jobs.wake_all, job.tenant))

@@ -1,11 +1,13 @@
 """A verification: one submission through its revision's stages, in order, until one does not verify it."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from pinfold.daemon.areas.checks.driver import new_check
 from pinfold.daemon.engine.jobs import CANCELLED, Job, Workflow
 from pinfold.protocols.api.contracts import ConformanceState, VerificationState
 from pinfold.protocols.api.runs import Result, Verdict
+from pinfold.protocols.limits import Shape
 from pinfold.protocols.model import Reply
 from pinfold.protocols.problems import Problem
 from pinfold.protocols.tfp import verdicts
@@ -16,6 +18,7 @@ from pinfold.store import contracts, verifications
 from pinfold.store.contracts import ImplementationRecord, Revision
 from pinfold.store.db import Db
 from pinfold.store.jobs import JobRecord
+from pinfold.store.store import Store
 
 
 class VerificationSpec(Reply):
@@ -49,8 +52,12 @@ class VerificationWorkflow(Workflow[VerificationSpec]):
     id_prefix = "vrn"
     spec = VerificationSpec
 
+    def __init__(self, store: Store, shape_table: Callable[[], Sequence[Shape]]) -> None:
+        self._store = store
+        self._shape_table = shape_table
+
     async def run(self, job: Job, spec: VerificationSpec) -> Verdict:
-        revision = await self.core.store.read(lambda db: contracts.revision(db, job.tenant, spec.revision))
+        revision = await self._store.read(lambda db: contracts.revision(db, job.tenant, spec.revision))
         found = []
         for stage in revision.package.contract.stages:
             if stage.kind is StageKind.SANDBOX:
@@ -65,7 +72,7 @@ class VerificationWorkflow(Workflow[VerificationSpec]):
         return conclusion(found)
 
     async def _check(self, job: Job, revision: Revision, stage: Stage, submission: Submission) -> Verdict:
-        store, package, place = self.core.store, revision.package, (job.tenant, job.id, stage.key)
+        store, package, place = self._store, revision.package, (job.tenant, job.id, stage.key)
         judge = await job.until(partial(_judge_of, job=job, revision=revision, stage=stage))
         if isinstance(judge, Verdict):
             await store.write_with_retry(lambda db: verifications.settle(db, *place, judge))
@@ -82,7 +89,9 @@ class VerificationWorkflow(Workflow[VerificationSpec]):
         check = package.check(stage, judge.checker, occasion, submission.artifacts, submission.summary_md)
         seal = revision.seal if package.contract.is_sealed(stage) else None
         try:
-            run = await job.run(stage.key, new_check(self.core, check, judge.checker.limits, seal=seal))
+            run = await job.run(
+                stage.key, new_check(self._shape_table(), check, judge.checker.limits, seal=seal)
+            )
         except Problem as problem:
             verdict, run_id = verdicts.error(f"The checker could not be queued. {problem.detail}"), None
         else:

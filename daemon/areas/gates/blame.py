@@ -6,13 +6,12 @@ StorageUnavailable makes the attempt `lost`: it is tried again, and then the gat
 import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
-from pinfold.daemon.core import Core
+from pinfold.daemon.engine.drivers import StorageUnavailable
+from pinfold.isolation.files.space import DiskFloor
 from pinfold.isolation.files.trees import BadTree
-from pinfold.isolation.linux.disk import free_bytes
 from pinfold.protocols.endings import Ending, Exit
-from pinfold.protocols.limits import MB
-from pinfold.store.store import StorageUnavailable
 
 _HOSTS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
@@ -29,9 +28,9 @@ def writing() -> Iterator[None]:
         raise
 
 
-def check_ending(core: Core, exit: Exit) -> None:
+def check_ending(exit: Exit, floor: DiskFloor, scratch_dir: Path) -> None:
     """Raises if the guest was stopped at the host's floor of free disk, or failed below it."""
     stopped = exit.ending is Ending.OUT_OF_DISK and "the host" in (exit.detail or "")
     failed = exit.ending is Ending.EXITED and exit.exit_code != 0
-    if stopped or (failed and free_bytes(core.ground.scratch_dir) < core.config.sandbox.min_free_mb * MB):
+    if stopped or (failed and floor.reached(scratch_dir)):
         raise StorageUnavailable("less than sandbox.min_free_mb is free")

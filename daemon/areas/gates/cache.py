@@ -13,10 +13,8 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
 
-from pinfold.daemon.core import Core
 from pinfold.isolation.files.trees import BadTree, Tree
 
 MODULES = "node_modules"
@@ -113,8 +111,3 @@ class DependencyCache:
                     place.rename(draft / place.name)
             else:
                 kept += size
-
-
-@cache
-def cache_of(core: Core) -> DependencyCache:
-    return DependencyCache(core.ground.cache_dir / "npm")

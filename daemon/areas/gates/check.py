@@ -3,14 +3,17 @@
 import os
 from contextlib import suppress
 from importlib.resources import files
+from pathlib import Path
 
 import trio
 
 from pinfold.daemon.areas.gates import blame, sources
-from pinfold.daemon.areas.gates.cache import MODULES, cache_of
+from pinfold.daemon.areas.gates.cache import MODULES, DependencyCache
 from pinfold.daemon.engine.attempt import Attempt
-from pinfold.daemon.engine.drivers import Driver
+from pinfold.daemon.engine.drivers import Blob, Driver, Report
+from pinfold.daemon.services.blobs import Blobs
 from pinfold.isolation.files import safe_paths, trees
+from pinfold.isolation.files.space import DiskFloor
 from pinfold.isolation.linux.layout import Bind, Folder, Layout, SecurityProfile
 from pinfold.isolation.worker.sandbox import DEFAULT_ENV, Sandbox
 from pinfold.protocols.endings import Ending, Exit
@@ -19,8 +22,6 @@ from pinfold.protocols.gate.rounds import CHECKS_FOLDER
 from pinfold.protocols.gate.transcript import ENTRY_USER
 from pinfold.protocols.limits import Kind
 from pinfold.protocols.model import Reply
-from pinfold.store.blobs import Blob
-from pinfold.store.runs import Report
 
 #: The platform's `/work`, `/tmp` and `/out` together.
 DISK_MB = 1024 + 512 + 16
@@ -61,11 +62,15 @@ class RoundDriver(Driver[RoundSpec]):
     kind = Kind.GATE
     spec = RoundSpec
 
+    def __init__(self, blobs: Blobs, cache: DependencyCache, floor: DiskFloor, scratch_dir: Path) -> None:
+        self._blobs = blobs
+        self._cache = cache
+        self._floor = floor
+        self._scratch_dir = scratch_dir
+
     async def run(self, attempt: Attempt, spec: RoundSpec) -> Report:
         installed = ((spec.modules, f"{_WORK}/{MODULES}"), (spec.tools, _TOOLS))
-        binds = tuple(
-            Bind(cache_of(self.core).modules(attempt.tenant, key), at) for key, at in installed if key
-        )
+        binds = tuple(Bind(self._cache.modules(attempt.tenant, key), at) for key, at in installed if key)
         box = await attempt.sandbox(Layout(_FOLDERS, SecurityProfile.GATE, user=0, binds=binds))
         entry, base = await attempt.blob(spec.entry_tar), await attempt.blob(spec.base_tar)
         try:
@@ -85,13 +90,13 @@ class RoundDriver(Driver[RoundSpec]):
             "NODE_OPTIONS": f"--require={_GATE}/{_PRELOAD}",
         }
         exit = await attempt.execute(["/bin/sh", "-c", spec.command], env, _WORK, spec.timeout_seconds)
-        blame.check_ending(self.core, exit)
+        blame.check_ending(exit, self._floor, self._scratch_dir)
         # An unreadable report is one with no tests.
         with (
             suppress(FileNotFoundError, safe_paths.UnsafePath),
             safe_paths.open_file(box.folder(_OUT), REPORT, MAX_REPORT_BYTES) as file,
         ):
-            return Report(exit, evidence=(attempt.keep(REPORT, await self.core.blobs.stage_file(file)),))
+            return Report(exit, evidence=(attempt.keep(REPORT, await self._blobs.stage_file(file)),))
         return Report(exit)
 
     def _fill(self, box: Sandbox, spec: RoundSpec, entry: Blob, base: Blob) -> None:
@@ -102,12 +107,12 @@ class RoundDriver(Driver[RoundSpec]):
             return names == [_PLATFORM] or names[:2] == [_PLATFORM, _CHECKS]
 
         work = box.folder(_WORK)
-        with self.core.blobs.open(entry) as tar:
+        with self._blobs.open(entry) as tar:
             trees.unpack(tar, work, owner=ENTRY_USER, max_bytes=sources.MAX_ENTRY_BYTES, skip=covered)
         for name in os.listdir(work / _PLATFORM):
             os.rename(work / _PLATFORM / name, box.folder(f"{_WORK}/{_PLATFORM}") / name)
         checks = trees.Tree(box.folder(f"{_WORK}/{CHECKS_FOLDER}"), 0)
-        with self.core.blobs.open(base) as tar:
+        with self._blobs.open(base) as tar:
             for path, _, content in sources.base_members(tar):
                 if path.startswith(f"{CHECKS_FOLDER}/"):
                     checks.write(path.removeprefix(f"{CHECKS_FOLDER}/"), content, 0o644)

@@ -2,15 +2,19 @@
 
 import ssl
 import subprocess
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import trio
 
 from pinfold.daemon.areas.gates import blame
-from pinfold.daemon.areas.gates.cache import cache_of
+from pinfold.daemon.areas.gates.cache import DependencyCache
+from pinfold.daemon.config.gates import GateSettings
 from pinfold.daemon.engine.attempt import Attempt
-from pinfold.daemon.engine.drivers import Driver
+from pinfold.daemon.engine.drivers import Driver, Report
+from pinfold.daemon.services.blobs import Blobs
+from pinfold.isolation.files.space import DiskFloor
 from pinfold.isolation.files.trees import BadTree
 from pinfold.isolation.linux.layout import Folder, Layout
 from pinfold.isolation.net.proxy import proxy_environment, serve_proxy
@@ -21,7 +25,6 @@ from pinfold.protocols.gate.transcript import ENTRY_USER
 from pinfold.protocols.limits import Kind
 from pinfold.protocols.model import Reply
 from pinfold.protocols.problems import Problem
-from pinfold.store.runs import Report
 
 DISK_MB = 4096
 SECONDS = 600
@@ -60,10 +63,24 @@ class InstallDriver(Driver[InstallSpec]):
     kind = Kind.GATE
     spec = InstallSpec
 
+    def __init__(
+        self,
+        blobs: Blobs,
+        cache: DependencyCache,
+        floor: DiskFloor,
+        scratch_dir: Path,
+        settings: Callable[[], GateSettings],
+    ) -> None:
+        self._blobs = blobs
+        self._cache = cache
+        self._floor = floor
+        self._scratch_dir = scratch_dir
+        self._settings = settings
+
     async def run(self, attempt: Attempt, spec: InstallSpec) -> Report:
         box = await attempt.sandbox(_LAYOUT)
         for name, digest in spec.files.items():
-            await self.core.blobs.copy(await attempt.blob(digest), box.folder(_PROJECT) / name)
+            await self._blobs.copy(await attempt.blob(digest), box.folder(_PROJECT) / name)
         door = await box.door()
         env = proxy_environment(door) | {"NO_PROXY": "", "no_proxy": ""}
         if authorities := await self._authorities():
@@ -77,9 +94,9 @@ class InstallDriver(Driver[InstallSpec]):
             nursery.start_soon(serve_proxy, door, AllowList([registry_endpoint(spec.registry)]), refused)
             exit = await attempt.execute([*_NPM, f"--registry={spec.registry}"], env, _PROJECT, SECONDS)
             nursery.cancel_scope.cancel()
-        blame.check_ending(self.core, exit)
+        blame.check_ending(exit, self._floor, self._scratch_dir)
         if exit.ending is Ending.EXITED and exit.exit_code == 0:
-            keep = cache_of(self.core).keep
+            keep = self._cache.keep
             try:
                 with blame.writing():
                     await trio.to_thread.run_sync(
@@ -90,7 +107,7 @@ class InstallDriver(Driver[InstallSpec]):
         return Report(exit)
 
     async def _authorities(self) -> bytes:
-        path = self.core.config.gate.ca_file or ssl.get_default_verify_paths().cafile
+        path = self._settings().ca_file or ssl.get_default_verify_paths().cafile
         try:
             return await trio.to_thread.run_sync(Path(path).read_bytes) if path else b""
         except OSError:

@@ -6,13 +6,13 @@ from typing import IO, TypeVar
 
 import trio
 
+from pinfold.daemon.engine.drivers import Blob
 from pinfold.daemon.services.blobs import Blobs
 from pinfold.isolation.files import trees
 from pinfold.protocols.gate.packages import PACKAGE_FILES, Package, Uninstallable, package_to_install
 from pinfold.protocols.gate.rounds import CHECKS_FOLDER, Check, harness_digest, select_checks
 from pinfold.protocols.limits import MB
 from pinfold.protocols.problems import invalid
-from pinfold.store.blobs import Blob
 
 T = TypeVar("T")
 

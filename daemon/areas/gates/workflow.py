@@ -5,19 +5,21 @@ instead, so that it is never a finding about the entry.
 """
 
 import hashlib
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from weakref import WeakValueDictionary
 
 import trio
 from pydantic import BaseModel
 
 from pinfold.daemon.areas.gates import check, install, sources
-from pinfold.daemon.areas.gates.cache import cache_of
-from pinfold.daemon.core import Core
+from pinfold.daemon.areas.gates.cache import DependencyCache
+from pinfold.daemon.config.gates import GateSettings
 from pinfold.daemon.engine.drivers import RETRIED_ATTEMPTS, NewRun
+from pinfold.daemon.engine.engine import Engine
 from pinfold.daemon.engine.jobs import CANCELLED, Job, Workflow
 from pinfold.daemon.engine.output import read_log
+from pinfold.daemon.services.blobs import Blobs
 from pinfold.protocols.api.gates import GateCheck, GateOutcome, GateRequest
 from pinfold.protocols.endings import Ending
 from pinfold.protocols.gate import transcript
@@ -26,13 +28,16 @@ from pinfold.protocols.gate.packages import MANIFEST, Package, relocated
 from pinfold.protocols.gate.reports import Allowance, Reported, Status, judge, read_report
 from pinfold.protocols.gate.rounds import Check
 from pinfold.protocols.gate.transcript import Checked, Transcript
+from pinfold.protocols.keyed import ByKey
 from pinfold.protocols.limits import Shape
 from pinfold.protocols.model import Reply
 from pinfold.protocols.problems import Problem
 from pinfold.protocols.text import Unreadable
+from pinfold.scheduler.policy import Policy
 from pinfold.store import blobs
 from pinfold.store.blobs import Blob
 from pinfold.store.runs import Report, RunRecord
+from pinfold.store.store import Store
 
 INSTALL_TRIES = 2
 #: Of npm's output, for a check's reason. The run's log has the rest.
@@ -57,8 +62,8 @@ class _Fault:
     run: str | None = None
 
 
-def shape(core: Core, disk_mb: int) -> Shape:
-    vcpu = min(transcript.CPUS, core.engine.policy.vcpu)
+def shape(policy: Policy, disk_mb: int) -> Shape:
+    vcpu = min(transcript.CPUS, policy.vcpu)
     return Shape("gate", vcpu, transcript.MEMORY_GB * 1024, disk_mb, transcript.PIDS)
 
 
@@ -77,33 +82,50 @@ class GateWorkflow(Workflow[GateSpec]):
     id_prefix = "gat"
     spec = GateSpec
 
-    def __init__(self, core: Core) -> None:
-        super().__init__(core)
+    def __init__(
+        self,
+        store: Store,
+        engine: Engine,
+        blobs: Blobs,
+        cache: DependencyCache,
+        settings: Callable[[], GateSettings],
+    ) -> None:
+        self._store = store
+        self._engine = engine
+        self._blobs = blobs
+        self._cache = cache
+        self._settings = settings
         #: By runtime digest.
         self._node_versions: dict[str, str] = {}
         self._default_registry: str | None = None
         #: By tenant and key, so that gates which start together install once.
-        self._installing: WeakValueDictionary[tuple[str, str], trio.Lock] = WeakValueDictionary()
+        self._installing = ByKey[tuple[str, str], trio.Lock](trio.Lock)
         #: By tenant. A gate at work holds its package files and tests in memory; one that waits here, nothing.
-        self._working: WeakValueDictionary[str, trio.Semaphore] = WeakValueDictionary()
+        #: More than `max_leases` could not all hold a lease.
+        self._working = ByKey[str, trio.Semaphore](lambda: trio.Semaphore(engine.policy.max_leases))
         #: Held to read a report, which takes many times its size.
         self._reading = trio.Lock()
 
     def _run(self, spec: GateSpec, driver: Drivers, run: BaseModel, disk_mb: int, *inputs: Blob) -> NewRun:
         return NewRun(
-            driver, run, spec.image, shape(self.core, disk_mb), inputs, max_attempts=RETRIED_ATTEMPTS
+            driver,
+            run,
+            spec.image,
+            shape(self._engine.policy, disk_mb),
+            inputs,
+            max_attempts=RETRIED_ATTEMPTS,
         )
 
     async def run(self, job: Job, spec: GateSpec) -> GateOutcome:
-        # More than this could not all hold a lease.
-        most = self.core.engine.policy.max_leases
-        async with self._working.setdefault(job.tenant, trio.Semaphore(most)):
+        async with self._working[job.tenant]:
             return await self._perform(job, spec)
 
     async def _perform(self, job: Job, spec: GateSpec) -> GateOutcome:
-        core, request, allowance = self.core, spec.request, Allowance()
-        entry, base = [await core.blobs.get(job.tenant, tar) for tar in (request.entry_tar, request.base_tar)]
-        plan = await sources.read_plan(core.blobs, entry, base, request.round)
+        request, allowance = spec.request, Allowance()
+        entry, base = [
+            await self._blobs.get(job.tenant, tar) for tar in (request.entry_tar, request.base_tar)
+        ]
+        plan = await sources.read_plan(self._blobs, entry, base, request.round)
         version = await self._node_version(job, spec)
         found: dict[int, tuple[Checked, GateCheck]] = {}
 
@@ -133,8 +155,8 @@ class GateWorkflow(Workflow[GateSpec]):
             image=spec.image,
             checks=[checked for checked, _ in ordered],
         )
-        blob = await core.blobs.stage_bytes(await trio.to_thread.run_sync(written.encode))
-        await core.store.write_with_retry(lambda db: blobs.refer(db, job.tenant, blob, job.id))
+        blob = await self._blobs.stage_bytes(await trio.to_thread.run_sync(written.encode))
+        await self._store.write_with_retry(lambda db: blobs.refer(db, job.tenant, blob, job.id))
         checks = [summary for _, summary in ordered]
         return GateOutcome(result=written.result, transcript=blob.digest, node_version=version, checks=checks)
 
@@ -163,15 +185,15 @@ class GateWorkflow(Workflow[GateSpec]):
                 continue
             registry = await self._registry()
             key = hashlib.sha256(f"{package.digest} {spec.runner} {registry}".encode()).hexdigest()
-            pins.enter_context(cache_of(self.core).pinned(job.tenant, key))
-            async with self._installing.setdefault((job.tenant, key), trio.Lock()):
+            pins.enter_context(self._cache.pinned(job.tenant, key))
+            async with self._installing[job.tenant, key]:
                 if fault := await self._install(job, spec, package, key, registry):
                     return _Fault(f"{whose}: {fault.reason}", fault.run)
             keys.append(key)
         return keys
 
     async def _registry(self) -> str:
-        if registry := self.core.config.gate.registry or self._default_registry:
+        if registry := self._settings().registry or self._default_registry:
             return registry
         self._default_registry = await install.npm_default_registry()
         return self._default_registry
@@ -179,13 +201,13 @@ class GateWorkflow(Workflow[GateSpec]):
     async def _install(
         self, job: Job, spec: GateSpec, package: Package, key: str, registry: str
     ) -> _Fault | None:
-        core, number, failures = self.core, 0, 0
+        number, failures = 0, 0
         # After a restart, a step that succeeded may find its cache emptied. The next one fills it again.
-        while not cache_of(core).has(job.tenant, key):
+        while not self._cache.has(job.tenant, key):
             step = f"install {key[:12]} {(number := number + 1)}"
             lockfile = await trio.to_thread.run_sync(relocated, package.lockfile, registry)
             contents = {MANIFEST: package.manifest, package.lockfile_name: lockfile}
-            files = {name: await core.blobs.stage_bytes(content) for name, content in contents.items()}
+            files = {name: await self._blobs.stage_bytes(content) for name, content in contents.items()}
             asked = install.InstallSpec(
                 key=key, registry=registry, files={n: b.digest for n, b in files.items()}
             )
@@ -193,7 +215,7 @@ class GateWorkflow(Workflow[GateSpec]):
                 step, self._run(spec, install.InstallDriver, asked, install.DISK_MB, *files.values())
             )
             await job.emit(step, "install", {"run": run.id})
-            report = _report(await core.engine.finished(job.tenant, run.id))
+            report = _report(await self._engine.finished(job.tenant, run.id))
             if report.exit.ending is Ending.TIMEOUT:
                 return _Fault(f"the install timed out after {install.SECONDS} s", run.id)
             failures += report.exit.ending is not Ending.EXITED or bool(report.exit.exit_code or report.data)
@@ -204,7 +226,7 @@ class GateWorkflow(Workflow[GateSpec]):
         return None
 
     async def _failure_reason(self, job: Job, run_id: str, report: Report) -> str:
-        log = await self.core.store.read(lambda db: read_log(db, job.tenant, run_id))
+        log = await self._store.read(lambda db: read_log(db, job.tenant, run_id))
         return str(report.data or report.exit.detail or log[:QUOTED_BYTES].decode(errors="replace").strip())
 
     async def _check(
@@ -231,10 +253,10 @@ class GateWorkflow(Workflow[GateSpec]):
         if report.data:
             return Status.ERROR, [], f"the trees cannot be unpacked. {report.data}", run.id
         for file in report.evidence:
-            blob = await self.core.blobs.get(job.tenant, file.content_hash)
+            blob = await self._blobs.get(job.tenant, file.content_hash)
             async with self._reading:
                 try:
-                    tests = await trio.to_thread.run_sync(read_report, await self.core.blobs.read(blob))
+                    tests = await trio.to_thread.run_sync(read_report, await self._blobs.read(blob))
                 except Unreadable as fault:
                     unreadable = f" (the report {fault})"
                 allowance.spend(tests)

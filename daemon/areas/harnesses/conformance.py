@@ -1,51 +1,39 @@
 """Conformance: a job that runs one exercised session, judges its log, and signs the findings."""
 
 import json
-import math
-from dataclasses import asdict
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
-from typing import Any
 
 import trio
 
-from pinfold.daemon.areas.agents import bindings
-from pinfold.daemon.areas.gateway.routes import Gateway
-from pinfold.daemon.areas.harnesses.exercise import ConformanceScript
-from pinfold.daemon.areas.sessions.driver import SessionDriver, end_of
-from pinfold.daemon.areas.sessions.live import LiveSession
-from pinfold.daemon.engine.attempt import Attempt
+from pinfold.daemon.areas.harnesses import launch
+from pinfold.daemon.areas.harnesses.driver import ExerciseDriver
+from pinfold.daemon.areas.sessions.driver import end_of
 from pinfold.daemon.engine.drivers import RETRIED_ATTEMPTS
-from pinfold.daemon.engine.jobs import Job, Workflow
+from pinfold.daemon.engine.jobs import Job, Workflow, read_spec
+from pinfold.daemon.services.events import EventLog
 from pinfold.protocols.acp import capabilities, events, grammar
 from pinfold.protocols.acp.capabilities import Trial
-from pinfold.protocols.acp.conversation import Bounds
 from pinfold.protocols.acp.events import Reason
 from pinfold.protocols.acp.framing import Json
 from pinfold.protocols.acp.pins import Permissions, Pins
 from pinfold.protocols.api.agents import CallQuery
 from pinfold.protocols.api.harnesses import EVIDENCE_TYPE, Conformance, Findings, Subject
 from pinfold.protocols.api.host import Signed
-from pinfold.protocols.api.runs import Evidence
-from pinfold.protocols.endings import Ending
 from pinfold.protocols.gateway import mcp
-from pinfold.protocols.limits import MB
+from pinfold.protocols.limits import Shape
 from pinfold.protocols.model import Number, Reply, timestamp
 from pinfold.protocols.problems import Problem
+from pinfold.protocols.signatures import Signer
 from pinfold.store import gateway as calls
 from pinfold.store import harnesses
 from pinfold.store.db import Db
 from pinfold.store.jobs import JobRecord
 from pinfold.store.runs import RunRecord
+from pinfold.store.store import Store
 
-#: The whole log is judged in memory.
-MAX_EVENTS = 50_000
-MAX_LOG_BYTES = 16 * MB
 #: The exercise has fewer steps than this, and each has the timeout.
 MAX_STEPS = 20
-#: An agent that cannot be interrupted gets this long to finish a cancelled turn.
-GRACE_SECONDS = 20
-#: For output that follows the end of input. No workspace is kept, so nothing else is waited for.
-EXIT_SECONDS = 1
 STDERR_CHARACTERS = 4000
 
 
@@ -54,33 +42,10 @@ class ConformanceSpec(Reply):
     timeout_seconds: Number
 
 
-class ExerciseDriver(SessionDriver):
-    name = "harness exercise"
-
-    def bounds(self, pins: Pins) -> Bounds:
-        return Bounds(pins.turn_seconds, min(GRACE_SECONDS, pins.turn_seconds), MAX_EVENTS, MAX_LOG_BYTES)
-
-    async def run_script(self, live: LiveSession, pins: Pins, data: dict[str, Any]) -> None:
-        taps, exercise = self.core.feature(Gateway).ledger.taps, ConformanceScript(self.core, live, pins)
-        taps[live.id] = exercise.tap
-        try:
-            await exercise.run()
-            await live.act(lambda talk, now: talk.close(now))
-            with trio.move_on_after(EXIT_SECONDS):
-                await live.box.wait(math.inf)
-            live.box.stop(Ending.CANCELLED)
-        finally:
-            del taps[live.id]
-            data["trials"] = {name: asdict(trial) for name, trial in exercise.trials.items()}
-
-    async def collect(self, attempt: Attempt, live: LiveSession, data: dict[str, Any]) -> list[Evidence]:
-        return []
-
-
 def _pins(spec: ConformanceSpec) -> Pins:
     subject = spec.subject
     return Pins(
-        **bindings.launch(subject.contract),
+        **launch.pins(subject.contract),
         profile=subject.name,
         profile_version=subject.version,
         release=subject.release,
@@ -124,18 +89,26 @@ class ConformanceWorkflow(Workflow[ConformanceSpec]):
     id_prefix = "hconf"
     spec = ConformanceSpec
 
+    def __init__(
+        self, store: Store, events: EventLog, signer: Signer, shape_table: Callable[[], Sequence[Shape]]
+    ) -> None:
+        self._store = store
+        self._events = events
+        self._signer = signer
+        self._shape_table = shape_table
+
     async def run(self, job: Job, spec: ConformanceSpec) -> Signed:
         run = await self._session(job, spec)
-        with self.core.events.follow(job.tenant, run.id) as follower:
+        with self._events.follow(job.tenant, run.id) as follower:
             stored = [(event.type, event.data) async for batch in follower for event in batch]
         findings = await trio.to_thread.run_sync(_findings, job, spec.subject, run, stored)
         if not findings.passed:
             await self._blame_provider(run, spec.subject.model)
-        return self.core.signer.sign(EVIDENCE_TYPE, findings.model_dump(mode="json"))
+        return self._signer.sign(EVIDENCE_TYPE, findings.model_dump(mode="json"))
 
     async def _session(self, job: Job, spec: ConformanceSpec) -> RunRecord:
         for number in range(1, RETRIED_ATTEMPTS + 1):
-            run = await job.run(f"session {number}", ExerciseDriver.new_run(self.core, _pins(spec)))
+            run = await job.run(f"session {number}", ExerciseDriver.new_run(self._shape_table(), _pins(spec)))
             assert run.report is not None
             if run.cancelled:
                 raise Problem(409, "cancelled", "Its session was cancelled.")
@@ -145,9 +118,7 @@ class ConformanceWorkflow(Workflow[ConformanceSpec]):
 
     async def _blame_provider(self, run: RunRecord, route: str) -> None:
         """A model that never answered is no finding about the harness."""
-        page = await self.core.store.read(
-            lambda db: calls.model_calls(db, run.tenant, CallQuery(session=run.id))
-        )
+        page = await self._store.read(lambda db: calls.model_calls(db, run.tenant, CallQuery(session=run.id)))
         if page.items and all(
             c.status is None or c.status in (401, 403, 429) or c.status >= 500 for c in page.items
         ):
@@ -157,6 +128,8 @@ class ConformanceWorkflow(Workflow[ConformanceSpec]):
             raise Problem(502, "provider_unavailable", detail)
 
     def on_finish(self, db: Db, job: JobRecord) -> None:
+        if job.result is None:
+            return
         done = show(job)
         if done.state == "passed" and done.evidence and done.subject.profile and done.subject.version:
             harnesses.mark_verified(db, job.tenant, done.subject.profile, done.subject.version, done.evidence)
@@ -172,7 +145,7 @@ def show(job: JobRecord) -> Conformance:
         else "error"
         if job.error
         else "running",
-        subject=ConformanceSpec.model_validate_json(job.spec).subject,
+        subject=read_spec(ConformanceSpec, job).subject,
         created_at=job.created_at,
         finished_at=job.finished_at,
         error=job.error,

@@ -12,15 +12,14 @@ from contextlib import asynccontextmanager, suppress
 import trio
 
 from pinfold.daemon.areas.sessions.live import LiveSession
-from pinfold.daemon.core import Core
+from pinfold.daemon.services.events import EventLog
+from pinfold.daemon.services.gateway.gateway import Gateway
 from pinfold.protocols.acp import capabilities, events, grammar
 from pinfold.protocols.acp.capabilities import Trial, shown
 from pinfold.protocols.acp.framing import Json, dump, member
 from pinfold.protocols.acp.pins import WORKSPACE, Pins
-from pinfold.protocols.api.agents import CallQuery
 from pinfold.protocols.gateway import mcp, scripted
 from pinfold.protocols.problems import Problem
-from pinfold.store import gateway as calls
 
 #: Lets output that trails a reply arrive before the next prompt would make it look in order.
 SETTLE_SECONDS = 0.1
@@ -45,10 +44,10 @@ def _text(text: str) -> Json:
 
 
 class ConformanceScript:
-    def __init__(self, core: Core, live: LiveSession, pins: Pins) -> None:
+    def __init__(self, log: EventLog, gateway: Gateway, live: LiveSession, pins: Pins) -> None:
         self._declared: list[str] = []
         self.trials: dict[str, Trial] = {}
-        self._core, self._live, self._pins = core, live, pins
+        self._log, self._gateway, self._live, self._pins = log, gateway, live, pins
         #: Text to look for in model calls, and whether it has been seen.
         self._sought, self._seen = "", False
         self._held, self._release = trio.Event(), trio.Event()
@@ -92,7 +91,7 @@ class ConformanceScript:
     async def _until(self, last: Callable[[str, Json], bool]) -> list[tuple[str, Json]]:
         """The session's log from its start, up to the first event that is `last`."""
         log = []
-        with self._core.events.follow(self._live.tenant, self._live.id) as follower:
+        with self._log.follow(self._live.tenant, self._live.id) as follower:
             async for batch in follower:
                 for event in batch:
                     log.append((event.type, json.loads(event.data)))
@@ -143,9 +142,7 @@ class ConformanceScript:
         if not self._pins.grants:
             return Trial(False, "The release is registered without MCP.")
         await self._turn(_text(scripted.order(mcp.PROBE_TOOL, {"word": secrets.token_hex(4)})))
-        query = CallQuery(session=self._live.id)
-        record = await self._core.store.read(lambda db: calls.tool_calls(db, self._live.tenant, query))
-        served = any(call.outcome == "served" for call in record.items)
+        served = await self._gateway.served_a_tool_call(self._live.tenant, self._live.id)
         return shown(served, f"{mcp.SERVER_NAME} served no call, whatever the harness may have said.")
 
     async def _steering(self) -> Trial:

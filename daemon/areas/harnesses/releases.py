@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from pinfold.daemon.core import Core
-from pinfold.daemon.services.schemas import schema_faults, schema_violations
+from pinfold.daemon.services.images.catalog import Images
+from pinfold.daemon.services.schemas import SchemaValidator
 from pinfold.isolation.images.depot import ARCHITECTURE
 from pinfold.protocols.api.harnesses import Contract, NewRelease, Provenance, Release, ReleaseContract
 from pinfold.protocols.ids import new_id
@@ -15,13 +15,13 @@ from pinfold.store.db import Db
 PLATFORM = f"linux/{ARCHITECTURE}"
 
 
-async def check_terms(tenant: str, terms: ReleaseContract) -> None:
+async def check_terms(schemas: SchemaValidator, tenant: str, terms: ReleaseContract) -> None:
     if terms.platform is not None and terms.platform.split("/")[:2] != PLATFORM.split("/"):
         raise invalid(
             "platform", f"this host runs only {PLATFORM}; build the image for that", "wrong_platform"
         )
     if terms.configuration_schema is not None:
-        for fault in await schema_faults(tenant, terms.configuration_schema):
+        for fault in await schemas.faults(tenant, terms.configuration_schema):
             raise invalid("configuration_schema", fault)
 
 
@@ -34,9 +34,9 @@ def _contract(terms: ReleaseContract, image: str, runtime_digest: str) -> Contra
     return Contract(**dict(terms) | settled, runtime_digest=runtime_digest)
 
 
-async def admit(core: Core, tenant: str, new: NewRelease) -> Contract:
-    await check_terms(tenant, new)
-    return _contract(new, new.image, await core.images.admit(tenant, new.image))
+async def admit(images: Images, schemas: SchemaValidator, tenant: str, new: NewRelease) -> Contract:
+    await check_terms(schemas, tenant, new)
+    return _contract(new, new.image, await images.admit(tenant, new.image))
 
 
 def mint(
@@ -55,18 +55,20 @@ def mint(
     return release
 
 
-async def check_image(core: Core, tenant: str, contract: Contract) -> None:
+async def check_image(images: Images, tenant: str, contract: Contract) -> None:
     """A built-in image's name comes to mean another digest when the host's interpreter is upgraded."""
-    if await core.images.admit(tenant, contract.image) != contract.runtime_digest:
+    if await images.admit(tenant, contract.image) != contract.runtime_digest:
         detail = f"{contract.image} has changed since the release was made. Run `pinfold harness update`."
         raise Problem(409, "image_changed", detail)
 
 
-async def check_configuration(tenant: str, contract: Contract, configuration: dict[str, Any]) -> None:
+async def check_configuration(
+    schemas: SchemaValidator, tenant: str, contract: Contract, configuration: dict[str, Any]
+) -> None:
     if contract.configuration_schema is None:
         return
     try:
-        violations = await schema_violations(tenant, contract.configuration_schema, configuration)
+        violations = await schemas.violations(tenant, contract.configuration_schema, configuration)
     except Unusable as fault:
         raise invalid("configuration", f"the release's schema {fault}") from None
     if violations:

@@ -1,17 +1,18 @@
 """Routes for images."""
 
 import io
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import trio
 from quart import Response
 
-from pinfold.daemon.features import Feature
+from pinfold.daemon.config.images import ImagesConfig
 from pinfold.daemon.http import streams
 from pinfold.daemon.http.call import Call
 from pinfold.daemon.http.routes import OPERATOR, Routes
 from pinfold.daemon.services.images import export, registries
+from pinfold.daemon.services.images.catalog import Images
 from pinfold.daemon.services.images.provisioner import as_problems
 from pinfold.isolation.files.tar_stream import CHUNK_BYTES
 from pinfold.protocols.api.images import ImageState, ImageView, ImportQuery, NewImage, Push, Pushed, Retried
@@ -19,10 +20,8 @@ from pinfold.protocols.api.pages import Page, PageQuery, WaitQuery
 from pinfold.protocols.limits import MB
 from pinfold.protocols.oci.references import BUILTIN, LOCAL, is_digest, parse_name
 from pinfold.protocols.problems import Problem, invalid, not_found
-from pinfold.store import images
+from pinfold.store import images as image_rows
 from pinfold.store.db import Db
-
-routes = Routes("Images")
 
 
 class _Body(io.RawIOBase):
@@ -48,127 +47,116 @@ class _Body(io.RawIOBase):
         return count
 
 
-async def _await_image(call: Call, view: ImageView, query: WaitQuery) -> ImageView:
-    return await call.core.images.status(call.tenant, view.image, query.wait)
+def routes(images: Images, settings: Callable[[], ImagesConfig]) -> Routes:
+    api = Routes("Images")
 
+    async def _await_image(call: Call, view: ImageView, query: WaitQuery) -> ImageView:
+        return await images.status(call.tenant, view.image, query.wait)
 
-async def _available(call: Call, image: str) -> ImageView:
-    view = await call.core.images.status(call.tenant, image)
-    if view.state is not ImageState.AVAILABLE:
-        raise Problem(409, "image_not_available", f"The image is {view.state}, so it has no layers to give.")
-    return view
-
-
-@routes.post("/v1/images", refresh=_await_image)
-async def register_image(call: Call, body: NewImage, query: WaitQuery) -> ImageView:
-    """Register a pinned reference, and start to pull it."""
-    return await _await_image(call, await call.core.images.register(call.tenant, body.image), query)
-
-
-@routes.post("/v1/images/import", upload=streams.OCTET_STREAM)
-async def import_image(call: Call, query: ImportQuery) -> ImageView:
-    """Import an OCI archive or a `docker save` file, plain or compressed."""
-    # Tar's own headers come on top of the image.
-    chunks = call.chunks((call.core.config.images.max_size_mb + 16) * MB, "images.max_size_mb sets it.")
-    view = await call.core.images.add(call.tenant, io.BufferedReader(_Body(chunks)), query.name)
-    async for _ in chunks:
-        pass  # The padding is part of the request that an idempotency key stands for.
-    return view
-
-
-@routes.get("/v1/images")
-async def list_images(call: Call, query: PageQuery) -> Page[ImageView]:
-    """List images, newest first."""
-    found, following = await call.read(lambda db: images.page(db, call.tenant, query.cursor, query.limit))
-    return Page(items=[call.core.images.with_progress(view) for view in found], next_cursor=following)
-
-
-@routes.get("/v1/images/<path:image>")
-async def get_image(call: Call, image: str, query: WaitQuery) -> ImageView:
-    """Get an image by its pinned reference or its digest."""
-    return await call.core.images.status(call.tenant, image, query.wait)
-
-
-@routes.delete("/v1/images/<path:image>")
-async def remove_image(call: Call, image: str) -> ImageView:
-    """Remove a reference. The layers go once no tenant and no unfinished run needs them."""
-    view = await call.core.images.status(call.tenant, image)
-
-    def remove(db: Db) -> ImageView:
-        call.core.images.remove(db, call.tenant, view)
+    async def _available(call: Call, image: str) -> ImageView:
+        view = await images.status(call.tenant, image)
+        if view.state is not ImageState.AVAILABLE:
+            raise Problem(
+                409, "image_not_available", f"The image is {view.state}, so it has no layers to give."
+            )
         return view
 
-    return await call.commit(remove)
+    @api.post("/v1/images", refresh=_await_image)
+    async def register_image(call: Call, body: NewImage, query: WaitQuery) -> ImageView:
+        """Register a pinned reference, and start to pull it."""
+        return await _await_image(call, await images.register(call.tenant, body.image), query)
 
+    @api.post("/v1/images/import", upload=streams.OCTET_STREAM)
+    async def import_image(call: Call, query: ImportQuery) -> ImageView:
+        """Import an OCI archive or a `docker save` file, plain or compressed."""
+        # Tar's own headers come on top of the image.
+        chunks = call.chunks((settings().max_size_mb + 16) * MB, "images.max_size_mb sets it.")
+        view = await images.add(call.tenant, io.BufferedReader(_Body(chunks)), query.name)
+        async for _ in chunks:
+            pass  # The padding is part of the request that an idempotency key stands for.
+        return view
 
-@routes.get("/v1/images/<path:image>/archive", download="application/x-tar")
-async def export_image(call: Call, image: str) -> Response:
-    """Download an image as an OCI archive."""
-    view, catalog = await _available(call, image), call.core.images
-    digest, name = view.runtime_digest, parse_name(view.image)
-    label = f"{LOCAL}/{name.repository}" if name.registry == BUILTIN else name.name
+    @api.get("/v1/images")
+    async def list_images(call: Call, query: PageQuery) -> Page[ImageView]:
+        """List images, newest first."""
+        found, following = await call.read(
+            lambda db: image_rows.page(db, call.tenant, query.cursor, query.limit)
+        )
+        return Page(items=[images.with_progress(view) for view in found], next_cursor=following)
 
-    async def pieces() -> AsyncIterator[bytes]:
-        async with catalog.loader.pinned([digest, *blobs]):
-            archive = export.archive(catalog.depot, digest, f"{label}:latest")
-            while (piece := await trio.to_thread.run_sync(next, archive, None)) is not None:
-                yield piece
+    @api.get("/v1/images/<path:image>")
+    async def get_image(call: Call, image: str, query: WaitQuery) -> ImageView:
+        """Get an image by its pinned reference or its digest."""
+        return await images.status(call.tenant, image, query.wait)
 
-    with as_problems():
-        blobs = catalog.depot.manifest(digest).blobs
-    return streams.download(pieces(), f"{name.repository.rpartition('/')[2]}.tar", "application/x-tar")
+    @api.delete("/v1/images/<path:image>")
+    async def remove_image(call: Call, image: str) -> ImageView:
+        """Remove a reference. The layers go once no tenant and no unfinished run needs them."""
+        view = await images.status(call.tenant, image)
 
+        def remove(db: Db) -> ImageView:
+            images.remove(db, call.tenant, view)
+            return view
 
-@routes.post("/v1/images/<path:image>/push", status=200)
-async def push_image(call: Call, image: str, body: Push) -> Pushed:
-    """Push an image to a registry. The password is used for this push and never stored."""
-    digest, catalog = (await _available(call, image)).runtime_digest, call.core.images
-    target = parse_name(body.destination)
-    if target.registry in (BUILTIN, LOCAL) or target.digest:
-        raise invalid("destination", "must be REGISTRY/REPOSITORY or REGISTRY/REPOSITORY:TAG")
-    login = (body.username, body.password or "") if body.username else None
-    with as_problems():
-        manifest = catalog.depot.manifest(digest)
-        async with (
-            catalog.loader.pinned([digest, *manifest.blobs]),
-            registries.for_push(call.core.config.images, target, login) as repository,
-        ):
-            for blob, size in manifest.blobs.items():
-                await repository.upload(blob, size, catalog.depot.blob(blob))
-            await repository.publish(catalog.depot.blob(digest).read_bytes(), manifest.media_type)
-    pushed = target.pinned(digest)
-    try:
-        async with registries.for_pull(call.core.config.images, pushed) as repository:
-            await repository.resolve()
-    except Problem as problem:
-        if problem.status >= 500:
-            raise
-        return Pushed(image=str(pushed), public=False)
-    return Pushed(image=str(pushed), public=True)
+        return await call.commit(remove)
 
+    @api.get("/v1/images/<path:image>/archive", download="application/x-tar")
+    async def export_image(call: Call, image: str) -> Response:
+        """Download an image as an OCI archive."""
+        view = await _available(call, image)
+        digest, name = view.runtime_digest, parse_name(view.image)
+        label = f"{LOCAL}/{name.repository}" if name.registry == BUILTIN else name.name
 
-@routes.post("/v1/images/<path:image>/retry", status=200, scopes=OPERATOR)
-async def retry_image(call: Call, image: str) -> Retried:
-    """Enqueue a failed image again, whichever tenants name it."""
-    digest = image if is_digest(image) else parse_name(image).digest
+        async def pieces() -> AsyncIterator[bytes]:
+            async with images.loader.pinned([digest, *blobs]):
+                archive = export.archive(images.depot, digest, f"{label}:latest")
+                while (piece := await trio.to_thread.run_sync(next, archive, None)) is not None:
+                    yield piece
 
-    def retry(db: Db) -> Retried:
-        if not (runtime := digest and images.runtime_digest(db, digest)):
-            raise not_found("image", image)
-        call.core.images.retry(db, runtime)
-        row = images.state(db, runtime)
-        assert row is not None
-        return Retried(runtime_digest=runtime, state=row["state"])
+        with as_problems():
+            blobs = images.depot.manifest(digest).blobs
+        return streams.download(pieces(), f"{name.repository.rpartition('/')[2]}.tar", "application/x-tar")
 
-    return await call.commit(retry)
+    @api.post("/v1/images/<path:image>/push", status=200)
+    async def push_image(call: Call, image: str, body: Push) -> Pushed:
+        """Push an image to a registry. The password is used for this push and never stored."""
+        digest = (await _available(call, image)).runtime_digest
+        target = parse_name(body.destination)
+        if target.registry in (BUILTIN, LOCAL) or target.digest:
+            raise invalid("destination", "must be REGISTRY/REPOSITORY or REGISTRY/REPOSITORY:TAG")
+        login = (body.username, body.password or "") if body.username else None
+        with as_problems():
+            manifest = images.depot.manifest(digest)
+            async with (
+                images.loader.pinned([digest, *manifest.blobs]),
+                registries.for_push(settings(), target, login) as repository,
+            ):
+                for blob, size in manifest.blobs.items():
+                    await repository.upload(blob, size, images.depot.blob(blob))
+                await repository.publish(images.depot.blob(digest).read_bytes(), manifest.media_type)
+        pushed = target.pinned(digest)
+        try:
+            async with registries.for_pull(settings(), pushed) as repository:
+                await repository.resolve()
+        except Problem as problem:
+            if problem.status >= 500:
+                raise
+            return Pushed(image=str(pushed), public=False)
+        return Pushed(image=str(pushed), public=True)
 
+    @api.post("/v1/images/<path:image>/retry", status=200, scopes=OPERATOR)
+    async def retry_image(call: Call, image: str) -> Retried:
+        """Enqueue a failed image again, whichever tenants name it."""
+        digest = image if is_digest(image) else parse_name(image).digest
 
-class ImageFeature(Feature):
-    routes = (routes,)
+        def retry(db: Db) -> Retried:
+            if not (runtime := digest and image_rows.runtime_digest(db, digest)):
+                raise not_found("image", image)
+            images.retry(db, runtime)
+            row = image_rows.state(db, runtime)
+            assert row is not None
+            return Retried(runtime_digest=runtime, state=row["state"])
 
-    async def serve(self) -> None:
-        await self.core.images.loader.run()
+        return await call.commit(retry)
 
-    async def sweep(self) -> None:
-        await self.core.images.collect()
-        await self.core.images.loader.sync()
+    return api

@@ -1,18 +1,19 @@
 """The plain command: a program, its files and its input."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from pinfold.daemon.engine.attempt import Attempt
-from pinfold.daemon.engine.drivers import Driver, NewRun
+from pinfold.daemon.engine.drivers import Driver, NewRun, Report
+from pinfold.daemon.services.blobs import Blobs
 from pinfold.isolation.files.ids import host_id
 from pinfold.isolation.linux.layout import GUEST_USER, Folder, Layout
 from pinfold.protocols.api.files import Content
 from pinfold.protocols.api.runs import CommandRequest
-from pinfold.protocols.limits import MB, Kind
+from pinfold.protocols.limits import MB, Kind, Shape
 from pinfold.protocols.model import Reply
 from pinfold.protocols.problems import invalid
 from pinfold.scheduler.shapes import smallest_covering
-from pinfold.store.runs import Report
 
 WORKSPACE = "/workspace"
 _LAYOUT = Layout((Folder(WORKSPACE), Folder("/tmp", mode=0o1777)))
@@ -33,12 +34,14 @@ class CommandDriver(Driver[CommandSpec]):
     kind = Kind.COMMAND
     spec = CommandSpec
 
+    def __init__(self, blobs: Blobs, shape_table: Callable[[], Sequence[Shape]]) -> None:
+        self._blobs = blobs
+        self._shape_table = shape_table
+
     async def plan(self, tenant: str, request: CommandRequest) -> NewRun:
-        shape = smallest_covering(self.core.config.shape_table, request.limits)
+        shape = smallest_covering(self._shape_table(), request.limits)
         contents: dict[str, Content] = {f"files[{index}]": file for index, file in enumerate(request.files)}
-        blobs = await self.core.blobs.take(
-            tenant, contents | ({"stdin": request.stdin} if request.stdin else {})
-        )
+        blobs = await self._blobs.take(tenant, contents | ({"stdin": request.stdin} if request.stdin else {}))
         if (size := sum(blob.size for blob in blobs[: len(request.files)])) >= shape.disk_mb * MB:
             raise invalid(
                 "files",
@@ -70,7 +73,7 @@ class CommandDriver(Driver[CommandSpec]):
         box = await attempt.sandbox(_WITH_STDIN if spec.stdin else _LAYOUT)
         for filename, digest in spec.files.items():
             target = box.folder(WORKSPACE) / filename
-            await self.core.blobs.copy(await attempt.blob(digest), target, 0o755, host_id(GUEST_USER))
+            await self._blobs.copy(await attempt.blob(digest), target, 0o755, host_id(GUEST_USER))
         # An image's own command may depend on its working directory.
         cwd = WORKSPACE if spec.command else image.workdir
         stdin = await attempt.blob(spec.stdin) if spec.stdin else None

@@ -1,19 +1,17 @@
 """Routes for runs and blobs."""
 
-from collections.abc import AsyncIterator
-from pathlib import PurePosixPath
-
 import trio
 from quart import Response
 
-from pinfold.daemon.areas.runs.driver import CommandDriver
+from pinfold.daemon.areas.runs import outputs
+from pinfold.daemon.areas.runs.uploads import Uploads
 from pinfold.daemon.areas.runs.views import show
-from pinfold.daemon.engine.engine import Admission
-from pinfold.daemon.engine.output import read_log
-from pinfold.daemon.features import Feature
+from pinfold.daemon.engine.engine import Admission, Engine
 from pinfold.daemon.http import streams
 from pinfold.daemon.http.call import Call
 from pinfold.daemon.http.routes import Routes
+from pinfold.daemon.http.streams import EventStreams
+from pinfold.daemon.services.blobs import Blobs
 from pinfold.protocols.api.files import StoredBlob
 from pinfold.protocols.api.pages import EventQuery, Page, WaitQuery
 from pinfold.protocols.api.runs import (
@@ -25,188 +23,142 @@ from pinfold.protocols.api.runs import (
     RunQuery,
     RunRequest,
 )
-from pinfold.protocols.limits import MB
 from pinfold.protocols.problems import FieldError, Problem, not_found
-from pinfold.store import blobs, runs
+from pinfold.store import blobs as blob_rows
+from pinfold.store import runs
 from pinfold.store.db import Db
 from pinfold.store.runs import RunRecord
-
-routes = Routes("Runs")
 
 #: How long a cancel waits for the kill before it answers with the run as it is.
 CANCEL_SECONDS = 10
 
 
-def _view(call: Call, run: RunRecord) -> Run:
-    return show(run, call.core.engine.waiting_for(run))
+def routes(engine: Engine, blobs: Blobs, uploads: Uploads, event_streams: EventStreams) -> Routes:
+    api = Routes("Runs")
 
+    def _view(run: RunRecord) -> Run:
+        return show(run, engine.waiting_for(run))
 
-async def _admit(call: Call, request: CommandRequest | CheckRequest) -> Admission:
-    engine = call.core.engine
-    engine.check_room(call.tenant)
-    try:
-        return await engine.admit(call.tenant, await engine.drivers[request.kind].plan(call.tenant, request))
-    except Problem as problem:
-        if not problem.errors and problem.code.startswith(("image_", "invalid_reference", "wrong_platform")):
-            field = "image" if isinstance(request, CommandRequest) else "implementation"
-            problem.errors = [FieldError(field=field, message=problem.detail)]
-        raise
-
-
-async def _await_run(call: Call, run: Run, query: WaitQuery) -> Run:
-    return _view(call, await call.core.engine.finished(call.tenant, run.id, query.wait))
-
-
-async def _await_batch(call: Call, batch: Batch, query: WaitQuery) -> Batch:
-    deadline, engine = trio.current_time() + query.wait, call.core.engine
-    for run in batch.runs if query.wait else ():
-        await engine.finished(call.tenant, run.id, max(0, deadline - trio.current_time()))
-    records = await call.read(
-        lambda db: [runs.get(db, call.tenant, run.id, spec=False) for run in batch.runs]
-    )
-    return Batch(runs=[_view(call, record) for record in records])
-
-
-async def _unsealed(call: Call, run_id: str) -> RunRecord:
-    run = await call.read(lambda db: runs.get(db, call.tenant, run_id, spec=False))
-    if run.withheld:
-        raise Problem(
-            403, "sealed", "This stage read sealed inputs. Its output is withheld until label release."
-        )
-    return run
-
-
-@routes.post("/v1/runs", refresh=_await_run)
-async def create_run(call: Call, body: RunRequest, query: WaitQuery) -> Run:
-    """Submit a command or a check.
-
-    Once this has answered, the run will get exactly one outcome, whatever happens to the daemon.
-    """
-    run = await _submit(call, body)
-    del body  # A wait may last an hour, and the body may hold megabytes.
-    return await _await_run(call, run, query) if query.wait else run
-
-
-async def _submit(call: Call, body: CommandRequest | CheckRequest) -> Run:
-    engine, admission = call.core.engine, await _admit(call, body)
-    with engine.eagerly(admission):
-        run = await call.commit(lambda db: show(engine.add(db, admission)))
-    wait = engine.waiting_for(admission.run)
-    return run.model_copy(update={"waiting_for": wait}) if wait else run
-
-
-@routes.post("/v1/runs/batch", refresh=_await_batch)
-async def create_batch(call: Call, body: BatchRequest, query: WaitQuery) -> Batch:
-    """Submit many runs in one transaction: all are stored, or none."""
-    batch = await _submit_batch(call, body)
-    del body
-    return await _await_batch(call, batch, query) if query.wait else batch
-
-
-async def _submit_batch(call: Call, body: BatchRequest) -> Batch:
-    engine, admissions = call.core.engine, []
-    engine.check_room(call.tenant, len(body.runs))
-    for index, request in enumerate(body.runs):
-        await trio.lowlevel.checkpoint()
+    async def _admit(call: Call, request: CommandRequest | CheckRequest) -> Admission:
+        engine.check_room(call.tenant)
         try:
-            admissions.append(await _admit(call, request))
+            return await engine.admit(
+                call.tenant, await engine.drivers[request.kind].plan(call.tenant, request)
+            )
         except Problem as problem:
-            problem.detail = f"runs[{index}]: {problem.detail}"
-            problem.errors = [
-                FieldError(field=f"runs[{index}].{e.field}", message=e.message) for e in problem.errors
-            ]
+            if not problem.errors and problem.code.startswith(
+                ("image_", "invalid_reference", "wrong_platform")
+            ):
+                field = "image" if isinstance(request, CommandRequest) else "implementation"
+                problem.errors = [FieldError(field=field, message=problem.detail)]
             raise
-    with engine.places(call.tenant, len(admissions)):
-        return await call.commit(lambda db: Batch(runs=[show(engine.add(db, each)) for each in admissions]))
 
+    async def _await_run(call: Call, run: Run, query: WaitQuery) -> Run:
+        return _view(await engine.finished(call.tenant, run.id, query.wait))
 
-@routes.get("/v1/runs")
-async def list_runs(call: Call, query: RunQuery) -> Page[Run]:
-    """List runs, newest first."""
-    found, following = await call.read(
-        lambda db: runs.page(
-            db, call.tenant, query.cursor, query.limit, kind=query.kind, state=query.state, job=query.job
+    async def _await_batch(call: Call, batch: Batch, query: WaitQuery) -> Batch:
+        deadline = trio.current_time() + query.wait
+        for run in batch.runs if query.wait else ():
+            await engine.finished(call.tenant, run.id, max(0, deadline - trio.current_time()))
+        records = await call.read(
+            lambda db: [runs.get(db, call.tenant, run.id, spec=False) for run in batch.runs]
         )
-    )
-    return Page(items=[_view(call, run) for run in found], next_cursor=following)
+        return Batch(runs=[_view(record) for record in records])
 
+    @api.post("/v1/runs", refresh=_await_run)
+    async def create_run(call: Call, body: RunRequest, query: WaitQuery) -> Run:
+        """Submit a command or a check.
 
-@routes.get("/v1/runs/<run_id>")
-async def get_run(call: Call, run_id: str, query: WaitQuery) -> Run:
-    """Get a run."""
-    return _view(call, await call.core.engine.finished(call.tenant, run_id, query.wait))
+        Once this has answered, the run will get exactly one outcome, whatever happens to the daemon.
+        """
+        run = await _submit(call, body)
+        del body  # A wait may last an hour, and the body may hold megabytes.
+        return await _await_run(call, run, query) if query.wait else run
 
+    async def _submit(call: Call, body: CommandRequest | CheckRequest) -> Run:
+        admission = await _admit(call, body)
+        with engine.eagerly(admission):
+            run = await call.commit(lambda db: show(engine.add(db, admission)))
+        wait = engine.waiting_for(admission.run)
+        return run.model_copy(update={"waiting_for": wait}) if wait else run
 
-@routes.post("/v1/runs/<run_id>/cancel", status=200)
-async def cancel_run(call: Call, run_id: str) -> Run:
-    """Cancel a run. One that is finished stays as it is."""
-    await call.core.store.write(lambda db: call.core.engine.cancel(db, call.tenant, run_id))
-    return _view(call, await call.core.engine.finished(call.tenant, run_id, CANCEL_SECONDS))
+    @api.post("/v1/runs/batch", refresh=_await_batch)
+    async def create_batch(call: Call, body: BatchRequest, query: WaitQuery) -> Batch:
+        """Submit many runs in one transaction: all are stored, or none."""
+        batch = await _submit_batch(call, body)
+        del body
+        return await _await_batch(call, batch, query) if query.wait else batch
 
+    async def _submit_batch(call: Call, body: BatchRequest) -> Batch:
+        admissions = []
+        engine.check_room(call.tenant, len(body.runs))
+        for index, request in enumerate(body.runs):
+            await trio.lowlevel.checkpoint()
+            try:
+                admissions.append(await _admit(call, request))
+            except Problem as problem:
+                problem.detail = f"runs[{index}]: {problem.detail}"
+                problem.errors = [
+                    FieldError(field=f"runs[{index}].{e.field}", message=e.message) for e in problem.errors
+                ]
+                raise
+        with engine.places(call.tenant, len(admissions)):
+            return await call.commit(
+                lambda db: Batch(runs=[show(engine.add(db, each)) for each in admissions])
+            )
 
-@routes.get("/v1/runs/<run_id>/log", download="text/plain")
-async def get_log(call: Call, run_id: str) -> Response:
-    """Get the bytes that the newest attempt has written to stdout and stderr."""
-    await _unsealed(call, run_id)
-    return streams.plain_text(await call.read(lambda db: read_log(db, call.tenant, run_id)))
+    @api.get("/v1/runs")
+    async def list_runs(call: Call, query: RunQuery) -> Page[Run]:
+        """List runs, newest first."""
+        found, following = await call.read(
+            lambda db: runs.page(
+                db, call.tenant, query.cursor, query.limit, kind=query.kind, state=query.state, job=query.job
+            )
+        )
+        return Page(items=[_view(run) for run in found], next_cursor=following)
 
+    @api.get("/v1/runs/<run_id>")
+    async def get_run(call: Call, run_id: str, query: WaitQuery) -> Run:
+        """Get a run."""
+        return _view(await engine.finished(call.tenant, run_id, query.wait))
 
-@routes.get("/v1/runs/<run_id>/evidence/<path:path>", download=streams.OCTET_STREAM)
-async def get_evidence(call: Call, run_id: str, path: str) -> Response:
-    """Download one file of a run's evidence."""
-    report = (await _unsealed(call, run_id)).report
-    for evidence in report.evidence if report else ():
-        if evidence.path == path:
-            blob = await call.core.blobs.get(call.tenant, evidence.content_hash)
-            return streams.download_blob(call, blob, PurePosixPath(path).name)
-    raise not_found("evidence", path)
+    @api.post("/v1/runs/<run_id>/cancel", status=200)
+    async def cancel_run(call: Call, run_id: str) -> Run:
+        """Cancel a run. One that is finished stays as it is."""
+        await call.write(lambda db: engine.cancel(db, call.tenant, run_id))
+        return _view(await engine.finished(call.tenant, run_id, CANCEL_SECONDS))
 
+    @api.get("/v1/runs/<run_id>/log", download="text/plain")
+    async def get_log(call: Call, run_id: str) -> Response:
+        """Get the bytes that the newest attempt has written to stdout and stderr."""
+        return await outputs.log(call, run_id)
 
-@routes.get("/v1/runs/<run_id>/events", download=streams.EVENT_STREAM)
-async def follow_run(call: Call, run_id: str, query: EventQuery) -> Response:
-    """Follow a run: `queued`, `started`, `output`, `lost`, and last `finished`."""
-    await call.read(lambda db: runs.get(db, call.tenant, run_id, spec=False))
-    return streams.event_stream(call, run_id, query)
+    @api.get("/v1/runs/<run_id>/evidence/<path:path>", download=streams.OCTET_STREAM)
+    async def get_evidence(call: Call, run_id: str, path: str) -> Response:
+        """Download one file of a run's evidence."""
+        return await outputs.evidence(call, blobs, run_id, path)
 
+    @api.get("/v1/runs/<run_id>/events", download=streams.EVENT_STREAM)
+    async def follow_run(call: Call, run_id: str, query: EventQuery) -> Response:
+        """Follow a run: `queued`, `started`, `output`, `lost`, and last `finished`."""
+        await call.read(lambda db: runs.get(db, call.tenant, run_id, spec=False))
+        return event_streams.follow(call, run_id, query)
 
-@routes.post("/v1/blobs", upload=streams.OCTET_STREAM)
-async def create_blob(call: Call) -> StoredBlob:
-    """Upload a file, to name by its digest in later requests."""
-    core = call.core
-    room = await call.read(lambda db: core.tenants.storage_left(db, call.tenant))
+    @api.post("/v1/blobs", upload=streams.OCTET_STREAM)
+    async def create_blob(call: Call) -> StoredBlob:
+        """Upload a file, to name by its digest in later requests."""
+        return await uploads.take(call)
 
-    async def admitted() -> AsyncIterator[bytes]:
-        size = 0
-        async for chunk in call.chunks(core.config.quotas.max_blob_mb * MB, "quotas.max_blob_mb sets it."):
-            core.check_accepting()
-            size += len(chunk)
-            if max(size, call.request.content_length or 0) > room:
-                raise core.tenants.storage_full()
-            yield chunk
+    @api.delete("/v1/blobs/<digest>")
+    async def delete_blob(call: Call, digest: str) -> StoredBlob:
+        """Delete an upload. Runs and contracts that use it keep it for as long as they last."""
 
-    blob = await core.blobs.stage_stream(admitted())
+        def delete(db: Db) -> StoredBlob:
+            if (blob := blob_rows.find(db, call.tenant, digest)) is None:
+                raise not_found("blob", digest)
+            blob_rows.drop(db, call.tenant, blob_rows.UPLOAD, digest)
+            return StoredBlob(blob=blob.digest, size_bytes=blob.size)
 
-    def keep(db: Db) -> StoredBlob:
-        blobs.refer(db, call.tenant, blob, blobs.UPLOAD)
-        core.tenants.check_storage(db, call.tenant)
-        return StoredBlob(blob=blob.digest, size_bytes=blob.size)
+        return await call.commit(delete)
 
-    return await call.commit(keep)
-
-
-@routes.delete("/v1/blobs/<digest>")
-async def delete_blob(call: Call, digest: str) -> StoredBlob:
-    """Delete an upload. Runs and contracts that use it keep it for as long as they last."""
-
-    def delete(db: Db) -> StoredBlob:
-        if (blob := blobs.find(db, call.tenant, digest)) is None:
-            raise not_found("blob", digest)
-        blobs.drop(db, call.tenant, blobs.UPLOAD, digest)
-        return StoredBlob(blob=blob.digest, size_bytes=blob.size)
-
-    return await call.commit(delete)
-
-
-class Runs(Feature):
-    routes = (routes,)
-    drivers = (CommandDriver,)
+    return api

@@ -1,18 +1,16 @@
 """A session's ways out: the model gateway, its granted tools, and the operator's list of hosts."""
 
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 
 import trio
 
-from pinfold.daemon.areas.gateway.routes import Gateway
 from pinfold.daemon.areas.sessions.live import LiveSession
-from pinfold.daemon.core import Core
 from pinfold.daemon.services.gateway.model_proxy import ModelProxy
 from pinfold.daemon.services.gateway.tool_proxy import ToolProxy
-from pinfold.daemon.services.gateway.usage import Caller
+from pinfold.daemon.services.gateway.usage import Caller, UsageRecorder
 from pinfold.isolation.net.http_server import serve_http as serve_door
 from pinfold.isolation.net.proxy import proxy_environment, serve_proxy
 from pinfold.protocols.acp import events
@@ -25,8 +23,8 @@ _NOT_PROXIED = dict.fromkeys(("NO_PROXY", "no_proxy"), "127.0.0.1,localhost")
 
 
 class SessionEndpoints:
-    def __init__(self, core: Core, pins: Pins) -> None:
-        self._core, self._pins = core, pins
+    def __init__(self, usage: UsageRecorder, hosts: Sequence[str], pins: Pins) -> None:
+        self._usage, self._hosts, self._pins = usage, hosts, pins
         self._token = f"pfs_{secrets.token_urlsafe(32)}"
 
     def mcp_servers(self, initialized: Json) -> list[Json]:
@@ -39,7 +37,7 @@ class SessionEndpoints:
     @asynccontextmanager
     async def open(self, live: LiveSession) -> AsyncIterator[dict[str, str]]:
         """Serve the doors, and give the environment that leads to them."""
-        ledger, box = self._core.feature(Gateway).ledger, live.box
+        ledger, box = self._usage, live.box
         caller = Caller(live.tenant, live.id, self._pins, self._token, live.record)
         variables, tools = environment(self._pins, self._token), ToolProxy(ledger, caller)
         try:
@@ -47,9 +45,9 @@ class SessionEndpoints:
                 nursery.start_soon(serve_door, await box.door(MODEL_PORT), ModelProxy(ledger, caller))
                 if self._pins.grants:
                     nursery.start_soon(serve_door, await box.door(TOOL_PORT), tools)
-                if hosts := self._core.config.egress.session_for(live.tenant):
+                if self._hosts:
                     door = await box.door()
-                    nursery.start_soon(serve_proxy, door, AllowList(hosts), partial(_refused, live))
+                    nursery.start_soon(serve_proxy, door, AllowList(self._hosts), partial(_refused, live))
                     variables |= proxy_environment(door) | _NOT_PROXIED
                 yield variables
                 nursery.cancel_scope.cancel()

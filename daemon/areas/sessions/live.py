@@ -11,13 +11,14 @@ from typing import Any, TypeVar
 import trio
 
 from pinfold.daemon.engine.attempt import Attempt
+from pinfold.daemon.engine.drivers import NewEvent
+from pinfold.daemon.services.events import EventLog
 from pinfold.isolation.worker.sandbox import Sandbox
 from pinfold.protocols.acp import events
 from pinfold.protocols.acp.conversation import Conversation
 from pinfold.protocols.acp.events import Reason
 from pinfold.protocols.acp.framing import dump
 from pinfold.protocols.endings import Ending, Exit
-from pinfold.store.events import NewEvent
 
 T = TypeVar("T")
 
@@ -30,15 +31,17 @@ _TIMEOUTS = (Reason.IDLE_TIMEOUT, Reason.TOTAL_TIMEOUT)
 
 
 class LiveSession:
-    def __init__(self, attempt: Attempt, box: Sandbox, talk: Conversation) -> None:
+    def __init__(self, attempt: Attempt, box: Sandbox, talk: Conversation, log: EventLog) -> None:
         self.id = attempt.run.id
         self.tenant = attempt.tenant
+        #: The conformance test that drives it, if one does.
+        self.job = attempt.run.job
         self.box = box
         self.talk = talk
         #: Held while the workspace is in use. Once `gone`, only the copy kept with the run is left.
         self.workspace_lock = trio.Lock()
         self.gone = False
-        self._log = attempt.core.events
+        self._log = log
         self._news, self._logged, self._sendable = trio.Event(), trio.Event(), trio.Event()
         #: Bytes for the agent: how many it has been sent, and how many are in the log.
         self._written = self._cleared = 0

@@ -2,9 +2,11 @@
 
 import trio
 
-from pinfold.daemon.areas.sessions.driver import SessionDriver, SessionSpec, end_of
+from pinfold.daemon.areas.sessions.driver import SessionSpec, end_of
 from pinfold.daemon.areas.sessions.live import LiveSession
-from pinfold.daemon.core import Core
+from pinfold.daemon.areas.sessions.registry import LiveSessions
+from pinfold.daemon.engine.engine import Engine
+from pinfold.daemon.services.events import EventLog
 from pinfold.protocols.acp import events
 from pinfold.protocols.api.runs import RunState
 from pinfold.protocols.api.sessions import (
@@ -20,14 +22,7 @@ from pinfold.store import gateway as calls
 from pinfold.store import runs, sessions
 from pinfold.store.db import Db
 from pinfold.store.runs import RunRecord
-
-
-def drivers(core: Core) -> list[SessionDriver]:
-    return [driver for driver in core.engine.drivers.values() if isinstance(driver, SessionDriver)]
-
-
-def live_of(core: Core, run_id: str) -> LiveSession | None:
-    return next((driver.live[run_id] for driver in drivers(core) if run_id in driver.live), None)
+from pinfold.store.store import Store
 
 
 def record(db: Db, tenant: str, session_id: str) -> RunRecord:
@@ -37,23 +32,6 @@ def record(db: Db, tenant: str, session_id: str) -> RunRecord:
     except Problem:
         pass
     raise not_found("session", session_id)
-
-
-async def find(core: Core, tenant: str, session_id: str) -> RunRecord:
-    return await core.store.read(lambda db: record(db, tenant, session_id))
-
-
-async def open_one(core: Core, tenant: str, session_id: str) -> LiveSession:
-    """A running session that its tenant may act on."""
-    driver = core.engine.drivers[SessionDriver.name]
-    assert isinstance(driver, SessionDriver)
-    if (live := driver.live.get(session_id)) and live.tenant == tenant:
-        return live
-    run = await find(core, tenant, session_id)
-    refuse_conformance(run)
-    if run.report is not None:
-        raise Problem(409, "session_ended", f"{end_of(run.report).detail} Open a new session.")
-    raise not_ready()
 
 
 def not_ready() -> Problem:
@@ -84,33 +62,54 @@ def stored(db: Db, run: RunRecord) -> Session:
     )
 
 
-def current(core: Core, run: RunRecord, session: Session) -> Session:
-    if run.report is not None or (live := live_of(core, run.id)) is None:
-        return session.model_copy(update={"waiting_for": core.engine.waiting_for(run)})
-    talk = live.talk
-    state: SessionState = (
-        "closing" if talk.end else "starting" if not talk.ready else "busy" if talk.open_turn else "idle"
-    )
-    questions = [
-        PermissionRequest(permission=n, title=q.title, options=[PermissionOption(**o) for o in q.options])
-        for n, q in talk.questions.items()
-    ]
-    return session.model_copy(update={"state": state, "turns": talk.turns, "questions": questions})
+class Sessions:
+    def __init__(self, store: Store, events: EventLog, engine: Engine, live_sessions: LiveSessions) -> None:
+        self._store = store
+        self._events = events
+        self._engine = engine
+        self._live_sessions = live_sessions
 
+    async def find(self, tenant: str, session_id: str) -> RunRecord:
+        return await self._store.read(lambda db: record(db, tenant, session_id))
 
-async def show(core: Core, tenant: str, session_id: str, wait: float = 0) -> Session:
-    """The session, once it is ready or has ended, or as it is when `wait` has passed."""
-    was_live = live_of(core, session_id)
-    run, session = await core.store.read(lambda db: (run := record(db, tenant, session_id), stored(db, run)))
-    if was_live and run.report is None and not live_of(core, session_id):
-        return await show(core, tenant, session_id)  # It ended during the read.
-    session = current(core, run, session)
-    if not wait or session.state in ("idle", "busy", "ended"):
-        return session
-    with trio.move_on_after(wait), core.events.follow(tenant, session_id) as follower:
-        if session.state == "closing":
-            await core.engine.finished(tenant, session_id)
-        async for batch in follower:
-            if any(event.type == events.READY for event in batch):
-                break
-    return await show(core, tenant, session_id)
+    async def open_one(self, tenant: str, session_id: str) -> LiveSession:
+        """A running session that its tenant may act on."""
+        if (live := self._live_sessions.get(session_id)) and live.tenant == tenant and live.job is None:
+            return live
+        run = await self.find(tenant, session_id)
+        refuse_conformance(run)
+        if run.report is not None:
+            raise Problem(409, "session_ended", f"{end_of(run.report).detail} Open a new session.")
+        raise not_ready()
+
+    def current(self, run: RunRecord, session: Session) -> Session:
+        if run.report is not None or (live := self._live_sessions.get(run.id)) is None:
+            return session.model_copy(update={"waiting_for": self._engine.waiting_for(run)})
+        talk = live.talk
+        state: SessionState = (
+            "closing" if talk.end else "starting" if not talk.ready else "busy" if talk.open_turn else "idle"
+        )
+        questions = [
+            PermissionRequest(permission=n, title=q.title, options=[PermissionOption(**o) for o in q.options])
+            for n, q in talk.questions.items()
+        ]
+        return session.model_copy(update={"state": state, "turns": talk.turns, "questions": questions})
+
+    async def show(self, tenant: str, session_id: str, wait: float = 0) -> Session:
+        """The session, once it is ready or has ended, or as it is when `wait` has passed."""
+        was_live = self._live_sessions.get(session_id)
+        run, session = await self._store.read(
+            lambda db: (run := record(db, tenant, session_id), stored(db, run))
+        )
+        if was_live and run.report is None and not self._live_sessions.get(session_id):
+            return await self.show(tenant, session_id)  # It ended during the read.
+        session = self.current(run, session)
+        if not wait or session.state in ("idle", "busy", "ended"):
+            return session
+        with trio.move_on_after(wait), self._events.follow(tenant, session_id) as follower:
+            if session.state == "closing":
+                await self._engine.finished(tenant, session_id)
+            async for batch in follower:
+                if any(event.type == events.READY for event in batch):
+                    break
+        return await self.show(tenant, session_id)

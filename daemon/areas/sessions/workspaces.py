@@ -11,16 +11,14 @@ from typing import IO, TypeVar, cast
 import trio
 
 from pinfold.daemon.areas.sessions.live import LiveSession
-from pinfold.daemon.core import Core
+from pinfold.daemon.engine.drivers import Blob, RunRecord, StorageUnavailable
+from pinfold.daemon.services.blobs import Blobs, BlobWriter
 from pinfold.isolation.files import trees
 from pinfold.isolation.linux.layout import GUEST_USER
 from pinfold.isolation.worker.sandbox import Sandbox
 from pinfold.protocols.acp.pins import WORKSPACE
 from pinfold.protocols.limits import MB, Shape
 from pinfold.protocols.problems import Problem
-from pinfold.store.blobs import Blob, BlobWriter
-from pinfold.store.runs import RunRecord
-from pinfold.store.store import StorageUnavailable
 
 T = TypeVar("T")
 
@@ -46,8 +44,8 @@ async def blocking(work: Callable[[], T]) -> T:
         raise StorageUnavailable(error.strerror) from None
 
 
-async def check(core: Core, tar: Blob, shape: Shape) -> None:
-    with core.blobs.open(tar) as archive:
+async def check(blobs: Blobs, tar: Blob, shape: Shape) -> None:
+    with blobs.open(tar) as archive:
         await blocking(lambda: trees.check(archive, max_bytes=max_bytes(shape)))
 
 
@@ -56,8 +54,8 @@ async def lay(archive: IO[bytes], box: Sandbox) -> None:
     await blocking(lambda: trees.unpack(archive, box.folder(WORKSPACE), owner=GUEST_USER, max_bytes=limit))
 
 
-async def fill(core: Core, box: Sandbox, tar: Blob) -> None:
-    with core.blobs.open(tar) as archive:
+async def fill(blobs: Blobs, box: Sandbox, tar: Blob) -> None:
+    with blobs.open(tar) as archive:
         await lay(archive, box)
 
 
@@ -69,11 +67,11 @@ class _Sink:
         self.tell = lambda: writer.size
 
 
-async def keep(core: Core, live: LiveSession) -> Blob:
+async def keep(blobs: Blobs, live: LiveSession) -> Blob:
     """Stage the workspace of a dead guest."""
 
     def pack() -> Blob:
-        with core.blobs.folder.writer() as writer:
+        with blobs.folder.writer() as writer:
             sink = cast(IO[bytes], _Sink(writer))
             trees.pack(live.box.folder(WORKSPACE), sink, max_bytes=max_bytes_out(live.box.order.shape))
             return writer.finish()
@@ -82,22 +80,22 @@ async def keep(core: Core, live: LiveSession) -> Blob:
         return await blocking(pack)
 
 
-async def kept(core: Core, run: RunRecord) -> Blob:
+async def kept(blobs: Blobs, run: RunRecord) -> Blob:
     """The workspace as a finished session left it."""
     assert run.report is not None
     if run.report.evidence:
-        return await core.blobs.get(run.tenant, run.report.evidence[0].content_hash)
+        return await blobs.get(run.tenant, run.report.evidence[0].content_hash)
     why = (run.report.data or {}).get("workspace_error") or run.report.exit.detail or ""
     raise Problem(409, "workspace_unavailable", f"The session ended, and left no workspace. {why}".strip())
 
 
 @asynccontextmanager
-async def unpacked(core: Core, tar: Blob | None, shape: Shape) -> AsyncIterator[Path]:
+async def unpacked(blobs: Blobs, scratch_dir: Path, tar: Blob | None, shape: Shape) -> AsyncIterator[Path]:
     """A folder with the tar's content, for as long as the block."""
-    folder = Path(await blocking(partial(tempfile.mkdtemp, prefix="workspace-", dir=core.ground.scratch_dir)))
+    folder = Path(await blocking(partial(tempfile.mkdtemp, prefix="workspace-", dir=scratch_dir)))
     try:
         if tar is not None:
-            with core.blobs.open(tar) as archive:
+            with blobs.open(tar) as archive:
                 await blocking(
                     lambda: trees.unpack(archive, folder, owner=None, max_bytes=max_bytes_out(shape))
                 )

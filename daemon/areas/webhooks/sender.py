@@ -3,6 +3,7 @@
 import json
 import ssl
 import time
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from functools import cached_property, partial
 
@@ -10,7 +11,8 @@ import httpx
 import trio
 
 from pinfold.daemon.areas.runs.views import show
-from pinfold.daemon.core import Core
+from pinfold.daemon.config.webhooks import WebhookSettings
+from pinfold.daemon.services.tasks import Tasks
 from pinfold.isolation.net.dialer import CheckedTransport, PrivateAddress
 from pinfold.protocols.addresses import AllowList
 from pinfold.protocols.api.webhooks import Delivery, NewWebhook, Topic, endpoint_of, sign
@@ -18,7 +20,7 @@ from pinfold.protocols.model import timestamp
 from pinfold.protocols.problems import Problem
 from pinfold.store import jobs, runs, webhooks
 from pinfold.store.db import Db
-from pinfold.store.store import RETRY_SECONDS, StorageUnavailable
+from pinfold.store.store import RETRY_SECONDS, StorageUnavailable, Store
 
 #: For each webhook.
 AT_ONCE = 8
@@ -34,8 +36,10 @@ def _body(db: Db, tenant: str, delivery: Delivery) -> bytes:
 
 
 class WebhookSender:
-    def __init__(self, core: Core) -> None:
-        self._core = core
+    def __init__(self, store: Store, tasks: Tasks, settings: Callable[[], WebhookSettings]) -> None:
+        self._store = store
+        self._tasks = tasks
+        self._settings = settings
         #: By the id of each webhook that has a task.
         self._news: dict[str, trio.Event] = {}
 
@@ -46,14 +50,14 @@ class WebhookSender:
     def wake(self, tenant: str, webhook_id: str) -> None:
         if webhook_id not in self._news:
             self._news[webhook_id] = trio.Event()
-            self._core.spawn(self._serve, tenant, webhook_id)
+            self._tasks.spawn(self._serve, tenant, webhook_id)
         self._news[webhook_id].set()
 
     async def _serve(self, tenant: str, webhook_id: str) -> None:
         try:
             while True:
                 news = self._news[webhook_id] = trio.Event()
-                waiting = await self._core.store.read(lambda db: webhooks.soonest(db, webhook_id, AT_ONCE))
+                waiting = await self._store.read(lambda db: webhooks.soonest(db, webhook_id, AT_ONCE))
                 now = datetime.now(UTC)
                 pauses = [(datetime.fromisoformat(d.due_at or "") - now).total_seconds() for d in waiting]
                 if not waiting and not news.is_set():
@@ -69,7 +73,7 @@ class WebhookSender:
             del self._news[webhook_id]
 
     async def _try(self, tenant: str, webhook_id: str, delivery: Delivery) -> None:
-        store, pauses = self._core.store, self._core.config.webhooks.retry_seconds
+        store, pauses = self._store, self._settings().retry_seconds
         due_at = None
         try:
             webhook, body = await store.read(
@@ -88,7 +92,7 @@ class WebhookSender:
 
     async def _post(self, webhook: NewWebhook, delivery_id: str, body: bytes) -> str | None:
         """Why it failed, if it did. The reply's body is never read, and a redirect is never followed."""
-        settings = self._core.config.webhooks
+        settings = self._settings()
         allowed = AllowList(settings.allow)
         if not allowed.covers(*endpoint_of(webhook.url)):
             return "The operator no longer allows that address."

@@ -50,7 +50,7 @@ class ModelProxy:
         self._ledger, self._caller = ledger, caller
         self._slots = trio.Semaphore(MAX_PARALLEL_CALLS)
         remedy = "Open a new session, or raise the agent's token budget."
-        self._account = Account("This session", remedy, ledger.limits.of_session(caller.pins.token_budget))
+        self._account = Account("This session", remedy, ledger.limits().of_session(caller.pins.token_budget))
 
     async def __call__(self, exchange: Exchange) -> None:
         try:
@@ -66,7 +66,7 @@ class ModelProxy:
             raise Problem(403, "no_model_route", detail)
         if name == SCRIPTED_ROUTE:
             return name, None
-        route = permitted(self._ledger.routes, "model route", name, self._caller.tenant)
+        route = permitted(self._ledger.routes(), "model route", name, self._caller.tenant)
         if dialect not in route.dialects:
             detail = f"Route {name!r} speaks {' and '.join(route.dialects)}, not {dialect}. Choose another."
             raise Problem(403, "dialect_not_routed", detail)

@@ -72,14 +72,14 @@ class ToolProxy:
     def _source(self, name: str) -> ProbeTool | RemoteTools:
         if name == mcp.PROBE_SERVER:
             return ProbeTool()
-        server = permitted(self._ledger.servers, "tool server", name, self._caller.tenant)
+        server = permitted(self._ledger.servers(), "tool server", name, self._caller.tenant)
         if not self._is_current(name):
             self._sources[name] = RemoteTools(self._ledger.http, name, server)
         return self._sources[name]
 
     def _is_current(self, name: str) -> bool:
         """After a reload, a new key must not go to the old address, not even with a goodbye."""
-        return name in self._sources and self._sources[name].server == self._ledger.servers.get(name)
+        return name in self._sources and self._sources[name].server == self._ledger.servers().get(name)
 
     async def _list(self) -> list[Json]:
         self._caller.count_call()

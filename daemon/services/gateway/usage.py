@@ -56,9 +56,9 @@ class UsageRecorder:
     def __init__(
         self,
         store: Store,
-        routes: Mapping[str, ModelRoute],
-        servers: Mapping[str, ToolServer],
-        limits: Budgets,
+        routes: Callable[[], Mapping[str, ModelRoute]],
+        servers: Callable[[], Mapping[str, ToolServer]],
+        limits: Callable[[], Budgets],
     ) -> None:
         self.routes, self.servers, self.limits = routes, servers, limits
         self.taps: dict[str, Tap] = {}
@@ -84,11 +84,11 @@ class UsageRecorder:
             await self.http.aclose()
 
     def period_start(self) -> str:
-        return timestamp(budgets.period_start(self.limits.period, datetime.now(UTC)))
+        return timestamp(budgets.period_start(self.limits().period, datetime.now(UTC)))
 
     async def tenant_account(self, tenant: str) -> Account:
-        remedy = f"It is renewed each {self.limits.period}, and the operator can raise it under [budgets]."
-        fresh = Account(f"Tenant {tenant!r}", remedy, self.limits.of_tenant(tenant))
+        remedy = f"It is renewed each {self.limits().period}, and the operator can raise it under [budgets]."
+        fresh = Account(f"Tenant {tenant!r}", remedy, self.limits().of_tenant(tenant))
         account, since = self._accounts.setdefault(tenant, fresh), self.period_start()
         account.limit = fresh.limit  # The config may have been reloaded.
         if account.limit is not None and self._periods.get(tenant) != since:

@@ -6,23 +6,27 @@ shows them to everyone.
 
 import contextlib
 import io
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
-from weakref import WeakValueDictionary
 
 import trio
 
+from pinfold.daemon.config.images import ImagesConfig
 from pinfold.daemon.services.images import builtin, registries
 from pinfold.daemon.services.images.archive import ArchivedImage, ArchiveReader
 from pinfold.daemon.services.images.loader import ImageLoader
 from pinfold.daemon.services.images.provisioner import Progress, as_problems
+from pinfold.daemon.services.readiness import Readiness
+from pinfold.daemon.services.tasks import Tasks
+from pinfold.daemon.services.tenants import Tenants
+from pinfold.isolation.files.space import DiskFloor
 from pinfold.isolation.images.depot import Depot
 from pinfold.isolation.linux.image import Image
 from pinfold.protocols.api.images import ImageState, ImageView, Source
+from pinfold.protocols.keyed import ByKey
 from pinfold.protocols.limits import MB
 from pinfold.protocols.model import timestamp
 from pinfold.protocols.oci import manifests, references
@@ -31,30 +35,41 @@ from pinfold.protocols.oci.references import BUILTIN, LOCAL, Reference
 from pinfold.protocols.problems import Problem, invalid, not_found
 from pinfold.store import images
 from pinfold.store.db import Db
-
-if TYPE_CHECKING:
-    from pinfold.daemon.core import Core
-
+from pinfold.store.store import Store
 
 #: The runs of a failed pull end within a commit or two.
 AWAITED_PAUSE_SECONDS = 0.05
 
 
 class Images:
-    def __init__(self, core: "Core") -> None:
-        self._core = core
-        self.depot = Depot(core.state.data, core.ground.cache_dir)
-        floor = core.config.sandbox.min_free_mb * MB
+    def __init__(
+        self,
+        store: Store,
+        tenants: Tenants,
+        readiness: Readiness,
+        tasks: Tasks,
+        settings: Callable[[], ImagesConfig],
+        depot: Depot,
+        floor: DiskFloor,
+        unmount: Callable[[str], Awaitable[None]],
+    ) -> None:
+        self._store = store
+        self._tenants = tenants
+        self._readiness = readiness
+        self._tasks = tasks
+        self._settings = settings
+        self.depot = depot
+        self._unmount = unmount
         # What a failed pull has written counts against no quota, so it goes at once.
-        tidy = partial(core.spawn, self.collect)
-        self.loader = ImageLoader(lambda: core.config.images, core.store, self.depot, floor, tidy)
+        tidy = partial(tasks.spawn, self.collect)
+        self.loader = ImageLoader(settings, store, depot, floor.mb * MB, tidy)
         self._builtins: dict[str, str] = {}
         #: Runtime digests. An entry is made and dropped as its row is committed.
         self._known: dict[tuple[str, Reference], str] = {}
         #: (tenant, runtime digest) since the last collection.
         self._used: set[tuple[str, str]] = set()
-        self._assembling = defaultdict[str, trio.Lock](trio.Lock)
-        self._pulling: WeakValueDictionary[tuple[str, Reference], trio.Lock] = WeakValueDictionary()
+        self._assembling = ByKey[str, trio.Lock](trio.Lock)
+        self._pulling = ByKey[tuple[str, Reference], trio.Lock](trio.Lock)
         self._arriving: Counter[str] = Counter()
 
     async def admit(self, tenant: str, reference: str) -> str:
@@ -101,17 +116,17 @@ class Images:
 
         if text in builtin.RECIPES:
             await self._builtin(text)
-        view = await self._core.store.read(look)
+        view = await self._store.read(look)
         if wait and not view.state.settled:
             with trio.move_on_after(wait):
                 await self.loader.idle(view.runtime_digest)
-            view = await self._core.store.read(look)
+            view = await self._store.read(look)
         return self.with_progress(view)
 
     async def _builtin(self, name: str) -> None:
         if name not in builtin.RECIPES:
             raise invalid("image", f"the built-in images are {', '.join(builtin.RECIPES)}")
-        store = self._core.store
+        store = self._store
         async with self._assembling[name]:
             if name in self._builtins:
                 return
@@ -127,8 +142,8 @@ class Images:
 
     @contextlib.contextmanager
     def _arrival(self, tenant: str, unsettled: int) -> Iterator[None]:
-        self._core.check_accepting()
-        if unsettled + self._arriving[tenant] >= (most := self._core.config.images.max_pending):
+        self._readiness.check_accepting()
+        if unsettled + self._arriving[tenant] >= (most := self._settings().max_pending):
             detail = f"The tenant has {most} images on their way, which is images.max_pending. Retry later."
             raise Problem(429, "too_many_images", detail, retry_after=5)
         self._arriving[tenant] += 1
@@ -142,7 +157,7 @@ class Images:
         reference = references.parse_reference(text)
         if reference.registry == BUILTIN:
             await self._builtin(reference.name)
-        store = self._core.store
+        store = self._store
 
         def recall(db: Db) -> ImageView | None:
             view = images.find(db, tenant, reference)
@@ -164,37 +179,39 @@ class Images:
             self.loader.start(view.runtime_digest)
 
     async def _resolve(self, reference: Reference) -> tuple[Reference, bytes, Manifest]:
-        if known := await self._core.store.read(lambda db: images.resolved(db, reference)):
+        if known := await self._store.read(lambda db: images.resolved(db, reference)):
             with contextlib.suppress(FileNotFoundError):  # It was collected just now.
                 return reference, self.depot.blob(known).read_bytes(), self.depot.manifest(known)
-        async with registries.for_pull(self._core.config.images, reference) as repository:
+        async with registries.for_pull(self._settings(), reference) as repository:
             digest, text, manifest = await repository.resolve()
         return reference.pinned(digest), text, manifest
 
     async def pull(self, tenant: str, named: Reference) -> ImageView:
         """As `register`, for an image in a registry. A tag is pinned to what it means now."""
-        core, loader = self._core, self.loader
+        loader = self.loader
 
         def refer(db: Db) -> ImageView | None:
             if images.is_private(db, digest) and not images.has(db, tenant, digest):
                 return None
             images.enqueue(db, digest, manifest.blobs)
             images.refer(db, tenant, reference, digest, "registry")
-            core.tenants.check_storage(db, tenant)
+            self._tenants.check_storage(db, tenant)
             view = images.find(db, tenant, reference)
             assert view is not None
             db.on_commit(partial(self._remember, tenant, reference, view))
             return view
 
-        async with self._pulling.setdefault((tenant, named), trio.Lock()):
-            unsettled = await core.store.read(lambda db: images.count_unsettled(db, tenant, but=named.digest))
+        async with self._pulling[tenant, named]:
+            unsettled = await self._store.read(
+                lambda db: images.count_unsettled(db, tenant, but=named.digest)
+            )
             with self._arrival(tenant, unsettled), as_problems():
                 reference, text, manifest = await self._resolve(named)
                 loader.provisioner.check_size(manifest)
                 digest = manifests.digest_of(text)
                 async with loader.pinned([digest, *manifest.blobs]):
                     await trio.to_thread.run_sync(self.depot.put, text)
-                    while (view := await core.store.write(refer)) is None:
+                    while (view := await self._store.write(refer)) is None:
                         await loader.provisioner.provision(digest, manifest, reference, Progress())
         return self.with_progress(view)
 
@@ -202,12 +219,11 @@ class Images:
         self, tenant: str, source: Path | io.BufferedReader, name: str | None, origin: Source = "import"
     ) -> ImageView:
         """Take an archive or a layout folder. The image is available when this returns."""
-        core = self._core
-        unsettled, owned, room = await core.store.read(
+        unsettled, owned, room = await self._store.read(
             lambda db: (
                 images.count_unsettled(db, tenant),
                 images.usable_blobs(db, tenant),
-                core.tenants.storage_left(db, tenant),
+                self._tenants.storage_left(db, tenant),
             )
         )
         if name is not None:
@@ -216,9 +232,9 @@ class Images:
         def check(size: int) -> None:
             self.loader.unpacker.check_room(self.depot.blobs)
             if size > room + sum(owned.values()):
-                raise core.tenants.storage_full()
+                raise self._tenants.storage_full()
 
-        contents = ArchiveReader(self.depot, owned, core.config.images.max_size_mb * MB, check)
+        contents = ArchiveReader(self.depot, owned, self._settings().max_size_mb * MB, check)
         # A build holds a lease, which bounds it already, and lets it finish while the daemon drains.
         arrival = contextlib.nullcontext() if origin == "build" else self._arrival(tenant, unsettled)
         with arrival, as_problems():
@@ -233,7 +249,7 @@ class Images:
                     await trio.to_thread.run_sync(contents.close)
 
     async def _keep(self, tenant: str, found: ArchivedImage, name: Reference, origin: Source) -> ImageView:
-        core, digest, reference = self._core, found.runtime_digest, name.pinned(found.digest)
+        digest, reference = found.runtime_digest, name.pinned(found.digest)
 
         def refer(db: Db) -> ImageView | None:
             if images.is_awaited(db, digest):
@@ -243,7 +259,7 @@ class Images:
             images.enqueue(db, digest, found.manifest.blobs)
             images.succeed(db, digest, done.sizes)
             images.refer(db, tenant, reference, digest, origin)
-            core.tenants.check_storage(db, tenant)
+            self._tenants.check_storage(db, tenant)
             db.on_commit(partial(self.loader.loaded.setdefault, digest, done.image))
             return images.find(db, tenant, reference)
 
@@ -252,11 +268,11 @@ class Images:
                 for draft in found.drafts:
                     await trio.to_thread.run_sync(draft.keep)
                 done = await self.loader.provisioner.provision(digest, found.manifest, None, Progress())
-                while (view := await core.store.write(refer)) is None:
+                while (view := await self._store.write(refer)) is None:
                     await trio.sleep(AWAITED_PAUSE_SECONDS)
                     await self.loader.idle(digest)
         except BaseException:
-            core.spawn(self.collect)
+            self._tasks.spawn(self.collect)
             raise
         return view
 
@@ -269,7 +285,7 @@ class Images:
             raise Problem(409, "image_in_use", detail)
         images.remove(db, tenant, view)
         db.on_commit(self._known.clear)
-        db.on_commit(partial(self._core.spawn, self.collect))
+        db.on_commit(partial(self._tasks.spawn, self.collect))
 
     def retry(self, db: Db, digest: str) -> None:
         """Inside the caller's transaction: give a failed image another try."""
@@ -286,9 +302,9 @@ class Images:
                 db.on_commit(self._known.clear)
 
         used, self._used = self._used, set()
-        since = datetime.now(UTC) - timedelta(days=self._core.config.images.keep_unused_days)
-        await self._core.store.write(lambda db: expire(db, timestamp(since)))
-        await self.loader.collect(self._core.host.forget)
+        since = datetime.now(UTC) - timedelta(days=self._settings().keep_unused_days)
+        await self._store.write(lambda db: expire(db, timestamp(since)))
+        await self.loader.collect(self._unmount)
 
 
 def _missing(reference: str) -> Problem:

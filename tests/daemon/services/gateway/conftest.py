@@ -21,7 +21,10 @@ class Gateway:
         self.store, self._nursery, self._stack = store, nursery, stack
 
     def start(self, routes=None, servers=None, **budgets):
-        self.ledger = UsageRecorder(self.store, routes or {}, servers or {}, Budgets(**budgets))
+        self.servers = servers or {}
+        self.ledger = UsageRecorder(
+            self.store, lambda: routes or {}, lambda: self.servers, lambda: Budgets(**budgets)
+        )
         self._stack.push_async_callback(self.ledger.aclose)
 
     async def open(self, kind, tenant="default", **pins):

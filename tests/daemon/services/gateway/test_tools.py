@@ -81,7 +81,7 @@ async def test_an_upstream_session_is_renewed_when_it_expires_and_ended_with_our
 async def test_a_running_session_follows_a_server_that_the_operator_has_moved(gateway, upstream, session):
     await ask(session, "tools/call", name="lookup")
     with McpServer(["lookup"]) as moved:
-        gateway.ledger.servers = {"docs": ToolServer(url=moved.url)}
+        gateway.servers = {"docs": ToolServer(url=moved.url)}
         await ask(session, "tools/call", name="lookup")
         await session.proxy.aclose()
         assert (upstream.called, moved.called) == (["lookup"], ["lookup"])

@@ -1,0 +1,297 @@
+"""The only wiring: each part of the daemon is built here, and given the parts that it uses.
+
+A new driver, workflow, route table, sweep or listener does nothing until it is listed here.
+"""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import trio
+
+from pinfold.daemon.areas.admin import backup
+from pinfold.daemon.areas.admin import routes as admin_routes
+from pinfold.daemon.areas.admin.metrics import Metrics
+from pinfold.daemon.areas.agents import routes as agent_routes
+from pinfold.daemon.areas.agents.bindings import pins_for_session
+from pinfold.daemon.areas.builds import routes as build_routes
+from pinfold.daemon.areas.builds.build_driver import BakeDriver
+from pinfold.daemon.areas.builds.cache import LayerCaches
+from pinfold.daemon.areas.builds.fetch_driver import FetchDriver
+from pinfold.daemon.areas.builds.workflow import BuildWorkflow
+from pinfold.daemon.areas.checks import routes as check_routes
+from pinfold.daemon.areas.checks.driver import CheckDriver
+from pinfold.daemon.areas.console import routes as console_routes
+from pinfold.daemon.areas.contracts import authoring, submitting
+from pinfold.daemon.areas.contracts.conformance import ConformanceWorkflow
+from pinfold.daemon.areas.contracts.packages import Packages
+from pinfold.daemon.areas.contracts.verification import VerificationWorkflow
+from pinfold.daemon.areas.gates import routes as gate_routes
+from pinfold.daemon.areas.gates.cache import DependencyCache
+from pinfold.daemon.areas.gates.check import ProbeDriver, RoundDriver
+from pinfold.daemon.areas.gates.install import InstallDriver
+from pinfold.daemon.areas.gates.workflow import GateWorkflow
+from pinfold.daemon.areas.gateway import routes as gateway_routes
+from pinfold.daemon.areas.harnesses import routes as harness_routes
+from pinfold.daemon.areas.harnesses.conformance import ConformanceWorkflow as HarnessConformanceWorkflow
+from pinfold.daemon.areas.harnesses.driver import ExerciseDriver
+from pinfold.daemon.areas.images import routes as image_routes
+from pinfold.daemon.areas.runs import routes as run_routes
+from pinfold.daemon.areas.runs.driver import CommandDriver
+from pinfold.daemon.areas.runs.uploads import Uploads
+from pinfold.daemon.areas.sessions import files as workspace_routes
+from pinfold.daemon.areas.sessions import routes as session_routes
+from pinfold.daemon.areas.sessions.driver import SessionDriver
+from pinfold.daemon.areas.sessions.ending import record_end
+from pinfold.daemon.areas.sessions.registry import LiveSessions
+from pinfold.daemon.areas.sessions.transfers import Transfers
+from pinfold.daemon.areas.sessions.views import Sessions
+from pinfold.daemon.areas.tenants import routes as tenant_routes
+from pinfold.daemon.areas.webhooks import routes as webhook_routes
+from pinfold.daemon.areas.webhooks.outbox import Outbox
+from pinfold.daemon.areas.webhooks.sender import WebhookSender
+from pinfold.daemon.config import Config
+from pinfold.daemon.engine.drivers import Driver
+from pinfold.daemon.engine.engine import Engine
+from pinfold.daemon.engine.jobs import Jobs
+from pinfold.daemon.http.app import HttpApp
+from pinfold.daemon.http.openapi import ApiDocument
+from pinfold.daemon.http.routes import Route
+from pinfold.daemon.http.streams import EventStreams
+from pinfold.daemon.services.blobs import Blobs
+from pinfold.daemon.services.events import EventLog
+from pinfold.daemon.services.gateway.gateway import Gateway
+from pinfold.daemon.services.gateway.usage import UsageRecorder
+from pinfold.daemon.services.images.catalog import Images
+from pinfold.daemon.services.readiness import Readiness
+from pinfold.daemon.services.retention import Retention
+from pinfold.daemon.services.schemas import SchemaValidator
+from pinfold.daemon.services.tasks import Tasks
+from pinfold.daemon.services.tenants import Tenants
+from pinfold.daemon.state import StateDir
+from pinfold.isolation.files.space import DiskFloor
+from pinfold.isolation.images.depot import Depot
+from pinfold.isolation.linux.bootstrap import HostEnvironment
+from pinfold.isolation.worker.worker import Host, open_host
+from pinfold.protocols.limits import MB
+from pinfold.store import audit
+from pinfold.store.blobs import BlobFolder
+from pinfold.store.store import Store, open_store
+
+T = TypeVar("T")
+
+DAY_SECONDS = 86_400
+
+
+class App:
+    """Builds the parts, and keeps only what `serve.py` needs: the HTTP app, and how to start, reload and drain."""
+
+    def __init__(
+        self,
+        config: Config,
+        state: StateDir,
+        ground: HostEnvironment,
+        store: Store,
+        host: Host,
+        tasks: Tasks,
+        exits: AsyncExitStack,
+    ) -> None:
+        #: Replaced by `reload`. Each part gets a function that reads its own section.
+        self.config = config
+        self._store = store
+        self._tasks = tasks
+
+        def section(pick: Callable[[Config], T]) -> Callable[[], T]:
+            return lambda: pick(self.config)
+
+        budgets = section(lambda c: c.budgets)
+        build_settings = section(lambda c: c.builds)
+        egress = section(lambda c: c.egress)
+        gate_settings = section(lambda c: c.gate)
+        image_settings = section(lambda c: c.images)
+        models = section(lambda c: c.models)
+        policy = section(lambda c: c.policy(ground.vcpu, ground.memory_mb))
+        quotas = section(lambda c: c.quotas)
+        retention_settings = section(lambda c: c.retention)
+        scheduler_settings = section(lambda c: c.scheduler)
+        session_settings = section(lambda c: c.sessions)
+        shape_table = section(lambda c: c.shape_table)
+        tools = section(lambda c: c.tools)
+        webhook_settings = section(lambda c: c.webhooks)
+
+        # Services
+        floor = DiskFloor(config.sandbox.min_free_mb)
+        signer = state.signer()
+        readiness = self._readiness = Readiness(state.data, floor)
+        blobs = Blobs(store, BlobFolder(state.data / "blobs"), floor)
+        events = EventLog(store)
+        tenants = Tenants(store, quotas, scheduler_settings, retention_settings)
+        depot = Depot(state.data, ground.cache_dir)
+        images = Images(store, tenants, readiness, tasks, image_settings, depot, floor, host.forget)
+        usage = UsageRecorder(store, models, tools, budgets)
+        exits.push_async_callback(usage.aclose)
+        gateway = Gateway(store, usage, retention_settings)
+        schemas = SchemaValidator()
+        exits.callback(schemas.close)
+        retention = Retention(store, blobs.folder, retention_settings)
+
+        # The engine, and each kind of work
+        live_sessions = LiveSessions(tasks)
+        layer_caches = LayerCaches(ground.cache_dir / "builds")
+        dependencies = DependencyCache(ground.cache_dir / "npm")
+        drivers: list[Driver[Any]] = [
+            CommandDriver(blobs, shape_table),
+            CheckDriver(blobs, schemas, shape_table, ground.cache_dir / "builtins"),
+            FetchDriver(blobs, tenants, events, build_settings, egress),
+            BakeDriver(blobs, images, events, layer_caches, egress),
+            ProbeDriver(),
+            InstallDriver(blobs, dependencies, floor, ground.scratch_dir, gate_settings),
+            RoundDriver(blobs, dependencies, floor, ground.scratch_dir),
+            SessionDriver(blobs, events, gateway, live_sessions, readiness, session_settings, egress),
+            ExerciseDriver(blobs, events, gateway, live_sessions, readiness, session_settings, egress),
+        ]
+        engine = self._engine = Engine(
+            store, events, blobs, tenants, images, host, readiness, tasks, scheduler_settings, policy, drivers
+        )
+        jobs = Jobs(store, events, tenants, engine, tasks)
+        jobs.register(
+            BuildWorkflow(store, blobs, images, readiness),
+            ConformanceWorkflow(store, engine, jobs, images, shape_table),
+            VerificationWorkflow(store, shape_table),
+            GateWorkflow(store, engine, blobs, dependencies, gate_settings),
+            HarnessConformanceWorkflow(store, events, signer, shape_table),
+        )
+
+        # Listeners
+        metrics = Metrics(engine, host)
+        outbox = Outbox(store, WebhookSender(store, tasks, webhook_settings), retention_settings)
+        tenants.change_listeners += [engine.set_share]
+        engine.finish_listeners += [
+            partial(record_end, events, live_sessions),
+            metrics.run_finished,
+            outbox.run_finished,
+        ]
+        jobs.finish_listeners += [outbox.job_finished]
+
+        # Routes
+        event_streams = EventStreams(events, tenants)
+        routes: list[Route] = []
+        api_document = ApiDocument(routes)
+        uploads = Uploads(blobs, tenants, readiness, quotas)
+        packages = Packages(engine, jobs, blobs, images, tenants, schemas, shape_table)
+        sessions = Sessions(store, events, engine, live_sessions)
+        pins_of_agent = partial(pins_for_session, store, images, models)
+        tables = [
+            admin_routes.routes(
+                engine,
+                tenants,
+                readiness,
+                tasks,
+                metrics,
+                api_document,
+                state,
+                ground,
+                signer.public_key,
+                shape_table,
+            ),
+            gateway_routes.routes(gateway),
+            agent_routes.routes(gateway, engine.scheduler, models, shape_table),
+            build_routes.routes(
+                engine, jobs, blobs, schemas, event_streams, build_settings, egress, shape_table
+            ),
+            check_routes.routes(signer),
+            console_routes.routes(),
+            run_routes.routes(engine, blobs, uploads, event_streams),
+            authoring.routes(jobs, images, tenants, packages),
+            submitting.routes(jobs, blobs, uploads, signer, event_streams),
+            gate_routes.routes(engine, jobs, blobs, images, event_streams, gate_settings),
+            harness_routes.routes(jobs, images, schemas, engine.scheduler, models, shape_table),
+            image_routes.routes(images, image_settings),
+            session_routes.routes(
+                engine, blobs, sessions, live_sessions, event_streams, pins_of_agent, shape_table
+            ),
+            workspace_routes.routes(engine, blobs, sessions, live_sessions, Transfers(ground.scratch_dir)),
+            tenant_routes.routes(tenants),
+            webhook_routes.routes(webhook_settings),
+        ]
+        routes += [route for each in tables for route in each.table]
+        self.http = HttpApp(routes, store, tenants)
+
+        # The life of the daemon
+        async def sweep_layer_caches() -> None:
+            await trio.to_thread.run_sync(layer_caches.sweep, build_settings().cache_days * DAY_SECONDS)
+
+        async def sweep_dependencies() -> None:
+            gate = gate_settings()
+            await trio.to_thread.run_sync(
+                dependencies.trim, gate.cache_days * DAY_SECONDS, gate.cache_mb * MB
+            )
+
+        def resize_spares() -> None:
+            host.spares = scheduler_settings().spare_sandboxes
+
+        sweeps = [
+            engine.remove_unleased_sandboxes,
+            gateway.sweep,
+            sweep_layer_caches,
+            sweep_dependencies,
+            images.collect,
+            images.loader.sync,
+            outbox.sweep,
+        ]
+        #: In this order, before the first request.
+        self._start_steps: list[Callable[[], Awaitable[object]]] = [
+            partial(tenants.load, state.admin_token),
+            partial(trio.to_thread.run_sync, backup.remove_snapshots, state),
+            outbox.resume,
+            engine.recover,
+            jobs.resume,
+        ]
+        self._essential_tasks: dict[str, Callable[[], Awaitable[object]]] = {
+            "lease renewal": engine.keep_leases,
+            "image loader": images.loader.run,
+            "retention": partial(retention.run, sweeps),
+        }
+        self._reload_hooks = [resize_spares, engine.reconfigure]
+        #: Each asks long-lived work to end. What is left after the drain time is lost.
+        self._drain_hooks = [live_sessions.close_all]
+
+    async def start(self) -> None:
+        for step in self._start_steps:
+            await step()
+        for name, task in self._essential_tasks.items():
+            self._tasks.spawn_essential(name, task)
+
+    def reload(self, config: Config, path: Path | None) -> None:
+        self.config = config
+        for hook in self._reload_hooks:
+            hook()
+        self._tasks.spawn(
+            self._store.write, lambda db: audit.record(db, "daemon", "reload_config", str(path))
+        )
+
+    async def drain(self) -> None:
+        self._readiness.draining = True
+        for hook in self._drain_hooks:
+            hook()
+        await self._engine.drain(self.config.server.drain_seconds)
+
+
+@asynccontextmanager
+async def open_app(
+    config: Config, state: StateDir, ground: HostEnvironment, on_essential_death: Callable[[], object]
+) -> AsyncIterator[App]:
+    """A started daemon. Leaving cancels its tasks, and then closes its parts, the host and the store."""
+    sandbox, spares = config.sandbox, config.scheduler.spare_sandboxes
+    async with (
+        open_store(state.database) as store,
+        open_host(ground, runtime=sandbox.runtime, spares=spares, min_free_mb=sandbox.min_free_mb) as host,
+        AsyncExitStack() as exits,
+        trio.open_nursery() as nursery,
+    ):
+        app = App(config, state, ground, store, host, Tasks(nursery, on_essential_death), exits)
+        await app.start()
+        yield app
+        nursery.cancel_scope.cancel()

@@ -1,0 +1,34 @@
+"""How many transfers of workspaces a tenant may have at once."""
+
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from typing import IO
+from weakref import WeakSet
+
+import trio
+
+from pinfold.protocols.keyed import ByKey
+from pinfold.protocols.problems import Problem
+
+#: For each tenant. Each transfer holds a copy on the scratch disk, so that a slow peer holds up no session.
+MAX_TRANSFERS = 16
+MAX_PARALLEL_READS = 2
+
+
+class Transfers:
+    def __init__(self, scratch_dir: Path) -> None:
+        self.scratch_dir = scratch_dir
+        #: By tenant. Held while a workspace is read.
+        self.readers = ByKey[str, trio.Semaphore](lambda: trio.Semaphore(MAX_PARALLEL_READS))
+        self._spools: defaultdict[str, WeakSet[IO[bytes]]] = defaultdict(WeakSet)
+
+    def spool(self, tenant: str) -> IO[bytes]:
+        """A temporary file, which counts as a transfer until it is closed."""
+        if sum(not file.closed for file in self._spools[tenant]) >= MAX_TRANSFERS:
+            detail = (
+                f"The tenant has {MAX_TRANSFERS} workspace transfers in progress. Retry when one is done."
+            )
+            raise Problem(429, "too_many_transfers", detail, retry_after=1)
+        self._spools[tenant].add(file := tempfile.TemporaryFile(dir=self.scratch_dir))  # noqa: SIM115
+        return file

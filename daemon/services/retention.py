@@ -1,0 +1,69 @@
+"""The periodic sweep: old work, blobs that nothing names, and whatever else `app.py` lists."""
+
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from datetime import UTC, datetime, timedelta
+from functools import partial
+
+import trio
+
+from pinfold.daemon.config.host import RetentionSettings
+from pinfold.protocols.model import timestamp
+from pinfold.store import blobs, retention
+from pinfold.store.blobs import BlobFolder
+from pinfold.store.db import Db
+from pinfold.store.store import StorageUnavailable, Store
+
+log = logging.getLogger(__name__)
+
+#: Things deleted in one transaction, which every other write waits behind.
+BATCH = 50
+IDEMPOTENCY_DAYS = 1
+
+Sweep = Callable[[], Awaitable[None]]
+
+
+async def _try(step: Sweep) -> None:
+    try:
+        await step()
+    except StorageUnavailable as trouble:
+        log.warning("a sweep must wait for the disk", extra={"fields": {"cause": trouble.detail}})
+    except Exception:
+        log.exception("a sweep failed")
+
+
+def cutoff(days: float) -> str:
+    return timestamp(datetime.now(UTC) - timedelta(days=days))
+
+
+class Retention:
+    def __init__(
+        self, store: Store, blob_folder: BlobFolder, settings: Callable[[], RetentionSettings]
+    ) -> None:
+        self._store = store
+        self._blob_folder = blob_folder
+        self._settings = settings
+
+    async def run(self, sweeps: Sequence[Sweep]) -> None:
+        """Until cancelled. A sweep that fails is logged, and the others still run."""
+        # A private daemon, which serves one command, never lives to see the end of a pause.
+        await _try(self._delete_old)
+        while True:
+            await trio.sleep(self._settings().sweep_seconds)
+            for sweep in (self._delete_old, *sweeps):
+                await _try(sweep)
+
+    async def _delete_old(self) -> None:
+        days, folder = self._settings().days, self._blob_folder
+        steps: list[Callable[[Db], int]] = [
+            partial(retention.old_jobs, before=cutoff(days), limit=BATCH),
+            partial(retention.old_runs, before=cutoff(days), limit=BATCH),
+            partial(retention.old_uploads, before=cutoff(days), limit=BATCH),
+            partial(retention.old_keys, before=cutoff(min(days, IDEMPOTENCY_DAYS)), limit=BATCH),
+            partial(retention.loose_blobs, folder=folder, limit=BATCH),
+        ]
+        for step in steps:
+            while await self._store.write(step) == BATCH:
+                await trio.lowlevel.checkpoint()
+        named = await self._store.read(blobs.file_digests)
+        await trio.to_thread.run_sync(folder.collect, named.__contains__)

@@ -1,0 +1,50 @@
+"""Work that outlives a request. All of it is cancelled when the daemon stops."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import TypeVarTuple
+
+import trio
+
+from pinfold.protocols.exception_groups import first_error
+
+Arguments = TypeVarTuple("Arguments")
+log = logging.getLogger(__name__)
+
+
+class Tasks:
+    def __init__(self, nursery: trio.Nursery, on_essential_death: Callable[[], object]) -> None:
+        self._nursery = nursery
+        self._on_essential_death = on_essential_death
+
+    def spawn(self, task: Callable[[*Arguments], Awaitable[object]], *arguments: *Arguments) -> None:
+        """A fault in the task is logged, and stops nothing else."""
+
+        async def guarded() -> None:
+            try:
+                await task(*arguments)
+            except Exception:
+                name = getattr(task, "__qualname__", task)
+                log.exception("a task failed", extra={"fields": {"task": name}})
+
+        if not self._nursery.cancel_scope.cancel_called:
+            self._nursery.start_soon(guarded)
+
+    def spawn_essential(self, name: str, task: Callable[[], Awaitable[object]]) -> None:
+        """The daemon cannot work without this task, and so stops if it raises or returns."""
+
+        async def watched() -> None:
+            fault = None
+            try:
+                await task()
+            except Exception as error:
+                fault = error
+            cause = "it returned" if fault is None else repr(first_error(fault))
+            log.critical(
+                "an essential task died, so the daemon stops",
+                exc_info=fault,
+                extra={"fields": {"task": name, "cause": cause}},
+            )
+            self._on_essential_death()
+
+        self._nursery.start_soon(watched)
