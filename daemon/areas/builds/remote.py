@@ -12,8 +12,8 @@ import trio
 
 from pinfold.daemon.areas.builds import ca_bundle, credentials
 from pinfold.daemon.config.builds import BuildSettings
-from pinfold.daemon.services.images.repository import tls_failure_reason
 from pinfold.isolation.net.dialer import CheckedTransport, PrivateAddress
+from pinfold.isolation.net.trust import tls_failure_reason
 from pinfold.protocols.addresses import AllowList
 from pinfold.protocols.builds import git
 from pinfold.protocols.limits import MB

@@ -11,7 +11,7 @@ from pinfold.daemon.areas.sessions.live import LiveSession
 from pinfold.daemon.services.gateway.model_proxy import ModelProxy
 from pinfold.daemon.services.gateway.tool_proxy import ToolProxy
 from pinfold.daemon.services.gateway.usage import Caller, UsageRecorder
-from pinfold.isolation.net.http_server import serve_http as serve_door
+from pinfold.isolation.net.http_server import serve_http
 from pinfold.isolation.net.proxy import proxy_environment, serve_proxy
 from pinfold.protocols.acp import events
 from pinfold.protocols.acp.framing import Json, member
@@ -42,9 +42,9 @@ class SessionEndpoints:
         variables, tools = environment(self._pins, self._token), ToolProxy(ledger, caller)
         try:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(serve_door, await box.door(MODEL_PORT), ModelProxy(ledger, caller))
+                nursery.start_soon(serve_http, await box.door(MODEL_PORT), ModelProxy(ledger, caller))
                 if self._pins.grants:
-                    nursery.start_soon(serve_door, await box.door(TOOL_PORT), tools)
+                    nursery.start_soon(serve_http, await box.door(TOOL_PORT), tools)
                 if self._hosts:
                     door = await box.door()
                     nursery.start_soon(serve_proxy, door, AllowList(self._hosts), partial(_refused, live))

@@ -1,11 +1,10 @@
 """Delivery, at least once. Each webhook has its own task, so a slow receiver delays only itself."""
 
 import json
-import ssl
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
-from functools import cached_property, partial
+from functools import partial
 
 import httpx
 import trio
@@ -42,10 +41,6 @@ class WebhookSender:
         self._settings = settings
         #: By the id of each webhook that has a task.
         self._news: dict[str, trio.Event] = {}
-
-    @cached_property
-    def _tls(self) -> ssl.SSLContext:
-        return ssl.create_default_context()
 
     def wake(self, tenant: str, webhook_id: str) -> None:
         if webhook_id not in self._news:
@@ -103,7 +98,7 @@ class WebhookSender:
             with trio.fail_after(settings.timeout_seconds):
                 async with (
                     httpx.AsyncClient(
-                        transport=CheckedTransport(allowed, self._tls), timeout=None, trust_env=False
+                        transport=CheckedTransport(allowed), timeout=None, trust_env=False
                     ) as client,
                     client.stream("POST", webhook.url, content=body, headers=headers) as response,
                 ):

@@ -1,1 +1,1 @@
-"""The doors through which a session reaches its model and its tools."""
+"""The proxies through which a session reaches its model and its tools."""

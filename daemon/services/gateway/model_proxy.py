@@ -1,4 +1,4 @@
-"""The model door: admit a call, reserve for it, relay it with the route's key, and charge for it."""
+"""The model proxy: admit a call, reserve for it, relay it with the route's key, and charge for it."""
 
 import logging
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The tool door: `checkfu-control`, an MCP server that has exactly the tools granted to one agent."""
+"""The tool proxy: `checkfu-control`, an MCP server that has exactly the tools granted to one agent."""
 
 import hashlib
 import json

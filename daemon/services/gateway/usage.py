@@ -1,6 +1,5 @@
 """What all sessions share: the record of calls, each tenant's budget, and connections to upstreams."""
 
-import ssl
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -12,6 +11,7 @@ import httpx
 import trio
 
 from pinfold.daemon.config.agents import Budgets, ModelRoute, ToolServer
+from pinfold.isolation.net import trust
 from pinfold.protocols.acp.pins import Pins
 from pinfold.protocols.api.agents import ModelCall, ToolCall
 from pinfold.protocols.gateway import budgets
@@ -36,7 +36,7 @@ Tap = Callable[[bytes], Awaitable[None]]
 
 @dataclass(slots=True)
 class Caller:
-    """The session behind a pair of doors."""
+    """The session that a model proxy and a tool proxy serve."""
 
     tenant: str
     session: str
@@ -72,9 +72,7 @@ class UsageRecorder:
     def http(self) -> httpx.AsyncClient:
         """Made on first use: loading the host's certificates is a cost that most daemons never need."""
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=MAX_IDLE_CONNECTIONS)
-        client = httpx.AsyncClient(
-            verify=ssl.create_default_context(), limits=limits, timeout=None, trust_env=False
-        )
+        client = httpx.AsyncClient(verify=trust.host_context(), limits=limits, timeout=None, trust_env=False)
         # A cookie that an upstream set for one tenant's call must not ride on another's.
         client.cookies.jar.set_policy(DefaultCookiePolicy(allowed_domains=[]))
         return client

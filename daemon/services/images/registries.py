@@ -1,22 +1,18 @@
 """How the daemon reaches registries: the operator's lists, and the operator's pull credentials."""
 
 import contextlib
-import functools
-import ssl
 from collections.abc import AsyncIterator
 
 import trio
 
 from pinfold.daemon.config.images import ImagesConfig, PullCredential
 from pinfold.daemon.services.images.repository import UNAVAILABLE, Login, Repository
+from pinfold.isolation.net import trust
 from pinfold.isolation.net.dialer import CheckedTransport
 from pinfold.protocols.addresses import AllowList
 from pinfold.protocols.oci.references import Reference
 from pinfold.protocols.problems import Problem
 from pinfold.protocols.text import Unreadable, decode_text
-
-#: Loading the host's authorities takes tens of milliseconds, and many daemons never pull.
-_tls = functools.cache(ssl.create_default_context)
 
 
 def _login(credential: PullCredential) -> Login:
@@ -33,7 +29,7 @@ async def _open(
 ) -> AsyncIterator[Repository]:
     # Connections of its own, so that one tenant's slow registry cannot use up another's.
     listed = AllowList((*config.plain_http, *config.private))
-    async with CheckedTransport(listed, await trio.to_thread.run_sync(_tls)) as transport:
+    async with CheckedTransport(listed, await trio.to_thread.run_sync(trust.host_context)) as transport:
         plain_http = AllowList(config.plain_http)
         yield Repository(transport, reference, plain_http, config.stall_seconds, login=login, actions=actions)
 

@@ -8,7 +8,6 @@ the origin that it is meant for.
 import base64
 import contextlib
 import re
-import ssl
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextvars import ContextVar
 from datetime import UTC, datetime
@@ -21,6 +20,7 @@ import trio
 from pinfold.isolation.files.tar_stream import CHUNK_BYTES
 from pinfold.isolation.images.depot import ARCHITECTURE, PendingBlob
 from pinfold.isolation.net.dialer import PrivateAddress
+from pinfold.isolation.net.trust import tls_failure_reason
 from pinfold.protocols.addresses import AllowList
 from pinfold.protocols.oci import manifests
 from pinfold.protocols.oci.challenges import parse_challenge, parse_retry_after
@@ -60,13 +60,6 @@ class _Busy(Exception):
 
 def _origin(url: httpx.URL) -> tuple[str, str, int]:
     return url.scheme, url.host, url.port or (80 if url.scheme == "http" else 443)
-
-
-def tls_failure_reason(error: BaseException | None) -> str | None:
-    """Why a certificate was refused, if that is what caused `error`."""
-    while error and not isinstance(error, ssl.SSLCertVerificationError):
-        error = error.__cause__ or error.__context__
-    return error.verify_message if isinstance(error, ssl.SSLCertVerificationError) else None
 
 
 def _basic(login: Login) -> str:
