@@ -1,5 +1,6 @@
 import os
 import signal
+from collections import Counter
 from contextlib import ExitStack
 
 import pytest
@@ -20,6 +21,12 @@ def pytest_configure():
         if signal.getsignal(number) is signal.SIG_IGN:
             # pytest still ignores it, but a handler is not inherited.
             signal.signal(number, lambda *_: None)
+
+
+def pytest_collection_modifyitems(items):
+    """Long files start first, so that neither worker is left alone with one at the end."""
+    slow = Counter(item.path for item in items if item.get_closest_marker("slow"))
+    items.sort(key=lambda item: (item.path.name != "test_guest.py", -slow[item.path]))
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import pytest
 
 from tests.system.guest import INSTALL, boot
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.system, pytest.mark.timeout(1200)]
 
 PYTEST = "/opt/pinfold/bin/python -m pytest -q -x -p no:cacheprovider --tb=short --assert=plain -p no:hypothesispytest"
 LIMITS = "tests/isolation/test_limits.py"

@@ -12,7 +12,7 @@ import pytest
 
 from tests.system.wheels import CHECKOUT, CONSTRAINTS, build_wheel, call, setup_step
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.system
 
 NEWER_PYTHON = "3.13"
 

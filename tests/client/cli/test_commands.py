@@ -74,6 +74,7 @@ def test_the_shell_completes_commands(daemon):
     assert daemon.cli(env=env).stdout.split() == ["disable"]
 
 
+@pytest.mark.slow
 def test_an_operator_manages_tenants_and_tokens(daemon):
     def ask(*arguments, token=None):
         return json.loads(daemon.cli(*arguments, "--json", token=token).stdout)
@@ -90,6 +91,7 @@ def test_an_operator_manages_tenants_and_tokens(daemon):
     assert "create_tenant" in daemon.cli("audit").stdout
 
 
+@pytest.mark.slow
 def test_a_batch_from_a_file_is_awaited_through_a_rate_limit_and_exits_1_if_a_run_fails(daemon, tmp_path):
     client = daemon.tenant(requests_per_second=1)
     (tmp_path / "runs.json").write_text(json.dumps([request("true"), request("false")]), encoding="utf-16")
@@ -115,6 +117,7 @@ def on_a_terminal(daemon, client, arguments, until):
     return seen
 
 
+@pytest.mark.slow
 def test_top_shows_what_runs_and_why_the_rest_waits(daemon):
     client = daemon.tenant(max_leases=1)
     holder, waiting = running(client), client.runs.submit(request("true"))
@@ -149,6 +152,7 @@ class Alone(Daemon):
         return subprocess.run(argv, capture_output=True, text=True, env=env, cwd="/", timeout=200)
 
 
+@pytest.mark.slow
 def test_with_no_daemon_overlapping_commands_share_a_private_one_which_then_stops():
     with Alone() as user:
         done = user.shell(
@@ -160,6 +164,7 @@ def test_with_no_daemon_overlapping_commands_share_a_private_one_which_then_stop
         eventually(lambda: "message=stopped" in (user.state_dir / ".cache/pinfold/private/log").read_text())
 
 
+@pytest.mark.slow
 def test_a_daemon_with_no_options_is_found_and_a_user_without_a_token_is_asked_for_one():
     with Alone() as user:
         done = user.shell("""

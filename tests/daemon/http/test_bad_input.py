@@ -94,6 +94,7 @@ def test_a_bad_query_is_named(daemon, client):
     assert refused(daemon, client, path="/v1/runs?wait=soon", json=TRUE)[1]["errors"][0]["field"] == "wait"
 
 
+@pytest.mark.slow
 def test_a_shape_that_can_never_fit_is_refused_at_once(start_daemon):
     daemon = start_daemon("[shapes.huge]\nvcpu = 4096\nmemory_mb = 1024\ndisk_mb = 4000")
     client = daemon.tenant()
@@ -120,6 +121,7 @@ def test_an_unknown_route_or_method_is_a_problem_document(daemon):
     assert "POST" in response.headers["Allow"]
 
 
+@pytest.mark.slow
 def test_a_connection_is_let_go_as_soon_as_its_peer_leaves(daemon):
     before = leaks.holdings(daemon)["fds"]
     for _ in range(200):

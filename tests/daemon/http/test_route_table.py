@@ -202,6 +202,7 @@ def schemathesis_config(own, routes, ended_session):
     return "\n".join(lines)
 
 
+@pytest.mark.system
 def test_schemathesis_finds_no_server_error_and_no_mismatch(daemon, owner, own, routes, tmp_path):
     token = daemon.client().tokens.create({"tenant": own.tenant, "scopes": ["operator"]}).token
     ended = owner.profiles.conformance(own.harness_conformance).findings.session

@@ -141,6 +141,7 @@ def test_a_flood_of_blank_lines_stops_too(bounds):
     assert (talk.end.reason, logged(talk, events.NOISE)) == ("output_limit", [])
 
 
+@pytest.mark.slow
 def test_an_agent_that_never_reads_cannot_fill_memory_with_replies():
     hear(talk := in_turn(), *[{"id": "x" * 2**22, "method": "x"}] * 12)
     assert talk.end.reason == "unresponsive"

@@ -16,6 +16,7 @@ def cli(daemon, client, tmp_path):
     return partial(daemon.cli, token=client.link.token, cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_the_starter_passes_its_own_test_and_a_broken_checker_shows_its_log(cli, tmp_path):
     assert cli("verifier", "init", "mine").returncode == 0
     assert cli("verifier", "init", "mine").returncode == 2
@@ -40,6 +41,7 @@ def test_lint_gives_every_finding_at_once_and_needs_no_daemon(cli, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_sealed_fixture_explains_itself_only_when_asked(cli, tmp_path):
     package = shutil.copytree(EXAMPLES / "labels", tmp_path / "package")
     (package / "reference/labels.json").write_text('{"a.png": "newt"}')

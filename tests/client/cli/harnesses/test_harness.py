@@ -22,6 +22,7 @@ def image_of(client, program, note=""):
     return client.images.upload(pack({"/opt/agent.py": program.read_text() + note}).archive()).image
 
 
+@pytest.mark.slow
 def test_harness_test_exits_by_its_result_and_its_evidence_checks_offline(daemon, client, cli, tmp_path):
     trial = (
         "harness",

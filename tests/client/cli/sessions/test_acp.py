@@ -11,6 +11,7 @@ from tests.support.agents import REFERENCE, SCRIPTED_AGENT, published, release_o
 from tests.support.daemon import LAUNCHER
 
 
+@pytest.mark.slow
 def test_the_official_sdk_completes_a_turn_and_finds_the_edit_in_its_own_folder(daemon, client, tmp_path):
     agent = published(client, verified_profile(client, release_of(REFERENCE)), model="builtin:scripted")
     target, heard = tmp_path / "src" / "hello.txt", []

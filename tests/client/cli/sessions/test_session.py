@@ -43,6 +43,7 @@ def test_chat_streams_text_tools_and_permission_prompts_and_leaves_a_patch(tenan
     assert "> hello" in cli("events", session.id).stderr
 
 
+@pytest.mark.slow
 def test_with_sync_even_a_crashed_agents_edit_reaches_the_folder_and_its_text_cannot_drive_the_terminal(
     cli, tmp_path
 ):
@@ -52,6 +53,7 @@ def test_with_sync_even_a_crashed_agents_edit_reaches_the_folder_and_its_text_ca
     assert "exited with status 1" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "cue"), [("update('tool_call'); receive()", "[tool]"), ("ask()", "[permission]")]
 )
@@ -65,6 +67,7 @@ def test_ctrl_c_cancels_the_turn_and_the_chat_goes_on(daemon, tenant, code, cue)
     assert (chat.returncode, output, "[turn cancelled]" in notes) == (1, "next\n", True)
 
 
+@pytest.mark.slow
 def test_an_open_session_can_be_joined_in_the_middle_of_a_turn(tenant, cli):
     session = cli("open", "scripted_agent").stdout.strip()
     assert cli("attach", session, "-p", "say('first')").stdout == "first\n"

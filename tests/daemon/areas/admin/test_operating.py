@@ -24,6 +24,7 @@ EXAMPLE = Path(__file__).parents[4] / "etc/pinfold/pinfold.toml"
 CHECKER = 'open("/output/result.json", "w").write(\'{"result": "verified"}\')'
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "named"),
     [
@@ -61,8 +62,9 @@ def test_a_config_in_another_encoding_is_refused_with_the_line(tmp_path):
         load(tmp_path / "c.toml")
 
 
+@pytest.mark.slow
 def test_the_example_config_boots_and_runs_a_default_check(start_daemon):
-    client = start_daemon(EXAMPLE.read_text()).client()
+    client = start_daemon(EXAMPLE.read_text(), fresh=True).client()
     assert client.runs.submit({"kind": "check", "script": CHECKER}, wait=60).verdict.result == "verified"
 
 
@@ -85,6 +87,7 @@ def test_sighup_reloads_limits_and_keeps_the_old_config_if_the_new_one_is_bad(st
     assert client.runs.get(waiting.id, wait=60).state == "finished"
 
 
+@pytest.mark.slow
 def test_a_listener_off_loopback_needs_tls_and_then_speaks_it():
     with Offline() as daemon:
         daemon.listen.append(f"{daemon.ADDRESS}:7420")
@@ -120,11 +123,12 @@ def test_metrics_count_runs_and_leases(daemon, client):
     assert (own["pinfold_runs_total"], own["pinfold_tenant_leases"], own["pinfold_queued"]) == (1, 1, 0)
 
 
+@pytest.mark.slow
 def test_a_backup_of_a_busy_daemon_restores_with_its_tokens_runs_blobs_and_key(start_daemon):
     daemon, large = start_daemon(), os.urandom(300_000)
     client = daemon.tenant()
     blob, (finished, _), busy = client.blobs.upload(large).blob, shell(client, "echo kept"), running(client)
-    with Daemon() as copy:
+    with Daemon(fresh=True) as copy:
         archive = copy.folder / "backup.tar"
         assert daemon.cli("backup", archive).returncode == 0
         assert archive.stat().st_mode & 0o777 == 0o600
@@ -151,6 +155,7 @@ def test_a_backup_of_a_busy_daemon_restores_with_its_tokens_runs_blobs_and_key(s
     eventually(lambda: not list(daemon.state_dir.glob("data/.backup-*")))
 
 
+@pytest.mark.slow
 def test_a_backup_that_is_given_up_leaves_no_snapshot(start_daemon):
     daemon = start_daemon()
     head = f"POST /v1/backup HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {daemon.token}\r\n\r\n"
@@ -162,6 +167,7 @@ def test_a_backup_that_is_given_up_leaves_no_snapshot(start_daemon):
     eventually(lambda: not list(daemon.state_dir.glob("data/.backup-*")), 20)
 
 
+@pytest.mark.slow
 def test_retention_deletes_old_runs_and_their_blobs_but_nothing_that_live_work_needs(start_daemon):
     daemon = start_daemon(
         f"[retention]\ndays = {1 / 86400}\nsweep_seconds = 0.1\n[scheduler]\nmax_leases = 1"
@@ -189,6 +195,7 @@ def test_retention_deletes_old_runs_and_their_blobs_but_nothing_that_live_work_n
         assert [table for table in tables if db.execute(f"SELECT 1 FROM {table}").fetchone()] == []
 
 
+@pytest.mark.slow
 def test_a_daemon_that_never_lives_long_still_deletes_old_runs(start_daemon):
     daemon = start_daemon("[retention]\ndays = 1e-9")
     shell(daemon.client(), "true")
@@ -197,6 +204,7 @@ def test_a_daemon_that_never_lives_long_still_deletes_old_runs(start_daemon):
     eventually(lambda: not client.runs.list().items, 20)
 
 
+@pytest.mark.slow
 def test_reset_empties_what_subordinate_ids_own_and_the_daemon_then_works_as_before(start_daemon):
     daemon = start_daemon()
     run, _ = shell(daemon.client(), "true")

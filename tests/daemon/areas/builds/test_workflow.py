@@ -13,8 +13,6 @@ from tests.daemon.areas.builds.conftest import POOL
 from tests.support.daemon import eventually
 from tests.support.images import entry, output, pack, refusal, tar
 
-pytestmark = pytest.mark.slow
-
 SCRATCH = "FROM scratch\nCOPY note /note\n"
 
 
@@ -49,6 +47,7 @@ def until_printed(client, made, line):
             return
 
 
+@pytest.mark.slow
 def test_a_multi_stage_build_mints_a_release_once_with_its_provenance(builder, host, registry):
     own = builder.images.upload(pack({"/own": "mine"}, base=None).archive(), name="own").image
     dockerfile = f"""
@@ -88,6 +87,7 @@ def test_a_multi_stage_build_mints_a_release_once_with_its_provenance(builder, h
     builder.images.remove(own)
 
 
+@pytest.mark.slow
 def test_the_layer_cache_and_own_images_are_one_tenants(daemon, builder, registry):
     dockerfile = f"FROM {registry.address}/base:v1\nRUN head -c 9 /dev/urandom > /random"
     mine, other = built(builder, dockerfile, name="cached"), daemon.tenant()
@@ -99,6 +99,7 @@ def test_the_layer_cache_and_own_images_are_one_tenants(daemon, builder, registr
     assert refusal(other.builds.submit_harness, "default", request).status == 404
 
 
+@pytest.mark.slow
 def test_a_step_cannot_read_the_state_or_reach_the_api_or_an_unlisted_address(daemon, builder, plain_host):
     plain_host.pages["/hello"] = lambda request: request.reply(200)
     with socket.create_server(("127.0.0.1", 0)) as unlisted:
@@ -127,6 +128,7 @@ print("state", any(os.path.exists(root + {str(daemon.state_dir)!r}) for root in 
     assert any("[egress] build" in line for line in lines)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "fields", "code"),
     [
@@ -149,6 +151,7 @@ def test_a_step_that_fails_or_passes_a_limit_is_named_with_its_output(
     assert "the cause" in made.failure.output
 
 
+@pytest.mark.slow
 def test_output_streams_live_and_a_cancel_ends_the_build(daemon, client, registry):
     made = build(client, f"FROM {registry.address}/base:v1\nRUN echo begun; sleep 600", wait=0)
     until_printed(client, made, "begun")
@@ -158,6 +161,7 @@ def test_output_streams_live_and_a_cancel_ends_the_build(daemon, client, registr
     assert not list(daemon.state_dir.glob("cache/builds/.att*"))
 
 
+@pytest.mark.slow
 def test_a_credential_fetches_for_its_tenant_and_reaches_no_step_layer_or_log(daemon, builder, host):
     look = "env; cat /proc/*/environ /proc/*/cmdline; find /source -type f | xargs cat; ls -A /source"
     dockerfile = f"FROM builtin:python\nCOPY . /source\nRUN ({look}) 2>&1 | tr '\\0' ' ' | tee /seen"
@@ -181,6 +185,7 @@ def with_submodule(host, url, commit):
     return source
 
 
+@pytest.mark.slow
 def test_submodules_are_opt_in_and_never_local(builder, host):
     inner = repository(host, {"note": "inner"})
     outer = with_submodule(host, inner.url, inner.head)
@@ -190,6 +195,7 @@ def test_submodules_are_opt_in_and_never_local(builder, host):
     assert (failure.code, "transport 'file' not allowed" in failure.output) == ("fetch_failed", True)
 
 
+@pytest.mark.slow
 def test_a_private_submodule_is_fetched_only_for_a_repository_that_is_bound_too(builder, host):
     inner = host.repository("library", {"note": "inner"}, token="s3cret-token")
     stranger = with_submodule(host, inner.url, inner.head)
@@ -199,11 +205,13 @@ def test_a_private_submodule_is_fetched_only_for_a_repository_that_is_bound_too(
     built(builder, stranger, submodules=True)
 
 
+@pytest.mark.slow
 def test_a_context_counts_against_the_storage_quota(daemon, host):
     source = repository(host, {"Dockerfile": SCRATCH, "note": bytes(3 << 19)})
     assert build(daemon.tenant(max_stored_mb=1), source).failure.code == "storage_quota"
 
 
+@pytest.mark.slow
 def test_bases_that_do_not_fit_the_disk_are_not_copied(client):
     shared = tar(entry("noise", secrets.token_bytes(3 << 20)))
     images = [
@@ -213,6 +221,7 @@ def test_bases_that_do_not_fit_the_disk_are_not_copied(client):
     assert (failure.code, "base images do not fit" in failure.detail) == ("out_of_disk", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", ["old", "plain"])
 def test_an_older_commit_is_fetched_from_a_host_without_protocol_2(builder, host, style):
     source = repository(host, {"Dockerfile": SCRATCH, "note": "1"})
@@ -239,12 +248,14 @@ def test_users_owners_deletions_and_the_images_own_command_survive_a_build(build
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("encoding", "end"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")])
 def test_a_dockerfile_builds_however_it_was_saved(builder, host, encoding, end):
     text = f"FROM scratch{end}COPY \\{end}  é /note{end}"
     built(builder, repository(host, {"Dockerfile": text.encode(encoding), "é": "1"}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fields",
     [
@@ -267,6 +278,7 @@ def test_a_bad_request_is_refused_by_its_field_and_stores_nothing(client, host, 
     assert client.builds.list().items == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("files", "fields", "code"),
     [
@@ -287,6 +299,7 @@ def test_a_bad_source_fails_clearly_and_mints_nothing(client, host, files, field
     assert client.releases.list().items == []
 
 
+@pytest.mark.slow
 def test_a_build_waits_for_a_pool_keeps_its_commit_and_resumes_after_a_crash(start_daemon, plain_host):
     config = f'[egress]\nbuild = ["{plain_host.address}"]\n'
     daemon = start_daemon(config)
@@ -317,6 +330,7 @@ def test_a_build_waits_for_a_pool_keeps_its_commit_and_resumes_after_a_crash(sta
     assert not any(b"a-moving-branch" in path.read_bytes() for path in daemon.state_dir.glob("data/*.*"))
 
 
+@pytest.mark.slow
 def test_a_base_with_a_refused_layer_makes_no_image(client, registry):
     base = registry.push(pack(base=None, layers=[tar(entry("pipe", type=tarfile.CHRTYPE, devmajor=1))]))
     made = build(client, f"FROM {base}\nENV A=b")

@@ -158,6 +158,7 @@ def test_what_a_checker_leaves_decides_the_verdict(client, script, kind, result,
     assert reason in run.verdict.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "limits", "ending"),
     [

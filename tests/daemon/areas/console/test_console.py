@@ -10,7 +10,6 @@ from tests.support.daemon import Daemon
 from tests.support.guests import request, running
 from tests.support.populated_tenant import CONFIG, HOSTILE, furnish
 
-pytestmark = pytest.mark.slow
 SHOWN = HOSTILE.partition("\x1b")[0]
 expect.set_options(timeout=30_000)
 
@@ -78,6 +77,7 @@ def tab_to(page, target):
     pytest.fail("the keyboard never reached it")
 
 
+@pytest.mark.slow
 def test_a_wrong_token_is_refused_with_the_cause_and_signing_out_forgets_the_right_one(daemon, visit):
     expect(visit("pf_wrong").get_by_role("alert")).to_contain_text("does not know that token")
     page = visit(daemon.token)
@@ -86,6 +86,7 @@ def test_a_wrong_token_is_refused_with_the_cause_and_signing_out_forgets_the_rig
     expect(page.get_by_label("Token")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_the_browser_refuses_to_parse_any_string_as_html(daemon, browser):
     with browser.new_page() as page:
         page.goto(daemon.url)
@@ -97,6 +98,7 @@ def test_the_browser_refuses_to_parse_any_string_as_html(daemon, browser):
         )
 
 
+@pytest.mark.slow
 def test_light_and_dark_follow_the_system(daemon, visit):
     page, colours = visit(daemon.token), []
     for scheme in ("light", "dark"):
@@ -105,6 +107,7 @@ def test_light_and_dark_follow_the_system(daemon, visit):
     assert colours == ["rgb(245, 246, 247)", "rgb(18, 22, 25)"]
 
 
+@pytest.mark.slow
 def test_the_overview_shows_leases_and_why_the_queue_waits_and_only_an_operator_sees_other_tenants(
     daemon, own, visit
 ):
@@ -124,6 +127,7 @@ def test_the_overview_shows_leases_and_why_the_queue_waits_and_only_an_operator_
     expect(page.get_by_role("region", name="Queue")).to_contain_text("Nothing of yours waits")
 
 
+@pytest.mark.slow
 def test_a_run_is_found_by_filter_and_keyboard_and_what_its_guest_wrote_stays_text(owner, own, visit):
     page = visit(owner.link.token, "runs")
     expect(page.get_by_role("link", name=own.session)).to_be_visible()
@@ -152,6 +156,7 @@ def test_a_log_is_live_and_a_run_can_be_cancelled(client, visit):
     expect(page.locator("dl")).to_contain_text("cancelled")
 
 
+@pytest.mark.slow
 def test_sealed_output_stays_sealed_and_another_tenant_sees_nothing(client, owner, own, visit):
     page = visit(owner.link.token, f"runs/{own.sealed_run}")
     expect(page.locator("dl")).to_contain_text("withheld until label release")
@@ -162,6 +167,7 @@ def test_sealed_output_stays_sealed_and_another_tenant_sees_nothing(client, owne
     )
 
 
+@pytest.mark.slow
 def test_a_session_is_prompted_and_its_question_answered_by_keyboard(owner, own, visit):
     page = visit(owner.link.token, "sessions")
     page.get_by_role("button", name=f"Start {own.agent}").click()
@@ -180,6 +186,7 @@ def test_a_session_is_prompted_and_its_question_answered_by_keyboard(owner, own,
     expect(page.get_by_label("Prompt")).to_be_hidden()
 
 
+@pytest.mark.slow
 def test_every_other_page_shows_its_records(owner, own, visit):
     page = visit(owner.link.token)
     for place, text in {

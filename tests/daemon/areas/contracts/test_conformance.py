@@ -15,6 +15,7 @@ def standing(view, stage):
     return [(i.version, i.state, i.current) for i in view.implementations if i.stage_key == stage]
 
 
+@pytest.mark.slow
 def test_the_current_implementation_is_the_highest_that_passed_and_is_not_yanked(client, example):
     package = example("labels")
     first = package.upload(client)

@@ -76,6 +76,7 @@ def telling(daemon, client, names):
     return found
 
 
+@pytest.mark.slow
 def test_only_result_and_score_leave_a_sealed_stage_until_its_labels_are_released(daemon, client, package):
     contract = package.upload(client)
     participant = join(daemon, client, "p")

@@ -76,6 +76,7 @@ def test_what_a_check_leaves_running_ends_with_it(client, repository):
     assert subprocess.run(["pgrep", "-fx", "sleep 86399.5"], capture_output=True).stdout == b""
 
 
+@pytest.mark.slow
 def test_each_earlier_round_runs_in_order_and_is_judged_by_the_pass_rule(client, repository):
     files = {
         **round_of("report({ a: true }); setInterval(() => {}, 1000);", 1, timeoutSeconds=3),

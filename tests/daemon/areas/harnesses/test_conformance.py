@@ -39,6 +39,7 @@ def test_the_reference_harness_realizes_all_that_it_declares_and_the_evidence_is
 
 
 # A harness has no say in its posture, so that rule is broken in the grammar's own tests.
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", [rule for rule in grammar.RULES if rule != "posture"])
 def test_a_harness_that_breaks_one_rule_fails_on_that_rule_alone(client, rule):
     result = trial(client, rule)
@@ -51,12 +52,14 @@ def test_a_narrated_tool_call_realizes_nothing_and_fails_nothing(client):
     assert (result.state, tools.name, tools.declared, tools.realized) == ("passed", "mcp_http", True, False)
 
 
+@pytest.mark.slow
 def test_a_crash_is_reported_with_the_end_of_stderr(client):
     result = trial(client, "crash")
     assert "exited with status 1" in broken(result)["one_terminal"]
     assert "out of cheese" in result.findings.stderr
 
 
+@pytest.mark.slow
 def test_an_entrypoint_that_the_image_lacks_fails_the_handshake(client):
     result = client.profiles.verify({"trial": FAULTY | {"entrypoint": "/opt/none"}}, wait=120)
     assert "/opt/none" in broken(result)["one_handshake"]
@@ -67,6 +70,7 @@ def test_a_turn_that_is_never_answered_fails(client):
     assert "one_terminal" in broken(trial(client, "silence", timeout_seconds=3))
 
 
+@pytest.mark.slow
 def test_the_tenant_cannot_steer_a_conformance_session_and_cancelling_it_is_no_finding(client):
     result = trial(client, "silence", wait=None)
     session = running_session(client, result)

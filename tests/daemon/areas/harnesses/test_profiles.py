@@ -60,6 +60,7 @@ def test_of_updates_that_race_exactly_one_wins(client):
     assert (codes.count(None), codes.count("version_conflict"), client.profiles.get("p").version) == (1, 5, 2)
 
 
+@pytest.mark.slow
 def test_a_change_voids_conformance_and_a_running_session_keeps_its_pins(client):
     profile = verified_profile(client, RELEASE, {"level": 1})
     agent = published(client, profile)

@@ -39,7 +39,7 @@ class Stage:
         return Talk(self.client, self.agent(**settings), **request)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def _stage():
     with Daemon(CONFIG) as daemon:
         yield Stage(daemon.start())

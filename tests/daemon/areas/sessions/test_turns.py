@@ -50,6 +50,7 @@ def test_a_prompt_returns_202_and_its_result_is_on_the_stream(stage):
     assert refusal(talk.start, "pass") == (409, "session_ended")
 
 
+@pytest.mark.slow
 def test_a_line_of_several_megabytes_is_delivered_whole_both_ways(stage):
     text = "é\u2028" * 600_000
     blocks = [
@@ -65,6 +66,7 @@ def test_a_line_that_never_ends_fails_the_session_at_the_stated_limit(stage):
     assert endings(talk) == (["failed"], "output_limit")
 
 
+@pytest.mark.slow
 def test_a_flood_meets_the_limit_on_events(stage):
     talk = stage.talk()
     talk.start("while True: say('x')")
@@ -133,6 +135,7 @@ def test_a_cancel_that_is_never_answered_kills_the_agent_after_the_grace_period(
     assert endings(talk) == (["cancelled"], "unresponsive")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "code", "expected"),
     [
@@ -158,6 +161,7 @@ def test_closing_drains_the_turn_in_flight_and_then_kills(stage):
     assert (said(talk.log()), endings(talk)) == ("last words", (["completed"], "closed"))
 
 
+@pytest.mark.slow
 def test_readers_resume_with_no_gap_or_repeat_and_one_that_stalls_slows_nobody(stage):
     talk, count = stage.talk(), 8000
     with socket.socket(socket.AF_UNIX) as stalled, ThreadPoolExecutor() as pool:

@@ -80,6 +80,7 @@ def test_a_bad_workspace_is_refused_before_a_session_exists(stage, content, why)
     assert stage.client.sessions.list(limit=1).items == before
 
 
+@pytest.mark.slow
 def test_the_work_of_an_agent_that_filled_its_disk_is_kept(stage):
     talk, sessions = stage.talk(PROJECT), stage.client.sessions
     fill = "for n in range(66): open(f'{n}.log', 'w').write('x' * (1 << 20))\nreceive()"

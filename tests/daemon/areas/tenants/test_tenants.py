@@ -120,6 +120,7 @@ def test_one_tenants_request_rate_limits_nobody_else(daemon, client):
     assert code(client.runs.list) is None
 
 
+@pytest.mark.slow
 def test_operator_actions_are_audited_and_no_secret_is_stored_or_logged(start_daemon):
     daemon = start_daemon('[server]\nlog_level = "debug"')
     operator = daemon.client()

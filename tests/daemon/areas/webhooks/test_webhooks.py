@@ -87,6 +87,7 @@ def test_an_address_that_the_operator_did_not_list_is_refused(client, receiver):
     assert client.webhooks.list().items == []
 
 
+@pytest.mark.slow
 def test_a_delivery_that_is_due_survives_a_crash(start_daemon, receiver):
     daemon = start_daemon(config(receiver, [2]))
     client = daemon.client()

@@ -40,6 +40,7 @@ def submit(client, reference):
     return client.runs.submit({"kind": "command", "image": reference, "command": ["true"]})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["oci", "v2s2"])
 def test_an_index_that_skopeo_pushed_resolves_to_this_hosts_image(client, registry, tmp_path, form):
     native = pack({"/note": form}, base="builtin:sh")
@@ -81,6 +82,7 @@ def test_owners_links_and_whiteouts_come_out_right(client, registry, compression
     assert output(client, registry.push(image), "sh", "-c", script) == "d/new 1000 2\nd/twin 1000 2\nfar"
 
 
+@pytest.mark.slow
 def test_simultaneous_references_to_one_digest_download_it_once(daemon, front):
     image = fresh()
     wrapped = index({f"linux/{ARCHITECTURE}": image})
@@ -94,6 +96,7 @@ def test_simultaneous_references_to_one_digest_download_it_once(daemon, front):
     assert front.seen == []
 
 
+@pytest.mark.slow
 def test_images_share_a_layer_that_they_have_in_common(client, front):
     common = tar(entry("common", secrets.token_bytes(100)))
     first, second = fresh(layers=[common]), fresh(layers=[common])
@@ -102,6 +105,7 @@ def test_images_share_a_layer_that_they_have_in_common(client, front):
     assert sum(shared in request.path for request in front.seen) == 1
 
 
+@pytest.mark.slow
 def test_a_run_waits_for_its_image_without_a_lease_and_the_pull_shows_progress(daemon, client, front):
     image = fresh(base="builtin:sh")
     go, reference = hold_back(front, last_layer(image)), front.push(image)
@@ -115,6 +119,7 @@ def test_a_run_waits_for_its_image_without_a_lease_and_the_pull_shows_progress(d
     assert client.runs.get(run.id, wait=60).outcome.exit_code == 0
 
 
+@pytest.mark.slow
 def test_a_wrong_digest_fails_provisioning_and_its_runs_until_an_operator_retries(daemon, client, front):
     image = fresh(base="builtin:sh")
     layer, reference = last_layer(image), front.push(image)
@@ -134,6 +139,7 @@ def test_a_manifest_that_is_not_the_pinned_one_is_refused(client, front):
     assert refusal(pull, client, reference).code == "digest_mismatch"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("status", "wait", "tries"), [(429, 3600, 1), (429, 0, 4)])
 def test_a_busy_registry_is_unavailable_after_bounded_retries(client, front, status, wait, tries):
     reference = front.push(fresh())
@@ -160,6 +166,7 @@ def test_a_download_that_is_cut_resumes_where_it_stopped(client, front):
     assert any("range" in request.headers for request in front.seen)
 
 
+@pytest.mark.slow
 def test_a_registry_that_sends_a_byte_at_each_try_runs_out_of_tries(client, front):
     image = fresh()
     layer = last_layer(image)
@@ -173,6 +180,7 @@ def test_a_registry_that_sends_a_byte_at_each_try_runs_out_of_tries(client, fron
     assert sum(layer in request.path for request in front.seen) == 4
 
 
+@pytest.mark.slow
 def test_an_image_over_a_limit_is_refused_by_that_setting(client, registry, front):
     halves = [tar(*(entry(f"{half}{n}") for n in range(2600))) for half in "ab"]
     assert "images.max_files" in pull(client, registry.push(pack(base=None, layers=halves)))
@@ -239,6 +247,7 @@ def test_a_listed_tls_registry_is_pulled_from_only_if_its_certificate_is_trusted
     assert (problem.code, "SSL_CERT_FILE" in problem.detail) == ("registry_not_allowed", True)
 
 
+@pytest.mark.slow
 def test_a_tenant_has_only_so_many_pulls_at_once(client, front):
     go = hold_back(front, "/blobs/")
     references = [front.push(fresh()) for _ in range(4)]
@@ -268,7 +277,7 @@ def test_the_operators_credential_is_used_for_public_images_only(start_daemon, f
 
 @pytest.mark.slow
 def test_a_crash_in_a_pull_leaves_it_to_finish_and_builtins_are_not_assembled_again(start_daemon, front):
-    daemon = start_daemon(f'[images]\nplain_http = ["{front.address}"]')
+    daemon = start_daemon(f'[images]\nplain_http = ["{front.address}"]', fresh=True)
     builtin = daemon.client().images.get("builtin:python")
     image = fresh(base="builtin:sh")
     go = hold_back(front, last_layer(image))

@@ -27,6 +27,7 @@ def skopeo(*arguments):
     subprocess.run(["skopeo", "--insecure-policy", "copy", "-q", *arguments], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["oci-archive", "oci", "docker-archive", "gzip", "stdin"])
 def test_each_form_that_tools_save_is_imported_and_runs(daemon, client, tmp_path, form):
     image, text = unique(Entrypoint=["cat"], Cmd=["/note"])
@@ -80,6 +81,7 @@ def test_an_import_is_the_tenants_own_even_to_one_who_knows_its_manifest(daemon,
     assert output(other, reference, "cat", "/note") == text
 
 
+@pytest.mark.slow
 def test_layers_stay_until_the_last_tenant_removes_the_image(daemon, client):
     (image, text), other = unique(), daemon.tenant()
     reference = client.images.upload(image.archive()).image
@@ -92,6 +94,7 @@ def test_layers_stay_until_the_last_tenant_removes_the_image(daemon, client):
     eventually(lambda: len(stored(daemon, image)) <= 1)  # The shell's layer is shared.
 
 
+@pytest.mark.slow
 def test_a_run_keeps_the_image_that_is_removed_under_it(client):
     image, text = unique()
     reference = client.images.upload(image.archive()).image
@@ -111,6 +114,7 @@ def test_images_count_against_the_storage_quota_until_removed(daemon):
     assert client.images.upload(second).state == "available"
 
 
+@pytest.mark.slow
 def test_an_export_is_loaded_by_podman_and_imports_to_the_same_digest(daemon, client, tmp_path):
     image, _ = unique()
     view = client.images.upload(image.archive(), name="tools/checker")
@@ -162,6 +166,7 @@ HOSTILE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HOSTILE)
 def test_a_hostile_layer_is_refused_with_nothing_written_outside(daemon, client, registry, name):
     (outside := daemon.folder / secrets.token_hex(4)).mkdir()
