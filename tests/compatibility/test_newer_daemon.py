@@ -155,6 +155,7 @@ def test_the_daemon_refuses_an_unknown_value_in_a_request(daemon, method, path, 
     assert reply.json()["detail"].startswith(field)
 
 
+@pytest.mark.slow
 def test_the_daemon_refuses_an_unknown_value_in_its_config():
     with Daemon(f'[pools.other]\nkinds = ["{NEW}"]') as daemon:
         refused = subprocess.run(daemon.command(), capture_output=True, text=True, cwd="/", timeout=60)

@@ -22,6 +22,7 @@ def test_run_passes_files_variables_and_input_and_returns_the_status(daemon, tmp
     assert (done.returncode, done.stdout, done.stderr) == (7, "file\ninput\n1=2\n", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "status", "said"),
     [
@@ -69,6 +70,7 @@ def test_every_command_takes_json_and_has_help():
     ] == []
 
 
+@pytest.mark.slow
 def test_the_shell_completes_commands(daemon):
     env = {"_PINFOLD_COMPLETE": "complete_bash", "COMP_WORDS": "pinfold tenant di", "COMP_CWORD": "2"}
     assert daemon.cli(env=env).stdout.split() == ["disable"]

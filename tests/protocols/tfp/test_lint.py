@@ -166,6 +166,7 @@ def test_the_hash_covers_what_is_asked():
     assert hashed({}) != hashed({}, {**FILES, "fixtures/good.json": file("new")})
 
 
+@pytest.mark.slow
 @settings(derandomize=True, database=None, deadline=None, max_examples=400)
 @given(
     st.sampled_from(paths(CONTRACT)),

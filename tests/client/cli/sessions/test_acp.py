@@ -100,6 +100,7 @@ def test_unknown_fields_requests_cancels_and_crashes_are_relayed_faithfully(edit
     assert editor.call("session/close", sessionId=session)["result"] == {}
 
 
+@pytest.mark.slow
 def test_bad_requests_get_errors_and_the_agent_goes_on(editor, tmp_path):
     print("not json", file=editor.process.stdin, flush=True)
     replies = [

@@ -33,6 +33,7 @@ def saved(draw, text):
     return draw(st.sampled_from([bytes, gzip.compress, bz2.compress]))(data)
 
 
+@pytest.mark.slow
 @seeded
 @given(
     st.lists(st.lists(LITERALS, min_size=1, max_size=5), max_size=6),
@@ -61,6 +62,7 @@ def test_every_spelling_gives_the_verdict_of_direct_evaluation(check, clauses, v
     assert not falsified or verdict["reason"].startswith(f"Clause {falsified[0]} (")
 
 
+@pytest.mark.slow
 @seeded
 @given(st.binary(max_size=20) | st.text("pcnfv%[]-01 \n", max_size=20).map(str.encode), st.integers(0, 40))
 def test_damaged_input_gets_a_verdict_and_never_crashes(check, noise, place):

@@ -113,6 +113,7 @@ def test_sealed_labels_cannot_be_named_as_an_input(client, package):
         submit(client, blob=DIGEST)
 
 
+@pytest.mark.slow
 def test_a_participant_is_refused_on_every_route_but_its_own(daemon, client, package):
     package.upload(client, wait=0)
     http = daemon.http(join(daemon, client, "p").link.token)
@@ -124,6 +125,7 @@ def test_a_participant_is_refused_on_every_route_but_its_own(daemon, client, pac
     assert reached == PARTICIPANTS_ROUTES
 
 
+@pytest.mark.slow
 def test_a_participant_has_a_cap_and_sees_only_its_own_contract_submissions_and_uploads(
     daemon, client, package
 ):

@@ -157,6 +157,7 @@ def test_a_pull_that_failed_on_a_busy_registry_is_tried_again_when_it_is_named(c
     assert pull(client, reference) == "available"
 
 
+@pytest.mark.slow
 def test_a_download_that_is_cut_resumes_where_it_stopped(client, front):
     image = pack({"/big": secrets.token_bytes(3 << 20)}, base=None)
     layer = last_layer(image)

@@ -63,6 +63,7 @@ def test_what_is_no_usable_image_is_refused_and_leaves_nothing(daemon, client, c
     eventually(lambda: not list(daemon.state_dir.glob("data/images/.*")))
 
 
+@pytest.mark.slow
 def test_an_import_is_the_tenants_own_even_to_one_who_knows_its_manifest(daemon, client, front):
     image, text = unique()
     view, other = client.images.upload(image.archive()), daemon.tenant()
@@ -126,6 +127,7 @@ def test_an_export_is_loaded_by_podman_and_imports_to_the_same_digest(daemon, cl
     assert daemon.tenant().images.upload(file.read_bytes()).image == view.image
 
 
+@pytest.mark.slow
 def test_a_failed_export_leaves_the_file_as_it_was(daemon, tmp_path):
     (file := tmp_path / "out.tar").write_text("precious")
     done = daemon.cli("image", "export", f"localhost/none@sha256:{'0' * 64}", file)
