@@ -298,7 +298,7 @@ def test_a_crash_in_a_pull_leaves_it_to_finish_and_builtins_are_not_assembled_ag
 @pytest.mark.slow
 def test_a_lost_cache_is_filled_again_and_only_unused_pulls_expire(start_daemon, registry):
     config = f'[retention]\nsweep_seconds = 0.2\n[images]\nplain_http = ["{registry.address}"]\n'
-    daemon = start_daemon(config)
+    daemon = start_daemon(config, fresh=True)
     imported = daemon.client().images.upload(pack({"/a": "kept"}, base="builtin:sh").archive()).image
     image = fresh()
     assert pull(daemon.client(), registry.push(image)) == "available"
