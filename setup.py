@@ -10,7 +10,7 @@ from setuptools import Distribution, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
 
-INIT_SOURCE = Path("isolation/init.c")
+INIT_FOLDER = Path("isolation/init")
 INIT_NAME = "pinfold-init"
 
 
@@ -29,14 +29,14 @@ def packages() -> list[str]:
 class BuildWithInit(build_py):
     def run(self) -> None:
         super().run()
-        folder = INIT_SOURCE.parent if self.editable_mode else Path(self.build_lib, "pinfold/isolation")
+        folder = INIT_FOLDER.parent if self.editable_mode else Path(self.build_lib, "pinfold/isolation")
         # Static, because the init runs in images that have no C library, or another one.
         command = [*shlex.split(os.environ.get("CC", "cc")), "-static", "-Os", "-s"]
         try:
-            subprocess.run([*command, "-o", folder / INIT_NAME, INIT_SOURCE], check=True)
+            subprocess.run([*command, "-o", folder / INIT_NAME, *sorted(INIT_FOLDER.glob("*.c"))], check=True)
         except (OSError, subprocess.CalledProcessError) as error:
             raise SystemExit(
-                f"Could not compile {INIT_SOURCE}: {error}\n"
+                f"Could not compile {INIT_FOLDER}: {error}\n"
                 "Install a C compiler and the static C library: apt-get install gcc libc6-dev"
             ) from error
 
@@ -45,7 +45,7 @@ class BuildWithInit(build_py):
         mapping = super().get_output_mapping()
         if self.editable_mode:
             target = Path(self.build_lib, "pinfold/isolation", INIT_NAME)
-            mapping[str(target)] = str(INIT_SOURCE.with_name(INIT_NAME))
+            mapping[str(target)] = str(INIT_FOLDER.with_name(INIT_NAME))
         return mapping
 
 

@@ -13,9 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from bench.report import Row, p50, spread
-from pinfold.isolation.images.depot import ARCHITECTURE
 from pinfold.protocols.limits import MB
 from pinfold.protocols.oci import manifests
+from pinfold.protocols.oci.images import ARCHITECTURE
 from tests.support.daemon import Daemon
 from tests.support.images import Packed, podman, registry
 

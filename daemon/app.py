@@ -17,11 +17,11 @@ from pinfold.daemon.areas.admin.metrics import Metrics
 from pinfold.daemon.areas.agents import routes as agent_routes
 from pinfold.daemon.areas.agents.bindings import pins_for_session
 from pinfold.daemon.areas.builds import routes as build_routes
-from pinfold.daemon.areas.builds.build_driver import BakeDriver
-from pinfold.daemon.areas.builds.cache import LayerCaches
+from pinfold.daemon.areas.builds.build_driver import BakeDriver, sweep_caches
 from pinfold.daemon.areas.builds.fetch_driver import FetchDriver
 from pinfold.daemon.areas.builds.workflow import BuildWorkflow
 from pinfold.daemon.areas.checks import routes as check_routes
+from pinfold.daemon.areas.checks.bundle import Bundle
 from pinfold.daemon.areas.checks.driver import CheckDriver
 from pinfold.daemon.areas.console import routes as console_routes
 from pinfold.daemon.areas.contracts import authoring, submitting
@@ -29,8 +29,8 @@ from pinfold.daemon.areas.contracts.conformance import ConformanceWorkflow
 from pinfold.daemon.areas.contracts.packages import Packages
 from pinfold.daemon.areas.contracts.verification import VerificationWorkflow
 from pinfold.daemon.areas.gates import routes as gate_routes
-from pinfold.daemon.areas.gates.cache import DependencyCache
 from pinfold.daemon.areas.gates.check import ProbeDriver, RoundDriver
+from pinfold.daemon.areas.gates.dependencies import Dependencies
 from pinfold.daemon.areas.gates.install import InstallDriver
 from pinfold.daemon.areas.gates.workflow import GateWorkflow
 from pinfold.daemon.areas.gateway import routes as gateway_routes
@@ -64,6 +64,7 @@ from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.events import EventLog
 from pinfold.daemon.services.gateway.gateway import Gateway
 from pinfold.daemon.services.gateway.usage import UsageRecorder
+from pinfold.daemon.services.images.blob_store import ImageBlobStore
 from pinfold.daemon.services.images.catalog import Images
 from pinfold.daemon.services.readiness import Readiness
 from pinfold.daemon.services.retention import Retention
@@ -71,18 +72,18 @@ from pinfold.daemon.services.schemas import SchemaValidator
 from pinfold.daemon.services.tasks import Tasks
 from pinfold.daemon.services.tenants import Tenants
 from pinfold.daemon.state import StateDir
+from pinfold.daemon.workers.local import LocalWorker
 from pinfold.isolation.files.space import DiskFloor
-from pinfold.isolation.images.depot import Depot
-from pinfold.isolation.linux.bootstrap import HostEnvironment
-from pinfold.isolation.worker.worker import Host, open_host
-from pinfold.protocols.limits import MB
+from pinfold.protocols.worker.specs import Settings
 from pinfold.store import audit
 from pinfold.store.blobs import BlobFolder
-from pinfold.store.store import Store, open_store
+from pinfold.store.store import Store
 
 T = TypeVar("T")
 
-DAY_SECONDS = 86_400
+
+def worker_settings(config: Config) -> Settings:
+    return Settings(config.scheduler.lease_seconds, config.scheduler.spare_sandboxes)
 
 
 class App:
@@ -92,16 +93,17 @@ class App:
         self,
         config: Config,
         state: StateDir,
-        ground: HostEnvironment,
         store: Store,
-        host: Host,
+        local: LocalWorker,
         tasks: Tasks,
         exits: AsyncExitStack,
+        prepare_restart: Callable[[], Awaitable[Callable[[], object]]],
     ) -> None:
         #: Replaced by `reload`. Each part gets a function that reads its own section.
         self.config = config
         self._store = store
         self._tasks = tasks
+        worker = local.client
 
         def section(pick: Callable[[Config], T]) -> Callable[[], T]:
             return lambda: pick(self.config)
@@ -112,7 +114,7 @@ class App:
         gate_settings = section(lambda c: c.gate)
         image_settings = section(lambda c: c.images)
         models = section(lambda c: c.models)
-        policy = section(lambda c: c.policy(ground.vcpu, ground.memory_mb))
+        policy = section(lambda c: c.policy(local.info.vcpu, local.info.memory_mb))
         quotas = section(lambda c: c.quotas)
         retention_settings = section(lambda c: c.retention)
         scheduler_settings = section(lambda c: c.scheduler)
@@ -125,11 +127,11 @@ class App:
         floor = DiskFloor(config.sandbox.min_free_mb)
         signer = state.signer()
         readiness = self._readiness = Readiness(state.data, floor)
-        blobs = Blobs(store, BlobFolder(state.data / "blobs"), floor)
+        blobs = Blobs(store, BlobFolder(state.blobs))
         events = EventLog(store)
         tenants = Tenants(store, quotas, scheduler_settings, retention_settings)
-        depot = Depot(state.data, ground.cache_dir)
-        images = Images(store, tenants, readiness, tasks, image_settings, depot, floor, host.forget)
+        blob_store = ImageBlobStore(state.images)
+        images = Images(store, tenants, readiness, tasks, image_settings, blob_store, worker, floor)
         usage = UsageRecorder(store, models, tools, budgets)
         exits.push_async_callback(usage.aclose)
         gateway = Gateway(store, usage, retention_settings)
@@ -139,21 +141,32 @@ class App:
 
         # The engine, and each kind of work
         live_sessions = LiveSessions(tasks)
-        layer_caches = LayerCaches(ground.cache_dir / "builds")
-        dependencies = DependencyCache(ground.cache_dir / "npm")
+        builtin_checkers = Bundle(worker)
+        dependencies = Dependencies(worker, gate_settings)
         drivers: list[Driver[Any]] = [
             CommandDriver(blobs, shape_table),
-            CheckDriver(blobs, schemas, shape_table, ground.cache_dir / "builtins"),
+            CheckDriver(blobs, schemas, shape_table, builtin_checkers),
             FetchDriver(blobs, tenants, events, build_settings, egress),
-            BakeDriver(blobs, images, events, layer_caches, egress),
+            BakeDriver(blobs, images, events, egress),
             ProbeDriver(),
-            InstallDriver(blobs, dependencies, floor, ground.scratch_dir, gate_settings),
-            RoundDriver(blobs, dependencies, floor, ground.scratch_dir),
+            InstallDriver(gate_settings),
+            RoundDriver(blobs),
             SessionDriver(blobs, events, gateway, live_sessions, readiness, session_settings, egress),
             ExerciseDriver(blobs, events, gateway, live_sessions, readiness, session_settings, egress),
         ]
         engine = self._engine = Engine(
-            store, events, blobs, tenants, images, host, readiness, tasks, scheduler_settings, policy, drivers
+            store,
+            events,
+            blobs,
+            tenants,
+            images,
+            worker,
+            lambda: local.info.id,
+            readiness,
+            tasks,
+            scheduler_settings,
+            policy,
+            drivers,
         )
         jobs = Jobs(store, events, tenants, engine, tasks)
         jobs.register(
@@ -165,7 +178,7 @@ class App:
         )
 
         # Listeners
-        metrics = Metrics(engine, host)
+        metrics = Metrics(engine, worker)
         outbox = Outbox(store, WebhookSender(store, tasks, webhook_settings), retention_settings)
         tenants.change_listeners += [engine.set_share]
         engine.finish_listeners += [
@@ -192,7 +205,8 @@ class App:
                 metrics,
                 api_document,
                 state,
-                ground,
+                lambda: local.info,
+                prepare_restart,
                 signer.public_key,
                 shape_table,
             ),
@@ -212,7 +226,7 @@ class App:
             session_routes.routes(
                 engine, blobs, sessions, live_sessions, event_streams, pins_of_agent, shape_table
             ),
-            workspace_routes.routes(engine, blobs, sessions, live_sessions, Transfers(ground.scratch_dir)),
+            workspace_routes.routes(engine, blobs, sessions, live_sessions, Transfers(state.temporary)),
             tenant_routes.routes(tenants),
             webhook_routes.routes(webhook_settings),
         ]
@@ -220,25 +234,12 @@ class App:
         self.http = HttpApp(routes, store, tenants)
 
         # The life of the daemon
-        async def sweep_layer_caches() -> None:
-            await trio.to_thread.run_sync(layer_caches.sweep, build_settings().cache_days * DAY_SECONDS)
-
-        async def sweep_dependencies() -> None:
-            gate = gate_settings()
-            await trio.to_thread.run_sync(
-                dependencies.trim, gate.cache_days * DAY_SECONDS, gate.cache_mb * MB
-            )
-
-        def resize_spares() -> None:
-            host.spares = scheduler_settings().spare_sandboxes
-
-        sweeps = [
-            engine.remove_unleased_sandboxes,
+        sweeps: list[Callable[[], Awaitable[None]]] = [
             gateway.sweep,
-            sweep_layer_caches,
-            sweep_dependencies,
+            partial(sweep_caches, worker, build_settings),
+            dependencies.sweep,
+            builtin_checkers.sweep,
             images.collect,
-            images.loader.sync,
             outbox.sweep,
         ]
         #: In this order, before the first request.
@@ -254,7 +255,7 @@ class App:
             "image loader": images.loader.run,
             "retention": partial(retention.run, sweeps),
         }
-        self._reload_hooks = [resize_spares, engine.reconfigure]
+        self._reload_hooks = [lambda: local.configure(worker_settings(self.config)), engine.reconfigure]
         #: Each asks long-lived work to end. What is left after the drain time is lost.
         self._drain_hooks = [live_sessions.close_all]
 
@@ -278,20 +279,23 @@ class App:
             hook()
         await self._engine.drain(self.config.server.drain_seconds)
 
+    async def hand_over(self) -> None:
+        """In place of `drain`, when another daemon is to go on with the work."""
+        await self._engine.hand_over()
+
 
 @asynccontextmanager
 async def open_app(
-    config: Config, state: StateDir, ground: HostEnvironment, on_essential_death: Callable[[], object]
+    config: Config,
+    state: StateDir,
+    store: Store,
+    local: LocalWorker,
+    on_essential_death: Callable[[], object],
+    prepare_restart: Callable[[], Awaitable[Callable[[], object]]],
 ) -> AsyncIterator[App]:
-    """A started daemon. Leaving cancels its tasks, and then closes its parts, the host and the store."""
-    sandbox, spares = config.sandbox, config.scheduler.spare_sandboxes
-    async with (
-        open_store(state.database) as store,
-        open_host(ground, runtime=sandbox.runtime, spares=spares, min_free_mb=sandbox.min_free_mb) as host,
-        AsyncExitStack() as exits,
-        trio.open_nursery() as nursery,
-    ):
-        app = App(config, state, ground, store, host, Tasks(nursery, on_essential_death), exits)
+    """A started daemon. Leaving cancels its tasks, which ends no guest, and then closes its parts."""
+    async with AsyncExitStack() as exits, trio.open_nursery() as nursery:
+        app = App(config, state, store, local, Tasks(nursery, on_essential_death), exits, prepare_restart)
         await app.start()
         yield app
         nursery.cancel_scope.cancel()

@@ -1,7 +1,8 @@
 """The daemon's life, from its config file to its last commit.
 
-The order of the start matters. The lock comes first, so that a second daemon disturbs nothing. Sockets
-and keys are opened with the account's own rights. The namespace is entered while there is one thread.
+The lock comes first, so that a second daemon disturbs nothing. It ends in one of three ways. Told to stop, it
+drains and stops the worker. Told to restart, it becomes a new daemon in the same process, with the same
+listeners. If it fails, it exits. After the last two the worker and its guests go on.
 """
 
 import fcntl
@@ -13,21 +14,28 @@ import signal
 import socket
 import ssl
 import sys
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import trio
 
 from pinfold.daemon import listeners, logs, systemd
-from pinfold.daemon.app import App, open_app
+from pinfold.daemon.app import App, open_app, worker_settings
 from pinfold.daemon.config import BadConfig, Config, load
 from pinfold.daemon.http.server import Server
 from pinfold.daemon.state import CannotStart, StateDir
-from pinfold.isolation.linux import bootstrap
+from pinfold.daemon.workers.local import WorkerUnavailable, open_local_worker
+from pinfold.daemon.workers.process import WorkerOptions, WorkerProcess
 from pinfold.protocols.exception_groups import first_error
 from pinfold.protocols.places import DEFAULT_ADDRESS
 from pinfold.protocols.problems import Problem
+from pinfold.store import leases
 from pinfold.store.schema import DatabaseOpenError, migrate
+from pinfold.store.store import open_store
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +45,15 @@ GIL_SWITCH_SECONDS = 0.0002
 GC_ALLOCATIONS = 10_000
 #: Not 2, which says that the daemon cannot start, and so tells systemd not to try again.
 ESSENTIAL_TASK_DIED = os.EX_SOFTWARE
+RESTART_SIGNAL = signal.SIGUSR2
+#: An essential task raises this in its own process.
+_FAILURE_SIGNAL = signal.SIGUSR1
+
+
+class _End(Enum):
+    STOP = auto()
+    RESTART = auto()
+    FAIL = auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +75,6 @@ def serve(options: Options) -> None:
         sockets = systemd.listen_fds()
         config = load(options.config)
         logs.configure(config.server.log_level, options.json_logs)
-        bootstrap.delegate()
         os.umask(0o022)
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -68,60 +84,99 @@ def serve(options: Options) -> None:
         addresses = options.listen or config.server.listen or [f"unix:{state.socket}", DEFAULT_ADDRESS]
         sockets = sockets or [listeners.bind(address) for address in addresses]
         tls = listeners.tls_context(config.server, sockets)
-        ground = bootstrap.enter(state.cache, state.scratch)
+        state.empty_temporary()
         sys.setswitchinterval(GIL_SWITCH_SECONDS)
-        status = trio.run(_live, options, config, state, ground, sockets, tls)
-    except* (BadConfig, DatabaseOpenError, CannotStart, Problem, bootstrap.UnsupportedHost) as group:
+        end = trio.run(_live, options, config, state, sockets, tls)
+    except* (BadConfig, DatabaseOpenError, CannotStart, Problem, WorkerUnavailable) as group:
         raise CannotStart(str(first_error(group))) from None
-    if status != os.EX_OK:
-        sys.exit(status)
+    if end is _End.RESTART:
+        _become_new_daemon(sockets)
+    if end is _End.FAIL:
+        sys.exit(ESSENTIAL_TASK_DIED)
 
 
 async def _live(
     options: Options,
     config: Config,
     state: StateDir,
-    ground: bootstrap.HostEnvironment,
     sockets: list[socket.socket],
     tls: ssl.SSLContext | None,
-) -> int:
-    """Gives the exit status."""
-    status = os.EX_OK
+) -> _End:
+    sandbox, process = config.sandbox, WorkerProcess(state.root)
+    wanted = WorkerOptions(
+        state.blobs, state.images, state.cache, state.scratch, sandbox.runtime, sandbox.min_free_mb
+    )
+    fail = partial(signal.raise_signal, _FAILURE_SIGNAL)
+    heard = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, RESTART_SIGNAL, _FAILURE_SIGNAL)
+    with trio.open_signal_receiver(*heard) as signals:
+        async with (
+            open_store(state.database) as store,
+            open_local_worker(
+                process, wanted, await store.write(leases.begin_epoch), worker_settings(config)
+            ) as local,
+        ):
+            async with (
+                open_app(config, state, store, local, fail, partial(_prepare_restart, options.config)) as app,
+                trio.open_nursery() as nursery,
+            ):
+                server = Server(app.http, tls)
+                gc.freeze()  # Modules and schemas live for ever, so no collection need walk them again.
+                gc.set_threshold(GC_ALLOCATIONS)
+                nursery.start_soon(server.serve, sockets)
+                nursery.start_soon(systemd.watchdog)
+                if options.while_locked is not None:
+                    nursery.start_soon(_stop_when_unused, options.while_locked)
+                if not local.info.rootless:
+                    log.warning("started by root, so not rootless; guests still never get the host's root")
+                urls = " ".join(map(listeners.url, sockets))
+                log.info(
+                    "ready",
+                    extra={"fields": {"urls": urls, "state_dir": state.root, "token": state.admin_token}},
+                )
+                systemd.notify("READY=1")
 
-    def stop_as_failed() -> None:
-        nonlocal status
-        status = ESSENTIAL_TASK_DIED
-        signal.raise_signal(signal.SIGTERM)
+                end = await _await_end(signals, app, options.config)
+                if end is _End.STOP:
+                    systemd.notify("STOPPING=1")
+                    log.info("draining", extra={"fields": {"seconds": app.config.server.drain_seconds}})
+                    await app.drain()
+                await server.stop()
+                if end is not _End.STOP:
+                    await app.hand_over()
+                nursery.cancel_scope.cancel()
+            if end is _End.STOP:
+                await local.stop()
+    log.info("restarting" if end is _End.RESTART else "stopped")
+    return end
 
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
-        async with open_app(config, state, ground, stop_as_failed) as app, trio.open_nursery() as nursery:
-            server = Server(app.http, tls)
-            gc.freeze()  # Modules and schemas live for ever, so no collection need walk them again.
-            gc.set_threshold(GC_ALLOCATIONS)
-            gc.enable()
-            urls = " ".join(map(listeners.url, sockets))
-            nursery.start_soon(server.serve, sockets)
-            nursery.start_soon(systemd.watchdog)
-            if options.while_locked is not None:
-                nursery.start_soon(_stop_when_unused, options.while_locked)
-            if not ground.rootless:
-                log.warning("started by root, so not rootless; guests still never get the host's root")
-            log.info(
-                "ready", extra={"fields": {"urls": urls, "state_dir": state.root, "token": state.admin_token}}
-            )
-            systemd.notify("READY=1")
 
-            async for number in signals:
-                if number != signal.SIGHUP:
-                    break
-                await _reload(app, options.config)
-            systemd.notify("STOPPING=1")
-            log.info("draining", extra={"fields": {"seconds": app.config.server.drain_seconds}})
-            await app.drain()
-            await server.stop()
-            nursery.cancel_scope.cancel()
-    log.info("stopped")
-    return status
+async def _await_end(signals: AsyncIterator[int], app: App, config: Path | None) -> _End:
+    while True:
+        number = await anext(signals)
+        if number == signal.SIGHUP:
+            await _reload(app, config)
+        elif number == RESTART_SIGNAL:
+            try:
+                await _prepare_restart(config)
+                return _End.RESTART
+            except Problem as problem:
+                log.error("the daemon was not restarted", extra={"fields": {"cause": problem}})
+        else:
+            return _End.FAIL if number == _FAILURE_SIGNAL else _End.STOP
+
+
+async def _prepare_restart(config: Path | None) -> Callable[[], object]:
+    """Gives the function that begins it. A config that would stop the next daemon is refused while this one lives."""
+    try:
+        await trio.to_thread.run_sync(load, config)
+    except BadConfig as error:
+        raise Problem(409, "bad_config", f"{error} The daemon goes on as it is.") from None
+    return partial(signal.raise_signal, RESTART_SIGNAL)
+
+
+def _become_new_daemon(sockets: list[socket.socket]) -> NoReturn:
+    sys.stderr.flush()
+    os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | systemd.pass_on(sockets))
 
 
 async def _reload(app: App, path: Path | None) -> None:
@@ -135,7 +190,7 @@ async def _reload(app: App, path: Path | None) -> None:
     if config.sandbox != old.sandbox or config.server.model_dump(include=fixed) != old.server.model_dump(
         include=fixed
     ):
-        log.warning("changes to [sandbox], to listeners and to TLS take a restart")
+        log.warning("changes to [sandbox] and to TLS take a restart, and to listeners a stop and a start")
     logs.set_level(config.server.log_level)
     app.reload(config.model_copy(update={"sandbox": old.sandbox}), path)
     log.info("reloaded")

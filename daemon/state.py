@@ -1,6 +1,7 @@
 """The state directory: its lock, its layout and its secrets.
 
-`data/` is the whole backup. `cache/` and `scratch/` hold files of subordinate ids and are disposable.
+`data/` is the whole backup. `cache/` and `scratch/` are the worker's: they hold files of subordinate ids, and
+are disposable.
 """
 
 import fcntl
@@ -10,6 +11,7 @@ import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
+from pinfold.isolation.files import safe_paths
 from pinfold.protocols.places import ADMIN_TOKEN_NAME, SOCKET_NAME
 from pinfold.protocols.signatures import Signer
 from pinfold.store.blobs import sync_folder
@@ -37,10 +39,23 @@ class StateDir:
 
     @property
     def scratch(self) -> Path:
-        # Scratch is emptied at each start, so it is never a folder that the operator named.
+        # Scratch is cleared at each start, so it is never a folder that the operator named.
         if self.scratch_parent is None:
             return self.root / "scratch"
         return self.scratch_parent / f"pinfold-{hashlib.sha256(bytes(self.root)).hexdigest()[:12]}"
+
+    @property
+    def temporary(self) -> Path:
+        """The daemon's own, on the scratch disk. It is emptied at each start."""
+        return self.scratch.with_name(f"{self.scratch.name}-daemon")
+
+    @property
+    def blobs(self) -> Path:
+        return self.data / "blobs"
+
+    @property
+    def images(self) -> Path:
+        return self.data / "images"
 
     @property
     def database(self) -> Path:
@@ -73,6 +88,16 @@ class StateDir:
                 f"Another daemon is using {self.root}. Stop it, or give this one its own --state-dir."
             ) from None
         return fd
+
+    def empty_temporary(self) -> None:
+        try:
+            safe_paths.remove(self.temporary)
+            self.temporary.mkdir(mode=0o700, parents=True)
+        except OSError as error:
+            raise CannotStart(
+                f"The folder {self.temporary} cannot be used: {error.strerror}. Check that the daemon's account "
+                "owns the folder above it."
+            ) from None
 
     def signer(self) -> Signer:
         path = self.data / "signing.key"

@@ -3,6 +3,7 @@
 The wire formats are those of sd_listen_fds(3), sd_notify(3) and sd_watchdog_enabled(3).
 """
 
+import fcntl
 import logging
 import os
 import socket
@@ -27,6 +28,17 @@ def listen_fds() -> list[socket.socket]:
     for listener in listeners:
         listener.set_inheritable(False)
     return listeners
+
+
+def pass_on(sockets: list[socket.socket]) -> dict[str, str]:
+    """Leave sockets for `listen_fds` in the program that this process is about to become, as systemd would.
+
+    It overwrites the lowest descriptors, so nothing but the exec may follow. Gives what to add to the environment.
+    """
+    above = FIRST_LISTEN_FD + len(sockets)
+    for index, fd in enumerate([fcntl.fcntl(sock, fcntl.F_DUPFD_CLOEXEC, above) for sock in sockets]):
+        os.dup2(fd, FIRST_LISTEN_FD + index)
+    return {"LISTEN_PID": str(os.getpid()), "LISTEN_FDS": str(len(sockets))}
 
 
 def notify(state: str) -> None:

@@ -30,3 +30,5 @@ class Exit:
     usage: Usage = Usage()
     #: Why, in a sentence, where the ending alone does not say.
     detail: str | None = None
+    #: It was stopped at the host's floor of free disk, or failed below it, so the guest may not be to blame.
+    host_fault: bool = False

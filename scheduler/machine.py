@@ -1,7 +1,7 @@
 """The scheduler: a state machine with no I/O and no clock of its own.
 
     enqueue -> queued -> schedule -> leased -> release | expire
-                 `-> withdraw          `-> renew
+                 `-> withdraw  adopt -'  `-> renew
 
 What always holds:
 
@@ -85,6 +85,15 @@ class Scheduler:
         while self._ledger.held.host.leases < self._ledger.capacity.leases and (lease := self._grant(now)):
             granted.append(lease)
         return granted
+
+    def adopt(self, ticket: Ticket, pool: str, now: float) -> Lease:
+        """Count a lease that an earlier daemon granted. It stands, whatever the caps are now."""
+        if ticket.run_id in self._entries or ticket.run_id in self._ledger.leases:
+            raise ValueError(f"{ticket.run_id} is already queued or leased")
+        self._advance(now)
+        self._ledger.add(lease := Lease(ticket, pool, now + self._ledger.policy.lease_seconds))
+        self._granted_at[ticket.run_id] = now
+        return lease
 
     def renew(self, run_id: str, now: float) -> bool:
         if not self._holds(run_id, now):

@@ -1,6 +1,7 @@
 """The event log: numbered streams that only grow, and end with one final event."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from typing import NamedTuple
 
 from pinfold.store import seals
@@ -65,3 +66,14 @@ def last_of_type(db: Db, tenant: str, stream: str, type: str) -> int:
     """The number of the newest such event, or 0."""
     sql = "SELECT seq FROM events WHERE stream = ? AND tenant = ? AND type = ? ORDER BY seq DESC LIMIT 1"
     return int(db.value(sql, stream, tenant, type) or 0)
+
+
+def newest_of_type(db: Db, tenant: str, stream: str, type: str, characters: int) -> list[str]:
+    """The data of as many of the newest such events as hold `characters` between them, oldest first."""
+    found = []
+    sql = "SELECT data FROM events WHERE stream = ? AND tenant = ? AND type = ? ORDER BY seq DESC"
+    with closing(db.execute(sql, (stream, tenant, type))) as rows:
+        while characters > 0 and (row := rows.fetchone()):
+            found.append(row[0])
+            characters -= len(row[0])
+    return found[::-1]

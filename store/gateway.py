@@ -26,6 +26,10 @@ def session_usage(db: Db, tenant: str, session: str) -> ModelUsage:
     return ModelUsage(**db.all(f"{_TOTALS} session = ?", tenant, session)[0])
 
 
+def count_tool_calls(db: Db, tenant: str, session: str) -> int:
+    return int(db.value("SELECT count(*) FROM tool_calls WHERE tenant = ? AND session = ?", tenant, session))
+
+
 def usage_since(db: Db, tenant: str, since: str) -> ModelUsage:
     return ModelUsage(**db.all(f"{_TOTALS} started_at >= ? AND route != ?", tenant, since, SCRIPTED_ROUTE)[0])
 

@@ -1,16 +1,26 @@
 """Leases: each is the durable right of one attempt to hold one sandbox and to write its run's outcome."""
 
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from pinfold.protocols.api.runs import AttemptSummary
 from pinfold.protocols.endings import Ending
 from pinfold.store.db import Db
 
 
-def grant(db: Db, run_id: str, number: int, attempt_id: str, pool: str, expires_at: str) -> AttemptSummary:
+def grant(
+    db: Db, run_id: str, number: int, attempt_id: str, pool: str, expires_at: str, worker: str
+) -> AttemptSummary:
     db.insert("attempts", run=run_id, number=number, id=attempt_id, leased_at=db.now)
-    db.insert("leases", run=run_id, attempt=attempt_id, pool=pool, leased_at=db.now, expires_at=expires_at)
+    db.insert(
+        "leases",
+        run=run_id,
+        attempt=attempt_id,
+        pool=pool,
+        leased_at=db.now,
+        expires_at=expires_at,
+        worker=worker,
+    )
     return AttemptSummary(id=attempt_id, leased_at=db.now)
 
 
@@ -18,6 +28,29 @@ def renew(db: Db, attempt_ids: Iterable[str], expires_at: str) -> None:
     db.executemany(
         "UPDATE leases SET expires_at = ? WHERE attempt = ?", [(expires_at, a) for a in attempt_ids]
     )
+
+
+def save_checkpoint(db: Db, run_id: str, changes: Mapping[str, str | None]) -> None:
+    """None removes a key. The checkpoint goes with the lease."""
+    for key, value in changes.items():
+        if value is None:
+            db.run("DELETE FROM checkpoints WHERE run = ? AND key = ?", run_id, key)
+        else:
+            upsert = (
+                "INSERT INTO checkpoints VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET value = excluded.value"
+            )
+            db.run(upsert, run_id, key, value)
+
+
+def checkpoint(db: Db, run_id: str) -> dict[str, str]:
+    return {
+        row["key"]: row["value"] for row in db.all("SELECT key, value FROM checkpoints WHERE run = ?", run_id)
+    }
+
+
+def begin_epoch(db: Db) -> int:
+    """Count one more start of the daemon."""
+    return int(db.value("UPDATE epoch SET number = number + 1 RETURNING number"))
 
 
 def release(db: Db, run_id: str, attempt_id: str, ending: Ending) -> bool:

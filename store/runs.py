@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from functools import lru_cache
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from pinfold.protocols.api.runs import AttemptSummary, Evidence, RunState, Verdict
 from pinfold.protocols.endings import Exit
@@ -31,7 +31,7 @@ class Report:
 
 @dataclass(frozen=True, slots=True)
 class RunRecord:
-    """A run as stored, sealed or not. Users get `daemon.runs.views.show` of it, never this."""
+    """A run as stored, sealed or not. Users get `daemon.areas.runs.views.show` of it, never this."""
 
     id: str
     tenant: str
@@ -58,8 +58,13 @@ class RunRecord:
     attempts: tuple[AttemptSummary, ...] = ()
     finished_at: str | None = None
     report: Report | None = None
+    spec_version: int = 1
 
 
+#: Stands in for what a damaged row holds, so that the run can still be shown, and ended.
+UNREADABLE_SHAPE = Shape("unreadable", 0, 0, 0, 0)
+
+_SHAPE = TypeAdapter(Shape)
 _REPORT = TypeAdapter(Report)
 _ATTEMPTS = TypeAdapter(tuple[AttemptSummary, ...])
 _GIVEN = (
@@ -74,6 +79,7 @@ _GIVEN = (
     "priority",
     "pool",
     "max_attempts",
+    "spec_version",
 )
 _COLUMNS = f"""{", ".join(_GIVEN)}, job, step, seal, shape, state, cancelled, finished_at, report,
     {seals.withheld()} AS withheld,
@@ -85,7 +91,15 @@ _SUMMARY = f"SELECT {_COLUMNS}, '' AS spec FROM runs"
 
 @lru_cache(256)
 def parse_shape(text: str) -> Shape:
-    return Shape(**json.loads(text))
+    try:
+        return _SHAPE.validate_json(text)
+    except ValidationError:
+        return UNREADABLE_SHAPE
+
+
+@lru_cache(256)
+def parse_kind_and_shape(kind: str, shape: str) -> tuple[Kind, Shape]:
+    return (Kind(kind), parse_shape(shape)) if kind in list(Kind) else (Kind.COMMAND, UNREADABLE_SHAPE)
 
 
 @lru_cache(256)
@@ -95,10 +109,11 @@ def _shape_text(shape: Shape) -> str:
 
 def _record(row: sqlite3.Row) -> RunRecord:
     fields = dict(row)
+    kind, shape = parse_kind_and_shape(row["kind"], row["shape"])
     fields.update(
-        kind=Kind(row["kind"]),
+        kind=kind,
         state=RunState(row["state"]),
-        shape=parse_shape(row["shape"]),
+        shape=shape,
         withheld=bool(row["withheld"]),
         cancelled=bool(row["cancelled"]),
         attempts=_ATTEMPTS.validate_json(row["attempts"]),
@@ -175,14 +190,14 @@ def set_state(db: Db, run: RunRecord, state: RunState) -> None:
     db.run("UPDATE runs SET state = ? WHERE id = ? AND tenant = ?", state, run.id, run.tenant)
 
 
-def finish(db: Db, run: RunRecord, report: Report) -> int:
+def finish(db: Db, run: RunRecord, state: RunState, report: Report) -> int:
     """Write the one outcome. Returns the bytes that the run has gained since it was added, apart from blobs."""
     charged = db.value(
-        "UPDATE runs SET state = 'finished', finished_at = ?1, report = ?2, "
+        "UPDATE runs SET state = ?5, finished_at = ?1, report = ?2, "
         "charged = length(spec) + length(?2) "
         "+ (SELECT coalesce(sum(length(data)), 0) FROM events WHERE stream = runs.id AND seal IS NULL) "
         "WHERE id = ?3 AND tenant = ?4 AND finished_at IS NULL RETURNING charged - length(spec)",
-        *(db.now, _REPORT.dump_json(report).decode(), run.id, run.tenant),
+        *(db.now, _REPORT.dump_json(report).decode(), run.id, run.tenant, state),
     )
     if charged is None:
         raise RuntimeError(f"{run.id} has an outcome already")

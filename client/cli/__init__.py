@@ -24,6 +24,7 @@ _COMMANDS = {
     "image": ("images.image", "app", "Import, pull, list and export images."),
     "webhook": ("webhook", "app", "Be told when work finishes."),
     "serve": ("admin.daemon", "serve", "Run the daemon."),
+    "restart": ("admin.restart", "restart", "Replace the running daemon. Its guests go on."),
     "doctor": ("admin.daemon", "doctor", "Check that this host can run sandboxes."),
     "status": ("admin.status", "status", "Show the host's capacity and queue."),
     "top": ("admin.top", "top", "Watch leases and the queue."),

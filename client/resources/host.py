@@ -1,7 +1,7 @@
 """Routes for the daemon itself."""
 
 from pinfold.asks import Ask, path
-from pinfold.protocols.api.host import Health, HeldLease, SigningKey, Status
+from pinfold.protocols.api.host import Health, HeldLease, Restarting, SigningKey, Status
 from pinfold.protocols.api.pages import Page
 from pinfold.protocols.api.tenants import AuditEntry
 from pinfold.resource import Resource, W, download, endpoint
@@ -31,6 +31,11 @@ class Host(Resource[W]):
     @endpoint
     def metrics(self) -> Ask[bytes]:
         return Ask("GET", "/metrics", bytes)
+
+    @endpoint
+    def restart(self) -> Ask[Restarting]:
+        """Replace the daemon, and leave its guests running. It is done once the status has a new `started_at`."""
+        return Ask("POST", path("restart"), Restarting)
 
     @download
     def backup(self) -> Ask[bytes]:

@@ -1,15 +1,15 @@
 """The engine: the scheduler proposes, the store commits, and each leased run gets one task.
 
-An unfinished run is in exactly one place: parked until its image is ready, queued in the scheduler, or
-leased to an attempt. Memory follows the store: it changes in hooks, after a commit.
+An unfinished run is in exactly one place: in the queue, or leased to an attempt. Memory follows the store: it
+changes in hooks, after a commit.
 """
 
 import logging
 import math
-from collections import Counter, defaultdict
+import sqlite3
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
@@ -18,7 +18,10 @@ import trio
 
 from pinfold.daemon.config.host import SchedulerSettings
 from pinfold.daemon.engine.attempt import Attempt
-from pinfold.daemon.engine.drivers import Driver, NewRun
+from pinfold.daemon.engine.checkpoints import Checkpoints
+from pinfold.daemon.engine.drivers import Driver, NewRun, UnreadableRun
+from pinfold.daemon.engine.executor import INTERRUPTED, Executor, Work
+from pinfold.daemon.engine.queue import RunQueue, ticket_of
 from pinfold.daemon.engine.transitions import Grant, RunListener, Transitions
 from pinfold.daemon.engine.waiting import Waiting
 from pinfold.daemon.services.blobs import Blobs
@@ -27,21 +30,23 @@ from pinfold.daemon.services.images.catalog import Images
 from pinfold.daemon.services.readiness import Readiness
 from pinfold.daemon.services.tasks import Tasks
 from pinfold.daemon.services.tenants import Tenants
-from pinfold.isolation.worker.worker import Host
+from pinfold.protocols import lifecycle
 from pinfold.protocols.api.runs import Failure, RunState
 from pinfold.protocols.api.tenants import Tenant
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.ids import new_id
-from pinfold.protocols.limits import Kind
 from pinfold.protocols.model import timestamp
 from pinfold.protocols.problems import Problem, invalid
-from pinfold.scheduler.leases import Ticket
+from pinfold.protocols.worker.errors import SandboxLost
+from pinfold.protocols.worker.facts import SandboxStatus
+from pinfold.protocols.worker.interface import Worker
+from pinfold.scheduler.leases import Lease, Ticket
 from pinfold.scheduler.machine import Scheduler
 from pinfold.scheduler.policy import Policy, Share
 from pinfold.store import leases, runs
 from pinfold.store.blobs import Blob
 from pinfold.store.db import Db
-from pinfold.store.runs import Report, RunRecord
+from pinfold.store.runs import UNREADABLE_SHAPE, Report, RunRecord
 from pinfold.store.store import StorageUnavailable, Store
 
 log = logging.getLogger(__name__)
@@ -52,7 +57,7 @@ LAST_COMMIT_SECONDS = 5
 _EXPIRED = Exit(
     Ending.LOST, detail="The lease expired: a step passed its deadline, or the daemon was paused."
 )
-_CRASHED = Exit(Ending.LOST, detail="The daemon stopped while the run was in progress.")
+_DAMAGED = Exit(Ending.FAILED_TO_START, detail=UnreadableRun("its kind or shape is damaged").detail)
 
 
 @dataclass(slots=True)
@@ -61,12 +66,8 @@ class Admission:
 
     run: RunRecord
     inputs: Sequence[Blob]
-    #: Set by `Engine.eagerly` if a lease was free.
+    #: Set by `Engine.reserve_or_lease` if a lease was free.
     attempt: Attempt | None = None
-
-
-def _ticket(run: RunRecord) -> Ticket:
-    return Ticket(run.id, run.tenant, run.kind, run.runner, run.shape, run.priority, run.pool)
 
 
 class Engine:
@@ -77,7 +78,8 @@ class Engine:
         blobs: Blobs,
         tenants: Tenants,
         images: Images,
-        host: Host,
+        worker: Worker,
+        worker_id: Callable[[], str],
         readiness: Readiness,
         tasks: Tasks,
         settings: Callable[[], SchedulerSettings],
@@ -85,11 +87,10 @@ class Engine:
         drivers: Sequence[Driver[Any]],
     ) -> None:
         self._store = store
-        self._events = events
         self._blobs = blobs
-        self._tenants = tenants
         self._images = images
-        self._host = host
+        self._worker = worker
+        self._worker_id = worker_id
         self._readiness = readiness
         self._tasks = tasks
         self._settings = settings
@@ -97,15 +98,18 @@ class Engine:
         self.drivers = {driver.name: driver for driver in drivers}
         assert len(self.drivers) == len(drivers), "two drivers have one name"
         self.finish_listeners: list[RunListener] = []
-        self._transitions = Transitions(events, tenants, self.drivers, self.finish_listeners)
         self.policy = read_policy()
         self.scheduler = Scheduler(self.policy)
         #: By run id.
         self.attempts: dict[str, Attempt] = {}
-        self._parked: defaultdict[str, dict[str, Ticket]] = defaultdict(dict)
-        self._parked_by_tenant: Counter[str] = Counter()
-        #: Runs that have a place in their tenant's queue, and are not committed yet.
-        self._arriving: Counter[str] = Counter()
+        self._checkpoints = Checkpoints(store, events)
+        self._executor = Executor(worker, images, self._checkpoints, self.drivers)
+        self._transitions = Transitions(
+            events, tenants, self._executor.report_without_attempt, self.finish_listeners
+        )
+        self._queue = RunQueue(
+            self.scheduler, images, tasks, tenants.max_queued, self._dispatch, self._fail_parked
+        )
         self._waiting: Waiting[RunRecord] = Waiting()
         self._between_renewals = trio.CancelScope()
 
@@ -138,114 +142,61 @@ class Engine:
             job=job,
             step=step,
             seal=new.seal,
+            spec_version=new.driver.version,
         )
         return Admission(run, new.blobs)
 
     def queued(self, tenant: str) -> int:
-        return self.scheduler.queued(tenant) + self._parked_by_tenant[tenant]
+        return self._queue.length(tenant)
+
+    def waiting_for(self, run: RunRecord) -> Failure | None:
+        return self._queue.waiting_for(run)
 
     def check_room(self, tenant: str, count: int = 1) -> None:
         self._readiness.check_accepting()
-        self._check_queue(tenant, count)
+        self._queue.check_room(tenant, count)
 
-    def _check_queue(self, tenant: str, count: int) -> None:
-        most = self._tenants.max_queued(tenant)
-        if count > most:
-            raise invalid("runs", f"the tenant's queue holds only {most}; send smaller batches")
-        if self.queued(tenant) + self._arriving[tenant] + count > most:
-            detail = f"The tenant's queue is full at {most} runs. Retry when some have started."
-            raise Problem(429, "queue_full", detail, retry_after=1)
+    def reserve(self, tenant: str, count: int) -> AbstractContextManager[None]:
+        """Hold room in the tenant's queue, around the write that calls `add`."""
+        return self._queue.reserve(tenant, count)
 
     @contextmanager
-    def places(self, tenant: str, count: int) -> Iterator[None]:
-        """Around the write that calls `add`, so that requests which overlap cannot share the last places."""
-        self._check_queue(tenant, count)
-        self._arriving[tenant] += count
-        try:
-            yield
-        finally:
-            self._arriving[tenant] -= count
-
-    def add(self, db: Db, admission: Admission) -> RunRecord:
-        """Store the run, inside the caller's transaction. It is queued when that commits."""
-        attempt = admission.attempt
-        grant = self._grant(attempt) if attempt else None
-        run = self._transitions.add(db, admission.run, admission.inputs, grant)
-        if attempt is None:
-            db.on_commit(partial(self._enqueue, _ticket(run)))
-            return run
-
-        def begin() -> None:
-            admission.attempt, attempt.inputs = None, admission.inputs
-            self._tasks.spawn(self._run, attempt, run)
-
-        db.on_commit(begin)
-        return run
-
-    @contextmanager
-    def eagerly(self, admission: Admission) -> Iterator[None]:
-        """As `places`, for one run. If it would start at once, it is leased in the same commit."""
+    def reserve_or_lease(self, admission: Admission) -> Iterator[None]:
+        """Hold room for one run. If a lease is free, `add` grants it in the same commit."""
         run = admission.run
         if self._images.get(run.runner) and not self.queued(run.tenant):
-            self.scheduler.enqueue(_ticket(run), trio.current_time())
+            self.scheduler.enqueue(ticket_of(run), trio.current_time())
             self._dispatch(but=run.id)
             admission.attempt = self.attempts.get(run.id)
             if self.scheduler.withdraw(run.id):
                 self._dispatch()
         try:
-            with self.places(run.tenant, 0 if admission.attempt else 1):
+            with self.reserve(run.tenant, 0 if admission.attempt else 1):
                 yield
         finally:
             if admission.attempt is not None:
                 self._let_go(admission.attempt)
                 self._dispatch()
 
-    # The queue
+    def add(self, db: Db, admission: Admission) -> RunRecord:
+        """Store the run, inside the caller's transaction. It is queued when that commits."""
+        attempt = admission.attempt
+        run = self._transitions.add(
+            db, admission.run, admission.inputs, self._grant(attempt) if attempt else None
+        )
 
-    def _enqueue(self, ticket: Ticket, *, dispatch: bool = True) -> None:
-        if self._images.get(ticket.runner) is None:
-            if ticket.runner not in self._parked:
-                self._tasks.spawn(self._await_image, ticket.runner)
-            self._parked[ticket.runner][ticket.run_id] = ticket
-            self._parked_by_tenant[ticket.tenant] += 1
-            return
-        self.scheduler.enqueue(ticket, trio.current_time())
-        if dispatch:
-            self._dispatch()
-
-    async def _await_image(self, runner: str) -> None:
-        failure = None
-        try:
-            await self._images.ready(runner)
-        except Problem as problem:
-            failure = Exit(Ending.FAILED_TO_START, detail=problem.detail)
-        now = trio.current_time()
-        for ticket in self._parked.pop(runner).values():
-            self._parked_by_tenant[ticket.tenant] -= 1
-            if failure is None:
-                self.scheduler.enqueue(ticket, now)
+        def begin() -> None:
+            if attempt is None:
+                self._queue.add(ticket_of(run))
+                self._dispatch()
             else:
-                self._tasks.spawn(self._end_without_attempt, ticket.tenant, ticket.run_id, None, failure)
-        self._dispatch()
+                admission.attempt, attempt.inputs = None, admission.inputs
+                self._tasks.spawn(self._run, attempt, self._executor.start(attempt, run))
 
-    def _withdraw(self, run: RunRecord) -> bool:
-        if self._parked.get(run.runner, {}).pop(run.id, None):
-            self._parked_by_tenant[run.tenant] -= 1
-            return True
-        return self.scheduler.withdraw(run.id)
+        db.on_commit(begin)
+        return run
 
-    def waiting_for(self, run: RunRecord) -> Failure | None:
-        if run.id in self._parked.get(run.runner, ()):
-            return Failure(code="image", detail="Its image is being provisioned.")
-        wait = self.scheduler.waiting_for(run.id)
-        return None if wait is None else Failure(code=wait.code, detail=wait.detail)
-
-    def _dispatch(self, but: str | None = None) -> None:
-        for lease in () if self._readiness.draining else self.scheduler.schedule(trio.current_time()):
-            attempt = Attempt(lease, self._host, self._images, self._blobs, self._events, self._settings)
-            self.attempts[lease.ticket.run_id] = attempt
-            if lease.ticket.run_id != but:
-                self._tasks.spawn(self._run, attempt, None)
+    # Leases
 
     def set_share(self, tenant: Tenant) -> None:
         self.scheduler.set_share(tenant.name, Share(tenant.weight, tenant.max_leases))
@@ -257,70 +208,29 @@ class Engine:
         self._between_renewals.cancel()  # A shorter lease would expire before the old pause is over.
         self._dispatch()
 
-    # Attempts
+    def _dispatch(self, but: str | None = None) -> None:
+        for lease in () if self._readiness.draining else self.scheduler.schedule(trio.current_time()):
+            attempt = self._new_attempt(new_id("att"), lease)
+            if lease.ticket.run_id != but:
+                self._tasks.spawn(self._lease_and_run, attempt)
+
+    def _new_attempt(self, attempt_id: str, lease: Lease) -> Attempt:
+        attempt = Attempt(
+            attempt_id, lease, self._blobs, self._checkpoints, lambda: self._settings().step_seconds
+        )
+        self.attempts[lease.ticket.run_id] = attempt
+        return attempt
 
     def _expiry(self) -> str:
         return timestamp(datetime.now(UTC) + timedelta(seconds=self.policy.lease_seconds))
 
     def _grant(self, attempt: Attempt) -> Grant:
-        return Grant(attempt.id, attempt.lease.pool, self._expiry())
-
-    def _lease(self, db: Db, attempt: Attempt) -> RunRecord:
-        run = runs.get(db, attempt.tenant, attempt.lease.ticket.run_id)
-        return self._transitions.lease(db, run, self._grant(attempt))
-
-    async def _run(self, attempt: Attempt, leased: RunRecord | None) -> None:
-        run = leased or await self._store.write_with_retry(lambda db: self._lease(db, attempt))
-        try:
-            driver = self.drivers[run.driver]
-            spec = driver.spec.model_validate_json(run.spec)
-            report = await attempt.perform(
-                run, partial(driver.run, attempt, spec), partial(driver.report_for_exit, spec)
-            )
-            if not self.scheduler.renew(run.id, trio.current_time()):
-                report, attempt.kept = self._transitions.report_without_attempt(run, _EXPIRED), []
-            attempt.deadline = math.inf  # The outcome is known, and waits for the disk if it must.
-            await self._store.write_with_retry(
-                lambda db: self._conclude(db, run, attempt.id, report, attempt)
-            )
-        except Exception:
-            log.exception("an outcome could not be stored", extra={"fields": {"run": run.id}})
-            fault = Exit(Ending.LOST, detail="The daemon could not store the outcome; its log has the cause.")
-            await self._end_without_attempt(run.tenant, run.id, attempt.id, fault)
-        finally:
-            if attempt.box is not None:
-                self._host.discard(attempt.box)
-
-    async def _end_without_attempt(
-        self, tenant: str, run_id: str, attempt_id: str | None, exit: Exit
-    ) -> None:
-        def end(db: Db) -> None:
-            run = runs.get(db, tenant, run_id)
-            self._conclude(db, run, attempt_id, self._transitions.report_without_attempt(run, exit))
-
-        await self._store.write_with_retry(end)
-
-    def _conclude(
-        self, db: Db, run: RunRecord, attempt_id: str | None, report: Report, attempt: Attempt | None = None
-    ) -> None:
-        left = (attempt.output.rest(), attempt.kept) if attempt else ()
-        db.on_commit(partial(self._concluded, self._transitions.conclude(db, run, attempt_id, report, *left)))
-
-    def _concluded(self, run: RunRecord) -> None:
-        if attempt := self.attempts.get(run.id):
-            self._let_go(attempt)
-        if run.report is None:
-            self._enqueue(_ticket(run), dispatch=False)
-        else:
-            self._waiting.wake(run.id, run)
-            fields = {"run": run.id, "tenant": run.tenant, "kind": run.kind, "ending": run.report.exit.ending}
-            level = logging.WARNING if run.report.exit.ending is Ending.LOST else logging.DEBUG
-            log.log(level, "run finished", extra={"fields": fields})
-        self._dispatch()
+        return Grant(attempt.id, attempt.lease.pool, self._expiry(), self._worker_id())
 
     def _let_go(self, attempt: Attempt) -> None:
         run_id = attempt.lease.ticket.run_id
         del self.attempts[run_id]
+        self._worker.destroy(attempt.id)
         self._waiting.wake(attempt.id, None)
         if not self.scheduler.release(run_id, trio.current_time()):
             self._expire()
@@ -334,19 +244,92 @@ class Engine:
         while True:
             with trio.CancelScope() as self._between_renewals:
                 await trio.sleep(self.policy.lease_seconds / RENEWALS_PER_LEASE)
-            now = trio.current_time()
-            renewed = [
-                a.id for r, a in self.attempts.items() if now < a.deadline and self.scheduler.renew(r, now)
-            ]
-            self._expire()
-            self._dispatch()
-            if renewed:
-                self._tasks.spawn(self._record_renewals, renewed)
+            self._tasks.spawn(self._pass_on_renewals, self._renew())
 
-    async def _record_renewals(self, attempt_ids: list[str]) -> None:
-        # The stored deadline only informs: a restart voids every lease.
-        with suppress(StorageUnavailable):
-            await self._store.write(lambda db: leases.renew(db, attempt_ids, self._expiry()))
+    async def hand_over(self) -> None:
+        """Before another daemon takes over: give it the whole of each lease to start in."""
+        await self._pass_on_renewals(self._renew())
+
+    def _renew(self) -> list[str]:
+        now = trio.current_time()
+        renewed = [
+            a.id for r, a in self.attempts.items() if now < a.deadline and self.scheduler.renew(r, now)
+        ]
+        self._expire()
+        self._dispatch()
+        return renewed
+
+    async def _pass_on_renewals(self, attempt_ids: list[str]) -> None:
+        with trio.move_on_after(self.policy.lease_seconds / RENEWALS_PER_LEASE), suppress(SandboxLost):
+            self._destroy_unleased(await self._worker.renew(attempt_ids))
+        # The stored deadline only informs. After a restart, the worker says which leases still stand.
+        if attempt_ids:
+            with suppress(StorageUnavailable):
+                await self._store.write(lambda db: leases.renew(db, attempt_ids, self._expiry()))
+
+    def _destroy_unleased(self, sandboxes: list[SandboxStatus]) -> None:
+        leased = {attempt.id for attempt in self.attempts.values()}
+        for sandbox in sandboxes:
+            if sandbox.id not in leased:
+                self._worker.destroy(sandbox.id)
+
+    # Attempts
+
+    async def _lease_and_run(self, attempt: Attempt) -> None:
+        def lease(db: Db) -> RunRecord:
+            run = runs.get(db, attempt.tenant, attempt.lease.ticket.run_id)
+            return self._transitions.lease(db, run, self._grant(attempt))
+
+        await self._run(attempt, self._executor.start(attempt, await self._store.write_with_retry(lease)))
+
+    async def _run(self, attempt: Attempt, work: Work) -> None:
+        run = attempt.run
+        try:
+            report = await self._executor.perform(attempt, work)
+            if (
+                not self.scheduler.renew(run.id, trio.current_time())
+                and report.exit.ending is not Ending.LOST
+            ):
+                report = await self._executor.abandon(attempt, _EXPIRED)
+            attempt.deadline = math.inf  # The outcome is known, and waits for the disk if it must.
+            await self._store.write_with_retry(
+                lambda db: self._conclude(db, run, attempt.id, report, attempt)
+            )
+        except Exception:
+            log.exception("an outcome could not be stored", extra={"fields": {"run": run.id}})
+            fault = Exit(Ending.LOST, detail="The daemon could not store the outcome; its log has the cause.")
+            await self._end_without_attempt(run.tenant, run.id, attempt.id, fault)
+
+    def _fail_parked(self, ticket: Ticket, problem: Problem) -> None:
+        exit = Exit(Ending.FAILED_TO_START, detail=problem.detail)
+        self._tasks.spawn(self._end_without_attempt, ticket.tenant, ticket.run_id, None, exit)
+
+    async def _end_without_attempt(
+        self, tenant: str, run_id: str, attempt_id: str | None, exit: Exit
+    ) -> None:
+        def end(db: Db) -> None:
+            run = runs.get(db, tenant, run_id)
+            self._conclude(db, run, attempt_id, self._executor.report_without_attempt(run, exit))
+
+        await self._store.write_with_retry(end)
+
+    def _conclude(
+        self, db: Db, run: RunRecord, attempt_id: str | None, report: Report, attempt: Attempt | None = None
+    ) -> None:
+        left = (attempt.output.rest(), attempt.kept) if attempt else ()
+        db.on_commit(partial(self._concluded, self._transitions.conclude(db, run, attempt_id, report, *left)))
+
+    def _concluded(self, run: RunRecord) -> None:
+        if attempt := self.attempts.get(run.id):
+            self._let_go(attempt)
+        if run.report is None:
+            self._queue.add(ticket_of(run))
+        else:
+            self._waiting.wake(run.id, run)
+            fields = {"run": run.id, "tenant": run.tenant, "kind": run.kind, "ending": run.report.exit.ending}
+            level = logging.WARNING if run.report.exit.ending is Ending.LOST else logging.DEBUG
+            log.log(level, "run finished", extra={"fields": fields})
+        self._dispatch()
 
     # From outside
 
@@ -370,35 +353,55 @@ class Engine:
     def _stop(self, run: RunRecord) -> None:
         if attempt := self.attempts.get(run.id):
             attempt.stop(Ending.CANCELLED)
-        elif self._withdraw(run):
+        elif self._queue.withdraw(run):
             self._tasks.spawn(self._end_without_attempt, run.tenant, run.id, None, Exit(Ending.CANCELLED))
 
-    async def remove_unleased_sandboxes(self) -> None:
-        leased = {attempt.box.id for attempt in self.attempts.values() if attempt.box is not None}
-        if found := await self._host.sweep(leased):
-            fields = {"sandboxes": " ".join(found)}
-            log.warning("removed sandboxes that had no lease", extra={"fields": fields})
+    # The daemon's start and stop
 
     async def recover(self) -> None:
-        """Queue what was waiting, and count every attempt that held a lease as lost."""
-        held, waiting = await self._store.read(lambda db: (leases.held(db, None), list(runs.queued(db))))
-        for run_id, tenant, kind, runner, shape, priority, pool, cancelled in waiting:
-            if cancelled:
-                self._tasks.spawn(self._end_without_attempt, tenant, run_id, None, Exit(Ending.CANCELLED))
-            else:
-                ticket = Ticket(run_id, tenant, Kind(kind), runner, runs.parse_shape(shape), priority, pool)
-                self._enqueue(ticket, dispatch=False)
+        """Go on with every attempt that holds a lease, and queue what was waiting."""
+        held = await self._store.read(lambda db: leases.held(db, None))
+        # First, since each lease runs on from the last daemon's last renewal.
+        sandboxes = await self._worker.renew([row["attempt"] for row in held])
+        statuses, worker_id = {sandbox.id: sandbox for sandbox in sandboxes}, self._worker_id()
+        # Read before any attempt can end, and so add its run to the queue.
+        waiting = await self._store.read(lambda db: list(runs.queued(db)))
+        work: dict[Attempt, Work] = {}
+
+        async def take_over(row: sqlite3.Row) -> None:
+            run = await self._store.read(lambda db: runs.get(db, row["tenant"], row["run"]))
+            run = replace(run, state=lifecycle.after(run.state, lifecycle.Change.ATTACH))
+            attempt = self._new_attempt(
+                row["attempt"], self.scheduler.adopt(ticket_of(run), row["pool"], trio.current_time())
+            )
+            same_worker = row["worker"] == worker_id
+            work[attempt] = await self._executor.attach(
+                attempt, run, statuses.get(attempt.id), same_worker=same_worker
+            )
+            if run.cancelled:
+                attempt.stop(Ending.CANCELLED)
+
         async with trio.open_nursery() as nursery:
             for row in held:
-                nursery.start_soon(
-                    self._end_without_attempt, row["tenant"], row["run"], row["attempt"], _CRASHED
-                )
+                nursery.start_soon(take_over, row)
+        self._destroy_unleased(sandboxes)
+        for run_id, tenant, stored_kind, runner, stored_shape, priority, pool, cancelled in waiting:
+            kind, shape = runs.parse_kind_and_shape(stored_kind, stored_shape)
+            if cancelled or shape is UNREADABLE_SHAPE:
+                exit = Exit(Ending.CANCELLED) if cancelled else _DAMAGED
+                self._tasks.spawn(self._end_without_attempt, tenant, run_id, None, exit)
+            else:
+                self._queue.add(Ticket(run_id, tenant, kind, runner, shape, priority, pool))
+        for attempt, rest in work.items():
+            self._tasks.spawn(self._run, attempt, rest)
         self._dispatch()
+        for attempt in work:
+            await attempt.resumed.wait()
 
     async def drain(self, seconds: float) -> None:
         await self._until_idle(seconds)
         for attempt in list(self.attempts.values()):
-            attempt.stop(_CRASHED.ending, _CRASHED.detail)
+            attempt.stop(INTERRUPTED.ending, INTERRUPTED.detail)
         await self._until_idle(LAST_COMMIT_SECONDS)
 
     async def _until_idle(self, seconds: float) -> None:

@@ -3,12 +3,12 @@
 import base64
 import codecs
 import json
-import math
 from collections.abc import Awaitable, Callable
 
-import trio
-
 from pinfold.daemon.services.events import event
+from pinfold.protocols.endings import Exit
+from pinfold.protocols.worker import specs
+from pinfold.protocols.worker.interface import CHUNK_BYTES, Process
 from pinfold.store import events
 from pinfold.store.db import Db
 from pinfold.store.events import NewEvent
@@ -17,9 +17,6 @@ from pinfold.store.store import StorageUnavailable
 MAX_LOG_BYTES = 256 * 1024
 #: Output waits this long for more. A short run's log then shares the commit of its outcome.
 GATHER_SECONDS = 0.02
-#: Between reads of output that is only thrown away, so that a flood cannot hog the event loop.
-DISCARD_PAUSE_SECONDS = 0.001
-_READ_BYTES = 64 * 1024
 
 
 def output_event(chunk: bytes, seal: str | None = None) -> NewEvent:
@@ -41,48 +38,46 @@ def read_log(db: Db, tenant: str, run_id: str) -> bytes:
 
 
 class Output:
-    def __init__(self, publish: Callable[[NewEvent], Awaitable[object]], seal: str | None) -> None:
-        self.limit = MAX_LOG_BYTES
+    def __init__(
+        self, publish: Callable[[NewEvent, int], Awaitable[object]], seal: str | None, stored: int
+    ) -> None:
+        """`publish` gets an event, and the log's length with it. An earlier daemon has `stored` that much."""
         self.truncated = False
         self._publish = publish
         self._seal = seal
-        self._size = 0
+        self._stored = stored
         self._pending = bytearray()
-        self._publishing = trio.Lock()
 
-    def write(self, data: bytes | bytearray) -> None:
-        kept = data[: self.limit - self._size]
+    def write(self, data: bytes) -> None:
+        kept = data[: MAX_LOG_BYTES - self._stored - len(self._pending)]
         self.truncated |= len(kept) < len(data)
-        self._size += len(kept)
         self._pending += kept
 
-    async def drain(self, stream: trio.abc.ReceiveStream) -> None:
-        """Log a stream until it ends."""
-        due = math.inf
+    async def follow(self, process: Process) -> Exit:
+        """Log the process's output, from the first byte that is not stored, until it ends."""
+        offset = self._stored
         while True:
-            with trio.move_on_at(due):
-                if not (data := await stream.receive_some(_READ_BYTES)):
-                    return
-                self.write(data)
-                if self.truncated:
-                    await trio.sleep(DISCARD_PAUSE_SECONDS)
-            if trio.current_time() >= due:
-                due = math.inf
-                await self._flush()
+            chunk = await process.read(specs.Output.STDOUT, offset, CHUNK_BYTES, 0, GATHER_SECONDS)
+            offset += len(chunk.data)
+            self.write(chunk.data)
+            self.truncated |= chunk.truncated
+            if chunk.exit:
+                return chunk.exit
             # A sealed log is always one event: their number and times would tell what it holds.
-            elif due == math.inf and self._pending and self._seal is None:
-                due = trio.current_time() + GATHER_SECONDS
+            if self._seal is None:
+                await self._flush()
 
     async def _flush(self) -> None:
-        async with self._publishing:
-            # Keep back a character that is not all here yet.
-            _, whole = codecs.utf_8_decode(self._pending, "replace", False)
-            try:
-                if whole:
-                    await self._publish(output_event(bytes(self._pending[:whole])))
-            except StorageUnavailable:
-                return  # It stays pending, and goes with the outcome.
-            del self._pending[:whole]
+        # Keep back a character that is not all here yet.
+        _, whole = codecs.utf_8_decode(self._pending, "replace", False)
+        if not whole:
+            return
+        try:
+            await self._publish(output_event(bytes(self._pending[:whole])), self._stored + whole)
+        except StorageUnavailable:
+            return  # It stays pending, and goes with the outcome.
+        del self._pending[:whole]
+        self._stored += whole
 
     def rest(self) -> list[NewEvent]:
         return [output_event(bytes(self._pending), self._seal)] if self._pending or self._seal else []

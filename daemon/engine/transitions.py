@@ -1,23 +1,19 @@
 """Every change to a run's stored state. Each is one transaction, with the events that report it.
 
-    queued --lease--> running --conclude--> finished
-      ^ |                |
-      | +----conclude----|----------------> finished   (cancelled, or its image failed)
-      +------conclude----+                             (lost, with attempts left)
-
-An attempt concludes only while it holds its lease, and a run gets one outcome.
+`protocols/lifecycle.py` has the table of them. An attempt concludes only while it holds its lease, and a run
+gets one outcome.
 """
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from pinfold.daemon.engine.drivers import Driver
 from pinfold.daemon.services.events import EventLog, event
 from pinfold.daemon.services.tenants import Tenants
-from pinfold.protocols.api.runs import RunState
+from pinfold.protocols import lifecycle
 from pinfold.protocols.endings import Ending, Exit
+from pinfold.protocols.lifecycle import Change
 from pinfold.store import blobs, leases, runs, seals
 from pinfold.store import tenants as tenant_rows
 from pinfold.store.blobs import Blob
@@ -36,6 +32,7 @@ class Grant(NamedTuple):
     attempt_id: str
     pool: str
     expires_at: str
+    worker: str
 
 
 class Transitions:
@@ -43,18 +40,18 @@ class Transitions:
         self,
         events: EventLog,
         tenants: Tenants,
-        drivers: Mapping[str, Driver[Any]],
+        report_without_attempt: Callable[[RunRecord, Exit], Report],
         listeners: Sequence[RunListener],
     ) -> None:
         self._events = events
         self._tenants = tenants
-        self._drivers = drivers
+        self._report_without_attempt = report_without_attempt
         self._listeners = listeners
 
     def add(self, db: Db, run: RunRecord, inputs: Sequence[Blob], grant: Grant | None) -> RunRecord:
         """With `grant`, it is leased at once."""
         if grant:
-            run = replace(run, state=RunState.RUNNING)
+            run = replace(run, state=lifecycle.after(run.state, Change.LEASE))
         if run.seal is not None:
             seals.create(db, run.tenant, run.seal)
             run = replace(run, withheld=seals.released_at(db, run.tenant, run.seal) is None)
@@ -65,21 +62,19 @@ class Transitions:
             self._tenants.check_storage(db, run.tenant)
         queued = event("queued", {"run": run.id})
         if grant:
-            return self.lease(db, run, grant, queued)
+            return self._grant(db, run, grant, queued)
         self._events.append(db, run.tenant, run.id, [queued])
         return run
 
-    def lease(self, db: Db, run: RunRecord, grant: Grant, *earlier: NewEvent) -> RunRecord:
+    def lease(self, db: Db, run: RunRecord, grant: Grant) -> RunRecord:
+        runs.set_state(db, run, state := lifecycle.after(run.state, Change.LEASE))
+        return self._grant(db, replace(run, state=state), grant)
+
+    def _grant(self, db: Db, run: RunRecord, grant: Grant, *earlier: NewEvent) -> RunRecord:
         summary = leases.grant(db, run.id, len(run.attempts) + 1, *grant)
-        if run.state is not RunState.RUNNING:
-            runs.set_state(db, run, RunState.RUNNING)
         started = event("started", {"attempt": grant.attempt_id}, seal=run.seal)
         self._events.append(db, run.tenant, run.id, [*earlier, started])
-        return replace(run, state=RunState.RUNNING, attempts=(*run.attempts, summary))
-
-    def report_without_attempt(self, run: RunRecord, exit: Exit) -> Report:
-        driver = self._drivers[run.driver]
-        return driver.report_for_exit(driver.spec.model_validate_json(run.spec), exit)
+        return replace(run, attempts=(*run.attempts, summary))
 
     def conclude(
         self,
@@ -102,16 +97,17 @@ class Transitions:
 
         if exit.ending is Ending.LOST and len(run.attempts) < run.max_attempts:
             if not runs.get(db, tenant, run.id, spec=False).cancelled:
-                runs.set_state(db, run, RunState.QUEUED)
+                runs.set_state(db, run, lifecycle.after(run.state, Change.RETRY))
                 tenant_rows.charge(db, tenant, runs=0, stored_bytes=0, **used)
                 lost = event("lost", {"attempt": attempt_id, "detail": exit.detail}, seal=run.seal)
                 self._events.append(db, tenant, run.id, [lost])
                 return runs.get(db, tenant, run.id)
-            report = self.report_without_attempt(run, Exit(Ending.CANCELLED, usage=exit.usage))
+            report = self._report_without_attempt(run, Exit(Ending.CANCELLED, usage=exit.usage))
 
         for blob in kept:
             blobs.refer(db, tenant, blob, run.id, run.seal)
-        tenant_rows.charge(db, tenant, runs=1, stored_bytes=runs.finish(db, run, report), **used)
+        state = lifecycle.after(run.state, Change.WITHDRAW if attempt_id is None else Change.FINISH)
+        tenant_rows.charge(db, tenant, runs=1, stored_bytes=runs.finish(db, run, state, report), **used)
         run = runs.get(db, tenant, run.id)
         for listener in self._listeners:
             listener(db, run)

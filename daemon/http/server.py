@@ -83,14 +83,18 @@ class Server:
         self._tls = tls
         self._context = WorkerContext(None)
         self._streams: dict[trio.SocketStream, _IdleTimer] = {}
+        self._accepting = trio.CancelScope()
         self._config = Config()
         self._config.errorlog = log
         self._config.include_server_header = False
         self._config.keep_alive_max_requests = 2**31
 
     async def serve(self, sockets: list[socket.socket]) -> None:
-        listeners = [trio.SocketListener(trio.socket.from_stdlib_socket(sock)) for sock in sockets]
-        await trio.serve_listeners(self._converse, listeners)
+        """The sockets stay open afterwards, and clients that come then wait for whoever accepts next."""
+        listeners = [trio.SocketListener(trio.socket.from_stdlib_socket(sock.dup())) for sock in sockets]
+        async with trio.open_nursery() as connections:
+            with self._accepting:
+                await trio.serve_listeners(self._converse, listeners, handler_nursery=connections)
 
     async def _converse(self, plain: trio.SocketStream) -> None:
         timer = self._streams[plain] = _IdleTimer()
@@ -109,6 +113,7 @@ class Server:
 
     async def stop(self) -> None:
         """Close idle connections, let replies finish, and then cut what is left. Cancel `serve` afterwards."""
+        self._accepting.cancel()
         await self._context.terminated.set()
         with trio.move_on_after(LAST_REPLY_SECONDS):
             while self._streams:

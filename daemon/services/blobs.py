@@ -1,17 +1,14 @@
-"""Blobs from trio: staging what arrives, and copying it out. Large content moves in threads."""
+"""Blobs from trio: staging what arrives, and reading it back. Large content moves in threads."""
 
 import io
-import os
 from collections.abc import AsyncIterable, AsyncIterator
-from pathlib import Path
 from typing import IO, BinaryIO
 
 import trio
 
-from pinfold.isolation.files.space import DiskFloor
-from pinfold.isolation.linux.errors import StartError
 from pinfold.protocols.api.files import Content
 from pinfold.protocols.problems import invalid, not_found
+from pinfold.protocols.worker.specs import StoredBlob
 from pinfold.store import blobs
 from pinfold.store.blobs import CHUNK_BYTES, INLINE_BYTES, Blob, BlobFolder, BlobWriter
 from pinfold.store.store import Store
@@ -22,12 +19,16 @@ __all__ = ["INLINE_BYTES", "Blob", "BlobWriter", "Blobs"]
 DOWNLOAD_BYTES = 256 * 1024
 
 
+def source_of(blob: Blob) -> bytes | StoredBlob:
+    """In the form that a sandbox takes."""
+    return StoredBlob(blob.digest) if blob.content is None else blob.content
+
+
 class Blobs:
     """A staged blob belongs to nobody until `store.blobs.refer` commits it."""
 
-    def __init__(self, store: Store, folder: BlobFolder, floor: DiskFloor) -> None:
+    def __init__(self, store: Store, folder: BlobFolder) -> None:
         self._store = store
-        self._floor = floor
         self.folder = folder
 
     async def stage_bytes(self, content: bytes) -> Blob:
@@ -72,6 +73,9 @@ class Blobs:
     def open(self, blob: Blob) -> BinaryIO:
         return self.folder.open(blob)
 
+    def open_source(self, source: bytes | StoredBlob) -> BinaryIO:
+        return io.BytesIO(source) if isinstance(source, bytes) else self.folder.path(source.digest).open("rb")
+
     async def read(self, blob: Blob) -> bytes:
         if blob.content is not None:
             return blob.content
@@ -81,30 +85,3 @@ class Blobs:
         with self.open(blob) as file:
             while chunk := await trio.to_thread.run_sync(file.read, DOWNLOAD_BYTES):
                 yield chunk
-
-    async def copy(self, blob: Blob, target: Path, mode: int = 0o444, owner: int | None = None) -> None:
-        """Write a new file, and the folders above it. Never a hard link: a guest may own the copy."""
-
-        def write() -> None:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with self.open(blob) as source, target.open("xb") as file:
-                while chunk := source.read(CHUNK_BYTES):
-                    # No disk budget is watched before the guest starts, and a run may name one blob many times.
-                    if blob.content is None:
-                        trio.from_thread.check_cancelled()
-                        self._check_floor(target)
-                    file.write(chunk)
-                os.fchmod(file.fileno(), mode)
-                if owner is not None:
-                    os.fchown(file.fileno(), owner, owner)
-
-        if blob.content is None:
-            await trio.to_thread.run_sync(write)
-        else:
-            write()
-
-    def _check_floor(self, path: Path) -> None:
-        if self._floor.reached(path):
-            raise StartError(
-                f"The run's inputs would leave the host less than {self._floor.mb} MB of disk. Send less."
-            )

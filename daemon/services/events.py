@@ -105,13 +105,13 @@ class EventLog:
         db.on_commit(deliver)
         return stored
 
-    async def publish(self, tenant: str, stream: str, *batch: NewEvent) -> list[StoredEvent]:
-        """In a transaction of its own. Raises StorageUnavailable if the disk is full."""
-        return await self._store.write(lambda db: self.append(db, tenant, stream, batch))
-
     async def emit(self, tenant: str, stream: str, *batch: NewEvent) -> list[StoredEvent]:
-        """As `publish`, but it waits for the disk to recover."""
+        """In a transaction of its own, which waits for the disk if it must."""
         return await self._store.write_with_retry(lambda db: self.append(db, tenant, stream, batch))
+
+    async def newest(self, tenant: str, stream: str, type: str, characters: int) -> list[str]:
+        """The data of as many of the newest such events as hold `characters` between them, oldest first."""
+        return await self._store.read(lambda db: events.newest_of_type(db, tenant, stream, type, characters))
 
     @contextmanager
     def follow(self, tenant: str, stream: str, after: int = 0) -> Iterator[Follower]:

@@ -10,6 +10,7 @@ from typing import IO, cast
 import zstandard
 
 from pinfold.isolation.files.tar_memory import forget_entries
+from pinfold.protocols.worker.errors import BadImage
 
 CHUNK_BYTES = 1 << 20
 #: tarfile reads a long name or an extended header in one piece, at whatever size the archive claims.
@@ -20,10 +21,6 @@ _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _GZIP_FRAMING = 16 + zlib.MAX_WBITS
 
 Read = Callable[[int], bytes]
-
-
-class BadImage(Exception):
-    """The image is malformed, hostile or over a limit. Trying again will not help."""
 
 
 def _gunzip(source: io.BufferedReader) -> Iterator[bytes]:

@@ -16,7 +16,9 @@ from pathlib import Path
 from typing import cast
 
 from pinfold.isolation.files import ids
-from pinfold.isolation.files.tar_stream import BadImage, TarStream
+from pinfold.isolation.files.tar_stream import TarStream
+from pinfold.protocols.worker.errors import BadImage
+from pinfold.protocols.worker.facts import TreeSize
 
 OPAQUE = "user.overlay.opaque"
 #: Deeper than any node_modules, and shallow enough for the recursive tools that clean up.
@@ -35,16 +37,10 @@ Parts = tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Size:
-    bytes: int
-    files: int
-
-
-@dataclass(frozen=True, slots=True)
 class Unpacked:
     #: The digest of the tar archive, which the image's config must name.
     diff_id: str
-    size: Size
+    size: TreeSize
 
 
 def _split(name: str) -> Parts:
@@ -62,7 +58,7 @@ def _times(entry: tarfile.TarInfo) -> tuple[float, float]:
 
 
 class _Tree:
-    def __init__(self, root: int, stream: TarStream, limit: Size) -> None:
+    def __init__(self, root: int, stream: TarStream, limit: TreeSize) -> None:
         self._root = root
         self._stream = stream
         self._limit = limit
@@ -271,7 +267,7 @@ def _extract(stream: TarStream, tree: _Tree) -> None:
     tree.date_folders()
 
 
-def unpack(source: io.BufferedReader, folder: Path, limit: Size) -> Unpacked:
+def unpack(source: io.BufferedReader, folder: Path, limit: TreeSize) -> Unpacked:
     """Fill the empty `folder`. After an error the caller removes what is there."""
     stream = TarStream(source, limit.bytes)
     root = os.open(folder, _FOLDER)
@@ -283,4 +279,4 @@ def unpack(source: io.BufferedReader, folder: Path, limit: Size) -> Unpacked:
     finally:
         os.close(root)
     diff_id = stream.finish()
-    return Unpacked(diff_id, Size(stream.tell() + tree.holes, tree.files))
+    return Unpacked(diff_id, TreeSize(stream.tell() + tree.holes, tree.files))

@@ -1,6 +1,6 @@
 """The process that unpacks one layer: `unpack_process FOLDER MAX_BYTES MAX_FILES < BLOB`. It prints one JSON value.
 
-Unpacking is mostly Python, so in the daemon it would hold the GIL against every other run.
+Unpacking is mostly Python, so in the worker it would hold the GIL against every other run.
 """
 
 import json
@@ -11,15 +11,16 @@ import sys
 import threading
 from pathlib import Path
 
-from pinfold.isolation.files.tar_stream import BadImage
-from pinfold.isolation.images.layer import Size, unpack
+from pinfold.isolation.images.layer import unpack
+from pinfold.protocols.worker.errors import BadImage
+from pinfold.protocols.worker.facts import TreeSize
 
 #: Room for zstd's largest ordinary window, 128 MB, and the names of a million folders.
 MAX_MEMORY_BYTES = 1 << 30
 NICENESS = 10
 
 
-def _end_with_daemon() -> None:
+def _end_with_worker() -> None:
     watch = select.poll()
     watch.register(sys.stdout, select.POLLERR)
     watch.poll()
@@ -27,12 +28,12 @@ def _end_with_daemon() -> None:
 
 
 def main(folder: str, max_bytes: str, max_files: str) -> object:
-    threading.Thread(target=_end_with_daemon, daemon=True).start()
+    threading.Thread(target=_end_with_worker, daemon=True).start()
     resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
     os.nice(NICENESS)
     try:
         with open(0, "rb") as source:
-            unpacked = unpack(source, Path(folder), Size(int(max_bytes), int(max_files)))
+            unpacked = unpack(source, Path(folder), TreeSize(int(max_bytes), int(max_files)))
     except BadImage as error:
         return {"refused": str(error)}
     except MemoryError:

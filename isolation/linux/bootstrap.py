@@ -1,6 +1,6 @@
-"""What the daemon does once, before any thread, so that it can make sandboxes.
+"""What the worker does once, before any thread, so that it can make sandboxes.
 
-This is the only module that knows whether root started the daemon. Afterwards both look the same.
+This is the only module that knows whether root started Pinfold. Afterwards both look the same.
 """
 
 import fcntl
@@ -21,19 +21,17 @@ from pinfold.isolation.files import safe_paths
 from pinfold.isolation.linux import cgroups, hierarchy, syscalls, userns
 from pinfold.isolation.linux.cgroups import Cgroup
 from pinfold.isolation.linux.errors import UnsupportedHost
-from pinfold.isolation.linux.hierarchy import delegate
 from pinfold.protocols.limits import MB
-
-__all__ = ["HostEnvironment", "UnsupportedHost", "delegate", "enter", "reset"]
 
 log = logging.getLogger(__name__)
 
 INIT = Path(__file__).parents[1] / "pinfold-init"
 #: For overlayfs in a user namespace, and mount_setattr.
 OLDEST_KERNEL = (5, 12)
-#: In the cache, the id map that its files were made under. In scratch, where the last daemon's guests ran.
+#: In the cache and in scratch, the id map that their files were made under. In scratch also the guests' cgroups.
 RECORD = ".pinfold"
-#: The stage covers the first of these that is empty, and only in the daemon's own mount namespace.
+SANDBOXES = "sandboxes"
+#: The mount folder covers the first of these that is empty, and only in the worker's own mount namespace.
 MOUNT_POINTS = ("/dev/mqueue", "/media", "/mnt", "/srv", "/opt", "/dev/shm")
 
 
@@ -45,7 +43,7 @@ class HostEnvironment:
     cgroup_version: int
     cache_dir: Path
     scratch_dir: Path
-    #: The parent of every sandbox's cgroup. It exists while a host is open.
+    #: The parent of every sandbox's cgroup. It exists while a worker is open.
     cgroup: Cgroup
     #: A private tmpfs on a path that anyone may walk, as the runtime must after it drops to a guest id.
     #: It holds the init, bundles and root filesystems, and shows `sandboxes` under the same name.
@@ -53,11 +51,11 @@ class HostEnvironment:
 
     @cached_property
     def sandboxes(self) -> Path:
-        return self.scratch_dir / "sandboxes"
+        return self.scratch_dir / SANDBOXES
 
 
 def enter(cache_dir: Path, scratch_dir: Path) -> HostEnvironment:
-    """Raises UnsupportedHost. The caller must hold the state lock, and must not have started a thread."""
+    """Raises UnsupportedHost. The caller must not have started a thread."""
     check_kernel(platform.release())
     check_init()
     own = hierarchy.current()
@@ -70,19 +68,23 @@ def enter(cache_dir: Path, scratch_dir: Path) -> HostEnvironment:
         cgroup = own.beneath(name)
         _kill_leftovers(scratch_dir)
         cgroup.remove()
+        (scratch_dir / RECORD).touch()
         folders = sorted(set(cgroup.folders.values()))
-        (scratch_dir / RECORD).write_text(json.dumps({"boot_id": _boot_id(), "cgroups": folders}))
         vcpu, memory_mb = own.capacity()
         _prove_limits(own, name, vcpu)
 
         mapping = list(astuple(ids))
         remapped = _recorded(cache_dir).get("ids", mapping) != mapping
-        _enter_and_empty(ids, [scratch_dir, cache_dir] if remapped else [scratch_dir])
-        (cache_dir / RECORD).write_text(json.dumps({"ids": mapping}))
-        ground = HostEnvironment(
+        # The worker goes through the last one's sandboxes itself, since some have files to recover.
+        recoverable = _recorded(scratch_dir).get("ids") == mapping
+        stale = [path for path in _content(scratch_dir) if not (recoverable and path.name == SANDBOXES)]
+        _enter_and_delete(ids, stale + (_content(cache_dir) if remapped else []))
+        _record(scratch_dir, boot_id=_boot_id(), cgroups=folders, ids=mapping)
+        _record(cache_dir, ids=mapping)
+        host = HostEnvironment(
             ids.rootless, vcpu, memory_mb, own.version, cache_dir, scratch_dir, cgroup, _make_mount_dir()
         )
-        _populate_mount_dir(ground)
+        _populate_mount_dir(host)
     except OSError as error:
         raise UnsupportedHost(
             f"The daemon could not prepare for sandboxes: {error}.",
@@ -91,7 +93,7 @@ def enter(cache_dir: Path, scratch_dir: Path) -> HostEnvironment:
     # Each sandbox takes about ten descriptors, and the usual soft limit is 1,024.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    return ground
+    return host
 
 
 def reset(cache_dir: Path, scratch_dir: Path) -> None:
@@ -99,7 +101,8 @@ def reset(cache_dir: Path, scratch_dir: Path) -> None:
     if scratch_dir.exists():
         _lock_scratch(scratch_dir)
         _kill_leftovers(scratch_dir)
-    _enter_and_empty(userns.id_map(), [folder for folder in (cache_dir, scratch_dir) if folder.exists()])
+    folders = [folder for folder in (cache_dir, scratch_dir) if folder.exists()]
+    _enter_and_delete(userns.id_map(), [path for folder in folders for path in _content(folder)])
 
 
 def check_kernel(release: str) -> None:
@@ -124,7 +127,7 @@ def _own_folder(path: Path) -> Path:
 
 
 def _lock_scratch(scratch_dir: Path) -> None:
-    """Scratch is emptied at every start, so it must be this daemon's alone. The lock is never released."""
+    """Scratch is cleared at every start, so it must be this worker's alone. The lock is never released."""
     if not (scratch_dir / RECORD).exists() and _content(scratch_dir):
         raise UnsupportedHost(
             f"The scratch folder {scratch_dir} holds files that Pinfold did not put there.",
@@ -144,7 +147,7 @@ def _lock_scratch(scratch_dir: Path) -> None:
 
 
 def _content(folder: Path) -> list[Path]:
-    return [path for path in folder.iterdir() if path.name not in (RECORD, "lost+found")]
+    return [path for path in folder.iterdir() if path.name not in (RECORD, f"{RECORD}.new", "lost+found")]
 
 
 def _cgroup_name(scratch_dir: Path) -> str:
@@ -154,6 +157,11 @@ def _cgroup_name(scratch_dir: Path) -> str:
 
 def _boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def _record(folder: Path, **facts: object) -> None:
+    (draft := folder / f"{RECORD}.new").write_text(json.dumps(facts))
+    draft.rename(folder / RECORD)
 
 
 def _recorded(folder: Path) -> dict[str, object]:
@@ -167,7 +175,7 @@ def _recorded(folder: Path) -> dict[str, object]:
 
 
 def _kill_leftovers(scratch_dir: Path) -> None:
-    """Before the user namespace is entered: from there, an earlier daemon's guests cannot be signalled."""
+    """Before the user namespace is entered: from there, an earlier worker's guests cannot be signalled."""
     match _recorded(scratch_dir):
         case {"boot_id": boot_id, "cgroups": list(folders)} if boot_id == _boot_id():
             # A copy of a state folder carries a record that names the original's cgroups.
@@ -180,7 +188,7 @@ def _prove_limits(own: hierarchy.Hierarchy, name: str, vcpu: float) -> None:
     parent = own.beneath(name)
     trial = parent.child("trial")
     try:
-        own.claim(f"{name}-daemon")
+        own.claim()
         try:
             parent.create()
             trial.create()
@@ -197,11 +205,11 @@ def _prove_limits(own: hierarchy.Hierarchy, name: str, vcpu: float) -> None:
         ) from error
 
 
-def _enter_and_empty(ids: userns.IdMap, folders: list[Path]) -> None:
+def _enter_and_delete(ids: userns.IdMap, paths: list[Path]) -> None:
     # Root can delete anything until it enters. An account can delete its guests' files only afterwards.
     if ids.rootless:
         userns.enter(ids)
-    for path in [path for folder in folders for path in _content(folder)]:
+    for path in paths:
         try:
             if path.is_dir() and not path.is_symlink():
                 safe_paths.remove(path)
@@ -225,17 +233,17 @@ def _make_mount_dir() -> Path:
     )
 
 
-def _populate_mount_dir(ground: HostEnvironment) -> None:
-    shutil.copyfile(INIT, ground.mount_dir / INIT.name)
-    (ground.mount_dir / INIT.name).chmod(0o555)
+def _populate_mount_dir(host: HostEnvironment) -> None:
+    shutil.copyfile(INIT, host.mount_dir / INIT.name)
+    (host.mount_dir / INIT.name).chmod(0o555)
     for folder in (
-        ground.sandboxes,
-        *(ground.mount_dir / name for name in ("sandboxes", "bundles", "roots")),
+        host.sandboxes,
+        *(host.mount_dir / name for name in ("sandboxes", "bundles", "roots")),
     ):
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)
         folder.chmod(0o711)
-    syscalls.mount(ground.sandboxes, ground.mount_dir / "sandboxes", flags=syscalls.MS_BIND)
+    syscalls.mount(host.sandboxes, host.mount_dir / "sandboxes", flags=syscalls.MS_BIND)
     # crun refuses a host that has both cgroup versions mounted, even when told to leave cgroups alone.
     unified = cgroups.MOUNT / "unified"
-    if ground.cgroup_version == 1 and unified.is_dir():
+    if host.cgroup_version == 1 and unified.is_dir():
         syscalls.mount("pinfold", unified, "tmpfs", syscalls.MS_RDONLY)

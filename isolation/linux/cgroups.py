@@ -118,8 +118,8 @@ class Cgroup(ABC):
     def child(self, name: str) -> "Cgroup": ...
 
     @abstractmethod
-    def keeper_options(self) -> list[str]:
-        """How the keeper starts the runtime in here."""
+    def shim_options(self) -> list[str]:
+        """How the shim starts the runtime in here."""
 
     @abstractmethod
     def guest_mounts(self) -> dict[str, str]:
@@ -129,8 +129,8 @@ class Cgroup(ABC):
     def limit(self, vcpu: float, memory_bytes: int, pids: int) -> None: ...
 
     @abstractmethod
-    def unthrottle(self) -> None:
-        """Dying takes CPU time too, and a small quota would stretch it over seconds."""
+    def throttle(self, vcpu: float | None) -> None:
+        """Set the CPU quota, or lift it with None."""
 
     @abstractmethod
     def cpu_ns(self) -> int: ...
@@ -176,7 +176,7 @@ class CgroupV1(Cgroup):
     def _ancestors_ooms(self) -> int:
         return self._parent._ooms_heard() if self._parent else 0
 
-    def keeper_options(self) -> list[str]:
+    def shim_options(self) -> list[str]:
         return [word for folder in self._distinct for word in ("tasks", f"{folder}/tasks")]
 
     def guest_mounts(self) -> dict[str, str]:
@@ -191,12 +191,12 @@ class CgroupV1(Cgroup):
             self._memory.swappiness = 0
         # Forget the runtime's peak.
         self._memory.max_usage_in_bytes = 0
-        self._cpu.cfs_quota_us = _quota(vcpu)
+        self.throttle(vcpu)
         _Pids(self.folders["pids"]).max = pids
         self._parent_ooms_before = self._ancestors_ooms() - self._ooms_heard()
 
-    def unthrottle(self) -> None:
-        self._cpu.cfs_quota_us = None
+    def throttle(self, vcpu: float | None) -> None:
+        self._cpu.cfs_quota_us = None if vcpu is None else _quota(vcpu)
 
     def cpu_ns(self) -> int:
         return int(self._cpuacct.usage)
@@ -222,7 +222,7 @@ class CgroupV2(Cgroup):
         if not self._leaf:
             Path(self._folder, "cgroup.subtree_control").write_text("+memory +cpu +pids")
 
-    def keeper_options(self) -> list[str]:
+    def shim_options(self) -> list[str]:
         return ["cgroup", self._folder]
 
     def guest_mounts(self) -> dict[str, str]:
@@ -235,11 +235,11 @@ class CgroupV2(Cgroup):
         except FileNotFoundError:
             if _host_swaps():
                 raise
-        self._files.cpu_max = f"{_quota(vcpu)} {PERIOD_US}"
+        self.throttle(vcpu)
         self._files.pids_max = pids
 
-    def unthrottle(self) -> None:
-        self._files.cpu_max = "max"
+    def throttle(self, vcpu: float | None) -> None:
+        self._files.cpu_max = "max" if vcpu is None else f"{_quota(vcpu)} {PERIOD_US}"
 
     def cpu_ns(self) -> int:
         return int(self._files.cpu_stat["usage_usec"]) * 1000

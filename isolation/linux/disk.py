@@ -2,14 +2,17 @@
 
 import os
 import stat
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import trio
 
 from pinfold.isolation.files import safe_paths
+from pinfold.isolation.files.safe_paths import MAX_DEPTH, TooDeep
+from pinfold.isolation.files.space import DiskFloor
 from pinfold.protocols.limits import MB
 
 POLL_SECONDS = 0.1
@@ -22,7 +25,7 @@ LITTLE_FRACTION = 0.25
 #: most, so it is walked only now and then, and one that has used none is not walked at all.
 BUSY_NS = 20_000_000
 QUIET_SECONDS = 5
-#: Room for the largest node_modules. Each also costs a block of the budget, so small shapes run out sooner.
+#: Room for the largest node_modules. Each also costs a block of the quota, so small shapes run out sooner.
 MAX_FILES = 1_000_000
 BLOCK_BYTES = 4096
 #: So few entries are counted sooner than a thread is woken.
@@ -33,32 +36,9 @@ WRITER_BYTES = MB
 FASTEST_BYTES_PER_SECOND = 16_384 * MB
 
 
-class TooDeep(Exception):
-    """A tree cannot be measured."""
-
-
 async def _next_poll() -> None:
     """On a beat that all sandboxes share, so that many of them wake the event loop once."""
     await trio.sleep_until((trio.current_time() // POLL_SECONDS + 1) * POLL_SECONDS)
-
-
-def free_bytes(folder: Path) -> int:
-    filesystem = os.statvfs(folder)
-    return filesystem.f_bavail * filesystem.f_frsize
-
-
-def _files(folder: int, depth: int = 1) -> Iterator[os.stat_result]:
-    """Unlike `safe_paths.walk`, this bears with a guest that is still renaming and deleting."""
-    if depth > safe_paths.MAX_DEPTH:
-        raise TooDeep(f"It nested folders more than {safe_paths.MAX_DEPTH} deep.")
-    with os.scandir(folder) as listing:
-        for item in listing:
-            with suppress(FileNotFoundError, safe_paths.UnsafePath):
-                status = item.stat(follow_symlinks=False)
-                yield status
-                if stat.S_ISDIR(status.st_mode):
-                    with safe_paths.open_folder(folder, item.name) as child:
-                        yield from _files(child, depth + 1)
 
 
 def _sizes(folders: Sequence[str], pids: Iterable[int]) -> Iterator[int]:
@@ -75,7 +55,7 @@ def _sizes(folders: Sequence[str], pids: Iterable[int]) -> Iterator[int]:
     for folder in folders:
         with suppress(FileNotFoundError), safe_paths.open_folder(folder) as top:
             devices.add(os.fstat(top).st_dev)
-            yield from map(size, _files(top))
+            yield from (size(entry.status) for entry in safe_paths.walk(top, "", sys.maxsize, ordered=False))
     yield from map(size, _deleted_files(pids, devices))
 
 
@@ -99,7 +79,7 @@ def _bytes_written(pids: Iterable[int]) -> int:
 
 
 class DiskQuota:
-    """One budget over all of a sandbox's writable folders. A check gives the reason to stop it, or None."""
+    """One quota over all of a sandbox's writable folders. A check gives the reason to stop it, or None."""
 
     def __init__(self, folders: Sequence[str], limit_mb: int, pids: Callable[[], list[int]]) -> None:
         self._folders = list(folders)
@@ -129,37 +109,50 @@ class DiskQuota:
                     return f"It made more than {MAX_FILES} files and folders."
                 if count == give_up_after:
                     raise trio.WouldBlock
-        except TooDeep as reason:
-            return str(reason)
+        except TooDeep:
+            return f"It nested folders more than {MAX_DEPTH} deep."
         self._used = used
         return None
 
+    def room(self) -> int:
+        """How many more bytes it may hold. Blocks."""
+        return 0 if self._measure(alive=True) else self._limit_mb * MB - self._used
+
+    @contextmanager
+    def excusing(self, size: int) -> Iterator[None]:
+        """While the worker itself holds this much in the guest's folders."""
+        self._excused_bytes += size
+        try:
+            yield
+        finally:
+            self._excused_bytes -= size
+
     async def check_remains(self) -> str | None:
-        """Once the guest is dead."""
+        """Once a process has ended."""
         try:
             return self._measure(alive=False, give_up_after=FEW_FILES)
         except trio.WouldBlock:
             return await trio.to_thread.run_sync(lambda: self._measure(alive=False))
 
-    async def watch(self, scratch: Path, cpu_ns: Callable[[], int]) -> str:
+    async def watch(self, scratch: Path, floor: DiskFloor, cpu_ns: Callable[[], int]) -> str:
         while True:
-            began, cpu_before, free_before = time.monotonic(), cpu_ns(), free_bytes(scratch)
+            began, cpu_before, free_before = time.monotonic(), cpu_ns(), floor.spare_bytes(scratch)
             reason = await trio.to_thread.run_sync(lambda: self._measure(alive=True), abandon_on_cancel=True)
             if reason:
                 return reason
             taken, little = time.monotonic() - began, LITTLE_FRACTION * (self._limit_mb * MB - self._used)
             await trio.sleep(max(POLL_SECONDS, REST_FACTOR * taken))
             rested = began + min(QUIET_SECONDS, LONG_REST_FACTOR * taken)
-            while time.monotonic() < rested and free_before - free_bytes(scratch) < little:
+            while time.monotonic() < rested and free_before - floor.spare_bytes(scratch) < little:
                 await _next_poll()
             while cpu_ns() - cpu_before < (BUSY_NS if time.monotonic() - began < QUIET_SECONDS else 1):
                 await _next_poll()
 
-    async def watch_floor(self, scratch: Path, floor_mb: int) -> str:
+    async def watch_floor(self, scratch: Path, floor: DiskFloor) -> str:
         """Apart from `watch`, which a guest can slow down with many files or blind by hiding them."""
         before: tuple[int, int] | None = None
         while True:
-            if (spare := free_bytes(scratch) - floor_mb * MB) >= 0:
+            if (spare := floor.spare_bytes(scratch)) >= 0:
                 before = None
                 if spare > FASTEST_BYTES_PER_SECOND:
                     await trio.sleep(min(QUIET_SECONDS, spare / FASTEST_BYTES_PER_SECOND))
@@ -168,5 +161,5 @@ class DiskQuota:
                 now = self._used, await trio.to_thread.run_sync(lambda: _bytes_written(self._pids()))
                 before = before or now
                 if max(now[0] - before[0], now[1] - before[1]) >= WRITER_BYTES:
-                    return f"It kept writing while the host had less than {floor_mb} MB of disk free."
+                    return f"It kept writing while the host had less than {floor.mb} MB of disk free."
             await _next_poll()

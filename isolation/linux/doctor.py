@@ -4,30 +4,15 @@ import os
 import platform
 import re
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
-import trio
-
-from pinfold.isolation.files import safe_paths
+from pinfold.isolation.files.space import DiskFloor
 from pinfold.isolation.linux import bootstrap, hierarchy, userns
-from pinfold.isolation.linux.disk import free_bytes
-from pinfold.isolation.linux.errors import StartError, UnsupportedHost
-from pinfold.isolation.linux.image import Image
-from pinfold.isolation.linux.layout import GUEST_USER, Folder, Layout
-from pinfold.isolation.linux.posture import NAMESPACES, Posture
-from pinfold.isolation.runtimes.runtime import GUEST_INIT, Runtime
-from pinfold.isolation.worker.worker import open_host
-from pinfold.protocols.limits import MB, Shape
-
-_TRIAL_SHAPE = Shape("trial", vcpu=1, memory_mb=64, disk_mb=1)
-_TRIAL_SECONDS = 30
-#: What the init exits with when it is not pid 1, which makes it a guest that needs no image.
-_TRIAL_EXIT_CODE = 2
-_SEALED = Posture(GUEST_USER, 0, True, True, True, NAMESPACES, ("lo",), ("/tmp",))
+from pinfold.isolation.linux.errors import UnsupportedHost
+from pinfold.protocols.limits import MB
 
 
 class Status(StrEnum):
@@ -45,21 +30,23 @@ class Finding:
     fix: str | None = None
 
 
-def diagnose(state_dir: Path, scratch_dir: Path, runtime: str, min_free_mb: int) -> Iterator[Finding]:
-    """Leaves this process in a user namespace, so call it once, before any thread. A daemon may be running."""
+def diagnose(
+    state_dir: Path, scratch_dir: Path, floor: DiskFloor, runtime: Callable[[], str], trial: Callable[[], str]
+) -> Iterator[Finding]:
+    """`runtime` and `trial` each say what they found, or raise UnsupportedHost. A daemon may be running."""
     findings = [
         _try("kernel", _kernel),
         _try("init", _init),
-        _try("runtime", lambda: f"Containers are made by {Runtime(runtime).path}."),
+        _try("runtime", runtime),
         _try("subordinate ids", _ids),
         _try("cgroups", _cgroups),
     ]
     yield from findings
     yield _account()
-    yield from _disk(_nearest(state_dir), _nearest(scratch_dir), min_free_mb)
+    yield from _disk(_nearest(state_dir), _nearest(scratch_dir), floor)
     yield from _programs()
     if all(finding.status is Status.OK for finding in findings):
-        yield _try("sandbox", lambda: _trial(runtime))
+        yield _try("sandbox", trial)
     elif userns.apparmor_restricts():
         yield Finding(
             "sandbox", Status.NOTE, "AppArmor may also forbid user namespaces.", userns.APPARMOR_FIX
@@ -110,10 +97,10 @@ def _nearest(path: Path) -> Path:
     return next(folder for folder in (path, *path.absolute().parents) if os.path.exists(folder))
 
 
-def _disk(state_dir: Path, scratch_dir: Path, min_free_mb: int) -> Iterator[Finding]:
-    free_mb = free_bytes(scratch_dir) // MB
-    if free_mb < min_free_mb:
-        detail = f"{scratch_dir} has {free_mb} MB free, and no sandbox starts below {min_free_mb} MB."
+def _disk(state_dir: Path, scratch_dir: Path, floor: DiskFloor) -> Iterator[Finding]:
+    free_mb = floor.mb + floor.spare_bytes(scratch_dir) // MB
+    if floor.reached(scratch_dir):
+        detail = f"{scratch_dir} has {free_mb} MB free, and no sandbox starts below {floor.mb} MB."
         yield Finding("disk", Status.FAILED, detail, "Free some space, or set scratch_dir to a larger disk.")
     elif state_dir.stat().st_dev == scratch_dir.stat().st_dev:
         yield Finding(
@@ -153,34 +140,3 @@ def _programs() -> Iterator[Finding]:
         if not shutil.which(program):
             detail = f"{program} is not installed. Only {use} need it."
             yield Finding(program, Status.NOTE, detail, f"Run: sudo apt-get install {package}")
-
-
-def _trial(runtime: str) -> str:
-    folder = Path(tempfile.mkdtemp(prefix="pinfold-doctor-"))
-    try:
-        trouble = trio.run(_run_guest, bootstrap.enter(folder / "cache", folder / "scratch"), runtime)
-    finally:
-        safe_paths.remove(folder)
-    if trouble:
-        raise UnsupportedHost(
-            trouble,
-            "If a unit or a container holds the daemon, let it mount a new /proc: drop ProtectKernelTunables, "
-            "ProtectKernelLogs, ProcSubset and masked paths. Otherwise try the other runtime, crun or runc.",
-        )
-    return "A real one ran: no capabilities, no network, a read-only root, seccomp and limits."
-
-
-async def _run_guest(ground: bootstrap.HostEnvironment, runtime: str) -> str | None:
-    async with open_host(ground, runtime, spares=0, min_free_mb=0) as host:
-        try:
-            box = await host.prepare("doctor", Image("none", ()), _TRIAL_SHAPE, Layout((Folder("/tmp"),)))
-            posture = box.posture()
-        except StartError as error:
-            return error.detail
-        await box.start([GUEST_INIT], {}, "/tmp")
-        ended = await box.wait(_TRIAL_SECONDS)
-    if ended.exit_code != _TRIAL_EXIT_CODE:
-        return f"The trial guest did not run: {ended.detail or ended}"
-    if posture != _SEALED:
-        return f"The runtime did not confine the trial guest as asked: {posture}."
-    return None

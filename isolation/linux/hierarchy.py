@@ -1,4 +1,4 @@
-"""The daemon's own cgroup: where it is, what it allows, and how the daemon comes to control it."""
+"""Pinfold's own cgroup: where it is, what it allows, and how Pinfold comes to control it."""
 
 import atexit
 import os
@@ -13,6 +13,8 @@ from pinfold.isolation.linux.errors import UnsupportedHost
 from pinfold.protocols.limits import MB
 
 CONTROLLERS = ("memory", "cpu", "pids")
+#: On v2, where Pinfold's own processes are, beside the cgroup that holds its sandboxes.
+LEAF = "pinfold-main"
 #: Set across the re-execution, so that a scope that does not help is tried only once.
 _DELEGATED = "PINFOLD_DELEGATED"
 
@@ -73,7 +75,7 @@ class Hierarchy:
 
     def _shared(self) -> bool:
         own = self.own["memory"]
-        return not _is_top(own) and _words(own, "cgroup.procs") != [str(os.getpid())]
+        return not _is_top(own) and _words(own, "cgroup.procs") not in ([], [str(os.getpid())])
 
     def _v1_fix(self) -> str:
         return (
@@ -82,13 +84,16 @@ class Hierarchy:
             "or boot with systemd.unified_cgroup_hierarchy=1."
         )
 
-    def claim(self, leaf_name: str) -> None:
-        """On v2 a cgroup holds processes or hands out controllers, never both. So step down into a leaf."""
+    def claim(self) -> None:
+        """On v2 a cgroup holds processes or hands out controllers, never both. So step down into a leaf.
+
+        Children start in the leaf, and find nothing left to do.
+        """
         if self.version == 1:
             return
         own = self.own["memory"]
-        if not _is_top(own):
-            leaf = own / leaf_name
+        if not _is_top(own) and _words(own, "cgroup.procs"):
+            leaf = own / LEAF
             leaf.mkdir(exist_ok=True)
             (leaf / "cgroup.procs").write_text("0")
             atexit.register(_step_back, leaf)
@@ -129,7 +134,8 @@ def locate(memberships: str, mountinfo: str) -> Hierarchy:
                 if name in paths and paths[name].is_relative_to(root):
                     folders[name] = point / paths[name].relative_to(root)
     if "" in folders and "memory" not in paths:
-        return Hierarchy(2, dict.fromkeys(CONTROLLERS, folders[""]))
+        own = folders[""].parent if folders[""].name == LEAF else folders[""]
+        return Hierarchy(2, dict.fromkeys(CONTROLLERS, own))
     wanted = (*CONTROLLERS, "cpuacct")
     if missing := [name for name in wanted if name not in folders]:
         raise UnsupportedHost(
@@ -169,3 +175,14 @@ def delegate() -> None:
         sys.stdout.flush()
         sys.stderr.flush()
         os.execve(systemd_run, [*command, "--", sys.executable, *sys.orig_argv[1:]], env)
+
+
+def take_over() -> None:
+    """Before `pinfold serve` starts a process, get a cgroup that its worker can divide. Raises UnsupportedHost."""
+    delegate()
+    own = current()
+    own.check()
+    try:
+        own.claim()
+    except OSError as error:
+        raise UnsupportedHost(f"The cgroup cannot be divided: {error}.", _DELEGATE_FIX) from error

@@ -10,8 +10,6 @@ class Image:
     digest: str
     #: Unpacked layers in overlayfs form (`userxattr`), lowest first, owned by `ids.host_id` ids.
     layers: tuple[Path, ...]
-    entrypoint: tuple[str, ...] = ()
-    cmd: tuple[str, ...] = ()
     #: `NAME=value` entries.
     env: tuple[str, ...] = ()
     workdir: str = "/"

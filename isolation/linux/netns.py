@@ -1,4 +1,4 @@
-"""A door is a listener of the daemon's on a sandbox's own loopback: the guest's only way out."""
+"""A listener on a sandbox's own loopback, which is the guest's only way out."""
 
 import socket
 from concurrent.futures import ThreadPoolExecutor

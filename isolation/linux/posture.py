@@ -1,31 +1,15 @@
 """What the kernel says of a sandbox, read from outside, where the guest has no say."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
 from pinfold.isolation.files.ids import FIRST_GUEST_ID
+from pinfold.protocols.worker.facts import Posture
 
 NAMESPACES = ("cgroup", "ipc", "mnt", "net", "pid", "user", "uts")
 _SECCOMP_MODE_FILTER = "2"
 #: A loaded tunnel module puts one of these in every network namespace. They are down and lead nowhere.
 _STUBS = ("tunl0", "sit0", "gre0", "gretap0", "erspan0", "ip_vti0", "ip6_vti0", "ip6tnl0", "ip6gre0")
-
-
-@dataclass(frozen=True, slots=True)
-class Posture:
-    #: As the guest sees it.
-    user: int
-    #: The bounding set, as a mask: no process of the guest can ever hold another.
-    capabilities: int
-    no_new_privileges: bool
-    seccomp: bool
-    read_only_root: bool
-    #: Those of NAMESPACES that are not the daemon's.
-    namespaces: tuple[str, ...]
-    interfaces: tuple[str, ...]
-    #: Mount points that are not read-only, outside /proc and /dev.
-    writable: tuple[str, ...]
 
 
 def read_posture(init_pid: int) -> Posture:

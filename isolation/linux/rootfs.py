@@ -18,14 +18,15 @@ from pinfold.isolation.files.ids import host_id
 from pinfold.isolation.linux import syscalls
 from pinfold.isolation.linux.bootstrap import INIT
 from pinfold.isolation.linux.image import Image
-from pinfold.isolation.runtimes.runtime import GUEST_INIT, HOSTNAME
 from pinfold.protocols.limits import MB
+from pinfold.protocols.worker.specs import GUEST_HOME
 
 #: Every mount of the daemon's is copied into each new sandbox and torn down again, so few are kept.
 MAX_IDLE_ROOTS = 16
 #: An image's passwd or group file that is larger is replaced rather than extended.
 MAX_ACCOUNTS_BYTES = MB
-HOME = "/tmp"
+GUEST_INIT = "/.pinfold-init"
+HOSTNAME = "sandbox"
 
 #: All that a guest sees of sysfs. Maths libraries and browsers fail without them.
 _CPU_LISTS = [f"/sys/devices/system/cpu/{name}" for name in ("online", "possible", "present")]
@@ -131,7 +132,7 @@ def _write_top(top: Path, key: RootKey) -> None:
     for path in ("/proc", "/dev", *key.mount_points):
         _make_folder(top, path)
     names = {user: "root" if user == 0 else f"guest{user}" for user in sorted(key.users | {0})}
-    passwd = {user: f"{name}:x:{user}:{user}::{HOME}:/bin/sh" for user, name in names.items()}
+    passwd = {user: f"{name}:x:{user}:{user}::{GUEST_HOME}:/bin/sh" for user, name in names.items()}
     group = {user: f"{name}:x:{user}:" for user, name in names.items()}
     files = {
         "/etc/passwd": b"".join(_accounts(key.image, "etc/passwd", passwd)),

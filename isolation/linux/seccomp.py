@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 from pinfold.isolation.linux import syscalls
-from pinfold.isolation.linux.layout import SecurityProfile
+from pinfold.protocols.worker.specs import SecurityProfile
 
 # Names that a processor lacks are skipped. Calls that need a capability are left to the kernel's own check.
 _FILES = """

@@ -1,95 +1,163 @@
-"""What one sandbox takes from the kernel and the disk, and how it is all given back.
+"""What one sandbox takes from the kernel and the disk, from its waiting init until it is all given back."""
 
-`create` and `remove` block, and each is one visit to a thread. sandbox.py has what happens in between.
-"""
-
+import errno
 import os
 import signal
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
+
+import trio
 
 from pinfold.isolation.files import safe_paths
 from pinfold.isolation.files.ids import host_id
 from pinfold.isolation.linux import syscalls
 from pinfold.isolation.linux.bootstrap import INIT, HostEnvironment
 from pinfold.isolation.linux.image import Image
-from pinfold.isolation.linux.layout import Bind, Folder, Layout
 from pinfold.isolation.linux.rootfs import Root, RootfsCache, RootKey
-from pinfold.isolation.runtimes.runtime import CONTROL_FD, PROGRAM_FD, Mount, Runtime, configuration
-from pinfold.protocols.limits import Shape
+from pinfold.isolation.runtimes.configuration import Mount, configuration
+from pinfold.isolation.runtimes.runtime import CONTROL_FD, PROGRAM_FD, Runtime
+from pinfold.isolation.worker.cache import FolderCache
+from pinfold.isolation.worker.control import Control, Kind
+from pinfold.protocols.limits import MB
+from pinfold.protocols.worker.errors import StartError
+from pinfold.protocols.worker.specs import CacheMount, SandboxSpec, Scratch
 
+#: A runtime needs a hundredth of a second, and some seconds on an emulated processor under load.
+CREATE_SECONDS = 60
 #: The end of the runtime's output is enough to say why it failed.
-MAX_COMPLAINT_BYTES = 2000
+MAX_REASON_BYTES = 2000
+_SHORTAGES = (errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT)
+
+
+class ResourcesExhausted(StartError):
+    """It may be for want of something that other sandboxes hold."""
+
+
+def scratch_folders(host: HostEnvironment, name: str, spec: SandboxSpec) -> dict[str, str]:
+    """The host's path of each scratch mount, by the guest's.
+
+    They lie side by side, however they nest in the guest: then no guest can rename a step of a host path.
+    They are text, because with pathlib these few paths would be a tenth of the worker's work for a run.
+    """
+    scratch = (mount for mount in spec.mounts if isinstance(mount, Scratch))
+    return {mount.path: f"{host.sandboxes}/{name}.{index}" for index, mount in enumerate(scratch)}
+
+
+async def _in_thread(work: Callable[[], None]) -> None:
+    """Never cancelled. `trio.to_thread` also renames its thread twice, and gives up the GIL for that each time."""
+    resume = partial(trio.lowlevel.reschedule, trio.lowlevel.current_task())
+    trio.lowlevel.start_thread_soon(work, partial(trio.lowlevel.current_trio_token().run_sync_soon, resume))
+    await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED)
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
-    """Everything that is fixed before a sandbox starts. Sandboxes of equal orders are interchangeable."""
+class Containers:
+    """Makes containers on one host."""
 
-    tenant: str
-    image: Image
-    shape: Shape
-    layout: Layout
+    host: HostEnvironment
+    runtime: Runtime
+    roots: RootfsCache
+    cache: FolderCache
 
 
 class Container:
-    def __init__(self, name: str, order: Order, ground: HostEnvironment, roots: RootfsCache) -> None:
+    def __init__(self, name: str, spec: SandboxSpec, image: Image, maker: Containers) -> None:
         self.name = name
-        self.order = order
-        self.cgroup = ground.cgroup.child(name)
-        self._mount_dir = ground.mount_dir
-        self._roots = roots
-        # Text, because with pathlib these few paths would be a tenth of the daemon's work for a run.
-        self._bundle = f"{ground.mount_dir}/bundles/{name}"
-        # Side by side, however they nest in the guest: then no guest can rename a step of a host path.
-        self.folders = {
-            folder.path: f"{ground.sandboxes}/{name}.{index}"
-            for index, folder in enumerate(order.layout.folders)
-        }
+        self.spec = spec
+        self.image = image
+        self.cgroup = maker.host.cgroup.child(name)
+        self.folders = scratch_folders(maker.host, name, spec)
+        #: The host's path of each writable cache mount, by the guest's.
+        self.checkouts: dict[str, Path] = {}
+        self.init_pid = 0
+        self._maker = maker
+        self._control: Control | None = None
+        self._vcpu = min(spec.shape.vcpu, maker.host.vcpu)
+        self._bundle = f"{maker.host.mount_dir}/bundles/{name}"
         self._root: Root | None = None
-        self._staged: list[Path] = []
-        self._keeper: int | None = None
+        self._held: list[CacheMount] = []
+        self._binds: list[Path] = []
+        self._shim: int | None = None
+        self._init: int | None = None
 
-    def create(self, runtime: Runtime, control_fd: int) -> None:
-        """Start the keeper, which reports on the control socket. Call `remove` even if this raises."""
-        order = self.order
+    @property
+    def control(self) -> Control:
+        assert self._control is not None, "the container was not created"
+        return self._control
+
+    async def create(self) -> None:
+        """Returns once the init is waiting under its limits. Raises StartError. Call `remove` either way."""
+        shape = self.spec.shape
+        try:
+            self._control = control = Control()
+            with control.far:
+                await _in_thread(partial(self._start_shim, control.far.fileno()))
+            with trio.fail_after(CREATE_SECONDS):
+                reports = [await control.receive(), await control.receive()]
+            values = {report.kind: report.value for report in reports if report}
+            if values.keys() != {Kind.CREATED, Kind.READY}:
+                raise ResourcesExhausted(f"The container runtime failed: {self._failure_reason()}")
+            self.init_pid = values[Kind.CREATED]
+            self._init = os.pidfd_open(self.init_pid)
+            if self._binds:
+                await trio.to_thread.run_sync(self._unmount)
+            else:
+                self._unmount()
+            # Only now, so that the runtime's own work is neither throttled nor charged to the guest.
+            self.cgroup.limit(self._vcpu, shape.memory_mb * MB, shape.pids)
+        except trio.TooSlowError:
+            raise StartError(f"The container runtime took more than {CREATE_SECONDS} seconds.") from None
+        except (OSError, ValueError, safe_paths.UnsafePath) as error:
+            kind = ResourcesExhausted if getattr(error, "errno", None) in _SHORTAGES else StartError
+            raise kind(f"Could not prepare the sandbox: {error}") from error
+
+    def _start_shim(self, control_fd: int) -> None:
+        spec = self.spec
         self.cgroup.create()
         os.mkdir(self._bundle)
         os.chmod(self._bundle, 0o711)
         mounts = [
-            *map(self._make, order.layout.folders),
-            *map(self._show, order.layout.binds),
-            *(Mount(source, path) for path, source in self.cgroup.guest_mounts().items()),
+            self._make(mount) if isinstance(mount, Scratch) else self._bind(mount) for mount in spec.mounts
         ]
+        mounts += [Mount(source, path) for path, source in self.cgroup.guest_mounts().items()]
         mounts.sort(key=lambda mount: mount.path)
-        users = {order.layout.user, *(folder.owner or 0 for folder in order.layout.folders)}
-        key = RootKey(order.tenant, order.image, _make_mount_points(mounts), frozenset(users))
-        self._root = self._roots.hold(key)
+        users = {spec.user, *(mount.owner or 0 for mount in spec.mounts if isinstance(mount, Scratch))}
+        key = RootKey(spec.tenant, self.image, _make_mount_points(mounts), frozenset(users))
+        self._root = self._maker.roots.hold(key)
         with open(f"{self._bundle}/config.json", "xb", buffering=0) as file:
-            file.write(configuration(str(self._root.path), order.shape, order.layout, mounts).encode())
-        self._spawn(runtime, control_fd)
+            file.write(configuration(str(self._root.path), spec, mounts).encode())
+        self._spawn(control_fd)
 
-    def _make(self, folder: Folder) -> Mount:
-        path = self.folders[folder.path]
-        owner = host_id(self.order.layout.user if folder.owner is None else folder.owner)
+    def _make(self, scratch: Scratch) -> Mount:
+        path = self.folders[scratch.path]
+        owner = host_id(self.spec.user if scratch.owner is None else scratch.owner)
         os.mkdir(path)
         os.chown(path, owner, owner)
-        os.chmod(path, folder.mode)
-        return Mount(f"{self._mount_dir}/sandboxes/{os.path.basename(path)}", folder.path, folder.writable)
+        os.chmod(path, scratch.mode)
+        shown = f"{self._maker.host.mount_dir}/sandboxes/{os.path.basename(path)}"
+        return Mount(shown, scratch.path, scratch.writable)
 
-    def _show(self, bind: Bind) -> Mount:
-        """The runtime may not be able to walk to the source, so show it in the bundle."""
-        point = Path(self._bundle, f"bind{len(self._staged)}")
+    def _bind(self, mount: CacheMount) -> Mount:
+        cache = self._maker.cache
+        if mount.writable:
+            source = self.checkouts[mount.path] = cache.checkout(mount.key, self.spec.user, fresh=mount.fresh)
+        else:
+            source = cache.hold(mount.key)
+            self._held.append(mount)
+        # The runtime may not be able to walk to the cache, so the folder is shown in the bundle.
+        point = Path(self._bundle, f"bind{len(self._binds)}")
         point.mkdir()
-        syscalls.mount(bind.source.resolve(strict=True), point, flags=syscalls.MS_BIND | syscalls.MS_REC)
-        self._staged.append(point)
-        return Mount(str(point), bind.path, bind.writable)
+        syscalls.mount(source, point, flags=syscalls.MS_BIND | syscalls.MS_REC)
+        self._binds.append(point)
+        return Mount(str(point), mount.path, mount.writable)
 
-    def _spawn(self, runtime: Runtime, control_fd: int) -> None:
-        keeper = f"{self._mount_dir}/{INIT.name}"
-        arguments = runtime.arguments(self.name, self._bundle, self.order.layout.profile)
-        command = [keeper, "keep", *self.cgroup.keeper_options(), *arguments]
+    def _spawn(self, control_fd: int) -> None:
+        runtime, shim = self._maker.runtime, f"{self._maker.host.mount_dir}/{INIT.name}"
+        arguments = runtime.arguments(self.name, self._bundle, self.spec.profile)
+        command = [shim, "shim", *self.cgroup.shim_options(), *arguments]
         program = runtime.open_program()
         descriptors = [
             (os.POSIX_SPAWN_DUP2, control_fd, CONTROL_FD),
@@ -100,46 +168,87 @@ class Container:
             (os.POSIX_SPAWN_DUP2, 0, 2),
         ]
         try:
-            # Its own session keeps the terminal's Ctrl-C away, so that the daemon can drain.
-            self._keeper = os.posix_spawn(
-                keeper, command, {"PATH": os.defpath}, file_actions=descriptors, setsid=True
+            # In its own session, no signal that is meant for the worker's group reaches it.
+            self._shim = os.posix_spawn(
+                shim, command, {"PATH": os.defpath}, file_actions=descriptors, setsid=True
             )
         finally:
             os.close(program)
 
-    def failure_reason(self) -> str:
-        """What the runtime or the keeper said."""
-        return Path(self._bundle, "log").read_bytes()[-MAX_COMPLAINT_BYTES:].decode(errors="replace").strip()
+    def _failure_reason(self) -> str:
+        """What the runtime or the shim said."""
+        said = Path(self._bundle, "log").read_bytes()[-MAX_REASON_BYTES:]
+        return said.decode(errors="replace").strip() or "it was killed"
 
-    def unstage(self) -> None:
-        """Let go of the mounts that only the runtime needed. Blocks if the layout has binds."""
+    def _unmount(self) -> None:
+        """Let go of the mounts that only the runtime needed. Blocks if there are cache mounts."""
         if self._root:
-            self._roots.release(self._root)
+            self._maker.roots.release(self._root)
             self._root = None
-        while self._staged:
-            syscalls.umount2(self._staged[-1], syscalls.MNT_DETACH)
-            self._staged.pop()
+        while self._binds:
+            syscalls.umount2(self._binds[-1], syscalls.MNT_DETACH)
+            self._binds.pop()
 
-    def remove(self, *, settled: bool) -> None:
-        """`settled` says that the runtime is done and the init was killed, so the keeper will exit."""
-        if self._keeper is not None:
-            if not settled:
-                self._interrupt(self._keeper)
-            os.waitpid(self._keeper, 0)
-            self._keeper = None
+    def open_init(self) -> int:
+        """A pidfd that the caller closes."""
+        if self._init is None:
+            raise ProcessLookupError(errno.ESRCH, "the sandbox has been removed")
+        return os.dup(self._init)
+
+    def kill_init(self) -> None:
+        if self._init is not None:
+            with suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._init, signal.SIGKILL)
+            self.unthrottle()
+
+    async def wait_for_init(self) -> None:
+        """The init's death is announced only after that of everything else in its namespace."""
+        assert self._init is not None
+        await trio.lowlevel.wait_readable(self._init)
+
+    def unthrottle(self) -> None:
+        """Dying takes CPU time too, and a small quota would stretch it over seconds."""
+        with suppress(OSError):
+            self.cgroup.throttle(None)
+
+    def throttle(self) -> None:
+        self.cgroup.throttle(self._vcpu)
+
+    async def remove(self, threads: trio.CapacityLimiter, *, keep_files: bool) -> None:
+        """Give everything back. The caller shields this from cancellation. Raises OSError."""
+        created = self._init is not None
+        self.kill_init()
+        if self._control:
+            self._control.close()
+        if self._init is not None:
+            os.close(self._init)
+            self._init, self.init_pid = None, 0
+        async with threads:
+            await _in_thread(partial(self._remove, created, keep_files))
+
+    def _remove(self, created: bool, keep_files: bool) -> None:
+        if self._shim is not None:
+            if not created:
+                self._interrupt(self._shim)
+            os.waitpid(self._shim, 0)
+            self._shim = None
+        while self._held:
+            self._maker.cache.release(self._held.pop().key)
         self.cgroup.remove()
-        # Before the bundle is deleted, or that would reach into a bind's source.
-        self.unstage()
+        # Before the bundle is deleted, or that would reach into the cache.
+        self._unmount()
         safe_paths.remove(self._bundle)
-        for folder in self.folders.values():
+        for checkout in self.checkouts.values():
+            self._maker.cache.discard(checkout)
+        for folder in () if keep_files else self.folders.values():
             safe_paths.remove(folder)
 
-    def _interrupt(self, keeper: int) -> None:
+    def _interrupt(self, shim: int) -> None:
         # A runtime that has not yet joined the cgroup finds it gone, and so never starts.
         try:
             self.cgroup.remove()
         except OSError:
-            os.kill(keeper, signal.SIGKILL)
+            os.kill(shim, signal.SIGKILL)
 
 
 def _make_mount_points(mounts: list[Mount]) -> frozenset[str]:

@@ -1,4 +1,4 @@
-"""The daemon's end of the socket to a sandbox's keeper and init. init.c describes both and the messages."""
+"""The worker's end of the socket to a sandbox's shim and init. init/pinfold-init.h describes the messages."""
 
 import os
 import socket
@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 import trio
 
-_MESSAGE = struct.Struct("iii")
+MAX_PROCESSES = 256
+_MESSAGE = struct.Struct("iiiiqqq")
+_KILL_OTHERS = 0o1000
 
 
 class Kind(IntEnum):
@@ -25,13 +27,17 @@ class Kind(IntEnum):
 
 class Message(NamedTuple):
     kind: int
-    value: int
-    extra: int
+    process: int = 0
+    value: int = 0
+    flags: int = 0
+    wall_ns: int = 0
+    max_rss_kib: int = 0
+    written_blocks: int = 0
 
 
 class Control:
     def __init__(self) -> None:
-        #: `far` is for the keeper. Close it once the keeper has it.
+        #: `far` is for the shim. Close it once the shim has it.
         self._near, self.far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._near.setblocking(False)
 
@@ -49,7 +55,15 @@ class Control:
                 return Message(*_MESSAGE.unpack(packet)) if packet else None
 
     def launch(
-        self, argv: Sequence[str], env: Mapping[str, str], cwd: str, umask: int, stdio: Sequence[int]
+        self,
+        process: int,
+        argv: Sequence[str],
+        env: Mapping[str, str],
+        cwd: str,
+        stdio: Sequence[int],
+        *,
+        umask: int,
+        kill_others: bool,
     ) -> None:
         """Raises ValueError for text that no process can be given."""
         strings = [cwd, *argv, *(f"{name}={value}" for name, value in env.items())]
@@ -59,15 +73,15 @@ class Control:
             raise ValueError("the command, its folder or its environment holds a NUL character")
         # A file, unlike a packet, holds a command line of any length without blocking.
         with open(os.memfd_create("launch"), "wb", buffering=0) as file:
-            file.write("\0".join([*strings, ""]).encode(errors="surrogateescape"))
+            file.write("\0".join([*strings, ""]).encode())
+            message = Message(Kind.LAUNCH, process, len(argv), umask | (_KILL_OTHERS if kill_others else 0))
             # An init that has died is reported by `receive`.
             with suppress(ConnectionError):
-                message = _MESSAGE.pack(Kind.LAUNCH, len(argv), umask)
-                socket.send_fds(self._near, [message], [*stdio, file.fileno()])
+                socket.send_fds(self._near, [_MESSAGE.pack(*message)], [*stdio, file.fileno()])
 
-    def signal(self, number: int) -> None:
+    def signal(self, process: int, number: int) -> None:
         with suppress(ConnectionError, BlockingIOError):
-            self._near.send(_MESSAGE.pack(Kind.SIGNAL, number, 0))
+            self._near.send(_MESSAGE.pack(*Message(Kind.SIGNAL, process, number)))
 
     def close(self) -> None:
         self._near.close()

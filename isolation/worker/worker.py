@@ -1,280 +1,249 @@
-"""All of a daemon's sandboxes. Each has one task here, which creates, attends and removes it.
+"""The `Worker` itself: the sandboxes that the daemon has leased, by the daemon's ids.
 
-A sandbox is a spare until `prepare` hands it out, and is never handed out twice. A spare has run nothing but
-the init, and was made for the very tenant, image, shape and layout that it is given to.
+A lease runs out on the worker's own clock. Its guest is then ended, and its id is remembered as lost until the
+daemon destroys it. So an id that this worker does not know has never run anything here.
 """
 
 import logging
-import math
-from collections import Counter
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from functools import partial
 
 import trio
 
-from pinfold.isolation.files import safe_paths
+from pinfold.isolation.files.faults import file_faults
+from pinfold.isolation.files.space import DiskFloor
 from pinfold.isolation.linux.bootstrap import HostEnvironment
-from pinfold.isolation.linux.disk import free_bytes
-from pinfold.isolation.linux.errors import ResourcesExhausted, StartError
-from pinfold.isolation.linux.image import Image
-from pinfold.isolation.linux.layout import Layout
 from pinfold.isolation.linux.rootfs import RootfsCache
-from pinfold.isolation.runtimes.runtime import Runtime
-from pinfold.isolation.worker.container import Container, Order
-from pinfold.isolation.worker.sandbox import Sandbox
+from pinfold.isolation.runtimes.runtime import find_runtime
+from pinfold.isolation.worker.blobs import LocalBlobs
+from pinfold.isolation.worker.cache import FolderCache
+from pinfold.isolation.worker.container import Containers
+from pinfold.isolation.worker.files import Storage
+from pinfold.isolation.worker.images import Images
+from pinfold.isolation.worker.logs import LogBuffer
+from pinfold.isolation.worker.pool import Pool
+from pinfold.isolation.worker.records import read_records
+from pinfold.isolation.worker.sandbox import LiveSandbox, RecoveredSandbox
 from pinfold.protocols.endings import Ending
 from pinfold.protocols.ids import new_id
-from pinfold.protocols.limits import MB, Shape
-
-__all__ = ["Host", "StartError", "Statistics", "open_host"]
+from pinfold.protocols.worker.errors import BadImage, HostFault, SandboxLost, StartError
+from pinfold.protocols.worker.facts import LogRecord, SandboxStatus, Statistics, TreeSize, WorkerInfo
+from pinfold.protocols.worker.specs import CacheKey, CacheLimits, SandboxSpec, Settings
 
 log = logging.getLogger(__name__)
 
-#: Over all tenants. A spare holds two small processes and about 2 MB of kernel memory.
-MAX_SPARES = 32
-SPARE_IDLE_SECONDS = 60
 SWEEP_SECONDS = 30
-#: Removal and replacement wait this long after a discard, so that the run's commit and reply go first.
-REPLY_SECONDS = 0.005
-#: Removal mostly waits for the disk. It has threads of its own, so that it never holds up a start.
-REMOVAL_THREADS = 16
-#: With this many sandboxes still to be removed, new ones wait. Otherwise a slow disk would fill without end.
-MAX_UNREMOVED = 256
-UNREMOVED_PAUSE_SECONDS = 0.05
+_EXPIRED = "The lease expired: the daemon did not renew it in time."
+_DIED = "The worker stopped while the run was in progress."
 
 
-@dataclass(frozen=True, slots=True)
-class Statistics:
-    #: Handed out and not yet discarded.
-    in_use: int
-    #: Ready to be handed out.
-    spares: int
-    #: Being created or removed.
-    changing: int
-    mounts: int
-    #: Calls of `prepare` so far that found a spare ready, and that did not.
-    hits: int
-    misses: int
+@dataclass(slots=True)
+class _Lease:
+    deadline: float
+    #: None while it is being created, and once it is lost with nothing to keep.
+    box: LiveSandbox | RecoveredSandbox | None = None
+    creating: trio.Lock = field(default_factory=trio.Lock)
+    lost: str | None = None
 
 
-@dataclass(eq=False, slots=True)
-class _Life:
-    box: Sandbox
-    #: Set when the creation has succeeded or failed.
-    made: trio.Event = field(default_factory=trio.Event)
-    error: StartError | None = None
-    handed_out: bool = False
-    discarded: trio.Event = field(default_factory=trio.Event)
-    gone: trio.Event = field(default_factory=trio.Event)
-
-
-class Host:
+class Worker:
     def __init__(
-        self, ground: HostEnvironment, runtime: Runtime, spares: int, min_free_mb: int, nursery: trio.Nursery
+        self, containers: Containers, storage: Storage, logs: LogBuffer, stamp: str, nursery: trio.Nursery
     ) -> None:
-        self.ground = ground
-        self.min_free_mb = min_free_mb
-        self._runtime = runtime
-        self._spares_each = spares
+        host = containers.host
+        self._info = WorkerInfo(
+            new_id("wrk"), stamp, host.vcpu, host.memory_mb, host.rootless, host.cgroup_version
+        )
+        self._cache = containers.cache
+        self._logs = logs
         self._nursery = nursery
-        self._roots = RootfsCache(ground.mount_dir)
-        self._lives: dict[str, _Life] = {}
-        #: Oldest first, and some may still be in the making.
-        self._spares: list[_Life] = []
-        #: The orders that deserve spares, and when each last came.
-        self._busy: dict[Order, float] = {}
-        self._hits = self._misses = 0
-        self._removers = trio.CapacityLimiter(REMOVAL_THREADS)
+        self._settings = Settings()
+        self._pool = Pool(containers, storage, nursery)
+        self._images = Images(host.cache_dir / "layers", storage.blobs, storage.floor, nursery)
+        self._leases = {
+            record.sandbox_id: _Lease(0, RecoveredSandbox(record, storage), lost=_DIED)
+            for record in read_records(host.sandboxes)
+        }
+        self._until_expiry = trio.CancelScope()
+        nursery.start_soon(self._expire_leases)
+        nursery.start_soon(self._tidy)
 
     @property
-    def spares(self) -> int:
-        """How many to keep for each busy tenant, image, shape and layout."""
-        return self._spares_each
+    def has_guests(self) -> bool:
+        """Whether anything would be lost if the worker stopped now."""
+        return any(lease.lost is None for lease in self._leases.values())
 
-    @spares.setter
-    def spares(self, count: int) -> None:
-        if count < self._spares_each:
-            self.drop_spares()
-        self._spares_each = count
+    async def info(self) -> WorkerInfo:
+        return self._info
 
-    async def prepare(self, tenant: str, image: Image, shape: Shape, layout: Layout) -> Sandbox:
-        """A sandbox that has run nothing, with empty folders. Raises StartError. Always `discard` it."""
-        if free_bytes(self.ground.scratch_dir) < self.min_free_mb * MB:
-            raise StartError(f"The host has less than {self.min_free_mb} MB of disk free for sandboxes.")
-        order = Order(tenant, image, shape, layout)
-        life = next((life for life in self._spares if life.box.order == order and life.box.alive), None)
-        if life and life.made.is_set():
-            self._hits += 1
-        else:
-            self._misses += 1
-        if life:
-            self._spares.remove(life)
+    async def statistics(self) -> Statistics:
+        return self._pool.statistics()
+
+    async def configure(self, settings: Settings) -> None:
+        self._settings = settings
+        self._pool.keep_spares(settings.spares)
+        self._until_expiry.cancel()
+
+    async def logs(self) -> list[LogRecord]:
+        return await self._logs.take()
+
+    # Sandboxes
+
+    async def create(self, sandbox_id: str, spec: SandboxSpec) -> LiveSandbox | RecoveredSandbox:
+        # The daemon may have given up, and destroyed it, before this call began.
+        await trio.lowlevel.checkpoint_if_cancelled()
+        lease = self._leases.setdefault(sandbox_id, _Lease(self._new_deadline()))
         try:
-            box = await self._hand_out(life or self._begin(order))
-        except ResourcesExhausted:
-            if not life and not self._spares:
-                raise
-            # Spares count against the account's processes, namespaces and descriptors. Real work comes first.
-            for spare in self._drop(self._spares):
-                await spare.gone.wait()
-            box = await self._hand_out(self._begin(order))
-        if self._spares_each and not layout.binds:
-            self._busy[order] = trio.current_time()
-        return box
-
-    def discard(self, box: Sandbox) -> None:
-        """Kill it if it is alive, and remove it in the background."""
-        box.stop(Ending.CANCELLED)
-        if life := self._lives.get(box.id):
-            life.discarded.set()
-
-    def drop_spares(self) -> None:
-        self._busy.clear()
-        self._drop(self._spares)
-
-    async def forget(self, digest: str) -> None:
-        """Drop the spares and mounts of an image, so that its layers can go."""
-        self._busy = {order: when for order, when in self._busy.items() if order.image.digest != digest}
-        self._drop([life for life in self._spares if life.box.order.image.digest == digest])
-        for life in list(self._lives.values()):
-            if life.box.order.image.digest == digest and life.discarded.is_set():
-                await life.gone.wait()
-        await trio.to_thread.run_sync(self._roots.drop, lambda key: key.image.digest == digest)
-
-    async def sweep(self, leased: Collection[str] | None = None) -> list[str]:
-        """Remove every sandbox that is not a spare and whose id is not in `leased`, and name them.
-
-        Without `leased`, remove only cgroups and folders that belong to no sandbox that the host knows.
-        """
-        unleased = [
-            name
-            for name, life in self._lives.items()
-            if leased is not None and name not in leased and life.handed_out and not life.discarded.is_set()
-        ]
-        for name in unleased:
-            self._lives[name].box.stop(Ending.LOST, "The sandbox had no lease.")
-            self._lives[name].discarded.set()
-        known = set(self._lives)
-        found = await trio.to_thread.run_sync(self._list_traces)
-        strays = sorted(found - known - self._lives.keys())
-        for name in strays:
-            await trio.to_thread.run_sync(self._remove_traces, name)
-        return [*unleased, *strays]
-
-    def statistics(self) -> Statistics:
-        in_use = sum(life.handed_out and not life.discarded.is_set() for life in self._lives.values())
-        spares = sum(life.made.is_set() for life in self._spares)
-        changing = len(self._lives) - in_use - spares
-        return Statistics(in_use, spares, changing, len(self._roots), self._hits, self._misses)
-
-    def _begin(self, order: Order) -> _Life:
-        container = Container(new_id("box"), order, self.ground, self._roots)
-        life = _Life(Sandbox(container, self.ground, self.min_free_mb))
-        self._lives[life.box.id] = life
-        self._nursery.start_soon(self._live, life)
-        return life
-
-    async def _hand_out(self, life: _Life) -> Sandbox:
-        try:
-            if not life.made.is_set():
-                await life.made.wait()
-        except BaseException:
-            self.discard(life.box)
-            raise
-        if life.error:
-            raise life.error
-        life.handed_out = True
-        return life.box
-
-    async def _live(self, life: _Life) -> None:
-        box = life.box
-        try:
-            while self._removers.statistics().tasks_waiting >= MAX_UNREMOVED:
-                await trio.sleep(UNREMOVED_PAUSE_SECONDS)
-            await box.create(self._runtime)
-            if life.discarded.is_set():
-                return
-            life.made.set()
-            await box.attend(partial(self._refill, box.order))
-            if life not in self._spares:
-                await life.discarded.wait()
-                await trio.sleep(REPLY_SECONDS)
-                if life.handed_out:
-                    self._refill(box.order)
-        except StartError as error:
-            life.error = error
+            async with lease.creating:
+                if lease.box is None and lease.lost is None:
+                    box = await self._take(spec)
+                    if self._leases.get(sandbox_id) is lease and lease.lost is None:
+                        box.id, lease.box = sandbox_id, box
+                    else:
+                        self._pool.discard(box)
         finally:
-            life.made.set()
-            if life in self._spares:
-                self._spares.remove(life)
-            with trio.CancelScope(shield=True):
-                await box.remove(self._removers)
-            del self._lives[box.id]
-            life.gone.set()
+            # A repeat of this call may be at work on it.
+            is_unmade = lease.box is None and lease.lost is None and not lease.creating.locked()
+            if is_unmade and self._leases.get(sandbox_id) is lease:
+                del self._leases[sandbox_id]
+        if lease.box is None:
+            raise SandboxLost(lease.lost or "The sandbox was destroyed.")
+        return lease.box
 
-    def _refill(self, order: Order) -> None:
-        if order not in self._busy:
+    async def _take(self, spec: SandboxSpec) -> LiveSandbox:
+        try:
+            image = await self._images.load(spec.image)
+        except (BadImage, HostFault) as error:
+            raise StartError(f"The image could not be prepared: {error}.") from error
+        return await self._pool.take(spec, image)
+
+    def find(self, sandbox_id: str) -> LiveSandbox | RecoveredSandbox:
+        lease = self._leases.get(sandbox_id)
+        if lease is None or lease.box is None:
+            raise SandboxLost((lease and lease.lost) or "The sandbox has been removed.")
+        return lease.box
+
+    async def attach(self, sandbox_id: str) -> LiveSandbox | RecoveredSandbox | None:
+        return lease.box if (lease := self._leases.get(sandbox_id)) else None
+
+    def forget_daemon(self) -> None:
+        """Drop what only the daemon that has gone could have used."""
+        for lease in self._leases.values():
+            if lease.box:
+                lease.box.discard_uploads()
+
+    def _new_deadline(self) -> float:
+        return trio.current_time() + self._settings.lease_seconds
+
+    async def renew(self, sandbox_ids: Sequence[str]) -> list[SandboxStatus]:
+        self._expire()
+        for sandbox_id in sandbox_ids:
+            if lease := self._leases.get(sandbox_id):
+                lease.deadline = self._new_deadline()
+        return [SandboxStatus(sandbox_id, lease.lost) for sandbox_id, lease in self._leases.items()]
+
+    def _expire(self) -> None:
+        for lease in self._leases.values():
+            if lease.lost is None and lease.deadline <= trio.current_time():
+                lease.lost = _EXPIRED
+                if isinstance(box := lease.box, LiveSandbox):
+                    box.stop(Ending.LOST, _EXPIRED)
+                    if not box.record:
+                        self._pool.discard(box)
+                        lease.box = None
+
+    async def _expire_leases(self) -> None:
+        while True:
+            deadlines = (lease.deadline for lease in self._leases.values() if lease.lost is None)
+            with trio.CancelScope() as self._until_expiry:
+                await trio.sleep_until(min([self._new_deadline(), *deadlines]))
+            self._expire()
+
+    def destroy(self, sandbox_id: str) -> None:
+        lease = self._leases.pop(sandbox_id, None)
+        if lease is None or (box := lease.box) is None:
             return
-        wanted = min(self._spares_each, MAX_SPARES)
-        for _ in range(wanted - sum(life.box.order == order for life in self._spares)):
-            if len(self._spares) >= MAX_SPARES:
-                # Only to even out the tenants. Orders that evicted each other in turn would never find a spare.
-                held = Counter(life.box.order.tenant for life in self._spares)
-                [(richest, most)] = held.most_common(1)
-                if most <= held[order.tenant] + 1:
-                    return
-                theirs = [life for life in self._spares if life.box.order.tenant == richest]
-                self._drop([min(theirs, key=lambda life: self._busy.get(life.box.order, -math.inf))])
-            self._spares.append(self._begin(order))
+        if box.record:
+            box.record.unlink(missing_ok=True)
+        if isinstance(box, LiveSandbox):
+            box.record = None
+            self._pool.discard(box)
+        else:
+            self._nursery.start_soon(self._remove_recovered, box)
 
-    def _drop(self, spares: list[_Life]) -> list[_Life]:
-        dropped = list(spares)
-        for life in dropped:
-            self._spares.remove(life)
-            self.discard(life.box)
-        return dropped
-
-    def _list_traces(self) -> set[str]:
-        return self.ground.cgroup.children() | {path.stem for path in self.ground.sandboxes.iterdir()}
-
-    def _remove_traces(self, name: str) -> None:
-        self.ground.cgroup.child(name).remove()
-        for folder in self.ground.sandboxes.iterdir():
-            if folder.stem == name:
-                safe_paths.remove(folder)
+    async def _remove_recovered(self, box: RecoveredSandbox) -> None:
+        try:
+            with trio.CancelScope(shield=True):
+                await box.close()
+                await self._pool.remove_traces(box.name)
+        except OSError as error:
+            log.warning("could not remove %s, so the sweep will try again: %s", box.name, error)
 
     async def _tidy(self) -> None:
+        """The first sweep removes what an earlier worker left, while this one is serving already."""
+        expected = True
         while True:
-            await trio.sleep(SWEEP_SECONDS)
-            recently = trio.current_time() - SPARE_IDLE_SECONDS
-            self._busy = {order: when for order, when in self._busy.items() if when > recently}
-            self._drop([life for life in self._spares if life.box.order not in self._busy])
+            self._pool.drop_idle_spares()
+            boxes = [lease.box for lease in self._leases.values()]
             try:
-                if strays := await self.sweep():
+                strays = await self._pool.sweep([box.name for box in boxes if box])
+                if strays and not expected:
                     log.warning("removed what was left of sandboxes %s", ", ".join(strays))
+                await trio.to_thread.run_sync(self._cache.remove_orphans, abandon_on_cancel=True)
+                await self._images.sync()
             except OSError as error:
-                log.warning("the sweep for stray sandboxes failed: %s", error)
+                log.warning("a sweep failed: %s", error)
+            expected = False
+            await trio.sleep(SWEEP_SECONDS)
+
+    # Images
+
+    async def unpack_layer(self, digest: str, limit: TreeSize) -> TreeSize:
+        return await self._images.unpack(digest, limit)
+
+    async def unpack_progress(self, digest: str) -> int:
+        return self._images.progress(digest)
+
+    async def load_image(self, digest: str) -> None:
+        await self._images.load(digest)
+
+    async def prune_images(self, removed: Sequence[str], wanted_blobs: Sequence[str]) -> None:
+        for digest in removed:
+            await self._pool.forget(digest)
+        await self._images.prune(set(wanted_blobs))
+
+    # The cache
+
+    async def has_cache(self, key: CacheKey) -> bool:
+        with file_faults():
+            return self._cache.has(key)
+
+    async def fill_cache(self, key: CacheKey, archive: bytes) -> None:
+        with file_faults():
+            await trio.to_thread.run_sync(self._cache.fill, key, archive)
+
+    async def trim_cache(self, group: str, limits: CacheLimits) -> None:
+        with file_faults():
+            await trio.to_thread.run_sync(self._cache.trim, group, limits)
 
 
 @asynccontextmanager
-async def open_host(
-    ground: HostEnvironment, runtime: str = "crun", spares: int = 2, min_free_mb: int = 512
-) -> AsyncIterator[Host]:
-    """Raises UnsupportedHost. On the way out, every guest is killed and no cgroup, mount or folder is left."""
-    program = Runtime(runtime)
-    host = None
+async def open_worker(
+    host: HostEnvironment, runtime: str, blobs: LocalBlobs, floor: DiskFloor, stamp: str = ""
+) -> AsyncIterator[Worker]:
+    """Raises UnsupportedHost. On the way out every guest is killed, and only files that are to be kept stay."""
+    cache = FolderCache(host.cache_dir / "folders")
+    cache.adopt_released(host.cache_dir)
+    containers = Containers(host, find_runtime(runtime), RootfsCache(host.mount_dir), cache)
     try:
-        ground.cgroup.create()
-        async with trio.open_nursery() as nursery:
-            host = Host(ground, program, spares, min_free_mb, nursery)
-            nursery.start_soon(host._tidy)
-            yield host
-            nursery.cancel_scope.cancel()
+        host.cgroup.create()
+        with LogBuffer().collecting() as logs:
+            async with trio.open_nursery() as nursery:
+                yield Worker(containers, Storage(blobs, host.scratch_dir, floor), logs, stamp, nursery)
+                nursery.cancel_scope.cancel()
     finally:
-        program.close()
+        containers.runtime.close()
         with trio.CancelScope(shield=True):
-            if host:
-                await trio.to_thread.run_sync(host._roots.drop, lambda key: True)
-            await trio.to_thread.run_sync(ground.cgroup.remove)
+            await trio.to_thread.run_sync(containers.roots.drop, lambda key: True)
+            await trio.to_thread.run_sync(host.cgroup.remove)

@@ -9,7 +9,7 @@ Invariants:
 - Every wait has a deadline. The first `end` stands.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,7 +94,7 @@ class Conversation:
         self._initialized: Json | None = None
         self._session_id: str | None = None
         self._next_id = self._permissions = self._events = self._log_bytes = 0
-        self._started = self._active = now
+        self._started = self._handshake_began = self._active = now
         self._kill_at = 0.0
         hello = {"protocolVersion": PROTOCOL_VERSION, "clientCapabilities": {}}
         self._handshake_id = self._ask("initialize", hello)
@@ -102,6 +102,60 @@ class Conversation:
     @property
     def open_turn(self) -> int | None:
         return self.turns if self._turn else None
+
+    # What the next daemon needs.
+
+    @property
+    def unheard_stdout(self) -> int:
+        """The bytes of a line that has not ended. They are in no record and no snapshot."""
+        return self._stdout.waiting
+
+    @property
+    def unheard_stderr(self) -> int:
+        return len(self._stderr)
+
+    def snapshot(self, now: float) -> dict[str, Any]:
+        """Its state, in parts. A part that may be large stays the same object for as long as it is unchanged."""
+        turn = self._turn
+        small = {
+            "ids": [self.turns, self._next_id, self._handshake_id, self._permissions],
+            "log": [self._events, self._log_bytes],
+            "ready": self.ready,
+            "turn": turn and [turn.request_id, turn.deadline - now, turn.stopped],
+            "idle": now - self._active,
+            "end": self.end and [self.end.reason, self.end.detail, self.end.turn],
+            "kill": self.kill,
+            "grace": self._kill_at - now,
+        }
+        parts: dict[str, Any] = {
+            "conversation": small,
+            "initialized": self._initialized,
+            "session_id": self._session_id,
+        }
+        parts |= {f"question {number}": question for number, question in self.questions.items()}
+        return {key: part for key, part in parts.items() if part is not None}
+
+    def restore(self, parts: Mapping[str, Any], unsent: bytes, age: float, now: float) -> None:
+        """Go on from a snapshot that has been through JSON, `age` seconds after the agent's start.
+
+        Only the session's total time ran on meanwhile. An agent whose answer nobody read was not late.
+        """
+        small = parts["conversation"]
+        self.records, self.unsent = [], bytearray(unsent)
+        self.turns, self._next_id, self._handshake_id, self._permissions = small["ids"]
+        self._events, self._log_bytes = small["log"]
+        self.ready, self.kill = small["ready"], small["kill"]
+        self._initialized, self._session_id = parts.get("initialized"), parts.get("session_id")
+        self._started, self._active, self._kill_at = now - age, now - small["idle"], now + small["grace"]
+        self._handshake_began = now
+        if turn := small["turn"]:
+            self._turn = _Turn(turn[0], now + turn[1], turn[2] and TurnOutcome(turn[2]))
+        if end := small["end"]:
+            self.end = End(Reason(end[0]), end[1], TurnOutcome(end[2]))
+        asked = ((key.partition(" "), part) for key, part in parts.items())
+        self.questions = dict(
+            sorted((int(n), Question(**part)) for (noun, _, n), part in asked if noun == "question")
+        )
 
     # What the user does.
 
@@ -164,7 +218,7 @@ class Conversation:
 
     def _phase_deadline(self) -> float:
         if not self.ready:
-            return self._started + self._bounds.handshake_seconds
+            return self._handshake_began + self._bounds.handshake_seconds
         return self._turn.deadline if self._turn else self._active + self._pins.idle_seconds
 
     def tick(self, now: float) -> None:

@@ -30,6 +30,11 @@ class Lines:
         #: A line was longer than the limit. The lines before it were given; nothing after it will be.
         self.overflowed = False
 
+    @property
+    def waiting(self) -> int:
+        """The bytes of a line that has not ended."""
+        return len(self._rest)
+
     def feed(self, data: bytes) -> list[bytes]:
         if self.overflowed:
             return []

@@ -71,3 +71,8 @@ class Status(Reply):
     queued: dict[str, int]
     pools: list[PoolStatus]
     shapes: list[ShapeSize]
+
+
+class Restarting(Reply):
+    #: Of the daemon that is being replaced.
+    started_at: Time

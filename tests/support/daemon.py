@@ -222,7 +222,22 @@ class Daemon(Endpoint):
         return self.process.wait(START_SECONDS)
 
     def kill(self):
+        """The daemon alone. Its worker and guests go on."""
         self.stop(signal.SIGKILL)
+
+    def worker_pid(self):
+        """None if no worker is running."""
+        with suppress(FileNotFoundError, ValueError, ProcessLookupError):
+            pid = int((self.state_dir / "worker.lock").read_text())
+            if os.fsencode(self.state_dir) in Path(f"/proc/{pid}/cmdline").read_bytes():
+                return pid
+        return None
+
+    def kill_worker(self):
+        if pid := self.worker_pid():
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+            eventually(lambda: self.worker_pid() != pid)
 
     def reload(self, config):
         """Replace the config file and send SIGHUP. Gives whether the daemon took it."""
@@ -238,6 +253,7 @@ class Daemon(Endpoint):
                 self.process.terminate()
                 self.process.wait(1)
             self.kill()
+            self.kill_worker()
         faults = self._faults + self._logged_faults()
         if os.geteuid() != 0 and (self.state_dir / "data").exists():
             subprocess.run(

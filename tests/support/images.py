@@ -23,8 +23,9 @@ import pytest
 import zstandard
 
 from pinfold.daemon.services.images import builtin
-from pinfold.isolation.images.depot import ARCHITECTURE, Depot
+from pinfold.daemon.services.images.blob_store import ImageBlobStore
 from pinfold.protocols.oci import manifests
+from pinfold.protocols.oci.images import ARCHITECTURE
 from pinfold.protocols.oci.manifests import OCI_INDEX, OCI_LAYER, OCI_MANIFEST, describe, digest_of, encode
 from pinfold.protocols.problems import Problem
 
@@ -67,10 +68,10 @@ def _entries(name, content):
 
 
 @functools.cache
-def _depot():
+def _blob_store():
     folder = Path(tempfile.mkdtemp(prefix="pinfold-images-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Depot(folder, folder)
+    return ImageBlobStore(folder)
 
 
 @functools.cache
@@ -78,7 +79,7 @@ def _base(name):
     """A built-in image's layers. `builtin:sh` is only their lowest: 12 MB of shell and utilities."""
     if name == "builtin:sh":
         return _base("builtin:python")[:1]
-    return _depot().manifest(builtin.pack(name, _depot())).layers
+    return _blob_store().manifest(builtin.pack(name, _blob_store())).layers
 
 
 @dataclass
@@ -134,7 +135,7 @@ def pack(
     own keys: Entrypoint, Cmd, Env, WorkingDir.
     """
     lower = _base(base) if base else ()
-    blobs = {layer.digest: _depot().blob(layer.digest) for layer in lower}
+    blobs = {layer.digest: _blob_store().blob(layer.digest) for layer in lower}
     described = [describe(OCI_LAYER, layer.digest, layer.size) for layer in lower]
     diff_ids = [layer.digest for layer in lower]
     if files:

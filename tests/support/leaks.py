@@ -1,4 +1,4 @@
-"""What a daemon holds of the host, for tests and benchmarks that look for leaks."""
+"""What a daemon and its worker hold of the host, for tests and benchmarks that look for leaks."""
 
 import json
 import os
@@ -25,7 +25,7 @@ def resident_mb(pid, field="VmRSS"):
 
 def sandboxes(daemon):
     """Counts that are all zero when the daemon has no sandbox, spares included."""
-    proc = Path(f"/proc/{daemon.process.pid}")
+    proc = Path(f"/proc/{daemon.worker_pid()}")
     children = [pid for task in proc.glob("task/*") for pid in _read(task / "children").split()]
     return {
         "cgroups": len(_cgroups(daemon)),
@@ -37,12 +37,12 @@ def sandboxes(daemon):
 
 def holdings(daemon):
     """Counts that must not grow with the number of runs."""
-    proc = Path(f"/proc/{daemon.process.pid}")
+    own, workers = (Path(f"/proc/{pid}") for pid in (daemon.process.pid, daemon.worker_pid()))
     # Each line is a user id, a reference count, and then that user's keys.
     keys = re.findall(r"^ *\d+: +\d+ (\d+)/", _read("/proc/key-users"), re.M)
     return {
-        "fds": len(os.listdir(proc / "fd")),
-        "mounts": len(_read(proc / "mountinfo").splitlines()),
+        "fds": len(os.listdir(own / "fd")) + len(os.listdir(workers / "fd")),
+        "mounts": len(_read(workers / "mountinfo").splitlines()),
         "keyrings": sum(map(int, keys)),
     }
 

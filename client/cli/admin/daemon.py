@@ -54,15 +54,17 @@ def serve(
     while_locked: Annotated[Path | None, typer.Option(hidden=True)] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Log JSON lines.")] = False,
 ) -> None:
-    """Run the daemon. SIGTERM drains it, and SIGHUP reloads the config."""
+    """Run the daemon. SIGTERM drains it, SIGHUP reloads the config, and SIGUSR2 restarts it."""
     from pinfold.daemon.config.host import check_address
     from pinfold.daemon.serve import Options, serve
+    from pinfold.isolation.linux import hierarchy
 
     try:
         addresses = [check_address(address) for address in listen or ()]
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--listen") from None
     with refusals():
+        hierarchy.take_over()
         serve(Options(config, state_folder(state_dir), addresses, while_locked, as_json))
 
 
@@ -70,8 +72,9 @@ def doctor(config: ConfigFile = None, state_dir: StateFolder = None, as_json: Js
     """Check that this host and account can run sandboxes, by running one. Each fault comes with its fix."""
     from pinfold.daemon.config import load
     from pinfold.daemon.state import StateDir
-    from pinfold.isolation.linux.doctor import Status, diagnose
+    from pinfold.isolation.linux.doctor import Status
     from pinfold.isolation.linux.hierarchy import delegate
+    from pinfold.isolation.worker.trial import diagnose
 
     delegate()
     with refusals():
@@ -99,10 +102,14 @@ def reset(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Delete a stopped daemon's cache and scratch, which belong to subordinate ids. Its data stays."""
+    """Delete a stopped daemon's cache and scratch, which belong to subordinate ids. Its data stays.
+
+    A worker that the daemon left running is stopped first, with its guests.
+    """
     from pinfold.cli.admin.private import state_dir as private_state_dir
     from pinfold.daemon.config import load
     from pinfold.daemon.state import StateDir
+    from pinfold.daemon.workers.process import WorkerProcess
     from pinfold.isolation.linux import bootstrap
 
     with refusals():
@@ -114,6 +121,7 @@ def reset(
                 404, "not_found", f"{state.root} is not a state directory. Give one with --state-dir."
             )
         state.lock()
+        WorkerProcess(state.root).stop()
         bootstrap.reset(state.cache, state.scratch)
     if as_json:
         terminal.print_json({"emptied": [state.cache, state.scratch]})

@@ -23,6 +23,7 @@ from pinfold.protocols.gate.reports import Status
 from pinfold.protocols.gate.transcript import LAUNCHPAD_IMAGE
 from pinfold.protocols.problems import Problem, invalid
 from pinfold.protocols.text import field_errors, refusal
+from pinfold.protocols.tolerance import read_reply
 from pinfold.repository import Entry
 
 app = typer.Typer()
@@ -79,7 +80,7 @@ def _follow(client: Client, gate: Gate, verbose: bool, quiet: bool = False) -> t
         if event.type == "install" and verbose:
             terminal.note("installing dependencies")
         elif event.type == "check" and (verbose or not quiet):
-            _tell(client, GateCheck.model_validate(event.data), verbose)
+            _tell(client, read_reply(GateCheck, json.dumps(event.data)), verbose)
     gate = client.gates.get(gate.id)
     if gate.outcome is None:
         assert gate.error is not None

@@ -43,6 +43,7 @@ from pinfold.protocols.api.harnesses import (
 )
 from pinfold.protocols.api.host import Signed
 from pinfold.protocols.problems import Problem, invalid
+from pinfold.protocols.tolerance import read_reply
 
 app = typer.Typer()
 app.add_typer(builds.harness_build_app, name="build")
@@ -363,7 +364,7 @@ def check(
     document = read_object("FILE", f"@{file}") or {}
     signed = Signed.model_validate(document.get("evidence") or document)
     try:
-        findings = Findings.model_validate(signatures.verify(signed, EVIDENCE_TYPE, public_key(key)))
+        findings = read_reply(Findings, json.dumps(signatures.verify(signed, EVIDENCE_TYPE, public_key(key))))
     except signatures.Forged as why:
         result = {"valid": False, "detail": str(why)}
         terminal.print_json(result) if as_json else print(terminal.safe(f"Not valid: {why}."))

@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 import trio
 
 from pinfold.daemon.state import DATABASE_NAME, CannotStart, StateDir
+from pinfold.daemon.workers.process import WorkerProcess
 from pinfold.store.blobs import CHUNK_BYTES
 from pinfold.store.store import StorageUnavailable
 
@@ -82,6 +83,8 @@ def restore(archive: Path, state: StateDir) -> None:
     state.lock()
     if any(state.data.iterdir()):
         raise CannotStart(f"{state.data} is not empty. Move it away, or restore into a new --state-dir.")
+    # A worker that a killed daemon left has guests of the data that was here.
+    WorkerProcess(state.root).stop()
     with tempfile.TemporaryDirectory(dir=state.root) as work:
         data = Path(work, "data")
         try:

@@ -1,19 +1,26 @@
 """What Prometheus scrapes. Gauges are read when asked for, so a run pays only for its two counts."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 
+import trio
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from pinfold.daemon.engine.engine import Engine
-from pinfold.isolation.worker.worker import Host
 from pinfold.protocols.api.tenants import Tenant
 from pinfold.protocols.limits import MB
+from pinfold.protocols.worker.errors import SandboxLost
+from pinfold.protocols.worker.facts import Statistics
+from pinfold.protocols.worker.interface import Worker
 from pinfold.store.db import Db
 from pinfold.store.runs import RunRecord
+
+#: A scrape waits this long for the worker, and then shows its last counts.
+WORKER_SECONDS = 2
 
 _SECONDS = (0.005, 0.01, 0.05, 0.1, 0.5, 1, 5, 10, 60, 300, 600, 3600)
 
@@ -26,9 +33,10 @@ def _gauge(name: str, summary: str, label: str, values: dict[str, float]) -> Met
 
 
 class Metrics(Collector):
-    def __init__(self, engine: Engine, host: Host) -> None:
+    def __init__(self, engine: Engine, worker: Worker) -> None:
         self._engine = engine
-        self._host = host
+        self._worker = worker
+        self._boxes = Statistics()
         self._tenants: list[Tenant] = []
         self._registry = registry = CollectorRegistry()
         self._runs = Counter(
@@ -56,12 +64,14 @@ class Metrics(Collector):
             )
             self._waits.labels(run.kind).observe(waited.total_seconds())
 
-    def text(self, tenants: list[Tenant]) -> bytes:
+    async def text(self, tenants: list[Tenant]) -> bytes:
+        with trio.move_on_after(WORKER_SECONDS), suppress(SandboxLost):
+            self._boxes = await self._worker.statistics()
         self._tenants = tenants
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        engine, boxes = self._engine, self._host.statistics()
+        engine, boxes = self._engine, self._boxes
         load = engine.scheduler.statistics()
         for name, room in (("capacity", load.capacity), ("used", load.used)):
             amounts = {"leases": room.leases, "vcpu": room.vcpu, "memory_bytes": room.memory_mb * MB}

@@ -1,6 +1,6 @@
 """Routes for the daemon itself: health, capacity, leases, metrics, backup and the API reference."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from datetime import UTC, datetime
 
 import trio
@@ -17,12 +17,21 @@ from pinfold.daemon.services.readiness import Readiness
 from pinfold.daemon.services.tasks import Tasks
 from pinfold.daemon.services.tenants import Tenants
 from pinfold.daemon.state import StateDir
-from pinfold.isolation.linux.bootstrap import HostEnvironment
-from pinfold.protocols.api.host import Health, HeldLease, PoolStatus, Room, ShapeSize, SigningKey, Status
+from pinfold.protocols.api.host import (
+    Health,
+    HeldLease,
+    PoolStatus,
+    Restarting,
+    Room,
+    ShapeSize,
+    SigningKey,
+    Status,
+)
 from pinfold.protocols.api.pages import Page, PageQuery
 from pinfold.protocols.limits import Shape
 from pinfold.protocols.model import timestamp
 from pinfold.protocols.version import VERSION
+from pinfold.protocols.worker.facts import WorkerInfo
 from pinfold.store import leases
 from pinfold.store import tenants as tenant_rows
 from pinfold.store.runs import parse_shape
@@ -36,7 +45,8 @@ def routes(
     metrics: Metrics,
     api_document: ApiDocument,
     state: StateDir,
-    ground: HostEnvironment,
+    worker_info: Callable[[], WorkerInfo],
+    prepare_restart: Callable[[], Awaitable[Callable[[], object]]],
     public_key: str,
     shape_table: Callable[[], Sequence[Shape]],
 ) -> Routes:
@@ -64,8 +74,8 @@ def routes(
             version=VERSION,
             started_at=started_at,
             time=timestamp(datetime.now(UTC)),
-            rootless=ground.rootless,
-            cgroup_version=ground.cgroup_version,
+            rootless=worker_info().rootless,
+            cgroup_version=worker_info().cgroup_version,
             capacity=Room(leases=policy.max_leases, vcpu=policy.vcpu, memory_mb=policy.memory_mb),
             used=Room(
                 leases=len(held), vcpu=sum(s.vcpu for s in shapes), memory_mb=sum(s.memory_mb for s in shapes)
@@ -106,8 +116,18 @@ def routes(
     @api.get("/metrics", scopes=OPERATOR, download="text/plain")
     async def get_metrics(call: Call) -> Response:
         """Get metrics in Prometheus's text format."""
-        text = metrics.text(await call.read(tenant_rows.everyone))
+        text = await metrics.text(await call.read(tenant_rows.everyone))
         return Response(text, content_type="text/plain; version=0.0.4; charset=utf-8")
+
+    @api.post("/v1/restart", status=202, scopes=OPERATOR)
+    async def restart_daemon(call: Call) -> Restarting:
+        """Replace the daemon with a new one, of the installed code and the config file as they are now.
+
+        Guests go on. The restart is done once `started_at` in the status has changed.
+        """
+        readiness.check_not_draining()
+        call.afterwards(await prepare_restart())
+        return Restarting(started_at=started_at)
 
     @api.post("/v1/backup", status=200, scopes=OPERATOR, download="application/x-tar")
     async def create_backup(call: Call) -> Response:

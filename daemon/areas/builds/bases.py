@@ -1,15 +1,11 @@
-"""Base images, as buildah is given them. The daemon pulls them; buildah pulls nothing. All of this blocks."""
+"""Base images, as buildah is given them. The daemon pulls them; buildah pulls nothing."""
 
-import os
-import shutil
-from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from pinfold.isolation.files.ids import host_id
-from pinfold.isolation.images.depot import Depot
+from pinfold.daemon.services.images.blob_store import ImageBlobStore
 from pinfold.protocols.oci import manifests
+from pinfold.protocols.worker.specs import File, ImageBlob, Source
 
 EPOCH = "1970-01-01T00:00:00Z"
 
@@ -20,6 +16,7 @@ class Base:
     manifest: bytes
     #: The OCI descriptor of each layer, by its diff id.
     layers: dict[str, dict[str, Any]]
+    packed_layers: tuple[manifests.Descriptor, ...]
 
     @property
     def image_id(self) -> str:
@@ -39,30 +36,30 @@ def _whole_history(history: Any, layers: int) -> list[dict[str, Any]]:
     return [{**entry, "created": entry.get("created") or EPOCH} for entry in entries]
 
 
-def describe(depot: Depot, digest: str) -> Base:
-    parsed = depot.manifest(digest)
-    document = manifests.read_json(depot.blob(parsed.config.digest).read_bytes(), "config")
+def describe(blob_store: ImageBlobStore, digest: str) -> Base:
+    """Blocks."""
+    parsed = blob_store.manifest(digest)
+    document = manifests.read_json(blob_store.blob(parsed.config.digest).read_bytes(), "config")
     config = manifests.encode(
         document | {"history": _whole_history(document.get("history"), len(parsed.layers))}
     )
-    manifest = manifests.read_json(depot.blob(digest).read_bytes(), "manifest")
+    manifest = manifests.read_json(blob_store.blob(digest).read_bytes(), "manifest")
     manifest["config"] = manifests.describe(
         parsed.config.media_type, manifests.digest_of(config), len(config)
     )
     layers = {
         diff_id: manifests.as_oci_layer(layer)
-        for diff_id, layer in zip(depot.config(parsed).rootfs.diff_ids, parsed.layers, strict=True)
+        for diff_id, layer in zip(blob_store.config(parsed).rootfs.diff_ids, parsed.layers, strict=True)
     }
-    return Base(config, manifests.encode(manifest), layers)
+    return Base(config, manifests.encode(manifest), layers, tuple(parsed.layers))
 
 
-def copy(depot: Depot, digest: str, base: Base, folder: Path, check: Callable[[], None]) -> None:
-    """Write it in buildah's `dir:` form, which takes Docker's manifests too. `check` may raise, between layers."""
-    folder.mkdir()
-    os.chown(folder, host_id(0), host_id(0))  # The guest deletes it once it is loaded.
-    (folder / "version").write_text("Directory Transport Version: 1.1\n")
-    (folder / "manifest.json").write_bytes(base.manifest)
-    (folder / base.image_id).write_bytes(base.config)
-    for layer in depot.manifest(digest).layers:
-        check()
-        shutil.copyfile(depot.blob(layer.digest), folder / _hex(layer.digest))
+def files(base: Base, folder: str) -> list[File]:
+    """It goes in a folder named for its id, in buildah's `dir:` form, which takes Docker's manifests too."""
+    contents: dict[str, Source] = {
+        "version": b"Directory Transport Version: 1.1\n",
+        "manifest.json": base.manifest,
+        base.image_id: base.config,
+        **{_hex(layer.digest): ImageBlob(layer.digest) for layer in base.packed_layers},
+    }
+    return [File(folder, f"{base.image_id}/{name}", content) for name, content in contents.items()]

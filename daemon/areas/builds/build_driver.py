@@ -1,37 +1,71 @@
 """The second run of a build: buildah turns a context into an image, which is then taken like any import."""
 
+import sys
 from collections.abc import Callable
-from pathlib import Path
 
 import trio
 
 from pinfold.daemon.areas.builds import bases
-from pinfold.daemon.areas.builds.cache import LayerCaches, Loan
+from pinfold.daemon.areas.builds.bases import Base
 from pinfold.daemon.areas.builds.guests import WORK, run_guest
 from pinfold.daemon.areas.builds.specs import BakeSpec, BuildFailure, Built
+from pinfold.daemon.config.builds import BuildSettings
 from pinfold.daemon.config.egress import EgressSettings
 from pinfold.daemon.engine.attempt import Attempt
-from pinfold.daemon.engine.drivers import Driver, Report, StorageUnavailable
+from pinfold.daemon.engine.drivers import Driver, Report, RunRecord, StorageUnavailable
 from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.events import EventLog
 from pinfold.daemon.services.images.catalog import Images
-from pinfold.daemon.services.images.provisioner import as_problems
-from pinfold.isolation.files import safe_paths
-from pinfold.isolation.images.depot import ARCHITECTURE
-from pinfold.isolation.linux.layout import Bind, Folder, Layout, SecurityProfile
+from pinfold.daemon.services.images.chunk_file import as_file
+from pinfold.daemon.workers.streams import download
 from pinfold.protocols.api.builds import Recipe
 from pinfold.protocols.api.runs import Failure
 from pinfold.protocols.builds import dockerfile
 from pinfold.protocols.builds.transcript import Transcript
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.limits import MB, Kind
+from pinfold.protocols.oci.images import ARCHITECTURE
 from pinfold.protocols.problems import Problem
+from pinfold.protocols.worker.errors import BadFiles, HostFault, NoSuchFile, SandboxLost
+from pinfold.protocols.worker.facts import TreeSize
+from pinfold.protocols.worker.interface import Sandbox, Worker
+from pinfold.protocols.worker.specs import (
+    CacheKey,
+    CacheLimits,
+    CacheMount,
+    File,
+    SandboxSpec,
+    Scratch,
+    SecurityProfile,
+    Tar,
+)
 
-_FOLDERS = (Folder(WORK), Folder("/run"), Folder("/tmp", mode=0o1777), Folder("/var"), Folder("/var/tmp"))
+#: What a build adds counts against its disk. A cache that has grown past this much of that disk is dropped.
+MAX_CACHE_FRACTION = 0.5
+MAX_CACHE_ENTRIES = 300_000
+MAX_LOADED_BASES = 10_000
+
+_CACHE, _CACHE_GROUP = "/cache", "builds"
+_DAY_SECONDS = 86_400
+_MOUNTS = (Scratch(WORK), Scratch("/run"), Scratch("/tmp", mode=0o1777), Scratch("/var"), Scratch("/var/tmp"))
 
 
-class _NoRoom(Exception):
-    pass
+def _cache_key(tenant: str) -> CacheKey:
+    """Of buildah's storage. A RUN step can write to it, so it is never shared between tenants."""
+    return CacheKey(_CACHE_GROUP, tenant, "layers")
+
+
+async def sweep_caches(worker: Worker, settings: Callable[[], BuildSettings]) -> None:
+    await worker.trim_cache(_CACHE_GROUP, CacheLimits(settings().cache_days * _DAY_SECONDS))
+
+
+async def _loaded_bases(box: Sandbox) -> set[str]:
+    """The ids of the images that the cache holds already."""
+    try:
+        marks = await box.list_files(_CACHE, "loaded", MAX_LOADED_BASES)
+    except (NoSuchFile, BadFiles):
+        return set()
+    return {mark.path.removeprefix(b"loaded/").decode(errors="replace") for mark in marks}
 
 
 def _options(recipe: Recipe) -> list[str]:
@@ -49,97 +83,99 @@ class BakeDriver(Driver[BakeSpec]):
         blobs: Blobs,
         images: Images,
         events: EventLog,
-        caches: LayerCaches,
         egress: Callable[[], EgressSettings],
     ) -> None:
         self._blobs = blobs
         self._images = images
         self._events = events
-        self._caches = caches
         self._egress = egress
 
-    async def run(self, attempt: Attempt, spec: BakeSpec) -> Report:
+    def sandbox(self, run: RunRecord, spec: BakeSpec) -> SandboxSpec:
+        cache = CacheMount(_CACHE, _cache_key(run.tenant), writable=True, fresh=spec.build.recipe.no_cache)
+        return SandboxSpec(
+            run.tenant, run.runner, run.shape, (*_MOUNTS, cache), SecurityProfile.BUILD, user=0
+        )
+
+    async def run(self, attempt: Attempt, box: Sandbox, spec: BakeSpec) -> Report:
         build, disk_bytes = spec.build, attempt.run.shape.disk_mb * MB
+        cache_limit = TreeSize(int(disk_bytes * MAX_CACHE_FRACTION), MAX_CACHE_ENTRIES)
         attempt.allow(build.timeout_seconds)
-        async with self._caches.lend(
-            attempt.tenant, attempt.id, disk_bytes, empty=build.recipe.no_cache
-        ) as loan:
-            layout = Layout(
-                _FOLDERS, SecurityProfile.BUILD, user=0, binds=(Bind(loan.folder, "/cache", writable=True),)
-            )
-            work = (await attempt.sandbox(layout)).folder(WORK)
-            await self._blobs.copy(await attempt.blob(spec.context), work / "context.tar")
-            text = await self._blobs.read(await attempt.blob(spec.dockerfile))
-            with as_problems():
-                try:
-                    order, names = await trio.to_thread.run_sync(self._fill, work, loan, spec, text)
-                except _NoRoom:
-                    loan.sound = True
-                    return Report(Exit(Ending.OUT_OF_DISK, detail="Its base images do not fit its disk."))
-                except FileNotFoundError:
-                    await self._await_bases(spec)  # A base that was refused has lost its files, and says why.
-                    raise
-            transcript = Transcript(names)
-            exit = await run_guest(
-                attempt,
-                self._events,
-                "build",
-                order,
-                {},
-                build.timeout_seconds,
-                transcript,
-                self._egress().build,
-            )
-            loan.sound = exit.ending is Ending.EXITED
+        try:
+            described, missing = await self._describe_bases(box, spec)
+            # No quota is watched before the guest starts, and many bases may share one large layer.
+            if sum(layer.size for base in missing for layer in base.packed_layers) >= disk_bytes:
+                await box.save_cache(_CACHE, "", _cache_key(attempt.tenant), cache_limit)
+                return Report(Exit(Ending.OUT_OF_DISK, detail="Its base images do not fit its disk."))
+            await self._fill(attempt, box, spec, described, missing)
+        except (FileNotFoundError, HostFault):
+            await self._await_bases(spec)  # A base that was refused has lost its files, and says why.
+            raise
+        order = {
+            "load": [base.image_id for base in missing],
+            "options": _options(build.recipe),
+            "base_layers": {
+                diff_id: layer for base in described.values() for diff_id, layer in base.layers.items()
+            },
+        }
+        transcript = Transcript({base.image_id: name for name, base in described.items()})
+        reachable = self._egress().build
+        exit = await run_guest(
+            attempt, box, self._events, "build", order, {}, build.timeout_seconds, transcript, reachable
+        )
+        # After a kill, buildah's storage may be half written.
+        if exit.ending is Ending.EXITED:
+            await box.save_cache(_CACHE, "", _cache_key(attempt.tenant), cache_limit)
         if exit.ending is not Ending.EXITED or exit.exit_code != 0:
             return Report(
                 exit, data=BuildFailure(step=transcript.step, output=transcript.output).model_dump()
             )
+        return Report(exit, data=(await self._take_image(attempt, box, spec)).model_dump())
+
+    async def _describe_bases(self, box: Sandbox, spec: BakeSpec) -> tuple[dict[str, Base], list[Base]]:
+        """Each by the name that the Dockerfile gives it, and those that buildah has yet to load."""
+        store, loaded = self._images.blob_store, await _loaded_bases(box)
+        described = {
+            name: await trio.to_thread.run_sync(bases.describe, store, digest)
+            for name, digest in spec.bases.items()
+        }
+        return described, list(
+            {b.image_id: b for b in described.values() if b.image_id not in loaded}.values()
+        )
+
+    async def _fill(
+        self, attempt: Attempt, box: Sandbox, spec: BakeSpec, described: dict[str, Base], missing: list[Base]
+    ) -> None:
+        text = await self._blobs.read(await attempt.blob(spec.dockerfile))
+        swapped = await trio.to_thread.run_sync(
+            lambda: dockerfile.swap_images(
+                dockerfile.decode(text),
+                spec.build.recipe.build_args,
+                ARCHITECTURE,
+                lambda name: described[name].image_id,
+            )
+        )
+        files = [
+            File(WORK, "Dockerfile", swapped.encode()),
+            File(WORK, "context.tar", await attempt.source(spec.context)),
+        ]
+        await attempt.put(box, [*files, *(file for base in missing for file in bases.files(base, WORK))])
+
+    async def _take_image(self, attempt: Attempt, box: Sandbox, spec: BakeSpec) -> Built | BuildFailure:
         try:
-            with safe_paths.open_folder(work, "image"):
-                pass  # It is a folder, and no link to one of the host's.
             await self._await_bases(spec)
-            view = await self._images.add(attempt.tenant, work / "image", build.name, "build")
+            # The import has limits of its own.
+            async with download(box, WORK, Tar("image"), sys.maxsize) as layout:
+                view = await self._images.add(attempt.tenant, as_file(layout), spec.build.name, "build")
+        except (NoSuchFile, BadFiles):
+            return BuildFailure(failure=Failure(code="invalid_image", detail="The build left no image."))
         except StorageUnavailable:
             raise
-        except (FileNotFoundError, safe_paths.UnsafePath):
-            failure = Failure(code="invalid_image", detail="The build left no image.")
         except Problem as problem:
-            failure = Failure(code=problem.code, detail=problem.detail)
-        else:
-            return Report(exit, data=Built(image=view.image, runtime_digest=view.runtime_digest).model_dump())
-        return Report(exit, data=BuildFailure(failure=failure).model_dump())
+            if isinstance(problem.__cause__, SandboxLost):
+                raise problem.__cause__ from None
+            return BuildFailure(failure=Failure(code=problem.code, detail=problem.detail))
+        return Built(image=view.image, runtime_digest=view.runtime_digest)
 
     async def _await_bases(self, spec: BakeSpec) -> None:
         for digest in spec.bases.values():
             await self._images.ready(digest)
-
-    def _fill(
-        self, work: Path, loan: Loan, spec: BakeSpec, text: bytes
-    ) -> tuple[dict[str, object], dict[str, str]]:
-        """Gives the guest's order, and the name to show for each image id in its output."""
-        depot, recipe = self._images.depot, spec.build.recipe
-        described = {name: bases.describe(depot, digest) for name, digest in spec.bases.items()}
-        missing = {
-            base.image_id: name for name, base in described.items() if not loan.has_base(base.image_id)
-        }
-        # No disk budget is watched before the guest starts, and many bases may share one large layer.
-        size = sum(
-            layer.size for name in missing.values() for layer in depot.manifest(spec.bases[name]).layers
-        )
-        if size >= spec.build.shape.disk_mb * MB:
-            raise _NoRoom
-
-        def check() -> None:
-            trio.from_thread.check_cancelled()
-            self._images.loader.unpacker.check_room(work)
-
-        for image_id, name in missing.items():
-            bases.copy(depot, spec.bases[name], described[name], work / image_id, check)
-        swapped = dockerfile.swap_images(
-            dockerfile.decode(text), recipe.build_args, ARCHITECTURE, lambda name: described[name].image_id
-        )
-        (work / "Dockerfile").write_text(swapped, "utf-8")
-        layers = {diff_id: layer for base in described.values() for diff_id, layer in base.layers.items()}
-        order: dict[str, object] = {"load": list(missing), "options": _options(recipe), "base_layers": layers}
-        return order, {base.image_id: name for name, base in described.items()}

@@ -1,9 +1,6 @@
 """The first run of a build: from a commit or an upload to a context. The only one that sees a credential."""
 
-import os
-import shutil
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import trio
 from pydantic import ValidationError
@@ -15,21 +12,23 @@ from pinfold.daemon.areas.builds.specs import BuildFailure, BuildSpec, Fetched
 from pinfold.daemon.config.builds import BuildSettings
 from pinfold.daemon.config.egress import EgressSettings
 from pinfold.daemon.engine.attempt import Attempt
-from pinfold.daemon.engine.drivers import Driver, Report, StorageUnavailable
+from pinfold.daemon.engine.drivers import Driver, Report, RunRecord, StorageUnavailable
 from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.events import EventLog
 from pinfold.daemon.services.tenants import Tenants
-from pinfold.isolation.files import safe_paths
-from pinfold.isolation.linux.layout import Folder, Layout
+from pinfold.daemon.workers.streams import download
 from pinfold.protocols.api.runs import Failure
 from pinfold.protocols.builds.dockerfile import MAX_DOCKERFILE_BYTES
 from pinfold.protocols.builds.transcript import Transcript
 from pinfold.protocols.endings import Ending
 from pinfold.protocols.limits import Kind
 from pinfold.protocols.problems import Problem
+from pinfold.protocols.worker.errors import BadFiles, NoSuchFile
+from pinfold.protocols.worker.interface import Sandbox
+from pinfold.protocols.worker.specs import File, FileContent, SandboxSpec, Scratch
 
 MAX_FAILURE_BYTES = 16 * 1024
-_LAYOUT = Layout((Folder(WORK), Folder("/tmp", mode=0o1777)))
+_MOUNTS = (Scratch(WORK), Scratch("/tmp", mode=0o1777))
 _AUTHORITIES = "ca_bundle.pem"
 
 
@@ -56,10 +55,10 @@ def _git_environment(secrets: Sequence[Credential]) -> dict[str, str]:
     return env
 
 
-def _failure_reason(work: Path) -> Failure | None:
+async def _failure_reason(box: Sandbox) -> Failure | None:
     try:
-        return Failure.model_validate_json(safe_paths.read_file(work, "failure.json", MAX_FAILURE_BYTES))
-    except (OSError, safe_paths.UnsafePath, ValidationError):
+        return Failure.model_validate_json(await box.read_file(WORK, "failure.json", MAX_FAILURE_BYTES))
+    except (NoSuchFile, BadFiles, ValidationError):
         return None
 
 
@@ -82,13 +81,17 @@ class FetchDriver(Driver[BuildSpec]):
         self._settings = settings
         self._egress = egress
 
-    async def run(self, attempt: Attempt, spec: BuildSpec) -> Report:
+    def sandbox(self, run: RunRecord, spec: BuildSpec) -> SandboxSpec:
+        return SandboxSpec(run.tenant, run.runner, run.shape, _MOUNTS)
+
+    async def run(self, attempt: Attempt, box: Sandbox, spec: BuildSpec) -> Report:
         settings, recipe, secrets = self._settings(), spec.recipe, []
-        work = (await attempt.sandbox(_LAYOUT)).folder(WORK)
         if spec.folder:
-            await self._blobs.copy(await attempt.blob(spec.folder), work / "source.tar")
+            await box.put([File(WORK, "source.tar", await attempt.source(spec.folder))])
         elif spec.url:
-            await trio.to_thread.run_sync(shutil.copyfile, ca_bundle.bundle(settings), work / _AUTHORITIES)
+            await box.put(
+                [File(WORK, _AUTHORITIES, await trio.Path(ca_bundle.bundle(settings)).read_bytes())]
+            )
             bindings = credentials.bound(settings, attempt.tenant, spec.url)
             # A stranger's repository could name the tenant's private ones as submodules, and so read them.
             if bindings and recipe.submodules:
@@ -99,11 +102,13 @@ class FetchDriver(Driver[BuildSpec]):
         transcript = Transcript({text: "[redacted]" for s in secrets for text in (s.encoded, s.token)})
         env, timeout = _git_environment(secrets), settings.fetch_timeout_seconds
         reachable = self._egress().build if spec.url else ()
-        exit = await run_guest(attempt, self._events, "fetch", order, env, timeout, transcript, reachable)
+        exit = await run_guest(
+            attempt, box, self._events, "fetch", order, env, timeout, transcript, reachable
+        )
         if exit.ending is Ending.EXITED and exit.exit_code == 0:
             try:
-                return Report(exit, data=(await self._collect(attempt, work)).model_dump())
-            except safe_paths.UnsafePath:
+                return Report(exit, data=(await self._collect(attempt, box)).model_dump())
+            except BadFiles:
                 detail = f"The Dockerfile is over {MAX_DOCKERFILE_BYTES} bytes. Move its data to other files."
                 failure: Failure | None = Failure(code="invalid_dockerfile", detail=detail)
             except StorageUnavailable:
@@ -114,15 +119,19 @@ class FetchDriver(Driver[BuildSpec]):
             detail = "The source does not fit the build's disk. Leave large files out, or use a larger shape."
             failure = Failure(code="source_too_large", detail=detail)
         else:
-            failure = _failure_reason(work)
+            failure = await _failure_reason(box)
         return Report(exit, data=BuildFailure(failure=failure, output=transcript.output).model_dump())
 
-    async def _collect(self, attempt: Attempt, work: Path) -> Fetched:
-        digests = []
+    async def _collect(self, attempt: Attempt, box: Sandbox) -> Fetched:
         room = await self._tenants.read_storage_left(attempt.tenant)
-        for name, most in (("Dockerfile", MAX_DOCKERFILE_BYTES), ("context.tar", None)):
-            with safe_paths.open_file(work, name, most) as file:
-                if os.fstat(file.fileno()).st_size > room:
-                    raise self._tenants.storage_full()
-                digests.append(attempt.keep(name, await self._blobs.stage_file(file)).content_hash)
-        return Fetched(dockerfile=digests[0], context=digests[1])
+        dockerfile = await self._blobs.stage_bytes(
+            await box.read_file(WORK, "Dockerfile", MAX_DOCKERFILE_BYTES)
+        )
+        try:
+            async with download(box, WORK, FileContent("context.tar"), max(0, room)) as chunks:
+                context = await self._blobs.stage_stream(chunks)
+        except BadFiles:
+            raise self._tenants.storage_full() from None
+        attempt.keep("Dockerfile", dockerfile)
+        attempt.keep("context.tar", context)
+        return Fetched(dockerfile=dockerfile.digest, context=context.digest)

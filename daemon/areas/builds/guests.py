@@ -8,21 +8,26 @@ from typing import Any
 import trio
 
 from pinfold.daemon.engine.attempt import Attempt
-from pinfold.daemon.engine.output import DISCARD_PAUSE_SECONDS, GATHER_SECONDS, output_event
+from pinfold.daemon.engine.output import GATHER_SECONDS, output_event
 from pinfold.daemon.services.events import EventLog
-from pinfold.isolation.net.proxy import proxy_environment, serve_proxy
-from pinfold.protocols.addresses import AllowList
+from pinfold.daemon.workers.streams import egress
 from pinfold.protocols.builds.transcript import Transcript
 from pinfold.protocols.endings import Exit
+from pinfold.protocols.worker.interface import Sandbox
+from pinfold.protocols.worker.specs import File, Output, ProcessSpec
 
 IMAGE = "builtin:build"
 WORK = "/work"
 #: The same in every build, so that the proxy's address never spoils a cached step.
 PROXY_PORT = 3128
+READ_BYTES = 64 * 1024
+#: All output is scanned for the step that it is in. This keeps a flood from taking the event loop.
+FLOOD_PAUSE_SECONDS = 0.001
 
 
 async def run_guest(
     attempt: Attempt,
+    box: Sandbox,
     events: EventLog,
     program: str,
     order: Mapping[str, Any],
@@ -31,41 +36,31 @@ async def run_guest(
     transcript: Transcript,
     reachable: Sequence[str],
 ) -> Exit:
-    """Run `guest/PROGRAM.py` in the attempt's sandbox. However this ends, the guest is dead."""
-    box, build = attempt.box, attempt.run.job
-    assert box is not None, "ask for a sandbox first"
+    """Run `guest/PROGRAM.py` to its end."""
+    build = attempt.run.job
     assert build is not None
-    work = box.folder(WORK)
-    (work / "order.json").write_text(json.dumps(order))
-    (work / "guest.py").write_bytes((resources.files(__package__) / "guest" / f"{program}.py").read_bytes())
-    listed = AllowList(reachable)
-    door, notes = await box.door(PROXY_PORT), list[str]()
-
-    async def relay() -> None:
-        while True:
-            data = await box.stdout.receive_some()
-            text = transcript.feed(bytes(data)) + "".join(notes)
-            notes.clear()
-            if text:
-                await events.emit(attempt.tenant, build, output_event(text.encode()))
-            if not data:
-                return
-            await trio.sleep(GATHER_SECONDS if text else DISCARD_PAUSE_SECONDS)
+    source = (resources.files(__package__) / "guest" / f"{program}.py").read_bytes()
+    await box.put([File(WORK, "order.json", json.dumps(order).encode()), File(WORK, "guest.py", source)])
+    notes: list[str] = []
 
     def refused(endpoint: str) -> None:
         notes.append(f"[Refused {endpoint!r}, which is not in the operator's [egress] build list.]\n")
 
-    try:
-        async with trio.open_nursery() as proxy:
-            proxy.start_soon(serve_proxy, door, listed, refused)
-            argv = ["python3", "-I", f"{WORK}/guest.py"]
-            await attempt.start(argv, {**env, **proxy_environment(door)}, WORK, timeout)
-            async with trio.open_nursery() as reader:
-                reader.start_soon(relay)
-                exit = await box.wait(timeout)
-            proxy.cancel_scope.cancel()
-    finally:
-        with trio.CancelScope(shield=True):
-            await box.wait(0)
+    async def show(text: str) -> None:
+        text += "".join(notes)
+        notes.clear()
+        if text:
+            await events.emit(attempt.tenant, build, output_event(text.encode()))
+
+    async with egress(box, reachable, refused, port=PROXY_PORT) as proxy:
+        guest = ProcessSpec(("python3", "-I", f"{WORK}/guest.py"), {**env, **proxy}, WORK, timeout)
+        process, offset, exit = await attempt.spawn(box, guest), 0, None
+        while exit is None:
+            chunk = await process.read(Output.STDOUT, offset, READ_BYTES, offset, GATHER_SECONDS)
+            offset, exit = offset + len(chunk.data), chunk.exit
+            text = transcript.feed(chunk.data) if chunk.data else ""
+            await show(text)
+            await trio.sleep(GATHER_SECONDS if text and not exit else FLOOD_PAUSE_SECONDS)
+    await show(transcript.feed(b""))
     attempt.allow(timeout)  # Collecting takes as long as there is to collect.
     return exit

@@ -17,11 +17,11 @@ from pinfold.daemon.engine.jobs import Job, Workflow
 from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.images.catalog import Images
 from pinfold.daemon.services.readiness import Readiness
-from pinfold.isolation.images.depot import ARCHITECTURE
 from pinfold.protocols.api.harnesses import BaseImage, Provenance
 from pinfold.protocols.api.images import ImageView
 from pinfold.protocols.builds import dockerfile
 from pinfold.protocols.endings import Ending, Exit
+from pinfold.protocols.oci.images import ARCHITECTURE
 from pinfold.protocols.oci.references import BUILTIN, LOCAL, parse_name
 from pinfold.protocols.problems import Problem
 from pinfold.store import blobs, holds, images, jobs, runs

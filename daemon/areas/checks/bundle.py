@@ -1,4 +1,4 @@
-"""The builtin checkers and their libraries, copied to a folder that sandboxes mount read-only.
+"""The builtin checkers and their libraries, as a folder of the worker's cache that sandboxes mount read-only.
 
 `builtin:python` holds no site-packages, so the JSON Schema builtin brings the daemon's own copies.
 """
@@ -6,14 +6,27 @@
 import compileall
 import hashlib
 import importlib.util
+import io
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from py_compile import PycInvalidationMode
+
+import trio
+
+from pinfold.isolation.files import trees
+from pinfold.protocols.limits import MB
+from pinfold.protocols.worker.interface import Worker
+from pinfold.protocols.worker.specs import CacheKey, CacheLimits
 
 GUEST_PATH = "/checker"
 PACKAGE = "pinfold.daemon.areas.checks.builtins"
 
+MAX_BYTES = 32 * MB
+MAX_IDLE_SECONDS = 7 * 86_400
+
+_GROUP = "builtins"
 _MODULES = (
     PACKAGE,
     "pinfold.protocols.schemas",
@@ -45,22 +58,46 @@ def _sources() -> Iterator[tuple[Path, Path]]:
                 yield place / path.relative_to(folder), path
 
 
-def assemble(cache: Path) -> Path:
-    """The bundle, made if it is not in `cache`. Its name is the hash of its content. Blocks."""
-    files = {place: source.read_bytes() for place, source in _sources()}
-    digest = hashlib.sha256()
-    for place, content in files.items():
+def _digest() -> str:
+    digest = hashlib.sha256(importlib.util.MAGIC_NUMBER)
+    for place, source in _sources():
+        content = source.read_bytes()
         digest.update(f"{place}\0{len(content)}\0".encode() + content)
-    bundle = cache / digest.hexdigest()
-    if bundle.exists():
-        return bundle
-    shutil.rmtree(cache, ignore_errors=True)
-    cache.mkdir(parents=True, exist_ok=True)
-    draft = Path(tempfile.mkdtemp(dir=cache))
-    for place, content in files.items():
-        (draft / place).parent.mkdir(parents=True, exist_ok=True)
-        (draft / place).write_bytes(content)
-    compileall.compile_dir(draft, ddir=GUEST_PATH, quiet=2)
-    for path in [draft, *draft.rglob("*")]:
-        path.chmod(0o755)
-    return draft.rename(bundle)
+    return digest.hexdigest()
+
+
+def _pack() -> bytes:
+    """With bytecode, since a read-only folder would otherwise be compiled again in every run."""
+    with tempfile.TemporaryDirectory() as name, io.BytesIO() as archive:
+        for place, source in _sources():
+            (name / place).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, name / place)
+        compileall.compile_dir(
+            name, ddir=GUEST_PATH, quiet=2, invalidation_mode=PycInvalidationMode.UNCHECKED_HASH
+        )
+        trees.pack(Path(name), archive, max_bytes=MAX_BYTES)
+        return archive.getvalue()
+
+
+class Bundle:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._digest = ""
+        self._archive = b""
+        self._packing = trio.Lock()
+
+    def key(self, tenant: str) -> CacheKey:
+        """After `provide`. Guests that share a folder also share its file locks, so each tenant has a copy."""
+        return CacheKey(_GROUP, tenant, self._digest)
+
+    async def provide(self, tenant: str) -> None:
+        if self._digest and await self._worker.has_cache(self.key(tenant)):
+            return
+        async with self._packing:
+            self._digest = self._digest or await trio.to_thread.run_sync(_digest)
+            if not await self._worker.has_cache(self.key(tenant)):
+                self._archive = self._archive or await trio.to_thread.run_sync(_pack)
+                await self._worker.fill_cache(self.key(tenant), self._archive)
+
+    async def sweep(self) -> None:
+        await self._worker.trim_cache(_GROUP, CacheLimits(MAX_IDLE_SECONDS))

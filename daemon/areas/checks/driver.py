@@ -1,17 +1,15 @@
 """A check: TfP's run protocol, with the harness's work done from outside the sandbox."""
 
 import secrets
-from collections.abc import Callable, Sequence
-from pathlib import Path
-
-import trio
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from pinfold.daemon.areas.checks import bundle, results
 from pinfold.daemon.engine.attempt import Attempt
-from pinfold.daemon.engine.drivers import RETRIED_ATTEMPTS, Blob, Driver, NewRun, Report
+from pinfold.daemon.engine.drivers import RETRIED_ATTEMPTS, Blob, Driver, NewRun, Report, RunRecord
+from pinfold.daemon.engine.output import MAX_LOG_BYTES
 from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.schemas import SchemaValidator
-from pinfold.isolation.linux.layout import Bind, Folder, Layout
 from pinfold.protocols.api.files import Content
 from pinfold.protocols.api.runs import DEFAULT_IMAGE, Artifact, CheckRequest, ReferenceInput
 from pinfold.protocols.endings import Exit
@@ -22,13 +20,20 @@ from pinfold.protocols.problems import Problem, invalid
 from pinfold.protocols.tfp import verdicts
 from pinfold.protocols.tfp.builtins import BUILTINS, PREFIX, builtin_faults
 from pinfold.protocols.tfp.manifest import Check, InputFile, image_command, manifest
+from pinfold.protocols.worker.interface import Process, Sandbox
+from pinfold.protocols.worker.specs import (
+    CacheMount,
+    File,
+    ProcessSpec,
+    SandboxSpec,
+    Scratch,
+)
 from pinfold.scheduler.shapes import smallest_covering
 
 SCRIPT_NAME = "checker.py"
 
-_FOLDERS = (Folder("/input", writable=False, owner=0), Folder(results.OUTPUT), Folder("/tmp", mode=0o1777))
-_IMAGE_LAYOUT = Layout(_FOLDERS)
-_SCRIPT_LAYOUT = Layout((*_FOLDERS, Folder(bundle.GUEST_PATH, writable=False, owner=0)))
+_INPUT = "/input"
+_MOUNTS = (Scratch(_INPUT, writable=False, owner=0), Scratch(results.OUTPUT), Scratch("/tmp", mode=0o1777))
 # Unbuffered, so that a checker that is killed has a log. -P, so that a script may be called `random.py`.
 _PYTHON = ("python3", "-uP")
 
@@ -98,20 +103,19 @@ class CheckDriver(Driver[CheckSpec]):
     name = "check"
     kind = Kind.CHECK
     spec = CheckSpec
+    resumable = True
 
     def __init__(
         self,
         blobs: Blobs,
         schemas: SchemaValidator,
         shape_table: Callable[[], Sequence[Shape]],
-        bundle_dir: Path,
+        builtins: bundle.Bundle,
     ) -> None:
         self._blobs = blobs
         self._schemas = schemas
         self._shape_table = shape_table
-        self._bundle_dir = bundle_dir
-        self._bundle: Path | None = None
-        self._bundling = trio.Lock()
+        self._bundle = builtins
 
     async def plan(self, tenant: str, request: CheckRequest) -> NewRun:
         if request.implementation is not None:
@@ -139,41 +143,46 @@ class CheckDriver(Driver[CheckSpec]):
             self._shape_table(), check, request.limits, blobs, priority=request.priority, pool=request.pool
         )
 
-    async def run(self, attempt: Attempt, spec: CheckSpec) -> Report:
-        check, image, copy = spec.check, attempt.image, self._blobs.copy
-        env, cwd = dict[str, str](), "/tmp"
+    async def prepare(self, run: RunRecord, spec: CheckSpec) -> None:
+        if not spec.check.script and spec.check.implementation in BUILTINS:
+            await self._bundle.provide(run.tenant)
+
+    def sandbox(self, run: RunRecord, spec: CheckSpec) -> SandboxSpec:
+        program: list[Scratch | CacheMount] = []
+        if spec.check.script:
+            program.append(Scratch(bundle.GUEST_PATH, writable=False, owner=0))
+        elif spec.check.implementation in BUILTINS:
+            program.append(CacheMount(bundle.GUEST_PATH, self._bundle.key(run.tenant)))
+        return SandboxSpec(run.tenant, run.runner, run.shape, (*_MOUNTS, *program))
+
+    async def run(self, attempt: Attempt, box: Sandbox, spec: CheckSpec) -> Report:
+        check, image = spec.check, attempt.image
+        files, env, cwd = list[File](), dict[str, str](), "/tmp"
         if check.script:
-            box = await attempt.sandbox(_SCRIPT_LAYOUT)
-            await copy(await attempt.blob(check.script), box.folder(bundle.GUEST_PATH) / check.implementation)
+            files.append(File(bundle.GUEST_PATH, check.implementation, await attempt.source(check.script)))
             argv = [*_PYTHON, f"{bundle.GUEST_PATH}/{check.implementation}"]
         elif builtin := BUILTINS.get(check.implementation):
-            box = await attempt.sandbox(Layout(_FOLDERS, binds=(await self._builtins(),)))
             argv, env = (
                 [*_PYTHON, "-m", f"{bundle.PACKAGE}.{builtin.module}"],
                 {"PYTHONPATH": bundle.GUEST_PATH},
             )
+        elif argv := image_command(image.entrypoint, image.cmd):
+            cwd = image.workdir
         else:
-            if not (argv := image_command(image.entrypoint, image.cmd)):
-                raise invalid(
-                    "implementation", "the image has no command; give it a CMD that runs the checker"
-                )
-            box, cwd = await attempt.sandbox(_IMAGE_LAYOUT), image.workdir
-        inputs = box.folder("/input")
-        for path, file in check.placed():
-            attempt.allow(0)
-            await copy(await attempt.blob(file.content_hash), inputs / path)
-        described = manifest(check, attempt.run.id, spec.limits)
-        await copy(Blob("", len(described), described), inputs / "manifest.json")
-        exit = await attempt.execute(argv, env, cwd, spec.limits.timeout_seconds)
-        return await results.judge(
-            attempt, self._blobs, self._schemas, check, exit, box.folder(results.OUTPUT)
-        )
+            raise invalid("implementation", "the image has no command; give it a CMD that runs the checker")
+        files += [
+            File(_INPUT, path, await attempt.source(file.content_hash)) for path, file in check.placed()
+        ]
+        files.append(File(_INPUT, "manifest.json", manifest(check, attempt.run.id, spec.limits)))
+        await attempt.put(box, files)
+        checker = ProcessSpec(tuple(argv), env, cwd, spec.limits.timeout_seconds, output_bytes=MAX_LOG_BYTES)
+        return await self.resume(attempt, box, spec, await attempt.spawn(box, checker), {})
 
-    def report_for_exit(self, spec: CheckSpec, exit: Exit) -> Report:
+    async def resume(
+        self, attempt: Attempt, box: Sandbox, spec: CheckSpec, process: Process, checkpoint: Mapping[str, Any]
+    ) -> Report:
+        exit = await attempt.follow(process)
+        return await results.judge(attempt, box, self._blobs, self._schemas, spec.check, exit)
+
+    def report_for_exit(self, exit: Exit) -> Report:
         return Report(exit, verdicts.from_ending(exit))
-
-    async def _builtins(self) -> Bind:
-        async with self._bundling:
-            if self._bundle is None:
-                self._bundle = await trio.to_thread.run_sync(bundle.assemble, self._bundle_dir)
-        return Bind(self._bundle, bundle.GUEST_PATH)

@@ -1,6 +1,6 @@
 """A finished check's receipt."""
 
-from pinfold.daemon.areas.checks.driver import CheckDriver, CheckSpec
+from pinfold.daemon.areas.checks.driver import CheckDriver
 from pinfold.daemon.areas.runs.views import show
 from pinfold.daemon.http.call import Call
 from pinfold.protocols.api.host import Signed
@@ -14,5 +14,5 @@ async def signed_receipt(call: Call, signer: Signer, run_id: str) -> Signed:
     run = await call.read(lambda db: runs.get(db, call.tenant, run_id))
     if run.driver != CheckDriver.name or run.report is None or run.report.verdict is None:
         raise Problem(409, "no_verdict", "Only a check that has finished with a verdict has a receipt.")
-    spec = CheckSpec.model_validate_json(run.spec)
+    spec = CheckDriver.read_spec(run)
     return signer.sign(receipts.TYPE, receipts.of_check(show(run), spec.check, spec.limits, spec.salt))

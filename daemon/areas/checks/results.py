@@ -1,7 +1,6 @@
 """What a dead checker left in `/output`: its result and its evidence. All of it is hostile."""
 
 import os
-from pathlib import Path
 
 import trio
 
@@ -9,8 +8,7 @@ from pinfold.daemon.engine.attempt import Attempt
 from pinfold.daemon.engine.drivers import Blob, Report
 from pinfold.daemon.services.blobs import INLINE_BYTES, Blobs
 from pinfold.daemon.services.schemas import SchemaValidator
-from pinfold.isolation.files import safe_paths
-from pinfold.isolation.files.safe_paths import UnsafePath
+from pinfold.daemon.workers.streams import download
 from pinfold.protocols.api.runs import Result, ResultKind, Verdict
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.limits import MB
@@ -19,6 +17,12 @@ from pinfold.protocols.schemas import Unusable
 from pinfold.protocols.text import Unreadable, parse_json
 from pinfold.protocols.tfp import verdicts
 from pinfold.protocols.tfp.manifest import Check
+from pinfold.protocols.worker.errors import BadFiles, NoSuchFile
+from pinfold.protocols.worker.facts import FileInfo, FileKind
+from pinfold.protocols.worker.interface import CHUNK_BYTES, Sandbox
+from pinfold.protocols.worker.specs import (
+    FileContent,
+)
 
 OUTPUT = "/output"
 RESULT = "result.json"
@@ -31,18 +35,16 @@ MAX_SUMMARY_BYTES = 2 * MB
 
 
 async def judge(
-    attempt: Attempt, blobs: Blobs, schemas: SchemaValidator, check: Check, exit: Exit, output: Path
+    attempt: Attempt, box: Sandbox, blobs: Blobs, schemas: SchemaValidator, check: Check, exit: Exit
 ) -> Report:
     if exit.ending in (Ending.LOST, Ending.CANCELLED):
         return Report(exit, verdicts.from_ending(exit))
-    verdict = await _result(output, check.result_kind) if verdicts.ended_cleanly(exit) else None
+    verdict = await _result(box, check.result_kind) if verdicts.ended_cleanly(exit) else None
     files: dict[str, Blob] = {}
     try:
-        # Most checkers leave none, and so need no thread.
-        if os.path.lexists(output / EVIDENCE):
-            files = await trio.to_thread.run_sync(_stage_evidence, output, blobs)
+        files = await _stage_evidence(box, blobs)
         fault = None
-    except UnsafePath as hostile:
+    except BadFiles as hostile:
         fault = f"The evidence cannot be kept: {hostile}."
     if verdict is not None and verdict.result is not Result.ERROR:
         if fault is None and check.evidence_schema is not None:
@@ -53,48 +55,54 @@ async def judge(
     return Report(exit, verdict or verdicts.from_ending(exit), evidence)
 
 
-async def _result(output: Path, kind: ResultKind) -> Verdict:
+async def _result(box: Sandbox, kind: ResultKind) -> Verdict:
     try:
-        with safe_paths.open_file(output, RESULT, verdicts.MAX_RESULT_BYTES) as file:
-            if os.fstat(file.fileno()).st_size <= INLINE_BYTES:
-                return verdicts.from_result(file.read(), kind)
-            return await trio.to_thread.run_sync(lambda: verdicts.from_result(file.read(), kind))
-    except FileNotFoundError:
+        content = await box.read_file(OUTPUT, RESULT, verdicts.MAX_RESULT_BYTES)
+    except NoSuchFile:
         return verdicts.error(f"The checker exited without writing {OUTPUT}/{RESULT}.")
-    except UnsafePath as hostile:
+    except BadFiles as hostile:
         return verdicts.error(f"The result cannot be read: {hostile}.")
+    if len(content) <= INLINE_BYTES:
+        return verdicts.from_result(content, kind)
+    return await trio.to_thread.run_sync(verdicts.from_result, content, kind)
 
 
-def _evidence_path(entry: safe_paths.Entry) -> str:
+def _evidence_path(entry: FileInfo) -> str:
     """A name that a URL, a JSON reply and a download can all carry."""
-    path = entry.path.removeprefix(f"{EVIDENCE}/")
+    path = os.fsdecode(entry.path).removeprefix(f"{EVIDENCE}/")
     try:
         if len(path.encode()) > MAX_EVIDENCE_PATH_BYTES:
             raise ValueError(f"must be at most {MAX_EVIDENCE_PATH_BYTES} bytes with its folders")
         check_filename(path.rpartition("/")[2])
     except UnicodeEncodeError:
-        raise UnsafePath(f"the name {path[:200]!r} is not UTF-8") from None
+        raise BadFiles(f"the name {path[:200]!r} is not UTF-8") from None
     except ValueError as fault:
-        raise UnsafePath(f"the name {path[:200]!r} {fault}") from None
+        raise BadFiles(f"the name {path[:200]!r} {fault}") from None
     return path
 
 
-def _stage_evidence(output: Path, blobs: Blobs) -> dict[str, Blob]:
-    found, size = {}, 0
-    for entry in safe_paths.walk(output, EVIDENCE, MAX_EVIDENCE_ENTRIES):
+async def _stage_evidence(box: Sandbox, blobs: Blobs) -> dict[str, Blob]:
+    try:
+        entries = await box.list_files(OUTPUT, EVIDENCE, MAX_EVIDENCE_ENTRIES)
+    except NoSuchFile:
+        return {}
+    sizes, total = {}, 0
+    for entry in entries:
         path = _evidence_path(entry)
-        if entry.is_folder:
-            continue
-        if not entry.is_file:
-            raise UnsafePath(f"{path!r} is not a regular file")
-        if (size := size + entry.status.st_size) > MAX_EVIDENCE_BYTES:
-            raise UnsafePath(f"it is larger than {MAX_EVIDENCE_BYTES} bytes")
-        found[path] = entry.path
-    staged = {}
-    for path, source in found.items():
-        with safe_paths.open_file(output, source) as file:
-            staged[path] = blobs.folder.stage(file)
-    return staged
+        if entry.kind is FileKind.OTHER:
+            raise BadFiles(f"{path!r} is not a regular file")
+        if entry.kind is FileKind.FILE:
+            sizes[path], total = entry.size, total + entry.size
+        if total > MAX_EVIDENCE_BYTES:
+            raise BadFiles(f"it is larger than {MAX_EVIDENCE_BYTES} bytes")
+    return {path: await _stage(box, blobs, f"{EVIDENCE}/{path}", size) for path, size in sizes.items()}
+
+
+async def _stage(box: Sandbox, blobs: Blobs, path: str, size: int) -> Blob:
+    if size <= CHUNK_BYTES:
+        return await blobs.stage_bytes(await box.read_file(OUTPUT, path, size))
+    async with download(box, OUTPUT, FileContent(path), size) as chunks:
+        return await blobs.stage_stream(chunks)
 
 
 async def _summary_fault(

@@ -1,45 +1,52 @@
 """One round's check in its sandbox, and the probe that asks an image for its Node."""
 
-import os
+from collections.abc import Mapping
 from contextlib import suppress
 from importlib.resources import files
-from pathlib import Path
+from typing import Any
 
-import trio
-
-from pinfold.daemon.areas.gates import blame, sources
-from pinfold.daemon.areas.gates.cache import MODULES, DependencyCache
+from pinfold.daemon.areas.gates import sources
+from pinfold.daemon.areas.gates.dependencies import MODULES, cache_key
 from pinfold.daemon.engine.attempt import Attempt
-from pinfold.daemon.engine.drivers import Blob, Driver, Report
-from pinfold.daemon.services.blobs import Blobs
-from pinfold.isolation.files import safe_paths, trees
-from pinfold.isolation.files.space import DiskFloor
-from pinfold.isolation.linux.layout import Bind, Folder, Layout, SecurityProfile
-from pinfold.isolation.worker.sandbox import DEFAULT_ENV, Sandbox
+from pinfold.daemon.engine.drivers import Driver, Report, RunRecord
+from pinfold.daemon.engine.output import MAX_LOG_BYTES
+from pinfold.daemon.services.blobs import Blobs, source_of
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.gate.reports import MAX_REPORT_BYTES
 from pinfold.protocols.gate.rounds import CHECKS_FOLDER
 from pinfold.protocols.gate.transcript import ENTRY_USER
 from pinfold.protocols.limits import Kind
 from pinfold.protocols.model import Reply
+from pinfold.protocols.worker.errors import BadFiles, HostFault, NoSuchFile
+from pinfold.protocols.worker.interface import Process, Sandbox
+from pinfold.protocols.worker.specs import (
+    DEFAULT_ENV,
+    CacheMount,
+    File,
+    ProcessSpec,
+    SandboxSpec,
+    Scratch,
+    SecurityProfile,
+)
 
 #: The platform's `/work`, `/tmp` and `/out` together.
 DISK_MB = 1024 + 512 + 16
 REPORT = "report.json"
 PROBE_SECONDS = 60
 MAX_VERSION_BYTES = 100
+BELOW_THE_FLOOR = "less than sandbox.min_free_mb is free"
 
 _WORK, _OUT, _GATE, _TOOLS = "/work", "/out", "/gate", f"/tools/{MODULES}"
-_PLATFORM, _CHECKS = CHECKS_FOLDER.split("/")
+_PLATFORM = CHECKS_FOLDER.partition("/")[0]
 _PRELOAD = "preload.cjs"
-_TMP = Folder("/tmp", mode=0o1777)
-_FOLDERS = (
-    Folder(_WORK, owner=ENTRY_USER),
+_TMP = Scratch("/tmp", mode=0o1777)
+_MOUNTS = (
+    Scratch(_WORK, owner=ENTRY_USER),
     # A mount of its own: the entry could rename a plain folder, and put other checks where these were.
-    Folder(f"{_WORK}/{_PLATFORM}", owner=ENTRY_USER),
-    Folder(f"{_WORK}/{CHECKS_FOLDER}", writable=False),
-    Folder(_GATE, writable=False),
-    Folder(_OUT, mode=0o700),
+    Scratch(f"{_WORK}/{_PLATFORM}", owner=ENTRY_USER),
+    Scratch(f"{_WORK}/{CHECKS_FOLDER}", writable=False),
+    Scratch(_GATE, writable=False),
+    Scratch(_OUT, mode=0o700),
     _TMP,
 )
 
@@ -61,23 +68,26 @@ class RoundDriver(Driver[RoundSpec]):
     name = "gate-check"
     kind = Kind.GATE
     spec = RoundSpec
+    resumable = True
 
-    def __init__(self, blobs: Blobs, cache: DependencyCache, floor: DiskFloor, scratch_dir: Path) -> None:
+    def __init__(self, blobs: Blobs) -> None:
         self._blobs = blobs
-        self._cache = cache
-        self._floor = floor
-        self._scratch_dir = scratch_dir
 
-    async def run(self, attempt: Attempt, spec: RoundSpec) -> Report:
+    def sandbox(self, run: RunRecord, spec: RoundSpec) -> SandboxSpec:
         installed = ((spec.modules, f"{_WORK}/{MODULES}"), (spec.tools, _TOOLS))
-        binds = tuple(Bind(self._cache.modules(attempt.tenant, key), at) for key, at in installed if key)
-        box = await attempt.sandbox(Layout(_FOLDERS, SecurityProfile.GATE, user=0, binds=binds))
-        entry, base = await attempt.blob(spec.entry_tar), await attempt.blob(spec.base_tar)
+        cached = (CacheMount(path, cache_key(run.tenant, key)) for key, path in installed if key)
+        return SandboxSpec(
+            run.tenant, run.runner, run.shape, (*_MOUNTS, *cached), SecurityProfile.GATE, user=0
+        )
+
+    async def run(self, attempt: Attempt, box: Sandbox, spec: RoundSpec) -> Report:
         try:
-            with blame.writing():
-                await trio.to_thread.run_sync(self._fill, box, spec, entry, base)
-        except trees.BadTree as fault:
+            await box.unpack(_WORK, await attempt.source(spec.entry_tar), ENTRY_USER, sources.MAX_ENTRY_BYTES)
+            checks = await sources.checks_tar(self._blobs, await attempt.blob(spec.base_tar))
+            await box.unpack(f"{_WORK}/{CHECKS_FOLDER}", source_of(checks), 0, sources.MAX_BASE_BYTES)
+        except BadFiles as fault:
             return Report(Exit(Ending.FAILED_TO_START, detail=str(fault)), data=str(fault))
+        await box.put([File(_GATE, _PRELOAD, (files(__package__) / _PRELOAD).read_bytes())])
         inherited = DEFAULT_ENV | dict(each.partition("=")[::2] for each in attempt.image.env)
         env = {
             "LAUNCHPAD_GATE_OUT": f"{_OUT}/{REPORT}",
@@ -89,34 +99,23 @@ class RoundDriver(Driver[RoundSpec]):
             "PATH": f"{_TOOLS}/.bin:{inherited['PATH']}",
             "NODE_OPTIONS": f"--require={_GATE}/{_PRELOAD}",
         }
-        exit = await attempt.execute(["/bin/sh", "-c", spec.command], env, _WORK, spec.timeout_seconds)
-        blame.check_ending(exit, self._floor, self._scratch_dir)
-        # An unreadable report is one with no tests.
-        with (
-            suppress(FileNotFoundError, safe_paths.UnsafePath),
-            safe_paths.open_file(box.folder(_OUT), REPORT, MAX_REPORT_BYTES) as file,
-        ):
-            return Report(exit, evidence=(attempt.keep(REPORT, await self._blobs.stage_file(file)),))
-        return Report(exit)
+        check = ProcessSpec(
+            ("/bin/sh", "-c", spec.command), env, _WORK, spec.timeout_seconds, output_bytes=MAX_LOG_BYTES
+        )
+        return await self.resume(attempt, box, spec, await attempt.spawn(box, check), {})
 
-    def _fill(self, box: Sandbox, spec: RoundSpec, entry: Blob, base: Blob) -> None:
-        def covered(names: list[str]) -> bool:
-            """A mount point, or beneath one. Replacing one here would take the mount from the guest."""
-            if names[:1] == [MODULES]:
-                return spec.modules is not None
-            return names == [_PLATFORM] or names[:2] == [_PLATFORM, _CHECKS]
-
-        work = box.folder(_WORK)
-        with self._blobs.open(entry) as tar:
-            trees.unpack(tar, work, owner=ENTRY_USER, max_bytes=sources.MAX_ENTRY_BYTES, skip=covered)
-        for name in os.listdir(work / _PLATFORM):
-            os.rename(work / _PLATFORM / name, box.folder(f"{_WORK}/{_PLATFORM}") / name)
-        checks = trees.Tree(box.folder(f"{_WORK}/{CHECKS_FOLDER}"), 0)
-        with self._blobs.open(base) as tar:
-            for path, _, content in sources.base_members(tar):
-                if path.startswith(f"{CHECKS_FOLDER}/"):
-                    checks.write(path.removeprefix(f"{CHECKS_FOLDER}/"), content, 0o644)
-        (box.folder(_GATE) / _PRELOAD).write_bytes((files(__package__) / _PRELOAD).read_bytes())
+    async def resume(
+        self, attempt: Attempt, box: Sandbox, spec: RoundSpec, process: Process, checkpoint: Mapping[str, Any]
+    ) -> Report:
+        exit = await attempt.follow(process)
+        # Only the entry's own troubles may reach a transcript. This one loses the attempt, which is retried.
+        if exit.host_fault:
+            raise HostFault(BELOW_THE_FLOOR)
+        try:
+            report = await box.read_file(_OUT, REPORT, MAX_REPORT_BYTES)
+        except (NoSuchFile, BadFiles):
+            return Report(exit)  # An unreadable report is one with no tests.
+        return Report(exit, evidence=(attempt.keep(REPORT, await self._blobs.stage_bytes(report)),))
 
 
 class ProbeSpec(Reply):
@@ -130,12 +129,15 @@ class ProbeDriver(Driver[ProbeSpec]):
     kind = Kind.GATE
     spec = ProbeSpec
 
-    async def run(self, attempt: Attempt, spec: ProbeSpec) -> Report:
-        box = await attempt.sandbox(Layout((_TMP,)))
-        exit = await attempt.execute(["/bin/sh", "-c", "node --version >version"], {}, "/tmp", PROBE_SECONDS)
-        with suppress(FileNotFoundError, safe_paths.UnsafePath):
-            version = safe_paths.read_file(box.folder("/tmp"), "version", MAX_VERSION_BYTES)
-            return Report(
-                exit, data=version.decode(errors="replace").strip() if exit.exit_code == 0 else None
-            )
+    def sandbox(self, run: RunRecord, spec: ProbeSpec) -> SandboxSpec:
+        return SandboxSpec(run.tenant, run.runner, run.shape, (_TMP,))
+
+    async def run(self, attempt: Attempt, box: Sandbox, spec: ProbeSpec) -> Report:
+        argv = ("/bin/sh", "-c", "node --version >version")
+        probe = ProcessSpec(argv, {}, "/tmp", PROBE_SECONDS, output_bytes=MAX_LOG_BYTES)
+        exit = await attempt.follow(await attempt.spawn(box, probe))
+        if exit.exit_code == 0:
+            with suppress(NoSuchFile, BadFiles):
+                version = await box.read_file("/tmp", "version", MAX_VERSION_BYTES)
+                return Report(exit, data=version.decode(errors="replace").strip())
         return Report(exit)

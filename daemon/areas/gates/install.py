@@ -1,37 +1,35 @@
 """`npm ci` in a sandbox of its own, which sees the package files and reaches only the registry."""
 
-import ssl
 import subprocess
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 import trio
 
-from pinfold.daemon.areas.gates import blame
-from pinfold.daemon.areas.gates.cache import DependencyCache
+from pinfold.daemon.areas.gates.check import BELOW_THE_FLOOR
+from pinfold.daemon.areas.gates.dependencies import MODULES, cache_key
 from pinfold.daemon.config.gates import GateSettings
 from pinfold.daemon.engine.attempt import Attempt
-from pinfold.daemon.engine.drivers import Driver, Report
-from pinfold.daemon.services.blobs import Blobs
-from pinfold.isolation.files.space import DiskFloor
-from pinfold.isolation.files.trees import BadTree
-from pinfold.isolation.linux.layout import Folder, Layout
-from pinfold.isolation.net.proxy import proxy_environment, serve_proxy
-from pinfold.protocols.addresses import AllowList
+from pinfold.daemon.engine.drivers import Driver, Report, RunRecord
+from pinfold.daemon.engine.output import MAX_LOG_BYTES
+from pinfold.daemon.workers.streams import egress
+from pinfold.isolation.net import trust
 from pinfold.protocols.endings import Ending
 from pinfold.protocols.gate.packages import registry_endpoint
 from pinfold.protocols.gate.transcript import ENTRY_USER
 from pinfold.protocols.limits import Kind
 from pinfold.protocols.model import Reply
 from pinfold.protocols.problems import Problem
+from pinfold.protocols.worker.errors import BadFiles, HostFault
+from pinfold.protocols.worker.interface import Sandbox
+from pinfold.protocols.worker.specs import File, ProcessSpec, SandboxSpec, Scratch
 
 DISK_MB = 4096
 SECONDS = 600
 ASK_NPM_SECONDS = 60
 
 _PROJECT, _AUTHORITIES = "/work", "authorities.pem"
-_LAYOUT = Layout((Folder(_PROJECT), Folder("/tmp", mode=0o1777)), user=ENTRY_USER)
+_MOUNTS = (Scratch(_PROJECT), Scratch("/tmp", mode=0o1777))
 _NPM = (
     *("npm", "ci", "--ignore-scripts", "--include=dev", "--replace-registry-host=always", "--loglevel=error"),
     *("--no-audit", "--no-fund", "--no-update-notifier", "--cache=/tmp/npm"),
@@ -63,53 +61,40 @@ class InstallDriver(Driver[InstallSpec]):
     kind = Kind.GATE
     spec = InstallSpec
 
-    def __init__(
-        self,
-        blobs: Blobs,
-        cache: DependencyCache,
-        floor: DiskFloor,
-        scratch_dir: Path,
-        settings: Callable[[], GateSettings],
-    ) -> None:
-        self._blobs = blobs
-        self._cache = cache
-        self._floor = floor
-        self._scratch_dir = scratch_dir
+    def __init__(self, settings: Callable[[], GateSettings]) -> None:
         self._settings = settings
 
-    async def run(self, attempt: Attempt, spec: InstallSpec) -> Report:
-        box = await attempt.sandbox(_LAYOUT)
-        for name, digest in spec.files.items():
-            await self._blobs.copy(await attempt.blob(digest), box.folder(_PROJECT) / name)
-        door = await box.door()
-        env = proxy_environment(door) | {"NO_PROXY": "", "no_proxy": ""}
+    def sandbox(self, run: RunRecord, spec: InstallSpec) -> SandboxSpec:
+        return SandboxSpec(run.tenant, run.runner, run.shape, _MOUNTS, user=ENTRY_USER)
+
+    async def run(self, attempt: Attempt, box: Sandbox, spec: InstallSpec) -> Report:
+        files = [File(_PROJECT, name, await attempt.source(digest)) for name, digest in spec.files.items()]
+        env = {"NO_PROXY": "", "no_proxy": ""}
         if authorities := await self._authorities():
-            await trio.Path(box.folder("/tmp"), _AUTHORITIES).write_bytes(authorities)
+            files.append(File("/tmp", _AUTHORITIES, authorities))
             env["NODE_EXTRA_CA_CERTS"] = f"/tmp/{_AUTHORITIES}"
+        await attempt.put(box, files)
 
         def refused(endpoint: str) -> None:
             attempt.output.write(f"pinfold: an install reaches only the registry, not {endpoint}\n".encode())
 
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(serve_proxy, door, AllowList([registry_endpoint(spec.registry)]), refused)
-            exit = await attempt.execute([*_NPM, f"--registry={spec.registry}"], env, _PROJECT, SECONDS)
-            nursery.cancel_scope.cancel()
-        blame.check_ending(exit, self._floor, self._scratch_dir)
+        async with egress(box, [registry_endpoint(spec.registry)], refused) as proxy:
+            argv = (*_NPM, f"--registry={spec.registry}")
+            npm = ProcessSpec(argv, proxy | env, _PROJECT, SECONDS, output_bytes=MAX_LOG_BYTES)
+            exit = await attempt.follow(await attempt.spawn(box, npm))
+        if exit.host_fault:
+            raise HostFault(BELOW_THE_FLOOR)
         if exit.ending is Ending.EXITED and exit.exit_code == 0:
-            keep = self._cache.keep
             try:
-                with blame.writing():
-                    await trio.to_thread.run_sync(
-                        keep, attempt.tenant, spec.key, box.folder(_PROJECT), ENTRY_USER
-                    )
-            except BadTree as fault:
+                await box.save_cache(_PROJECT, MODULES, cache_key(attempt.tenant, spec.key), None)
+            except BadFiles as fault:
                 return Report(exit, data=str(fault))
         return Report(exit)
 
     async def _authorities(self) -> bytes:
-        path = self._settings().ca_file or ssl.get_default_verify_paths().cafile
+        path = self._settings().ca_file or trust.host_bundle()
         try:
-            return await trio.to_thread.run_sync(Path(path).read_bytes) if path else b""
+            return await trio.to_thread.run_sync(path.read_bytes) if path else b""
         except OSError:
             detail = "The daemon cannot read its certificate authorities. Ask the operator to check [gate] ca_file."
             raise Problem(503, "authorities_unreadable", detail) from None

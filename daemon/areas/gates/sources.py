@@ -1,5 +1,7 @@
-"""Reads a gate's two tars without unpacking them. All but `read_plan` blocks."""
+"""Reads a gate's two tars without unpacking them. Only the async functions do not block."""
 
+import io
+import tarfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, TypeVar
@@ -104,3 +106,19 @@ def _plan(blobs: Blobs, entry: Blob, base: Blob, current: int) -> Plan:
 async def read_plan(blobs: Blobs, entry: Blob, base: Blob, current: int) -> Plan:
     """What a gate of round `current` has to do. Raises Problem for a tar that cannot be used."""
     return await trio.to_thread.run_sync(_plan, blobs, entry, base, current, limiter=_readers)
+
+
+def _pack_checks(blobs: Blobs, base: Blob) -> bytes:
+    with blobs.open(base) as archive, io.BytesIO() as packed:
+        with tarfile.open(fileobj=packed, mode="w") as tar:
+            for path, content in _base_files(archive)[0].items():
+                member = tarfile.TarInfo(path.removeprefix(f"{CHECKS_FOLDER}/"))
+                member.size = len(content)
+                tar.addfile(member, io.BytesIO(content))
+        return packed.getvalue()
+
+
+async def checks_tar(blobs: Blobs, base: Blob) -> Blob:
+    """A tar of what the harness digest covers, and no more: the checks' names and bytes, without their modes."""
+    async with _readers:
+        return await blobs.stage_bytes(await trio.to_thread.run_sync(_pack_checks, blobs, base))

@@ -13,7 +13,7 @@ import trio
 from pydantic import BaseModel
 
 from pinfold.daemon.areas.gates import check, install, sources
-from pinfold.daemon.areas.gates.cache import DependencyCache
+from pinfold.daemon.areas.gates.dependencies import Dependencies
 from pinfold.daemon.config.gates import GateSettings
 from pinfold.daemon.engine.drivers import RETRIED_ATTEMPTS, NewRun
 from pinfold.daemon.engine.engine import Engine
@@ -87,7 +87,7 @@ class GateWorkflow(Workflow[GateSpec]):
         store: Store,
         engine: Engine,
         blobs: Blobs,
-        cache: DependencyCache,
+        cache: Dependencies,
         settings: Callable[[], GateSettings],
     ) -> None:
         self._store = store
@@ -203,7 +203,7 @@ class GateWorkflow(Workflow[GateSpec]):
     ) -> _Fault | None:
         number, failures = 0, 0
         # After a restart, a step that succeeded may find its cache emptied. The next one fills it again.
-        while not self._cache.has(job.tenant, key):
+        while not await self._cache.installed(job.tenant, key):
             step = f"install {key[:12]} {(number := number + 1)}"
             lockfile = await trio.to_thread.run_sync(relocated, package.lockfile, registry)
             contents = {MANIFEST: package.manifest, package.lockfile_name: lockfile}

@@ -1,6 +1,5 @@
 """The session that conformance has with a harness. A script drives it, and no workspace is kept."""
 
-import math
 from dataclasses import asdict
 from typing import Any
 
@@ -9,10 +8,8 @@ import trio
 from pinfold.daemon.areas.harnesses.exercise import ConformanceScript
 from pinfold.daemon.areas.sessions.driver import SessionDriver
 from pinfold.daemon.areas.sessions.live import LiveSession
-from pinfold.daemon.engine.attempt import Attempt
 from pinfold.protocols.acp.conversation import Bounds
 from pinfold.protocols.acp.pins import Pins
-from pinfold.protocols.api.runs import Evidence
 from pinfold.protocols.endings import Ending
 from pinfold.protocols.limits import MB
 
@@ -27,6 +24,9 @@ EXIT_SECONDS = 1
 
 class ExerciseDriver(SessionDriver):
     name = "harness exercise"
+    #: The script's own state is stored nowhere, so after a restart conformance begins a new session.
+    resumable = False
+    keeps_files = False
 
     def bounds(self, pins: Pins) -> Bounds:
         return Bounds(pins.turn_seconds, min(GRACE_SECONDS, pins.turn_seconds), MAX_EVENTS, MAX_LOG_BYTES)
@@ -38,11 +38,8 @@ class ExerciseDriver(SessionDriver):
             await exercise.run()
             await live.act(lambda talk, now: talk.close(now))
             with trio.move_on_after(EXIT_SECONDS):
-                await live.box.wait(math.inf)
-            live.box.stop(Ending.CANCELLED)
+                await live.exited.wait()
+            live.box.stop(Ending.CANCELLED, None)
         finally:
             del taps[live.id]
             data["trials"] = {name: asdict(trial) for name, trial in exercise.trials.items()}
-
-    async def collect(self, attempt: Attempt, live: LiveSession, data: dict[str, Any]) -> list[Evidence]:
-        return []

@@ -4,9 +4,9 @@ from typing import Any
 
 from pinfold.daemon.services.images.catalog import Images
 from pinfold.daemon.services.schemas import SchemaValidator
-from pinfold.isolation.images.depot import ARCHITECTURE
 from pinfold.protocols.api.harnesses import Contract, NewRelease, Provenance, Release, ReleaseContract
 from pinfold.protocols.ids import new_id
+from pinfold.protocols.oci.images import ARCHITECTURE
 from pinfold.protocols.problems import Problem, invalid
 from pinfold.protocols.schemas import Unusable
 from pinfold.store import harnesses, holds

@@ -1,8 +1,6 @@
 """Routes for images."""
 
-import io
 from collections.abc import AsyncIterator, Callable
-from typing import Any
 
 import trio
 from quart import Response
@@ -13,8 +11,8 @@ from pinfold.daemon.http.call import Call
 from pinfold.daemon.http.routes import OPERATOR, Routes
 from pinfold.daemon.services.images import export, registries
 from pinfold.daemon.services.images.catalog import Images
+from pinfold.daemon.services.images.chunk_file import as_file
 from pinfold.daemon.services.images.provisioner import as_problems
-from pinfold.isolation.files.tar_stream import CHUNK_BYTES
 from pinfold.protocols.api.images import ImageState, ImageView, ImportQuery, NewImage, Push, Pushed, Retried
 from pinfold.protocols.api.pages import Page, PageQuery, WaitQuery
 from pinfold.protocols.limits import MB
@@ -22,29 +20,6 @@ from pinfold.protocols.oci.references import BUILTIN, LOCAL, is_digest, parse_na
 from pinfold.protocols.problems import Problem, invalid, not_found
 from pinfold.store import images as image_rows
 from pinfold.store.db import Db
-
-
-class _Body(io.RawIOBase):
-    """A request's body as a file, for a worker thread to read."""
-
-    def __init__(self, chunks: AsyncIterator[bytes]) -> None:
-        self._chunks = chunks
-        self._rest = memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    async def _gather(self) -> memoryview:
-        gathered = bytearray()
-        while len(gathered) < CHUNK_BYTES and (chunk := await anext(self._chunks, None)) is not None:
-            gathered += chunk
-        return memoryview(gathered)
-
-    def readinto(self, buffer: Any) -> int:
-        self._rest = self._rest or trio.from_thread.run(self._gather)
-        count = min(len(buffer), len(self._rest))
-        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
-        return count
 
 
 def routes(images: Images, settings: Callable[[], ImagesConfig]) -> Routes:
@@ -71,7 +46,7 @@ def routes(images: Images, settings: Callable[[], ImagesConfig]) -> Routes:
         """Import an OCI archive or a `docker save` file, plain or compressed."""
         # Tar's own headers come on top of the image.
         chunks = call.chunks((settings().max_size_mb + 16) * MB, "images.max_size_mb sets it.")
-        view = await images.add(call.tenant, io.BufferedReader(_Body(chunks)), query.name)
+        view = await images.add(call.tenant, as_file(chunks), query.name)
         async for _ in chunks:
             pass  # The padding is part of the request that an idempotency key stands for.
         return view
@@ -109,12 +84,12 @@ def routes(images: Images, settings: Callable[[], ImagesConfig]) -> Routes:
 
         async def pieces() -> AsyncIterator[bytes]:
             async with images.loader.pinned([digest, *blobs]):
-                archive = export.archive(images.depot, digest, f"{label}:latest")
+                archive = export.archive(images.blob_store, digest, f"{label}:latest")
                 while (piece := await trio.to_thread.run_sync(next, archive, None)) is not None:
                     yield piece
 
         with as_problems():
-            blobs = images.depot.manifest(digest).blobs
+            blobs = images.blob_store.manifest(digest).blobs
         return streams.download(pieces(), f"{name.repository.rpartition('/')[2]}.tar", "application/x-tar")
 
     @api.post("/v1/images/<path:image>/push", status=200)
@@ -126,14 +101,14 @@ def routes(images: Images, settings: Callable[[], ImagesConfig]) -> Routes:
             raise invalid("destination", "must be REGISTRY/REPOSITORY or REGISTRY/REPOSITORY:TAG")
         login = (body.username, body.password or "") if body.username else None
         with as_problems():
-            manifest = images.depot.manifest(digest)
+            manifest = images.blob_store.manifest(digest)
             async with (
                 images.loader.pinned([digest, *manifest.blobs]),
                 registries.for_push(settings(), target, login) as repository,
             ):
                 for blob, size in manifest.blobs.items():
-                    await repository.upload(blob, size, images.depot.blob(blob))
-                await repository.publish(images.depot.blob(digest).read_bytes(), manifest.media_type)
+                    await repository.upload(blob, size, images.blob_store.blob(blob))
+                await repository.publish(images.blob_store.blob(digest).read_bytes(), manifest.media_type)
         pushed = target.pinned(digest)
         try:
             async with registries.for_pull(settings(), pushed) as repository:

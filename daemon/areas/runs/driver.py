@@ -1,23 +1,29 @@
 """The plain command: a program, its files and its input."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from pinfold.daemon.engine.attempt import Attempt
-from pinfold.daemon.engine.drivers import Driver, NewRun, Report
+from pinfold.daemon.engine.drivers import Driver, NewRun, Report, RunRecord
+from pinfold.daemon.engine.output import MAX_LOG_BYTES
 from pinfold.daemon.services.blobs import Blobs
-from pinfold.isolation.files.ids import host_id
-from pinfold.isolation.linux.layout import GUEST_USER, Folder, Layout
 from pinfold.protocols.api.files import Content
 from pinfold.protocols.api.runs import CommandRequest
 from pinfold.protocols.limits import MB, Kind, Shape
 from pinfold.protocols.model import Reply
 from pinfold.protocols.problems import invalid
+from pinfold.protocols.worker.interface import Process, Sandbox
+from pinfold.protocols.worker.specs import (
+    GUEST_USER,
+    File,
+    ProcessSpec,
+    SandboxSpec,
+    Scratch,
+)
 from pinfold.scheduler.shapes import smallest_covering
 
 WORKSPACE = "/workspace"
-_LAYOUT = Layout((Folder(WORKSPACE), Folder("/tmp", mode=0o1777)))
-_WITH_STDIN = replace(_LAYOUT, interactive=True)
+_MOUNTS = (Scratch(WORKSPACE), Scratch("/tmp", mode=0o1777))
 
 
 class CommandSpec(Reply):
@@ -33,6 +39,7 @@ class CommandDriver(Driver[CommandSpec]):
     name = "command"
     kind = Kind.COMMAND
     spec = CommandSpec
+    resumable = True
 
     def __init__(self, blobs: Blobs, shape_table: Callable[[], Sequence[Shape]]) -> None:
         self._blobs = blobs
@@ -66,17 +73,35 @@ class CommandDriver(Driver[CommandSpec]):
             1 + request.retries,
         )
 
-    async def run(self, attempt: Attempt, spec: CommandSpec) -> Report:
+    def sandbox(self, run: RunRecord, spec: CommandSpec) -> SandboxSpec:
+        return SandboxSpec(run.tenant, run.runner, run.shape, _MOUNTS)
+
+    async def run(self, attempt: Attempt, box: Sandbox, spec: CommandSpec) -> Report:
         image = attempt.image
         if not (argv := spec.command or [*image.entrypoint, *image.cmd]):
             raise invalid("command", "the image has no command of its own, so give one")
-        box = await attempt.sandbox(_WITH_STDIN if spec.stdin else _LAYOUT)
-        for filename, digest in spec.files.items():
-            target = box.folder(WORKSPACE) / filename
-            await self._blobs.copy(await attempt.blob(digest), target, 0o755, host_id(GUEST_USER))
-        # An image's own command may depend on its working directory.
-        cwd = WORKSPACE if spec.command else image.workdir
-        stdin = await attempt.blob(spec.stdin) if spec.stdin else None
-        return Report(
-            await attempt.execute(argv, {"HOME": WORKSPACE} | spec.env, cwd, spec.timeout_seconds, stdin)
+        files = [
+            File(WORKSPACE, name, await attempt.source(digest), 0o755, GUEST_USER)
+            for name, digest in spec.files.items()
+        ]
+        await attempt.put(box, files)
+        command = ProcessSpec(
+            tuple(argv),
+            {"HOME": WORKSPACE} | spec.env,
+            # An image's own command may depend on its working directory.
+            WORKSPACE if spec.command else image.workdir,
+            spec.timeout_seconds,
+            stdin=await attempt.source(spec.stdin) if spec.stdin else None,
+            output_bytes=MAX_LOG_BYTES,
         )
+        return await self.resume(attempt, box, spec, await attempt.spawn(box, command), {})
+
+    async def resume(
+        self,
+        attempt: Attempt,
+        box: Sandbox,
+        spec: CommandSpec,
+        process: Process,
+        checkpoint: Mapping[str, Any],
+    ) -> Report:
+        return Report(await attempt.follow(process))

@@ -77,7 +77,7 @@ def routes(engine: Engine, blobs: Blobs, uploads: Uploads, event_streams: EventS
 
     async def _submit(call: Call, body: CommandRequest | CheckRequest) -> Run:
         admission = await _admit(call, body)
-        with engine.eagerly(admission):
+        with engine.reserve_or_lease(admission):
             run = await call.commit(lambda db: show(engine.add(db, admission)))
         wait = engine.waiting_for(admission.run)
         return run.model_copy(update={"waiting_for": wait}) if wait else run
@@ -102,7 +102,7 @@ def routes(engine: Engine, blobs: Blobs, uploads: Uploads, event_streams: EventS
                     FieldError(field=f"runs[{index}].{e.field}", message=e.message) for e in problem.errors
                 ]
                 raise
-        with engine.places(call.tenant, len(admissions)):
+        with engine.reserve(call.tenant, len(admissions)):
             return await call.commit(
                 lambda db: Batch(runs=[show(engine.add(db, each)) for each in admissions])
             )

@@ -1,6 +1,7 @@
 """A session as a run: one sandbox, from its workspace going in to its workspace coming out."""
 
-from collections.abc import Callable, Sequence
+import secrets
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -8,29 +9,32 @@ import trio
 
 from pinfold.daemon.areas.sessions import workspaces
 from pinfold.daemon.areas.sessions.endpoints import SessionEndpoints
-from pinfold.daemon.areas.sessions.live import LiveSession
+from pinfold.daemon.areas.sessions.live import POSITION_KEY, LiveSession, Position
 from pinfold.daemon.areas.sessions.registry import STOPPING, LiveSessions
 from pinfold.daemon.config.egress import EgressSettings
 from pinfold.daemon.config.sessions import SessionSettings
 from pinfold.daemon.engine.attempt import Attempt
-from pinfold.daemon.engine.drivers import Blob, Driver, NewRun, Report
+from pinfold.daemon.engine.drivers import Blob, Driver, NewRun, Report, RunRecord
 from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.events import EventLog
 from pinfold.daemon.services.gateway.gateway import Gateway
 from pinfold.daemon.services.readiness import Readiness
-from pinfold.isolation.linux.layout import Folder, Layout
 from pinfold.protocols.acp import events
 from pinfold.protocols.acp.conversation import Bounds, Conversation
 from pinfold.protocols.acp.events import End, Reason, TurnOutcome
 from pinfold.protocols.acp.framing import dump
 from pinfold.protocols.acp.pins import HOME, WORKSPACE, Pins
 from pinfold.protocols.api.runs import Evidence
+from pinfold.protocols.endings import Exit
 from pinfold.protocols.limits import Kind, Shape
 from pinfold.protocols.model import Reply
 from pinfold.protocols.problems import Problem
+from pinfold.protocols.worker.interface import Process, Sandbox
+from pinfold.protocols.worker.specs import Pipe, ProcessSpec, SandboxSpec, Scratch
 from pinfold.scheduler import shapes
 
-_LAYOUT = Layout((Folder(WORKSPACE), Folder("/tmp", mode=0o1777), Folder(HOME, mode=0o700)), interactive=True)
+_MOUNTS = (Scratch(WORKSPACE), Scratch("/tmp", mode=0o1777), Scratch(HOME, mode=0o700))
+_LAUNCH_KEY = "launch"
 #: The conversation keeps the session's time. The sandbox's own limit is this much later, as a backstop.
 BACKSTOP_SECONDS = 10
 #: For `run_script` to read what a dead agent wrote last.
@@ -44,6 +48,14 @@ class SessionSpec(Reply):
     workspace: str | None = None
 
 
+class _Launch(Reply):
+    """Stored before the agent starts, since a daemon that resumes must know what it was given."""
+
+    token: str
+    hosts: list[str]
+    posture: dict[str, Any]
+
+
 def end_of(report: Report) -> End:
     if stored := (report.data or {}).get("end"):
         return End(Reason(stored["reason"]), stored["detail"], TurnOutcome(stored["turn"]))
@@ -54,6 +66,8 @@ class SessionDriver(Driver[SessionSpec]):
     name = "session"
     kind = Kind.SESSION
     spec = SessionSpec
+    resumable = True
+    keeps_files = True
 
     def __init__(
         self,
@@ -85,43 +99,110 @@ class SessionDriver(Driver[SessionSpec]):
     async def run_script(self, live: LiveSession, pins: Pins, data: dict[str, Any]) -> None:
         """Runs beside the conversation, and is cancelled when that ends. It may add to the report's data."""
 
-    async def collect(self, attempt: Attempt, live: LiveSession, data: dict[str, Any]) -> list[Evidence]:
-        try:
-            return [attempt.keep(workspaces.KEPT_NAME, await workspaces.keep(self._blobs, live))]
-        except Problem as problem:
-            data["workspace_error"] = problem.detail.encode(errors="replace").decode()
-            return []
+    def sandbox(self, run: RunRecord, spec: SessionSpec) -> SandboxSpec:
+        return SandboxSpec(run.tenant, run.runner, run.shape, _MOUNTS, keep_files=self.keeps_files)
 
-    async def run(self, attempt: Attempt, spec: SessionSpec) -> Report:
-        pins, bounds = spec.pins, self.bounds(spec.pins)
-        endpoints = SessionEndpoints(self._gateway.usage, self._egress().session_for(attempt.tenant), pins)
-        box = await attempt.sandbox(_LAYOUT)
+    async def run(self, attempt: Attempt, box: Sandbox, spec: SessionSpec) -> Report:
         if spec.workspace:
-            await workspaces.fill(self._blobs, box, await attempt.blob(spec.workspace))
-        talk = Conversation(pins, bounds, endpoints.mcp_servers, trio.current_time())
-        talk.records.insert(0, (events.STARTED, dump({"posture": asdict(box.posture())})))
-        live = LiveSession(attempt, box, talk, self._events)
-        self._live_sessions.add(live)
-        timeout = pins.total_seconds + bounds.grace_seconds + BACKSTOP_SECONDS
+            await workspaces.lay(box, await attempt.source(spec.workspace), attempt.run.shape)
+        launch = _Launch(
+            token=f"pfs_{secrets.token_urlsafe(32)}",
+            hosts=list(self._egress().session_for(attempt.tenant)),
+            posture=asdict(await box.inspect()),
+        )
+        await attempt.save([], checkpoint := {_LAUNCH_KEY: dict(launch)})
+        return await self._converse(attempt, box, spec.pins, None, checkpoint)
+
+    async def resume(
+        self,
+        attempt: Attempt,
+        box: Sandbox,
+        spec: SessionSpec,
+        process: Process,
+        checkpoint: Mapping[str, Any],
+    ) -> Report:
+        return await self._converse(attempt, box, spec.pins, process, checkpoint)
+
+    async def salvage(self, attempt: Attempt, box: Sandbox, spec: SessionSpec, exit: Exit) -> Report:
         data: dict[str, Any] = {}
+        return Report(exit, evidence=await self._keep_workspace(attempt, box, data), data=data)
+
+    async def _converse(
+        self,
+        attempt: Attempt,
+        box: Sandbox,
+        pins: Pins,
+        process: Process | None,
+        checkpoint: Mapping[str, Any],
+    ) -> Report:
+        """Without a `process`, it starts the agent."""
+        launch, bounds = _Launch(**checkpoint[_LAUNCH_KEY]), self.bounds(pins)
+        endpoints = SessionEndpoints(self._gateway.usage, pins, launch.token, launch.hosts)
+        talk = Conversation(pins, bounds, endpoints.mcp_servers, trio.current_time())
+        talk.records.insert(0, (events.STARTED, dump({"posture": launch.posture})))
+        if process and POSITION_KEY in checkpoint:
+            await self._restore(talk, attempt.run, process, checkpoint)
+        live, data = LiveSession(attempt, box, talk, checkpoint), dict[str, Any]()
         try:
             async with trio.open_nursery() as logger:
-                logger.start_soon(live.keep_log)
-                async with endpoints.open(live) as environment, trio.open_nursery() as company:
-                    await attempt.start(pins.command, environment, pins.working_directory, timeout)
+                async with endpoints.open(live, resumed=bool(process)) as env, trio.open_nursery() as company:
+                    process = process or await attempt.spawn(box, _agent(pins, bounds, env))
+                    logger.start_soon(live.keep_log)
+                    self._live_sessions.add(live)
+                    attempt.resumed.set()
                     if self._readiness.draining:
                         talk.close(trio.current_time(), STOPPING)
                     company.start_soon(self.run_script, live, pins, data)
-                    exit = await live.converse(timeout)
+                    exit = await live.converse(process)
                     company.cancel_scope.deadline = trio.current_time() + LAST_WORD_SECONDS
                 await live.commit()
                 logger.cancel_scope.cancel()
             attempt.allow(0)
-            evidence = await self.collect(attempt, live, data)
+            async with live.workspace_lock:
+                evidence = await self._keep_workspace(attempt, box, data) if self.keeps_files else ()
         finally:
             live.gone = True
             talk.close(trio.current_time(), _BROKEN)
             async with live.workspace_lock:
                 pass  # Whoever is reading the workspace finishes before the engine removes it.
         assert talk.end is not None
-        return Report(exit, evidence=tuple(evidence), data=data | {"end": asdict(talk.end)})
+        return Report(exit, evidence=evidence, data=data | {"end": asdict(talk.end)})
+
+    async def _restore(
+        self, talk: Conversation, run: RunRecord, process: Process, checkpoint: Mapping[str, Any]
+    ) -> None:
+        """What was logged for the agent, and has not reached it, is taken from the log again."""
+        status = await process.status()
+        missing = Position(**checkpoint[POSITION_KEY]).stdin - status.stdin_offset
+        sent = "".join(
+            f"{line}\n" for line in await self._events.newest(run.tenant, run.id, events.SENT, missing)
+        )
+        talk.restore(
+            checkpoint, sent[len(sent) - missing :].encode(), status.seconds_since_start, trio.current_time()
+        )
+
+    async def _keep_workspace(
+        self, attempt: Attempt, box: Sandbox, data: dict[str, Any]
+    ) -> tuple[Evidence, ...]:
+        try:
+            return (
+                attempt.keep(
+                    workspaces.KEPT_NAME, await workspaces.keep(self._blobs, box, attempt.run.shape)
+                ),
+            )
+        except Problem as problem:
+            data["workspace_error"] = problem.detail.encode(errors="replace").decode()
+            return ()
+
+
+def _agent(pins: Pins, bounds: Bounds, env: dict[str, str]) -> ProcessSpec:
+    return ProcessSpec(
+        tuple(pins.command),
+        env,
+        pins.working_directory,
+        pins.total_seconds + bounds.grace_seconds + BACKSTOP_SECONDS,
+        stdin=Pipe(),
+        separate_stderr=True,
+        # An agent outlives a tool of its own that runs out of memory.
+        survives_oom_kills=True,
+    )

@@ -1,9 +1,7 @@
 """A session's ways out: the model gateway, its granted tools, and the operator's list of hosts."""
 
-import secrets
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
-from functools import partial
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import trio
 
@@ -11,21 +9,18 @@ from pinfold.daemon.areas.sessions.live import LiveSession
 from pinfold.daemon.services.gateway.model_proxy import ModelProxy
 from pinfold.daemon.services.gateway.tool_proxy import ToolProxy
 from pinfold.daemon.services.gateway.usage import Caller, UsageRecorder
-from pinfold.isolation.net.http_server import serve_http
-from pinfold.isolation.net.proxy import proxy_environment, serve_proxy
-from pinfold.protocols.acp import events
+from pinfold.daemon.workers.streams import GuestListener, egress
+from pinfold.isolation.net.http_server import Handler, serve_http
 from pinfold.protocols.acp.framing import Json, member
 from pinfold.protocols.acp.pins import MODEL_PORT, TOOL_PORT, Pins, environment
-from pinfold.protocols.addresses import AllowList
 from pinfold.protocols.gateway import mcp
 
 _NOT_PROXIED = dict.fromkeys(("NO_PROXY", "no_proxy"), "127.0.0.1,localhost")
 
 
 class SessionEndpoints:
-    def __init__(self, usage: UsageRecorder, hosts: Sequence[str], pins: Pins) -> None:
-        self._usage, self._hosts, self._pins = usage, hosts, pins
-        self._token = f"pfs_{secrets.token_urlsafe(32)}"
+    def __init__(self, usage: UsageRecorder, pins: Pins, token: str, hosts: Sequence[str]) -> None:
+        self._usage, self._pins, self._token, self._hosts = usage, pins, token, hosts
 
     def mcp_servers(self, initialized: Json) -> list[Json]:
         if not (self._pins.grants and member(initialized, "agentCapabilities", "mcpCapabilities", "http")):
@@ -35,25 +30,24 @@ class SessionEndpoints:
         return [{"type": "http", "name": mcp.SERVER_NAME, "url": url, "headers": headers}]
 
     @asynccontextmanager
-    async def open(self, live: LiveSession) -> AsyncIterator[dict[str, str]]:
-        """Serve the doors, and give the environment that leads to them."""
-        ledger, box = self._usage, live.box
+    async def open(self, live: LiveSession, *, resumed: bool) -> AsyncIterator[dict[str, str]]:
+        """Serve them, and give the environment that leads to them. The listeners are the worker's, and stay."""
         caller = Caller(live.tenant, live.id, self._pins, self._token, live.record)
-        variables, tools = environment(self._pins, self._token), ToolProxy(ledger, caller)
-        try:
+        if resumed:
+            await self._usage.recall(caller)
+        variables, tools = environment(self._pins, self._token), ToolProxy(self._usage, caller)
+        handlers: dict[int, Handler] = {MODEL_PORT: ModelProxy(self._usage, caller)}
+        if self._pins.grants:
+            handlers[TOOL_PORT] = tools
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(tools.aclose)
+            for port in handlers:
+                await live.box.listen(port)
+            if self._hosts:
+                proxy = egress(live.box, self._hosts, live.note_refusal, known=live.position.refusals)
+                variables |= await stack.enter_async_context(proxy) | _NOT_PROXIED
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(serve_http, await box.door(MODEL_PORT), ModelProxy(ledger, caller))
-                if self._pins.grants:
-                    nursery.start_soon(serve_http, await box.door(TOOL_PORT), tools)
-                if self._hosts:
-                    door = await box.door()
-                    nursery.start_soon(serve_proxy, door, AllowList(self._hosts), partial(_refused, live))
-                    variables |= proxy_environment(door) | _NOT_PROXIED
+                for port, handler in handlers.items():
+                    nursery.start_soon(serve_http, GuestListener(live.box, port), handler)
                 yield variables
                 nursery.cancel_scope.cancel()
-        finally:
-            await tools.aclose()
-
-
-def _refused(live: LiveSession, endpoint: str) -> None:
-    live.note(events.EGRESS_REFUSED, {"endpoint": endpoint})

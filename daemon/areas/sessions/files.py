@@ -1,55 +1,51 @@
 """Routes for a session's workspace. Reading works during the session and after it."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from pathlib import Path
+import io
+import json
+import os
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import ExitStack, aclosing, asynccontextmanager, suppress
+from functools import partial
 from typing import IO
 
 import trio
 from quart import Response
 
 from pinfold.daemon.areas.sessions import views, workspaces
-from pinfold.daemon.areas.sessions.driver import SessionSpec
+from pinfold.daemon.areas.sessions.driver import SessionDriver
 from pinfold.daemon.areas.sessions.registry import LiveSessions
 from pinfold.daemon.areas.sessions.transfers import Transfers
 from pinfold.daemon.areas.sessions.views import Sessions
-from pinfold.daemon.areas.sessions.workspaces import blocking, max_bytes, max_bytes_out
+from pinfold.daemon.areas.sessions.workspaces import blocking, max_bytes
 from pinfold.daemon.engine.engine import Engine
 from pinfold.daemon.http import streams
 from pinfold.daemon.http.call import Call
 from pinfold.daemon.http.routes import READ, Routes
-from pinfold.daemon.services.blobs import Blobs
-from pinfold.isolation.files import projects, trees
-from pinfold.isolation.files.trees import Tree, TreeLimits
-from pinfold.isolation.worker.sandbox import Sandbox
+from pinfold.daemon.services.blobs import Blobs, source_of
+from pinfold.daemon.workers.streams import uploaded
+from pinfold.isolation.files import trees
 from pinfold.protocols.acp.pins import WORKSPACE
 from pinfold.protocols.api.sessions import Listing, Paths, Session
 from pinfold.protocols.problems import Problem
+from pinfold.protocols.worker.errors import SandboxLost
+from pinfold.protocols.worker.interface import Sandbox
+from pinfold.protocols.worker.specs import Export, Fingerprints, Patch, Tar
 from pinfold.store.runs import RunRecord
 
 TAR = "application/x-tar"
 PATCH = "text/x-diff"
 
 
-async def _download(
-    file: IO[bytes], write: Callable[[IO[bytes]], None], name: str, media_type: str
-) -> Response:
-    """Reply with what `write` puts in the spool `file`, which is closed afterwards."""
-    try:
-        await blocking(lambda: write(file))
-        size = file.tell()
-        file.seek(0)
-    except BaseException:
-        file.close()
-        raise
+async def _chunks(file: IO[bytes]) -> AsyncGenerator[bytes, None]:
+    """Of a spool, which is closed afterwards."""
+    with file:
+        while chunk := await trio.to_thread.run_sync(file.read, trees.CHUNK):
+            yield chunk
 
-    async def chunks() -> AsyncIterator[bytes]:
-        with file:
-            while chunk := await trio.to_thread.run_sync(file.read, trees.CHUNK):
-                yield chunk
 
-    response = streams.download(chunks(), name, media_type)
-    response.content_length = size
+def _reply(file: IO[bytes], name: str, media_type: str) -> Response:
+    response = streams.download(_chunks(file), name, media_type)
+    response.content_length = os.fstat(file.fileno()).st_size
     return response
 
 
@@ -58,31 +54,42 @@ def routes(
 ) -> Routes:
     api = Routes("Sessions")
 
-    @asynccontextmanager
-    async def _reading(call: Call, session_id: str) -> AsyncIterator[tuple[RunRecord, Path]]:
-        live = live_sessions.get(session_id)
-        run = await sessions.find(call.tenant, session_id)
-        if live is None and run.report is None:
+    async def write_export(run: RunRecord, export: Export, out: IO[bytes]) -> None:
+        live = live_sessions.get(run.id)
+        if live is None and (await sessions.find(run.tenant, run.id)).report is None:
             raise views.not_ready()
-        async with transfers.readers[call.tenant]:
+        async with transfers.readers[run.tenant]:
             if live is not None:
-                async with live.workspace_lock:
-                    if not live.gone:
-                        yield run, live.box.folder(WORKSPACE)
-                        return
-            run = await engine.finished(call.tenant, session_id)
-            async with workspaces.unpacked(
-                blobs, transfers.scratch_dir, await workspaces.kept(blobs, run), run.shape
-            ) as folder:
-                yield run, folder
+                # If the worker dies meanwhile, the session ends, and its workspace is kept with it.
+                with suppress(SandboxLost):
+                    async with live.workspace_lock:
+                        if not live.gone:
+                            return await workspaces.export_live(live.box, export, out, run.shape)
+                out.seek(0)
+                out.truncate()
+            ended = await engine.finished(run.tenant, run.id)
+            await workspaces.export_kept(blobs, ended, export, out, transfers.folder)
+
+    async def spooled(run: RunRecord, export: Export) -> IO[bytes]:
+        """Copied first, so that a slow reader holds up no session."""
+        with ExitStack() as on_error:
+            file = on_error.enter_context(transfers.spool(run.tenant))
+            await write_export(run, export, file)
+            await blocking(partial(file.seek, 0))
+            on_error.pop_all()
+        return file
 
     @asynccontextmanager
-    async def _writing(call: Call, session_id: str) -> AsyncIterator[Sandbox]:
+    async def writing(call: Call, session_id: str) -> AsyncIterator[Sandbox]:
         live = await sessions.open_one(call.tenant, session_id)
         async with live.workspace_lock:
             if live.talk.end:
                 raise Problem(409, "session_ended", f"{live.talk.end.detail} Open a new session.")
-            yield live.box
+            try:
+                with workspaces.as_problems():
+                    yield live.box
+            except SandboxLost as loss:
+                raise Problem(409, "session_ended", f"{loss} Open a new session.") from None
 
     @api.get("/v1/sessions/<session_id>/workspace", download=TAR)
     async def get_workspace(call: Call, session_id: str) -> Response:
@@ -90,67 +97,52 @@ def routes(
         run, name = await sessions.find(call.tenant, session_id), f"{session_id}.tar"
         if run.report is not None:
             return streams.download_blob(blobs, await workspaces.kept(blobs, run), name, TAR)
-        async with _reading(call, session_id) as (_, folder):
-            return await _download(
-                transfers.spool(call.tenant),
-                lambda out: trees.pack(folder, out, max_bytes=max_bytes_out(run.shape)),
-                name,
-                TAR,
-            )
+        return _reply(await spooled(run, Tar()), name, TAR)
 
     @api.get("/v1/sessions/<session_id>/patch", download=PATCH)
     async def get_patch(call: Call, session_id: str) -> Response:
         """Download what has changed since the session opened, for `git apply`. Ignored files are left out."""
-        async with _reading(call, session_id) as (run, new):
-            digest = SessionSpec.model_validate_json(run.spec).workspace
-            base = await blobs.get(call.tenant, digest) if digest else None
-            async with workspaces.unpacked(blobs, transfers.scratch_dir, base, run.shape) as old:
-
-                def write(out: IO[bytes]) -> None:
-                    projects.write_patch(Tree(old), Tree(new), out, max_bytes_out(run.shape))
-
-                return await _download(transfers.spool(call.tenant), write, f"{session_id}.patch", PATCH)
+        run = await sessions.find(call.tenant, session_id)
+        digest = SessionDriver.read_spec(run).workspace
+        base = source_of(await blobs.get(call.tenant, digest)) if digest else None
+        return _reply(await spooled(run, Patch(base)), f"{session_id}.patch", PATCH)
 
     @api.post("/v1/sessions/<session_id>/workspace/list", status=200, scopes=READ)
     async def list_files(call: Call, session_id: str, body: Paths) -> Listing:
         """Fingerprint the files that `.gitignore` lets through, and the given paths whether or not it does."""
-        async with _reading(call, session_id) as (run, folder):
-            tree = Tree(folder)
-            found = projects.entries(tree, projects.ignored(tree), body.paths)
-            prints = await blocking(lambda: projects.listing(found, TreeLimits(max_bytes_out(run.shape))))
-        return Listing(files=projects.portable(prints))
+        prints = io.BytesIO()
+        await write_export(
+            await sessions.find(call.tenant, session_id), Fingerprints(tuple(body.paths)), prints
+        )
+        return await trio.to_thread.run_sync(lambda: Listing(files=json.loads(prints.getvalue())))
 
     @api.post("/v1/sessions/<session_id>/workspace/read", status=200, scopes=READ, download=TAR)
     async def read_files(call: Call, session_id: str, body: Paths) -> Response:
         """Download the given paths as a tar. Those that do not exist are left out."""
-        async with _reading(call, session_id) as (run, folder):
-            found, budget = Tree(folder).pick(body.paths), TreeLimits(max_bytes_out(run.shape))
-            return await _download(
-                transfers.spool(call.tenant),
-                lambda out: trees.write_tar(found, out, budget),
-                "files.tar",
-                TAR,
-            )
+        run = await sessions.find(call.tenant, session_id)
+        return _reply(await spooled(run, Tar(only=tuple(body.paths))), "files.tar", TAR)
 
     @api.post("/v1/sessions/<session_id>/workspace/write", status=200, upload=TAR)
     async def write_files(call: Call, session_id: str) -> Session:
         """Lay a tar over a running session's workspace."""
-        limit = max_bytes((await sessions.open_one(call.tenant, session_id)).box.order.shape)
+        shape = (await sessions.open_one(call.tenant, session_id)).shape
         with transfers.spool(call.tenant) as archive:
-            async for chunk in call.chunks(limit, "That is the session's whole disk."):
-                await blocking(lambda: archive.write(chunk))  # noqa: B023
-            archive.seek(0)
-            await blocking(lambda: trees.check(archive, max_bytes=limit))
-            archive.seek(0)
-            async with _writing(call, session_id) as box:
-                await workspaces.lay(archive, box)
+            async for chunk in call.chunks(max_bytes(shape), "That is the session's whole disk."):
+                await blocking(partial(archive.write, chunk))
+            await blocking(partial(archive.seek, 0))
+            async with (
+                writing(call, session_id) as box,
+                aclosing(_chunks(archive)) as chunks,
+                uploaded(box, chunks) as upload,
+            ):
+                await workspaces.lay(box, upload, shape)
         return await sessions.show(call.tenant, session_id)
 
     @api.post("/v1/sessions/<session_id>/workspace/remove", status=200)
     async def remove_files(call: Call, session_id: str, body: Paths) -> Session:
         """Remove files from a running session's workspace."""
-        async with _writing(call, session_id) as box:
-            await blocking(lambda: list(map(Tree(box.folder(WORKSPACE)).remove, body.paths)))
+        async with writing(call, session_id) as box:
+            await box.remove(WORKSPACE, body.paths)
         return await sessions.show(call.tenant, session_id)
 
     return api

@@ -1,39 +1,54 @@
-"""A running session: the pipes, clock and log around a `Conversation`, which makes every decision.
+"""A running session: the streams, clock and log around a `Conversation`, which makes every decision.
 
 The agent is sent nothing before it is in the log. Its output is read no faster than the log takes it, and
-the log never waits for a reader.
+the log never waits for a reader. Each commit also stores the conversation's state and how far the agent's
+output is accounted for, so the next daemon goes on with no line lost or repeated.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import trio
 
 from pinfold.daemon.engine.attempt import Attempt
 from pinfold.daemon.engine.drivers import NewEvent
-from pinfold.daemon.services.events import EventLog
-from pinfold.isolation.worker.sandbox import Sandbox
 from pinfold.protocols.acp import events
 from pinfold.protocols.acp.conversation import Conversation
 from pinfold.protocols.acp.events import Reason
 from pinfold.protocols.acp.framing import dump
 from pinfold.protocols.endings import Ending, Exit
+from pinfold.protocols.model import Reply
+from pinfold.protocols.worker.interface import Process, Sandbox
+from pinfold.protocols.worker.specs import Output
 
 T = TypeVar("T")
 
 #: Each read is one transaction, so these bound how long a flood of short lines holds the writer.
-STDOUT_READ_BYTES = 32 * 1024
-STDERR_READ_BYTES = 8 * 1024
+READ_BYTES = {Output.STDOUT: 32 * 1024, Output.STDERR: 8 * 1024}
 WRITE_BYTES = 256 * 1024
+POSITION_KEY = "position"
 
 _TIMEOUTS = (Reason.IDLE_TIMEOUT, Reason.TOTAL_TIMEOUT)
 
 
+class Position(Reply):
+    """How much of each stream is in the log."""
+
+    stdin: int = 0
+    stdout: int = 0
+    stderr: int = 0
+    #: Endpoints that the egress proxy refused.
+    refusals: int = 0
+
+
 class LiveSession:
-    def __init__(self, attempt: Attempt, box: Sandbox, talk: Conversation, log: EventLog) -> None:
+    def __init__(
+        self, attempt: Attempt, box: Sandbox, talk: Conversation, checkpoint: Mapping[str, Any]
+    ) -> None:
+        """`talk.unsent` holds the end of the logged input, which the agent has not been given."""
         self.id = attempt.run.id
         self.tenant = attempt.tenant
+        self.shape = attempt.run.shape
         #: The conformance test that drives it, if one does.
         self.job = attempt.run.job
         self.box = box
@@ -41,10 +56,17 @@ class LiveSession:
         #: Held while the workspace is in use. Once `gone`, only the copy kept with the run is left.
         self.workspace_lock = trio.Lock()
         self.gone = False
-        self._log = log
+        #: Set when the agent has exited, and all that it wrote has been heard.
+        self.exited = trio.Event()
+        self._save = attempt.save
         self._news, self._logged, self._sendable = trio.Event(), trio.Event(), trio.Event()
-        #: Bytes for the agent: how many it has been sent, and how many are in the log.
-        self._written = self._cleared = 0
+        self.position = position = Position(**checkpoint.get(POSITION_KEY, {}))
+        self._read = {Output.STDOUT: position.stdout, Output.STDERR: position.stderr}
+        self._written = position.stdin - len(talk.unsent) if position.stdin else 0
+        self._refusals = position.refusals
+        #: The conversation as it was last stored, and whether it had ended and was to be killed.
+        self._stored = talk.snapshot(trio.current_time()) if position.stdin else {}
+        self._stored_end = talk.end, talk.kill
 
     async def act(self, action: Callable[[Conversation, float], T]) -> T:
         """Do something to the conversation now, and return once that is in the log."""
@@ -55,6 +77,10 @@ class LiveSession:
     def note(self, kind: str, data: dict[str, Any]) -> None:
         self.talk.record(kind, dump(data))
         self._news.set()
+
+    def note_refusal(self, endpoint: str) -> None:
+        self._refusals += 1
+        self.note(events.EGRESS_REFUSED, {"endpoint": endpoint})
 
     async def record(self, kind: str, data: dict[str, Any]) -> None:
         self.note(kind, data)
@@ -73,55 +99,73 @@ class LiveSession:
                 with trio.move_on_at(talk.deadline):
                     await self._news.wait()
                 talk.tick(trio.current_time())
-                if talk.kill and talk.end:
-                    ending = Ending.TIMEOUT if talk.end.reason in _TIMEOUTS else Ending.CANCELLED
-                    self.box.stop(ending, talk.end.detail)
                 writing, self._logged, self._news = self._logged, trio.Event(), trio.Event()
-                records, talk.records, cleared = talk.records, [], self._written + len(talk.unsent)
-                if records:
-                    await self._log.emit(self.tenant, self.id, *(NewEvent(*record) for record in records))
-                if cleared > self._cleared or talk.end:
-                    self._cleared = cleared
+                cleared, end, kill = self.position.stdin, talk.end, talk.kill
+                await self._store()
+                # Only now, so that a daemon which finds the agent killed also finds why.
+                if kill and end:
+                    self.box.stop(Ending.TIMEOUT if end.reason in _TIMEOUTS else Ending.CANCELLED, end.detail)
+                if self.position.stdin > cleared or end:
                     self._sendable.set()
                 writing.set()
         finally:
             writing.set()
             self._logged.set()
 
-    async def converse(self, timeout: float) -> Exit:
-        """Until the guest is dead and all that it wrote has been read."""
+    async def _store(self) -> None:
+        talk = self.talk
+        position = Position(
+            stdin=self._written + len(talk.unsent),
+            stdout=self._read[Output.STDOUT] - talk.unheard_stdout,
+            stderr=self._read[Output.STDERR] - talk.unheard_stderr,
+            refusals=self._refusals,
+        )
+        if not talk.records and position == self.position and (talk.end, talk.kill) == self._stored_end:
+            return
+        records, talk.records = talk.records, []
+        state, end = talk.snapshot(trio.current_time()), (talk.end, talk.kill)
+        changes = {key: value for key, value in state.items() if value is not self._stored.get(key)}
+        changes |= dict.fromkeys(self._stored.keys() - state.keys()) | {POSITION_KEY: dict(position)}
+        await self._save([NewEvent(*record) for record in records], changes)
+        self.position, self._stored, self._stored_end = position, state, end
+
+    async def converse(self, process: Process) -> Exit:
+        """Until the agent is dead and all that it wrote has been read."""
         self._news.set()
         async with trio.open_nursery() as writer:
-            writer.start_soon(self._write)
-            async with trio.open_nursery() as readers:
-                readers.start_soon(self._read, self.box.stdout, STDOUT_READ_BYTES, self.talk.stdout)
-                readers.start_soon(
-                    self._read, self.box.stderr, STDERR_READ_BYTES, lambda data, _: self.talk.stderr(data)
+            writer.start_soon(self._write, process)
+            async with trio.open_nursery() as reader:
+                reader.start_soon(
+                    self._listen, process, Output.STDERR, lambda data, _: self.talk.stderr(data)
                 )
-                exit = await self.box.wait(timeout)
+                exit = await self._listen(process, Output.STDOUT, self.talk.stdout)
             writer.cancel_scope.cancel()
         self.talk.close(trio.current_time(), events.end_of(exit))
+        self.exited.set()
         return exit
 
-    async def _read(
-        self, stream: trio.abc.ReceiveStream, size: int, hear: Callable[[bytes, float], None]
-    ) -> None:
+    async def _listen(self, process: Process, output: Output, hear: Callable[[bytes, float], None]) -> Exit:
         while True:
-            data = bytes(await stream.receive_some(size))
-            hear(data, trio.current_time())
+            logged = self.position.stdout if output is Output.STDOUT else self.position.stderr
+            chunk = await process.read(output, self._read[output], READ_BYTES[output], logged, 0)
+            self._read[output] += len(chunk.data)
+            if chunk.data:
+                hear(chunk.data, trio.current_time())
+            if chunk.exit:
+                hear(b"", trio.current_time())
             await self.commit()
-            if not data:
-                return
+            if chunk.exit:
+                return chunk.exit
 
-    async def _write(self) -> None:
+    async def _write(self, process: Process) -> None:
         unsent = self.talk.unsent
-        with suppress(trio.BrokenResourceError):
-            while unsent or not self.talk.end:
-                if size := min(self._cleared - self._written, WRITE_BYTES):
-                    await self.box.stdin.send_all(bytes(unsent[:size]))
-                    del unsent[:size]
-                    self._written += size
-                else:
-                    self._sendable = trio.Event()
-                    await self._sendable.wait()
-            await self.box.stdin.aclose()
+        while unsent or not self._stored_end[0]:
+            if size := min(self.position.stdin - self._written, WRITE_BYTES):
+                if not await process.write(self._written, bytes(unsent[:size])):
+                    return
+                del unsent[:size]
+                self._written += size
+            else:
+                self._sendable = trio.Event()
+                await self._sendable.wait()
+        await process.close_stdin()

@@ -1,6 +1,7 @@
 """Routes for sessions."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 
 import trio
 from quart import Response
@@ -9,6 +10,7 @@ from pinfold.daemon.areas.sessions import views, workspaces
 from pinfold.daemon.areas.sessions.driver import SessionDriver
 from pinfold.daemon.areas.sessions.registry import LiveSessions
 from pinfold.daemon.areas.sessions.views import Sessions
+from pinfold.daemon.engine.drivers import UnreadableRun
 from pinfold.daemon.engine.engine import Engine
 from pinfold.daemon.http import streams
 from pinfold.daemon.http.call import Call
@@ -62,7 +64,7 @@ def routes(
         if tar is not None:
             await workspaces.check(blobs, tar, new.shape)
         admission = await engine.admit(call.tenant, new)
-        with engine.eagerly(admission):
+        with engine.reserve_or_lease(admission):
             session = await call.commit(lambda db: views.stored(db, engine.add(db, admission)))
         return await _await_ready(call, session, query)
 
@@ -74,7 +76,11 @@ def routes(
             found, following = runs.page(
                 db, call.tenant, query.cursor, query.limit, kind=Kind.SESSION, state=None, job=None
             )
-            return [(run, views.stored(db, runs.get(db, call.tenant, run.id))) for run in found], following
+            pairs = []
+            for run in found:
+                with suppress(UnreadableRun):  # It is still among the runs, where its outcome says why.
+                    pairs.append((run, views.stored(db, runs.get(db, call.tenant, run.id))))
+            return pairs, following
 
         pairs, following = await call.read(read)
         return Page(items=[sessions.current(*pair) for pair in pairs], next_cursor=following)

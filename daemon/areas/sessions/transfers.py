@@ -17,8 +17,8 @@ MAX_PARALLEL_READS = 2
 
 
 class Transfers:
-    def __init__(self, scratch_dir: Path) -> None:
-        self.scratch_dir = scratch_dir
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
         #: By tenant. Held while a workspace is read.
         self.readers = ByKey[str, trio.Semaphore](lambda: trio.Semaphore(MAX_PARALLEL_READS))
         self._spools: defaultdict[str, WeakSet[IO[bytes]]] = defaultdict(WeakSet)
@@ -30,5 +30,5 @@ class Transfers:
                 f"The tenant has {MAX_TRANSFERS} workspace transfers in progress. Retry when one is done."
             )
             raise Problem(429, "too_many_transfers", detail, retry_after=1)
-        self._spools[tenant].add(file := tempfile.TemporaryFile(dir=self.scratch_dir))  # noqa: SIM115
+        self._spools[tenant].add(file := tempfile.TemporaryFile(dir=self.folder))  # noqa: SIM115
         return file

@@ -2,7 +2,7 @@
 
 import trio
 
-from pinfold.daemon.areas.sessions.driver import SessionSpec, end_of
+from pinfold.daemon.areas.sessions.driver import SessionDriver, end_of
 from pinfold.daemon.areas.sessions.live import LiveSession
 from pinfold.daemon.areas.sessions.registry import LiveSessions
 from pinfold.daemon.engine.engine import Engine
@@ -44,7 +44,7 @@ def refuse_conformance(run: RunRecord) -> None:
 
 
 def stored(db: Db, run: RunRecord) -> Session:
-    pins, end = SessionSpec.model_validate_json(run.spec).pins, run.report and end_of(run.report)
+    pins, end = SessionDriver.read_spec(run).pins, run.report and end_of(run.report)
     return Session(
         id=run.id,
         state="ended" if end else "queued" if run.state is RunState.QUEUED else "starting",

@@ -1,24 +1,26 @@
 """A session's `/workspace`: filled from a tar, read while the agent lives, and kept when it ends."""
 
-import shutil
 import tempfile
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, TypeVar, cast
+from typing import IO, TypeVar
 
 import trio
 
-from pinfold.daemon.areas.sessions.live import LiveSession
 from pinfold.daemon.engine.drivers import Blob, RunRecord, StorageUnavailable
-from pinfold.daemon.services.blobs import Blobs, BlobWriter
+from pinfold.daemon.services.blobs import Blobs
+from pinfold.daemon.workers.streams import download
 from pinfold.isolation.files import trees
-from pinfold.isolation.linux.layout import GUEST_USER
-from pinfold.isolation.worker.sandbox import Sandbox
+from pinfold.isolation.files.exports import write_export
+from pinfold.isolation.files.faults import file_faults
 from pinfold.protocols.acp.pins import WORKSPACE
 from pinfold.protocols.limits import MB, Shape
 from pinfold.protocols.problems import Problem
+from pinfold.protocols.worker.errors import BadFiles, HostFault, OverQuota
+from pinfold.protocols.worker.interface import Sandbox
+from pinfold.protocols.worker.specs import GUEST_USER, Export, Source, Tar
 
 T = TypeVar("T")
 
@@ -35,13 +37,21 @@ def max_bytes_out(shape: Shape) -> int:
     return 2 * max_bytes(shape)
 
 
-async def blocking(work: Callable[[], T]) -> T:
+@contextmanager
+def as_problems() -> Iterator[None]:
     try:
-        return await trio.to_thread.run_sync(work)
-    except trees.BadTree as fault:
+        yield
+    except BadFiles as fault:
         raise Problem(422, "bad_workspace", f"workspace: {fault}") from None
-    except OSError as error:
-        raise StorageUnavailable(error.strerror) from None
+    except OverQuota as fault:
+        raise Problem(413, "too_large", f"workspace: {fault}") from None
+    except HostFault as fault:
+        raise StorageUnavailable(fault) from None
+
+
+async def blocking(work: Callable[[], T]) -> T:
+    with as_problems(), file_faults():
+        return await trio.to_thread.run_sync(work)
 
 
 async def check(blobs: Blobs, tar: Blob, shape: Shape) -> None:
@@ -49,35 +59,35 @@ async def check(blobs: Blobs, tar: Blob, shape: Shape) -> None:
         await blocking(lambda: trees.check(archive, max_bytes=max_bytes(shape)))
 
 
-async def lay(archive: IO[bytes], box: Sandbox) -> None:
-    limit = max_bytes(box.order.shape)
-    await blocking(lambda: trees.unpack(archive, box.folder(WORKSPACE), owner=GUEST_USER, max_bytes=limit))
+async def lay(box: Sandbox, archive: Source, shape: Shape) -> None:
+    with as_problems():
+        await box.unpack(WORKSPACE, archive, GUEST_USER, max_bytes(shape))
 
 
-async def fill(blobs: Blobs, box: Sandbox, tar: Blob) -> None:
-    with blobs.open(tar) as archive:
-        await lay(archive, box)
-
-
-class _Sink:
-    """A blob writer, as tarfile wants it."""
-
-    def __init__(self, writer: BlobWriter) -> None:
-        self.write = writer.write
-        self.tell = lambda: writer.size
-
-
-async def keep(blobs: Blobs, live: LiveSession) -> Blob:
+async def keep(blobs: Blobs, box: Sandbox, shape: Shape) -> Blob:
     """Stage the workspace of a dead guest."""
+    with as_problems():
+        async with download(box, WORKSPACE, Tar(), max_bytes_out(shape)) as chunks:
+            return await blobs.stage_stream(chunks)
 
-    def pack() -> Blob:
-        with blobs.folder.writer() as writer:
-            sink = cast(IO[bytes], _Sink(writer))
-            trees.pack(live.box.folder(WORKSPACE), sink, max_bytes=max_bytes_out(live.box.order.shape))
-            return writer.finish()
 
-    async with live.workspace_lock:
-        return await blocking(pack)
+async def export_live(box: Sandbox, export: Export, out: IO[bytes], shape: Shape) -> None:
+    with as_problems():
+        async with download(box, WORKSPACE, export, max_bytes_out(shape)) as chunks:
+            async for chunk in chunks:
+                await blocking(partial(out.write, chunk))
+
+
+async def export_kept(blobs: Blobs, run: RunRecord, export: Export, out: IO[bytes], temporary: Path) -> None:
+    tar, limit = await kept(blobs, run), max_bytes_out(run.shape)
+
+    def write() -> None:
+        with tempfile.TemporaryDirectory(prefix="workspace-", dir=temporary) as folder:
+            with blobs.open(tar) as archive:
+                trees.unpack(archive, Path(folder), owner=None, max_bytes=limit)
+            write_export(Path(folder), export, out, limit, blobs.open_source, temporary)
+
+    await blocking(write)
 
 
 async def kept(blobs: Blobs, run: RunRecord) -> Blob:
@@ -87,19 +97,3 @@ async def kept(blobs: Blobs, run: RunRecord) -> Blob:
         return await blobs.get(run.tenant, run.report.evidence[0].content_hash)
     why = (run.report.data or {}).get("workspace_error") or run.report.exit.detail or ""
     raise Problem(409, "workspace_unavailable", f"The session ended, and left no workspace. {why}".strip())
-
-
-@asynccontextmanager
-async def unpacked(blobs: Blobs, scratch_dir: Path, tar: Blob | None, shape: Shape) -> AsyncIterator[Path]:
-    """A folder with the tar's content, for as long as the block."""
-    folder = Path(await blocking(partial(tempfile.mkdtemp, prefix="workspace-", dir=scratch_dir)))
-    try:
-        if tar is not None:
-            with blobs.open(tar) as archive:
-                await blocking(
-                    lambda: trees.unpack(archive, folder, owner=None, max_bytes=max_bytes_out(shape))
-                )
-        yield folder
-    finally:
-        with trio.CancelScope(shield=True):
-            await trio.to_thread.run_sync(shutil.rmtree, folder)

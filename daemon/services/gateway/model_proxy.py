@@ -50,7 +50,9 @@ class ModelProxy:
         self._ledger, self._caller = ledger, caller
         self._slots = trio.Semaphore(MAX_PARALLEL_CALLS)
         remedy = "Open a new session, or raise the agent's token budget."
-        self._account = Account("This session", remedy, ledger.limits().of_session(caller.pins.token_budget))
+        self._account = Account(
+            "This session", remedy, ledger.limits().of_session(caller.pins.token_budget), caller.tokens_spent
+        )
 
     async def __call__(self, exchange: Exchange) -> None:
         try:

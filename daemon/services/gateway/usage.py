@@ -44,6 +44,8 @@ class Caller:
     token: str = field(repr=False)
     record: Recorder | None = None
     calls: int = 0
+    #: Under an earlier daemon.
+    tokens_spent: int = 0
 
     def count_call(self) -> None:
         self.calls += 1
@@ -83,6 +85,14 @@ class UsageRecorder:
 
     def period_start(self) -> str:
         return timestamp(budgets.period_start(self.limits().period, datetime.now(UTC)))
+
+    async def recall(self, caller: Caller) -> None:
+        """Count what a session did under an earlier daemon against its limits."""
+        who = caller.tenant, caller.session
+        usage, tools = await self._store.read(
+            lambda db: (calls.session_usage(db, *who), calls.count_tool_calls(db, *who))
+        )
+        caller.calls, caller.tokens_spent = usage.calls + tools, usage.input_tokens + usage.output_tokens
 
     async def tenant_account(self, tenant: str) -> Account:
         remedy = f"It is renewed each {self.limits().period}, and the operator can raise it under [budgets]."

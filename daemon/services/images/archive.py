@@ -1,8 +1,8 @@
-"""Read one image from an OCI layout, an OCI archive or a `docker save` file, all of them hostile.
+"""Read one image from an OCI archive or a `docker save` file, both hostile.
 
 Every file is first copied to a draft under a name of ours, so the archive's own names are only keys.
 Each blob that the image needs must be among them, or be the importer's already: naming a digest that the
-depot has proves nothing.
+blob store has proves nothing.
 """
 
 import contextlib
@@ -10,18 +10,17 @@ import io
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 
 from pydantic import Field
 
-from pinfold.isolation.files import safe_paths
-from pinfold.isolation.files.tar_stream import CHUNK_BYTES, BadImage, TarStream, compression_of
-from pinfold.isolation.images.depot import ARCHITECTURE, Depot, PendingBlob
+from pinfold.daemon.services.images.blob_store import ImageBlobStore, PendingBlob
+from pinfold.isolation.files.tar_stream import TarStream, compression_of
 from pinfold.protocols.model import Reply
 from pinfold.protocols.oci import manifests
+from pinfold.protocols.oci.images import ARCHITECTURE
 from pinfold.protocols.oci.manifests import Descriptor, Index, Manifest, Words, bad_image
 from pinfold.protocols.problems import Problem
+from pinfold.protocols.worker.errors import BadImage
 
 #: `docker save` writes four entries for each layer of each platform.
 MAX_ENTRIES = 10_000
@@ -63,11 +62,15 @@ class ArchiveReader:
     """An archive's files, as drafts. `close` deletes those that were not kept."""
 
     def __init__(
-        self, depot: Depot, owned: Mapping[str, int], max_bytes: int, check: Callable[[int], None]
+        self,
+        blob_store: ImageBlobStore,
+        owned: Mapping[str, int],
+        max_bytes: int,
+        check: Callable[[int], None],
     ) -> None:
         """`owned` has the size of each blob that may be left out. `check` gets the total, and may raise."""
         self._owned = owned
-        self._depot = depot
+        self._blob_store = blob_store
         self._max_bytes = max_bytes
         self._check = check
         self._size = 0
@@ -80,7 +83,7 @@ class ArchiveReader:
             draft.close()
 
     def _add(self, name: str, chunks: Iterable[bytes | memoryview]) -> PendingBlob:
-        self._drafts.append(draft := self._depot.draft())
+        self._drafts.append(draft := self._blob_store.draft())
         self._files[name] = draft
         for chunk in chunks:
             self._size += len(chunk)
@@ -89,12 +92,6 @@ class ArchiveReader:
                 raise Problem(413, "image_too_large", "The image is larger than images.max_size_mb allows.")
             draft.write(chunk)
         return draft
-
-    def _read_folder(self, folder: Path) -> None:
-        for entry in safe_paths.walk(folder, max_entries=MAX_ENTRIES):
-            if entry.is_file:
-                with safe_paths.open_file(folder, entry.path) as file:
-                    self._add(entry.path, iter(partial(file.read, CHUNK_BYTES), b""))
 
     def _read_tar(self, source: io.BufferedReader) -> None:
         with source:
@@ -172,10 +169,9 @@ class ArchiveReader:
         name = next(iter(saved.names), None)
         return ArchivedImage(name, draft.digest, draft.digest, manifest, (config, *layers, draft))
 
-    def read(self, source: Path | io.BufferedReader, wanted: str | None) -> ArchivedImage:
-        """`source` is a layout folder or an archive."""
+    def read(self, source: io.BufferedReader, wanted: str | None) -> ArchivedImage:
         with _refusing():
-            self._read_folder(source) if isinstance(source, Path) else self._read_tar(source)
+            self._read_tar(source)
         if "index.json" in self._files:
             return self._from_layout(wanted)
         if "manifest.json" in self._files:
@@ -187,5 +183,5 @@ class ArchiveReader:
 def _refusing() -> Iterator[None]:
     try:
         yield
-    except (BadImage, safe_paths.UnsafePath) as error:
+    except BadImage as error:
         raise bad_image(f"This is not a usable image: {error}. {_FORMATS}") from None

@@ -9,7 +9,6 @@ import importlib.util
 import inspect
 import marshal
 import shutil
-import ssl
 import struct
 import subprocess
 import sys
@@ -18,12 +17,12 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-import certifi
-
+from pinfold.daemon.services.images.blob_store import ImageBlobStore
 from pinfold.daemon.services.images.layer_builder import LayerBuilder, find_program
-from pinfold.isolation.files.tar_stream import BadImage
-from pinfold.isolation.images.depot import ARCHITECTURE, Depot
+from pinfold.isolation.net import trust
 from pinfold.protocols.oci import manifests
+from pinfold.protocols.oci.images import ARCHITECTURE
+from pinfold.protocols.worker.errors import BadImage
 
 ENV = ("PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG=C.UTF-8")
 ASK_TIMEOUT_SECONDS = 60
@@ -73,7 +72,7 @@ def _shell(builder: LayerBuilder) -> None:
     builder.data("etc/group", _GROUP)
     builder.data("etc/nsswitch.conf", b"passwd: files\ngroup: files\nhosts: files dns\n")
     # Mozilla's list, not the host's, which may name the operator's own authorities.
-    builder.file("etc/ssl/certs/ca-certificates.crt", Path(certifi.where()))
+    builder.file("etc/ssl/certs/ca-certificates.crt", trust.public_bundle())
     builder.link("usr/lib/ssl/cert.pem", "/etc/ssl/certs/ca-certificates.crt")
     builder.programs(["sh"], required=True)
     builder.programs(_UTILITIES.split())
@@ -145,8 +144,8 @@ def _node(builder: LayerBuilder) -> None:
 def _buildah(builder: LayerBuilder) -> None:
     builder.programs(["buildah"], required=True)
     # Fetches go to the operator's own git hosts, so this image trusts whom the host trusts.
-    if authorities := ssl.get_default_verify_paths().cafile:
-        builder.file("etc/ssl/certs/ca-certificates.crt", Path(authorities))
+    if authorities := trust.host_bundle():
+        builder.file("etc/ssl/certs/ca-certificates.crt", authorities)
     builder.data("etc/subuid", b"")
     builder.data("etc/subgid", b"")
     builder.data("etc/containers/policy.json", b'{"default": [{"type": "insecureAcceptAnything"}]}\n')
@@ -172,7 +171,7 @@ def stamp() -> str:
     return manifests.digest_of(repr(facts).encode())
 
 
-def pack(name: str, depot: Depot) -> str:
+def pack(name: str, blob_store: ImageBlobStore) -> str:
     """Write the image's blobs, and give its digest."""
     command, recipes = RECIPES[name]
     builders: list[LayerBuilder] = []
@@ -182,7 +181,7 @@ def pack(name: str, depot: Depot) -> str:
         builder.add_libraries(below=builders[:1])
         builders.append(builder)
         # Not compressed: that would take longer than all the rest, and zlib's output varies by version.
-        with contextlib.closing(depot.draft()) as draft:
+        with contextlib.closing(blob_store.draft()) as draft:
             for chunk in builder.chunks():
                 draft.write(chunk)
             draft.keep()
@@ -196,5 +195,5 @@ def pack(name: str, depot: Depot) -> str:
             "history": [{"created_by": f"pinfold: {recipe.__name__.lstrip('_')}"} for recipe in recipes],
         }
     )
-    depot.put(config)
-    return depot.put(manifests.write_manifest(config, layers))
+    blob_store.put(config)
+    return blob_store.put(manifests.write_manifest(config, layers))

@@ -7,32 +7,32 @@ shows them to everyone.
 import contextlib
 import io
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from pathlib import Path
 
 import trio
 
 from pinfold.daemon.config.images import ImagesConfig
 from pinfold.daemon.services.images import builtin, registries
 from pinfold.daemon.services.images.archive import ArchivedImage, ArchiveReader
+from pinfold.daemon.services.images.blob_store import ImageBlobStore
 from pinfold.daemon.services.images.loader import ImageLoader
 from pinfold.daemon.services.images.provisioner import Progress, as_problems
 from pinfold.daemon.services.readiness import Readiness
 from pinfold.daemon.services.tasks import Tasks
 from pinfold.daemon.services.tenants import Tenants
 from pinfold.isolation.files.space import DiskFloor
-from pinfold.isolation.images.depot import Depot
-from pinfold.isolation.linux.image import Image
 from pinfold.protocols.api.images import ImageState, ImageView, Source
 from pinfold.protocols.keyed import ByKey
 from pinfold.protocols.limits import MB
 from pinfold.protocols.model import timestamp
 from pinfold.protocols.oci import manifests, references
+from pinfold.protocols.oci.images import ImageDefaults
 from pinfold.protocols.oci.manifests import Manifest
 from pinfold.protocols.oci.references import BUILTIN, LOCAL, Reference
 from pinfold.protocols.problems import Problem, invalid, not_found
+from pinfold.protocols.worker.interface import Worker
 from pinfold.store import images
 from pinfold.store.db import Db
 from pinfold.store.store import Store
@@ -49,20 +49,19 @@ class Images:
         readiness: Readiness,
         tasks: Tasks,
         settings: Callable[[], ImagesConfig],
-        depot: Depot,
+        blob_store: ImageBlobStore,
+        worker: Worker,
         floor: DiskFloor,
-        unmount: Callable[[str], Awaitable[None]],
     ) -> None:
         self._store = store
         self._tenants = tenants
         self._readiness = readiness
         self._tasks = tasks
         self._settings = settings
-        self.depot = depot
-        self._unmount = unmount
+        self.blob_store = blob_store
         # What a failed pull has written counts against no quota, so it goes at once.
         tidy = partial(tasks.spawn, self.collect)
-        self.loader = ImageLoader(settings, store, depot, floor.mb * MB, tidy)
+        self.loader = ImageLoader(settings, store, blob_store, worker, floor, tidy)
         self._builtins: dict[str, str] = {}
         #: Runtime digests. An entry is made and dropped as its row is committed.
         self._known: dict[tuple[str, Reference], str] = {}
@@ -90,11 +89,11 @@ class Images:
         if reference not in self._builtins and not images.has(db, tenant, digest):
             raise _missing(reference)
 
-    def get(self, digest: str) -> Image | None:
+    def get(self, digest: str) -> ImageDefaults | None:
         """The image, if it can run at once."""
         return self.loader.loaded.get(digest)
 
-    async def ready(self, digest: str) -> Image:
+    async def ready(self, digest: str) -> ImageDefaults:
         """Wait for the image. Raises Problem if it cannot be provisioned."""
         return await self.loader.ready(digest)
 
@@ -134,8 +133,8 @@ class Images:
                 stamp = await trio.to_thread.run_sync(builtin.stamp)
                 if not (digest := await store.read(lambda db: images.builtin(db, name, stamp))):
                     async with self.loader.lock:
-                        made = digest = await trio.to_thread.run_sync(builtin.pack, name, self.depot)
-                        blobs = self.depot.manifest(made).blobs
+                        made = digest = await trio.to_thread.run_sync(builtin.pack, name, self.blob_store)
+                        blobs = self.blob_store.manifest(made).blobs
                         await store.write(lambda db: images.set_builtin(db, name, stamp, made, blobs))
             await self.ready(digest)
             self._builtins[name] = digest
@@ -181,7 +180,7 @@ class Images:
     async def _resolve(self, reference: Reference) -> tuple[Reference, bytes, Manifest]:
         if known := await self._store.read(lambda db: images.resolved(db, reference)):
             with contextlib.suppress(FileNotFoundError):  # It was collected just now.
-                return reference, self.depot.blob(known).read_bytes(), self.depot.manifest(known)
+                return reference, self.blob_store.blob(known).read_bytes(), self.blob_store.manifest(known)
         async with registries.for_pull(self._settings(), reference) as repository:
             digest, text, manifest = await repository.resolve()
         return reference.pinned(digest), text, manifest
@@ -210,15 +209,15 @@ class Images:
                 loader.provisioner.check_size(manifest)
                 digest = manifests.digest_of(text)
                 async with loader.pinned([digest, *manifest.blobs]):
-                    await trio.to_thread.run_sync(self.depot.put, text)
+                    await trio.to_thread.run_sync(self.blob_store.put, text)
                     while (view := await self._store.write(refer)) is None:
                         await loader.provisioner.provision(digest, manifest, reference, Progress())
         return self.with_progress(view)
 
     async def add(
-        self, tenant: str, source: Path | io.BufferedReader, name: str | None, origin: Source = "import"
+        self, tenant: str, source: io.BufferedReader, name: str | None, origin: Source = "import"
     ) -> ImageView:
-        """Take an archive or a layout folder. The image is available when this returns."""
+        """Take an archive. The image is available when this returns."""
         unsettled, owned, room = await self._store.read(
             lambda db: (
                 images.count_unsettled(db, tenant),
@@ -230,11 +229,11 @@ class Images:
             references.local_name(name)
 
         def check(size: int) -> None:
-            self.loader.unpacker.check_room(self.depot.blobs)
+            self.loader.provisioner.check_room()
             if size > room + sum(owned.values()):
                 raise self._tenants.storage_full()
 
-        contents = ArchiveReader(self.depot, owned, self._settings().max_size_mb * MB, check)
+        contents = ArchiveReader(self.blob_store, owned, self._settings().max_size_mb * MB, check)
         # A build holds a lease, which bounds it already, and lets it finish while the daemon drains.
         arrival = contextlib.nullcontext() if origin == "build" else self._arrival(tenant, unsettled)
         with arrival, as_problems():
@@ -291,7 +290,7 @@ class Images:
         """Inside the caller's transaction: give a failed image another try."""
         if images.state(db, digest) is None:
             raise not_found("image", digest)
-        images.enqueue(db, digest, self.depot.manifest(digest).blobs)
+        images.enqueue(db, digest, self.blob_store.manifest(digest).blobs)
         db.on_commit(partial(self.loader.start, digest))
 
     async def collect(self) -> None:
@@ -304,7 +303,7 @@ class Images:
         used, self._used = self._used, set()
         since = datetime.now(UTC) - timedelta(days=self._settings().keep_unused_days)
         await self._store.write(lambda db: expire(db, timestamp(since)))
-        await self.loader.collect(self._unmount)
+        await self.loader.collect()
 
 
 def _missing(reference: str) -> Problem:

@@ -6,8 +6,8 @@ import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from pinfold.daemon.services.images.blob_store import ImageBlobStore
 from pinfold.isolation.files.tar_stream import CHUNK_BYTES
-from pinfold.isolation.images.depot import Depot
 from pinfold.protocols.oci import manifests
 
 END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
@@ -24,25 +24,25 @@ def member(header: tarfile.TarInfo, content: Path | bytes) -> Iterator[bytes]:
     yield bytes(-header.size % tarfile.BLOCKSIZE)
 
 
-def _files(depot: Depot, digest: str, name: str) -> dict[str, Path | bytes]:
-    manifest = depot.manifest(digest)
+def _files(blob_store: ImageBlobStore, digest: str, name: str) -> dict[str, Path | bytes]:
+    manifest = blob_store.manifest(digest)
     if manifest.media_type == manifests.OCI_MANIFEST:
-        text = depot.blob(digest).read_bytes()
+        text = blob_store.blob(digest).read_bytes()
     else:
         # Podman and buildah read only OCI's own media types from a layout. The blobs stay as they are.
         layers = [manifests.as_oci_layer(layer) for layer in manifest.layers]
-        text = manifests.write_manifest(depot.blob(manifest.config.digest).read_bytes(), layers)
+        text = manifests.write_manifest(blob_store.blob(manifest.config.digest).read_bytes(), layers)
     entry = manifests.describe(manifests.OCI_MANIFEST, manifests.digest_of(text), len(text))
     entry["annotations"] = {manifests.NAME_ANNOTATION: name}
     return {
         "oci-layout": manifests.encode({"imageLayoutVersion": "1.0.0"}),
         "index.json": manifests.encode({"schemaVersion": 2, "manifests": [entry]}),
         manifests.blob_path(entry["digest"]): text,
-        **{manifests.blob_path(blob): depot.blob(blob) for blob in manifest.blobs},
+        **{manifests.blob_path(blob): blob_store.blob(blob) for blob in manifest.blobs},
     }
 
 
-def archive(depot: Depot, digest: str, name: str) -> Iterator[bytes]:
-    for path, content in _files(depot, digest, name).items():
+def archive(blob_store: ImageBlobStore, digest: str, name: str) -> Iterator[bytes]:
+    for path, content in _files(blob_store, digest, name).items():
         yield from member(tarfile.TarInfo(path), content)
     yield END_OF_ARCHIVE

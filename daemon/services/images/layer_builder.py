@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pinfold.daemon.services.images.export import END_OF_ARCHIVE, member
-from pinfold.isolation.files.tar_stream import CHUNK_BYTES, BadImage
+from pinfold.isolation.files.tar_stream import CHUNK_BYTES
+from pinfold.protocols.worker.errors import BadImage
 
 #: Searched before PATH, which may begin with a version manager's shims.
 SYSTEM_PATH = "/usr/bin:/bin:/usr/sbin:/sbin"

@@ -12,22 +12,23 @@ import contextlib
 import logging
 import math
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import trio
 
 from pinfold.daemon.config.images import ImagesConfig
+from pinfold.daemon.services.images.blob_store import ImageBlobStore
 from pinfold.daemon.services.images.provisioner import Progress, Provisioner, as_problems
-from pinfold.isolation.images.depot import Depot, discard
-from pinfold.isolation.images.unpacker import Unpacker
-from pinfold.isolation.linux.image import Image
+from pinfold.isolation.files.space import DiskFloor
 from pinfold.protocols.api.images import ImageState
 from pinfold.protocols.limits import MB
+from pinfold.protocols.oci.images import ImageDefaults
 from pinfold.protocols.oci.manifests import Manifest
 from pinfold.protocols.oci.references import parse_reference
 from pinfold.protocols.problems import Problem
+from pinfold.protocols.worker.interface import Worker
 from pinfold.store import images
 from pinfold.store.db import Db
 from pinfold.store.store import Store
@@ -47,7 +48,7 @@ class _Work:
     progress: Progress = field(default_factory=Progress)
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
     done: trio.Event = field(default_factory=trio.Event)
-    outcome: Image | str = "The image was removed."
+    outcome: ImageDefaults | str = "The image was removed."
     #: The references that failed.
     tried: dict[str, Problem] = field(default_factory=dict)
     #: How often each tenant's references were begun, and whose is in use.
@@ -63,23 +64,22 @@ class ImageLoader:
         self,
         config: Callable[[], ImagesConfig],
         store: Store,
-        depot: Depot,
-        min_free_bytes: int,
+        blob_store: ImageBlobStore,
+        worker: Worker,
+        floor: DiskFloor,
         on_failure: Callable[[], object],
     ) -> None:
         self._config = config
         self._on_failure = on_failure
         self._store = store
-        self._depot = depot
-        self.unpacker = Unpacker(depot, min_free_bytes)
-        self.provisioner = Provisioner(config, store, depot, self.unpacker)
+        self._blob_store = blob_store
+        self._worker = worker
+        self.provisioner = Provisioner(config, store, blob_store, worker, floor)
         self.lock = trio.Lock()
-        #: A layer that was collected and unpacked anew during a sync must not be marked as synced.
-        self._tidying = trio.Lock()
-        self.loaded: dict[str, Image] = {}
+        self.loaded: dict[str, ImageDefaults] = {}
         self._work: dict[str, _Work] = {}
         self._pins: Counter[str] = Counter()
-        self._orphans = depot.orphans()
+        self._orphans = blob_store.orphans()
         self._started, self._to_start = trio.open_memory_channel[tuple[str, _Work]](math.inf)
 
     @contextlib.asynccontextmanager
@@ -105,7 +105,7 @@ class ImageLoader:
         while work := self._work.get(digest):
             await work.done.wait()
 
-    async def ready(self, digest: str) -> Image:
+    async def ready(self, digest: str) -> ImageDefaults:
         if image := self.loaded.get(digest):
             return image
         self.start(digest)
@@ -131,11 +131,11 @@ class ImageLoader:
             async for digest, work in self._to_start:
                 nursery.start_soon(self._attend, digest, work)
 
-    def _finish(self, digest: str, work: _Work, outcome: Image | str) -> None:
+    def _finish(self, digest: str, work: _Work, outcome: ImageDefaults | str) -> None:
         """Called as the last state is committed, so that whoever changes it next starts new work."""
         if self._work.get(digest) is work:
             del self._work[digest]
-            if isinstance(outcome, Image):
+            if isinstance(outcome, ImageDefaults):
                 self.loaded[digest] = outcome
             work.outcome = outcome
             work.done.set()
@@ -183,7 +183,7 @@ class ImageLoader:
 
         while (source := await self._store.write_with_retry(next_source)) is not None:
             with as_problems():
-                manifest = await trio.to_thread.run_sync(self._depot.manifest, digest)
+                manifest = await trio.to_thread.run_sync(self._blob_store.manifest, digest)
             async with self.pinned([digest, *manifest.blobs]):
                 if await self._try(digest, manifest, source, work):
                     return
@@ -224,28 +224,23 @@ class ImageLoader:
     async def _delete(self, paths: list[Path]) -> None:
         for path in paths:
             try:
-                await trio.to_thread.run_sync(discard, path, abandon_on_cancel=True)
+                await trio.to_thread.run_sync(path.unlink, True, abandon_on_cancel=True)
             except OSError as error:
                 log.warning("could not delete %s: %s", path, error)
 
-    async def sync(self) -> None:
-        async with self._tidying:
-            await trio.to_thread.run_sync(self._depot.settle)
-
-    async def collect(self, forget: Callable[[str], Awaitable[None]]) -> None:
-        """Delete what nothing needs. `forget` unmounts an image, which must come before its layers go."""
-        async with self._tidying, self.lock:
+    async def collect(self) -> None:
+        """Delete what nothing needs."""
+        async with self.lock:
             with trio.CancelScope(shield=True):
-                for digest in await self._store.write(images.collect):
+                for digest in (removed := await self._store.write(images.collect)):
                     if work := self._work.get(digest):
                         work.scope.cancel()
                         self._finish(digest, work, work.outcome)
                     self.loaded.pop(digest, None)
-                    await forget(digest)
             # Pins first: during the read, an arrival may commit its rows unseen and let go of its pins.
             wanted = set(self._pins)
             wanted |= await self._store.read(images.files)
-            async with self.unpacker.keeping:
-                hidden = await trio.to_thread.run_sync(self._depot.move_to_trash, wanted)
+            await self._worker.prune_images(list(removed), list(wanted))
+            hidden = await trio.to_thread.run_sync(self._blob_store.move_to_trash, wanted)
         with trio.CancelScope(shield=True):
             await self._delete(hidden)

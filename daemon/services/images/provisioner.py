@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,22 +11,28 @@ import trio
 
 from pinfold.daemon.config.images import ImagesConfig
 from pinfold.daemon.services.images import registries
+from pinfold.daemon.services.images.blob_store import ImageBlobStore
 from pinfold.daemon.services.images.repository import Repository
-from pinfold.isolation.files.tar_stream import BadImage
-from pinfold.isolation.images.depot import Depot
-from pinfold.isolation.images.layer import Size
-from pinfold.isolation.images.unpacker import Unpacker
-from pinfold.isolation.linux.image import Image
+from pinfold.isolation.files.faults import host_fault
+from pinfold.isolation.files.space import DiskFloor
 from pinfold.protocols.api.images import ImageProgress
+from pinfold.protocols.exception_groups import first_error
 from pinfold.protocols.limits import MB
+from pinfold.protocols.oci.images import ImageDefaults
 from pinfold.protocols.oci.manifests import Descriptor, Manifest, bad_image
 from pinfold.protocols.oci.references import Reference
 from pinfold.protocols.problems import Problem
+from pinfold.protocols.worker.errors import BadImage, HostDiskFull, HostFault, SandboxLost
+from pinfold.protocols.worker.facts import TreeSize
+from pinfold.protocols.worker.interface import Worker
 from pinfold.store import images
 from pinfold.store.store import StorageUnavailable, Store
 
 #: For each image. Docker's default.
 MAX_DOWNLOADS = 3
+#: For each image. Each layer is held to the room that those before it have left.
+MAX_UNPACKING = max(2, min(len(os.sched_getaffinity(0)), 8))
+PROGRESS_SECONDS = 0.1
 
 
 @dataclass(slots=True)
@@ -45,7 +52,7 @@ class Progress:
 
 @dataclass(frozen=True, slots=True)
 class Provisioned:
-    image: Image
+    image: ImageDefaults
     #: The bytes that each layer unpacked to.
     sizes: dict[str, int]
 
@@ -54,12 +61,16 @@ class Provisioned:
 def as_problems() -> Iterator[None]:
     try:
         yield
-    except BadImage as error:
-        raise bad_image(f"The image cannot be used: {error}.") from None
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise StorageUnavailable(error.strerror) from None
-        detail = f"The host could not prepare the image: {error.strerror}. Try again, or tell the operator."
+    except (BadImage, HostFault, SandboxLost, OSError, ExceptionGroup) as raised:
+        error = first_error(raised)
+        if isinstance(error, BadImage):
+            raise bad_image(f"The image cannot be used: {error}.") from None
+        if not isinstance(error, HostFault | SandboxLost | OSError):
+            raise error from error.__cause__
+        cause = host_fault(error) if isinstance(error, OSError) else error
+        if isinstance(cause, HostDiskFull):
+            raise StorageUnavailable(cause) from None
+        detail = f"The host could not prepare the image: {str(cause).rstrip('.')}. Try again, or tell the operator."
         raise Problem(503, "image_unavailable", detail) from error
 
 
@@ -84,12 +95,23 @@ async def _all(steps: Iterable[Callable[[], Awaitable[None]]]) -> None:
 
 class Provisioner:
     def __init__(
-        self, config: Callable[[], ImagesConfig], store: Store, depot: Depot, unpacker: Unpacker
+        self,
+        config: Callable[[], ImagesConfig],
+        store: Store,
+        blob_store: ImageBlobStore,
+        worker: Worker,
+        floor: DiskFloor,
     ) -> None:
         self._config = config
         self._store = store
-        self._depot = depot
-        self._unpacker = unpacker
+        self._blob_store = blob_store
+        self._worker = worker
+        self._floor = floor
+
+    def check_room(self) -> None:
+        """Images stop short of the end of the disk, which the database needs."""
+        if self._floor.reached(self._blob_store.folder):
+            raise StorageUnavailable(os.strerror(errno.ENOSPC))
 
     def check_size(self, manifest: Manifest) -> None:
         if (size := sum(manifest.blobs.values())) > self._config().max_size_mb * MB:
@@ -99,12 +121,12 @@ class Provisioner:
     async def _fetch(self, source: Repository, image: str, blob: Descriptor, progress: Progress) -> None:
         def report(size: int) -> None:
             progress.downloaded[blob.digest] = size
-            self._unpacker.check_room(self._depot.blobs)
+            self.check_room()
 
         # A private blob is fetched even if it is here: the registry must prove that it has it too.
         shared = await self._store.read(lambda db: images.is_public(db, blob.digest, blob.size))
-        if not (shared and self._depot.blob(blob.digest).exists()):
-            draft = self._depot.draft()
+        if not (shared and self._blob_store.blob(blob.digest).exists()):
+            draft = self._blob_store.draft()
             try:
                 await source.download(blob, draft, report)
                 await trio.to_thread.run_sync(draft.keep)
@@ -125,15 +147,22 @@ class Provisioner:
                     repository = await stack.enter_async_context(registries.for_pull(self._config(), source))
                 return await self._provision(digest, manifest, repository, progress)
 
+    async def _follow_unpacking(self, digest: str, progress: Progress) -> None:
+        while True:
+            await trio.sleep(PROGRESS_SECONDS)
+            progress.unpacked[digest] = await self._worker.unpack_progress(digest) or progress.unpacked.get(
+                digest, 0
+            )
+
     async def _provision(
         self, digest: str, manifest: Manifest, source: Repository | None, progress: Progress
     ) -> Provisioned:
-        downloads = trio.Semaphore(MAX_DOWNLOADS)
-        sizes: dict[str, Size] = {}
+        downloads, unpacking = trio.Semaphore(MAX_DOWNLOADS), trio.Semaphore(MAX_UNPACKING)
+        sizes: dict[str, TreeSize] = {}
         missing = set(manifest.blobs)
 
-        def room() -> Size:
-            return Size(
+        def room() -> TreeSize:
+            return TreeSize(
                 self._config().max_unpacked_mb * MB - sum(size.bytes for size in sizes.values()),
                 self._config().max_files - sum(size.files for size in sizes.values()),
             )
@@ -149,9 +178,11 @@ class Provisioner:
 
         async def layer(blob: Descriptor) -> None:
             await fetch(blob)
-            report = partial(progress.unpacked.__setitem__, blob.digest)
-            sizes[blob.digest] = (await self._unpacker.unpack(blob.digest, room, report)).size
-            report(blob.size)
+            async with unpacking, trio.open_nursery() as nursery:
+                nursery.start_soon(self._follow_unpacking, blob.digest, progress)
+                sizes[blob.digest] = await self._worker.unpack_layer(blob.digest, room())
+                nursery.cancel_scope.cancel()
+            progress.unpacked[blob.digest] = blob.size
             if room().bytes < 0:
                 raise BadImage("its layers unpack to more than images.max_unpacked_mb allows")
             if room().files < 0:
@@ -159,8 +190,8 @@ class Provisioner:
 
         # The config comes first: it may show that the image is for another platform.
         await fetch(manifest.config)
-        await trio.to_thread.run_sync(self._depot.config, manifest)
+        config = await trio.to_thread.run_sync(self._blob_store.config, manifest)
         progress.unpacked[manifest.config.digest] = manifest.config.size
         await _all(partial(layer, blob) for blob in {blob.digest: blob for blob in manifest.layers}.values())
-        image = await trio.to_thread.run_sync(self._depot.image, digest)
-        return Provisioned(image, {blob: size.bytes for blob, size in sizes.items()})
+        await self._worker.load_image(digest)
+        return Provisioned(ImageDefaults.of(config), {blob: size.bytes for blob, size in sizes.items()})

@@ -17,13 +17,14 @@ from typing import TypeVar
 import httpx
 import trio
 
+from pinfold.daemon.services.images.blob_store import PendingBlob
 from pinfold.isolation.files.tar_stream import CHUNK_BYTES
-from pinfold.isolation.images.depot import ARCHITECTURE, PendingBlob
 from pinfold.isolation.net.dialer import PrivateAddress
 from pinfold.isolation.net.trust import tls_failure_reason
 from pinfold.protocols.addresses import AllowList
 from pinfold.protocols.oci import manifests
 from pinfold.protocols.oci.challenges import parse_challenge, parse_retry_after
+from pinfold.protocols.oci.images import ARCHITECTURE
 from pinfold.protocols.oci.manifests import Descriptor, Manifest
 from pinfold.protocols.oci.references import DOCKER_HUB, Reference
 from pinfold.protocols.problems import Problem

@@ -14,12 +14,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pinfold.isolation.files import ids
-from pinfold.isolation.files.tar_stream import CHUNK_BYTES, BadImage
-from pinfold.isolation.images.layer import OPAQUE, Size, unpack
+from pinfold.isolation.files.tar_stream import CHUNK_BYTES
+from pinfold.isolation.images.layer import OPAQUE, unpack
 from pinfold.protocols.oci.manifests import digest_of
+from pinfold.protocols.worker.errors import BadImage
+from pinfold.protocols.worker.facts import TreeSize
 from tests.support.images import COMPRESSORS, entry, tar
 
-ROOMY = Size(bytes=1 << 26, files=1000)
+ROOMY = TreeSize(bytes=1 << 26, files=1000)
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
 
@@ -121,7 +123,7 @@ def test_a_sparse_file_keeps_its_content_and_counts_at_its_full_size(tmp_path, f
     root, _ = unpacked(layer, tmp_path)
     assert (root / "holey").read_bytes() == (tmp_path / "holey").read_bytes()
     with pytest.raises(BadImage, match="max_unpacked_mb"):
-        unpacked(layer, root, Size(1 << 21, 10))
+        unpacked(layer, root, TreeSize(1 << 21, 10))
 
 
 def link(name, target, kind=SYMTYPE):
@@ -172,7 +174,7 @@ def test_a_file_replaces_a_link_and_does_not_write_through_it(tmp_path):
 @pytest.mark.parametrize("compression", ["+gzip", "+zstd"])
 def test_a_bomb_stops_at_the_limit(tmp_path, compression):
     with pytest.raises(BadImage, match="max_unpacked_mb"):
-        unpacked(COMPRESSORS[compression](tar(entry("a", bytes(1 << 24)))), tmp_path, Size(1 << 21, 10))
+        unpacked(COMPRESSORS[compression](tar(entry("a", bytes(1 << 24)))), tmp_path, TreeSize(1 << 21, 10))
     assert (tmp_path / "root/a").stat().st_size <= 1 << 21
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from pinfold.isolation.files.space import DiskFloor
 from pinfold.isolation.linux import bootstrap, hierarchy, userns
-from pinfold.isolation.linux.cgroups import CgroupStats
 from pinfold.isolation.linux.doctor import _disk
 from pinfold.isolation.linux.errors import UnsupportedHost
-from pinfold.isolation.worker.sandbox import interpret
+from pinfold.isolation.worker.endings import interpret
 from tests.support import leaks
 from tests.support.daemon import LAUNCHER, Daemon, eventually
 from tests.support.guests import request, shell
@@ -59,9 +59,9 @@ def test_an_old_kernel_is_refused():
 
 
 def test_a_kill_for_memory_that_was_not_the_guests_own_is_never_its_fault():
-    assert interpret(9, CgroupStats(0, 0, 1, own_oom=False), survives_children=False).ending == "lost"
-    assert interpret(0, CgroupStats(0, 0, 1, own_oom=True), survives_children=False).ending == "out_of_memory"
-    assert interpret(0, CgroupStats(0, 0, 1, own_oom=True), survives_children=True).ending == "exited"
+    assert interpret(9, 1, own_oom=False, survives_oom_kills=False).ending == "lost"
+    assert interpret(0, 1, own_oom=True, survives_oom_kills=False).ending == "out_of_memory"
+    assert interpret(0, 1, own_oom=True, survives_oom_kills=True).ending == "exited"
 
 
 def test_a_kill_at_a_parents_limit_is_lost(start_daemon):
@@ -127,11 +127,14 @@ def test_doctor_runs_a_real_sandbox_and_gives_each_fault_its_fix(wrapper, status
 
 def test_doctor_notes_folders_that_are_kept_in_memory():
     def topics(state_dir, scratch_dir):
-        return {finding.topic for finding in _disk(Path(state_dir), Path(scratch_dir), 0)} - {"disk"}
+        return {finding.topic for finding in _disk(Path(state_dir), Path(scratch_dir), DiskFloor(0))} - {
+            "disk"
+        }
 
     assert (topics("/usr", "/dev/shm"), topics("/dev/shm", "/usr")) == ({"scratch"}, {"state"})
 
 
+@pytest.mark.system
 def test_many_runs_leave_no_descriptor_mount_keyring_cgroup_folder_or_zombie(start_daemon):
     daemon = start_daemon("[scheduler]\nspare_sandboxes = 0")
     client = daemon.client()

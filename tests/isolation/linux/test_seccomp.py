@@ -7,7 +7,7 @@ import struct
 import pytest
 
 from pinfold.isolation.linux import seccomp
-from pinfold.isolation.linux.layout import SecurityProfile
+from pinfold.protocols.worker.specs import SecurityProfile
 
 ALLOW, ERRNO = 0x7FFF0000, 0x00050000
 LOAD, AND, JUMP, RETURN = 0x20, 0x54, 0x05, 0x06

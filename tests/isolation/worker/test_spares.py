@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from pinfold.isolation.worker.worker import MAX_SPARES
+from pinfold.isolation.worker.pool import MAX_SPARES
 from tests.support import leaks
 from tests.support.daemon import eventually
 from tests.support.guests import output, shell
@@ -53,8 +53,8 @@ def test_spares_are_bounded_shared_out_between_tenants_and_dropped_for_real_work
     eventually(lambda: len(spares(daemon, MAX_SPARES) & theirs) == MAX_SPARES // 2)
 
     third.runs.list()
-    used = {int(fd) for fd in os.listdir(f"/proc/{daemon.process.pid}/fd")}
+    used = {int(fd) for fd in os.listdir(f"/proc/{daemon.worker_pid()}/fd")}
     few_left = sorted(set(range(max(used) + 5)) - used)[3]
-    limit = daemon.account.command("prlimit", f"--pid={daemon.process.pid}", f"--nofile={few_left}:")
+    limit = daemon.account.command("prlimit", f"--pid={daemon.worker_pid()}", f"--nofile={few_left}:")
     subprocess.run(limit, check=True)
     assert output(shell(third, "echo ran")) == "ran"

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from pinfold.isolation.images.depot import ARCHITECTURE
+from pinfold.protocols.oci.images import ARCHITECTURE
 from pinfold.protocols.problems import Problem
 from tests.support import images
 from tests.support.daemon import Daemon, eventually

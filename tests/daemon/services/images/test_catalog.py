@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pinfold.isolation.images.depot import ARCHITECTURE
+from pinfold.protocols.oci.images import ARCHITECTURE
 from pinfold.protocols.oci.manifests import digest_of
 from tests.support.daemon import LAUNCHER, eventually
 from tests.support.images import entry, index, output, pack, refusal, tar

@@ -6,8 +6,8 @@ import pytest
 import trio
 
 from pinfold.daemon.config.images import ImagesConfig
+from pinfold.daemon.services.images.blob_store import ImageBlobStore
 from pinfold.daemon.services.images.loader import ImageLoader
-from pinfold.isolation.images.depot import Depot
 from pinfold.protocols.limits import Kind, Shape
 from pinfold.protocols.oci.references import Reference
 from pinfold.store import images, runs
@@ -22,12 +22,12 @@ def arrive(db, digest, source):
 
 
 def test_an_import_that_ends_during_a_collection_keeps_its_files(tmp_path):
-    depot = Depot(tmp_path, tmp_path)
-    kept, litter = depot.put(b"kept"), depot.put(b"litter")
+    blob_store = ImageBlobStore(tmp_path, tmp_path)
+    kept, litter = blob_store.put(b"kept"), blob_store.put(b"litter")
 
     async def race():
         async with open_store(tmp_path / "db") as store, contextlib.AsyncExitStack() as importing:
-            runners, read = ImageLoader(ImagesConfig, store, depot, 0, pytest.fail), store.read
+            runners, read = ImageLoader(ImagesConfig, store, blob_store, 0, pytest.fail), store.read
             await importing.enter_async_context(runners.pinned([kept]))
 
             async def overtaken(function):
@@ -40,7 +40,7 @@ def test_an_import_that_ends_during_a_collection_keeps_its_files(tmp_path):
             await runners.collect(pytest.fail)
 
     trio.run(race)
-    assert (depot.blob(kept).exists(), depot.blob(litter).exists()) == (True, False)
+    assert (blob_store.blob(kept).exists(), blob_store.blob(litter).exists()) == (True, False)
 
 
 def test_a_failed_pull_gains_nothing_from_an_import_of_its_digest(tmp_path):

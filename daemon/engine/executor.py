@@ -1,0 +1,146 @@
+"""Takes one attempt from its lease to a report, whatever happens to its driver, its guest or the worker."""
+
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import trio
+
+from pinfold.daemon.engine.attempt import MAIN_PROCESS, Attempt
+from pinfold.daemon.engine.checkpoints import Checkpoints
+from pinfold.daemon.engine.drivers import Driver, UnreadableRun
+from pinfold.daemon.services.images.catalog import Images
+from pinfold.protocols.endings import Ending, Exit
+from pinfold.protocols.exception_groups import first_error
+from pinfold.protocols.problems import Problem
+from pinfold.protocols.worker.errors import HostFault, SandboxLost, StartError
+from pinfold.protocols.worker.facts import SandboxStatus
+from pinfold.protocols.worker.interface import Worker
+from pinfold.store.runs import Report, RunRecord
+from pinfold.store.store import StorageUnavailable
+
+log = logging.getLogger(__name__)
+
+INTERRUPTED = Exit(Ending.LOST, detail="The daemon stopped while the run was in progress.")
+#: A worker may die again while the files that the last one left are being saved.
+SALVAGE_TRIES = 5
+
+#: What an attempt has still to do.
+Work = Callable[[], Awaitable[Report]]
+
+
+class Executor:
+    def __init__(
+        self, worker: Worker, images: Images, checkpoints: Checkpoints, drivers: Mapping[str, Driver[Any]]
+    ) -> None:
+        self._worker = worker
+        self._images = images
+        self._checkpoints = checkpoints
+        self._drivers = drivers
+
+    def _load(self, run: RunRecord) -> tuple[Driver[Any], Any]:
+        if (driver := self._drivers.get(run.driver)) is None:
+            raise UnreadableRun(f"there is no driver {run.driver!r}")
+        return driver, driver.read_spec(run)
+
+    def report_without_attempt(self, run: RunRecord, exit: Exit) -> Report:
+        driver = self._drivers.get(run.driver)
+        return driver.report_for_exit(exit) if driver else Report(exit)
+
+    def start(self, attempt: Attempt, run: RunRecord) -> Work:
+        attempt.begin(run, {})
+        return partial(self._run, attempt)
+
+    async def _run(self, attempt: Attempt) -> Report:
+        run = attempt.run
+        driver, spec = self._load(run)
+        attempt.image = self._images.get(run.runner) or await self._images.ready(run.runner)
+        await driver.prepare(run, spec)
+        attempt.box = await self._worker.create(attempt.id, driver.sandbox(run, spec))
+        return await driver.run(attempt, attempt.box, spec)
+
+    async def attach(
+        self, attempt: Attempt, run: RunRecord, status: SandboxStatus | None, *, same_worker: bool
+    ) -> Work:
+        """What is left of an attempt that an earlier daemon leased. `status` is the worker's word on it."""
+        attempt.begin(run, checkpoint := await self._checkpoints.load(run))
+        if status is None and same_worker:
+            return self._start_again(attempt)
+        lost = (status.lost if status else None) or INTERRUPTED.detail
+        if status and not status.lost:
+            with suppress(SandboxLost, UnreadableRun):
+                driver, spec = self._load(run)
+                box = await self._worker.attach(attempt.id)
+                if box is None or (process := await box.process(MAIN_PROCESS)) is None:
+                    return self._start_again(attempt)
+                attempt.box, attempt.process, attempt.launched = box, process, True
+                if driver.resumable:
+                    attempt.allow((await process.status()).seconds_left)
+                    return partial(driver.resume, attempt, box, spec, process, checkpoint)
+        attempt.launched = True
+        attempt.stop(Ending.LOST, lost, at_once=True)
+        return trio.sleep_forever
+
+    def _start_again(self, attempt: Attempt) -> Work:
+        """No guest has run, so nobody can tell. The sandbox may be half filled, and gives way to a new one."""
+        self._worker.destroy(attempt.id)
+        attempt.resumed.set()
+        return partial(self._run, attempt)
+
+    async def perform(self, attempt: Attempt, work: Work) -> Report:
+        """When this returns, the guest is dead."""
+        try:
+            with attempt.scope:
+                await trio.lowlevel.checkpoint_if_cancelled()
+                return _with_log(attempt, await work())
+        except Exception as error:
+            attempt.stopped = attempt.stopped or _exit_for(first_error(error), attempt.run)
+        finally:
+            attempt.resumed.set()
+        assert attempt.stopped is not None
+        return await self.abandon(attempt, attempt.stopped)
+
+    async def abandon(self, attempt: Attempt, exit: Exit) -> Report:
+        """The report of an attempt whose driver did not give one, or gave it too late."""
+        attempt.kept.clear()
+        attempt.allow(0)
+        report = None
+        with trio.move_on_at(attempt.deadline):
+            if attempt.box and attempt.process:
+                attempt.box.stop(exit.ending, exit.detail)
+                with suppress(SandboxLost):
+                    exit = replace(exit, usage=(await attempt.process.wait()).usage)
+            if attempt.launched:
+                report = await self._salvage(attempt, exit)
+        return _with_log(attempt, report or self.report_without_attempt(attempt.run, exit))
+
+    async def _salvage(self, attempt: Attempt, exit: Exit) -> Report | None:
+        try:
+            driver, spec = self._load(attempt.run)
+            for _ in range(SALVAGE_TRIES if driver.keeps_files else 0):
+                with suppress(SandboxLost):
+                    box = await self._worker.attach(attempt.id)
+                    return await driver.salvage(attempt, box, spec, exit) if box else None
+        except UnreadableRun:
+            pass
+        except Exception:
+            log.exception("a lost run's files could not be saved", extra={"fields": {"run": attempt.run.id}})
+        return None
+
+
+def _with_log(attempt: Attempt, report: Report) -> Report:
+    return replace(report, log_truncated=True) if attempt.output.truncated else report
+
+
+def _exit_for(error: BaseException, run: RunRecord) -> Exit:
+    if isinstance(error, StorageUnavailable | SandboxLost):
+        return Exit(Ending.LOST, detail=str(error))
+    if isinstance(error, HostFault):
+        return Exit(Ending.LOST, detail=f"The host's disk or memory is full or failing ({error}).")
+    if isinstance(error, Problem | StartError):
+        return Exit(Ending.FAILED_TO_START, detail=str(error))
+    log.error("an attempt failed in the daemon", exc_info=error, extra={"fields": {"run": run.id}})
+    return Exit(Ending.LOST, detail="The daemon failed while attending the run; its log has the cause.")

@@ -1,0 +1,98 @@
+"""Runs that wait: parked until their image is ready, and then in the scheduler's queue."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import trio
+
+from pinfold.daemon.services.images.catalog import Images
+from pinfold.daemon.services.tasks import Tasks
+from pinfold.protocols.api.runs import Failure
+from pinfold.protocols.problems import Problem, invalid
+from pinfold.scheduler.leases import Ticket
+from pinfold.scheduler.machine import Scheduler
+from pinfold.store.runs import RunRecord
+
+
+def ticket_of(run: RunRecord) -> Ticket:
+    return Ticket(run.id, run.tenant, run.kind, run.runner, run.shape, run.priority, run.pool)
+
+
+class RunQueue:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        images: Images,
+        tasks: Tasks,
+        max_queued: Callable[[str], int],
+        on_image_ready: Callable[[], None],
+        on_image_failed: Callable[[Ticket, Problem], None],
+    ) -> None:
+        self._scheduler = scheduler
+        self._images = images
+        self._tasks = tasks
+        self._max_queued = max_queued
+        self._on_image_ready = on_image_ready
+        self._on_image_failed = on_image_failed
+        self._parked: defaultdict[str, dict[str, Ticket]] = defaultdict(dict)
+        self._parked_by_tenant: Counter[str] = Counter()
+        #: Runs that have a place in their tenant's queue, and are not committed yet.
+        self._arriving: Counter[str] = Counter()
+
+    def length(self, tenant: str) -> int:
+        return self._scheduler.queued(tenant) + self._parked_by_tenant[tenant]
+
+    def check_room(self, tenant: str, count: int) -> None:
+        most = self._max_queued(tenant)
+        if count > most:
+            raise invalid("runs", f"the tenant's queue holds only {most}; send smaller batches")
+        if self.length(tenant) + self._arriving[tenant] + count > most:
+            detail = f"The tenant's queue is full at {most} runs. Retry when some have started."
+            raise Problem(429, "queue_full", detail, retry_after=1)
+
+    @contextmanager
+    def reserve(self, tenant: str, count: int) -> Iterator[None]:
+        """Hold room while runs are being stored, so that requests which overlap cannot share the last places."""
+        self.check_room(tenant, count)
+        self._arriving[tenant] += count
+        try:
+            yield
+        finally:
+            self._arriving[tenant] -= count
+
+    def add(self, ticket: Ticket) -> None:
+        if self._images.get(ticket.runner) is not None:
+            return self._scheduler.enqueue(ticket, trio.current_time())
+        if ticket.runner not in self._parked:
+            self._tasks.spawn(self._await_image, ticket.runner)
+        self._parked[ticket.runner][ticket.run_id] = ticket
+        self._parked_by_tenant[ticket.tenant] += 1
+
+    async def _await_image(self, runner: str) -> None:
+        failure = None
+        try:
+            await self._images.ready(runner)
+        except Problem as problem:
+            failure = problem
+        now = trio.current_time()
+        for ticket in self._parked.pop(runner).values():
+            self._parked_by_tenant[ticket.tenant] -= 1
+            if failure is None:
+                self._scheduler.enqueue(ticket, now)
+            else:
+                self._on_image_failed(ticket, failure)
+        self._on_image_ready()
+
+    def withdraw(self, run: RunRecord) -> bool:
+        """False if it is not waiting."""
+        if self._parked.get(run.runner, {}).pop(run.id, None):
+            self._parked_by_tenant[run.tenant] -= 1
+            return True
+        return self._scheduler.withdraw(run.id)
+
+    def waiting_for(self, run: RunRecord) -> Failure | None:
+        if run.id in self._parked.get(run.runner, ()):
+            return Failure(code="image", detail="Its image is being provisioned.")
+        wait = self._scheduler.waiting_for(run.id)
+        return None if wait is None else Failure(code=wait.code, detail=wait.detail)

@@ -1,0 +1,219 @@
+"""The interface of `protocols.worker`, as calls over a connection."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, cast
+
+import trio
+
+from pinfold.daemon.workers.connection import Connection, Pending, WorkerGone
+from pinfold.protocols.endings import Ending, Exit
+from pinfold.protocols.worker.facts import (
+    Chunk,
+    FileInfo,
+    LogRecord,
+    Posture,
+    ProcessStatus,
+    SandboxStatus,
+    Statistics,
+    TreeSize,
+    WorkerInfo,
+)
+from pinfold.protocols.worker.interface import Process, Sandbox, Stream
+from pinfold.protocols.worker.specs import (
+    CacheKey,
+    CacheLimits,
+    Export,
+    File,
+    Output,
+    ProcessSpec,
+    SandboxSpec,
+    Settings,
+    Source,
+)
+
+#: A call that has seen this many workers die may be what kills them.
+MAX_TRIES = 3
+
+
+class _Stream:
+    def __init__(self, connection: Connection, number: int) -> None:
+        self._connection, self._number = connection, number
+        self._receiving: Pending | None = None
+
+    async def receive(self) -> bytes:
+        # A receive that is cancelled stays in flight for the next one, or its bytes would be lost.
+        self._receiving = self._receiving or self._connection.begin(self._number, "receive")
+        await self._receiving.answered.wait()
+        answered, self._receiving = self._receiving, None
+        return cast(bytes, answered.value())
+
+    async def send(self, data: bytes) -> None:
+        await self._connection.call(self._number, "send", data)
+
+    async def send_eof(self) -> None:
+        await self._connection.call(self._number, "send_eof")
+
+    def close(self) -> None:
+        self._connection.tell(self._number, "close")
+
+
+class _Remote:
+    def __init__(self, connection: Connection, *target: str) -> None:
+        self._connection, self._target = connection, target
+
+    async def _call(self, method: str, *arguments: object) -> Any:
+        return await self._connection.call(self._target, method, *arguments)
+
+
+class _Process(_Remote):
+    async def read(
+        self, output: Output, offset: int, max_bytes: int, keep_from: int, gather_seconds: float
+    ) -> Chunk:
+        return cast(Chunk, await self._call("read", output, offset, max_bytes, keep_from, gather_seconds))
+
+    async def write(self, offset: int, data: bytes) -> bool:
+        return cast(bool, await self._call("write", offset, data))
+
+    async def close_stdin(self) -> None:
+        await self._call("close_stdin")
+
+    async def signal(self, number: int) -> None:
+        await self._call("signal", number)
+
+    async def status(self) -> ProcessStatus:
+        return cast(ProcessStatus, await self._call("status"))
+
+    async def wait(self) -> Exit:
+        return cast(Exit, await self._call("wait"))
+
+
+class _Sandbox(_Remote):
+    async def put(self, files: Sequence[File]) -> None:
+        await self._call("put", files)
+
+    async def upload(self, name: str, offset: int, data: bytes) -> None:
+        await self._call("upload", name, offset, data)
+
+    def discard_upload(self, name: str) -> None:
+        self._connection.tell(self._target, "discard_upload", name)
+
+    async def unpack(self, folder: str, archive: Source, owner: int, max_bytes: int) -> None:
+        await self._call("unpack", folder, archive, owner, max_bytes)
+
+    async def remove(self, folder: str, paths: Sequence[str]) -> None:
+        await self._call("remove", folder, paths)
+
+    async def read_file(self, folder: str, path: str, max_bytes: int) -> bytes:
+        return cast(bytes, await self._call("read_file", folder, path, max_bytes))
+
+    async def list_files(self, folder: str, path: str, max_entries: int) -> list[FileInfo]:
+        return cast(list[FileInfo], await self._call("list_files", folder, path, max_entries))
+
+    async def get(self, folder: str, export: Export, max_bytes: int) -> Stream:
+        return _Stream(self._connection, await self._call("get", folder, export, max_bytes))
+
+    async def save_cache(self, folder: str, path: str, key: CacheKey, limit: TreeSize | None) -> bool:
+        return cast(bool, await self._call("save_cache", folder, path, key, limit))
+
+    async def spawn(self, process_id: str, spec: ProcessSpec) -> Process:
+        await self._call("spawn", process_id, spec)
+        return _Process(self._connection, *self._target, process_id)
+
+    async def process(self, process_id: str) -> Process | None:
+        exists = await self._call("process", process_id)
+        return _Process(self._connection, *self._target, process_id) if exists else None
+
+    async def listen(self, port: int) -> None:
+        await self._call("listen", port)
+
+    async def accept(self, port: int) -> Stream:
+        return _Stream(self._connection, await self._call("accept", port))
+
+    async def allow_egress(self, endpoints: Sequence[str], port: int) -> dict[str, str]:
+        return cast(dict[str, str], await self._call("allow_egress", endpoints, port))
+
+    async def refused(self, known: int, wait: bool) -> list[str]:
+        return cast(list[str], await self._call("refused", known, wait))
+
+    async def inspect(self) -> Posture:
+        return cast(Posture, await self._call("inspect"))
+
+    def stop(self, ending: Ending, detail: str | None) -> None:
+        self._connection.tell(self._target, "stop", ending, detail)
+
+
+class WorkerClient:
+    """It outlasts any one connection. Its calls wait for the next, and are made again if a worker dies on them.
+
+    A sandbox belongs to the connection that gave it, and raises SandboxLost once that has closed.
+    """
+
+    def __init__(self) -> None:
+        self._connection: Connection | None = None
+        self._connected = trio.Event()
+
+    def use(self, connection: Connection) -> None:
+        self._connection = connection
+        self._connected.set()
+        self._connected = trio.Event()
+
+    async def _call_on(self, method: str, *arguments: object) -> tuple[Connection, Any]:
+        for _ in range(MAX_TRIES):
+            while (connection := self._connection) is None or connection.closed:
+                await self._connected.wait()
+            with suppress(WorkerGone):
+                return connection, await connection.call((), method, *arguments)
+        raise WorkerGone
+
+    async def _call(self, method: str, *arguments: object) -> Any:
+        return (await self._call_on(method, *arguments))[1]
+
+    async def info(self) -> WorkerInfo:
+        return cast(WorkerInfo, await self._call("info"))
+
+    async def statistics(self) -> Statistics:
+        return cast(Statistics, await self._call("statistics"))
+
+    async def configure(self, settings: Settings) -> None:
+        await self._call("configure", settings)
+
+    async def logs(self) -> list[LogRecord]:
+        return cast(list[LogRecord], await self._call("logs"))
+
+    async def create(self, sandbox_id: str, spec: SandboxSpec) -> Sandbox:
+        connection, _ = await self._call_on("create", sandbox_id, spec)
+        return _Sandbox(connection, sandbox_id)
+
+    async def attach(self, sandbox_id: str) -> Sandbox | None:
+        connection, exists = await self._call_on("attach", sandbox_id)
+        return _Sandbox(connection, sandbox_id) if exists else None
+
+    async def renew(self, sandbox_ids: Sequence[str]) -> list[SandboxStatus]:
+        return cast(list[SandboxStatus], await self._call("renew", sandbox_ids))
+
+    def destroy(self, sandbox_id: str) -> None:
+        """If the worker is away, the next renewal lists the sandbox, and it is destroyed then."""
+        if self._connection:
+            self._connection.tell((), "destroy", sandbox_id)
+
+    async def unpack_layer(self, digest: str, limit: TreeSize) -> TreeSize:
+        return cast(TreeSize, await self._call("unpack_layer", digest, limit))
+
+    async def unpack_progress(self, digest: str) -> int:
+        return cast(int, await self._call("unpack_progress", digest))
+
+    async def load_image(self, digest: str) -> None:
+        await self._call("load_image", digest)
+
+    async def prune_images(self, removed: Sequence[str], wanted_blobs: Sequence[str]) -> None:
+        await self._call("prune_images", removed, wanted_blobs)
+
+    async def has_cache(self, key: CacheKey) -> bool:
+        return cast(bool, await self._call("has_cache", key))
+
+    async def fill_cache(self, key: CacheKey, archive: bytes) -> None:
+        await self._call("fill_cache", key, archive)
+
+    async def trim_cache(self, group: str, limits: CacheLimits) -> None:
+        await self._call("trim_cache", group, limits)

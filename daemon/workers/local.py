@@ -1,0 +1,153 @@
+"""Keeps the daemon connected to the worker on its host: finds it or starts it, and starts it again if it dies."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+
+import trio
+
+from pinfold.daemon.workers.client import WorkerClient
+from pinfold.daemon.workers.connection import Connection, WorkerGone
+from pinfold.daemon.workers.process import REFUSED, WorkerOptions, WorkerProcess
+from pinfold.protocols.worker.errors import WorkerError
+from pinfold.protocols.worker.facts import WorkerInfo
+from pinfold.protocols.worker.specs import Settings
+
+log = logging.getLogger(__name__)
+
+#: A start may first have to delete what a crash left.
+START_SECONDS = 300
+#: A worker that misses so many pings in a row is hung. Counted, so that a pause of the daemon's blames nobody.
+PING_SECONDS, MAX_MISSED_PINGS = 5, 12
+#: Starts in a row that end by themselves before the worker is ready.
+MAX_FAILED_STARTS = 3
+RETRY_SECONDS = 0.05
+
+
+class WorkerUnavailable(Exception):
+    """No worker can be started. The message gives the cause, and the fix if one is known."""
+
+
+class LocalWorker:
+    #: Of the latest worker.
+    info: WorkerInfo
+
+    def __init__(
+        self, process: WorkerProcess, options: WorkerOptions, epoch: int, settings: Settings
+    ) -> None:
+        self.client = WorkerClient()
+        self._process = process
+        self._options = options
+        self._epoch = epoch
+        self._settings = settings
+        self._ready = trio.Event()
+        self._supervising = trio.CancelScope()
+        self._hung = False
+        self._connection: Connection | None = None
+
+    def configure(self, settings: Settings) -> None:
+        """For this worker and every later one. It takes effect before any later call."""
+        self._settings = settings
+        if self._connection and not self._connection.closed:
+            self._connection.begin((), "configure", settings)
+
+    async def stop(self) -> None:
+        """End every guest, and wait for the worker to exit."""
+        with trio.move_on_after(PING_SECONDS), suppress(WorkerGone):
+            await self.client.info()  # So it has taken every `destroy` that was sent.
+        self._supervising.cancel()
+        await trio.to_thread.run_sync(self._process.stop)
+
+    async def _supervise(self) -> None:
+        failed_starts = 0
+        with self._supervising:
+            while True:
+                self._process.start(self._options)
+                served = await self._use_worker()
+                status = await trio.to_thread.run_sync(partial(self._process.stop, at_once=self._hung))
+                self._hung, said = False, self._process.last_words()
+                failed_starts = 0 if served else failed_starts + (status is not None and status >= 0)
+                if status == REFUSED:
+                    raise WorkerUnavailable(said)
+                if failed_starts == MAX_FAILED_STARTS:
+                    raise WorkerUnavailable(f"The worker does not start. {said}")
+                if served:
+                    fields = {"status": status, "said": said or None}
+                    log.warning(
+                        "the worker died, and its guests with it; starting another", extra={"fields": fields}
+                    )
+                await trio.sleep(RETRY_SECONDS)
+
+    async def _use_worker(self) -> bool:
+        """Until it dies or has to go. Gives whether it was ever put to work."""
+        try:
+            sock = self._process.connect()
+        except OSError:
+            return False
+        connection, served = Connection(sock), False
+        with sock, trio.move_on_after(START_SECONDS) as starting:
+            try:
+                await connection.greet(self._epoch)
+            except WorkerGone:
+                return False
+            except WorkerError as refusal:
+                log.warning("stopping the worker and its guests, to start another: %s", refusal)
+                return False
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(connection.run)
+                with suppress(WorkerGone):
+                    if served := await self._adopt(connection):
+                        starting.deadline = float("inf")
+                        nursery.start_soon(_relay_logs, connection)
+                        await self._ping(connection)
+                nursery.cancel_scope.cancel()
+        return served
+
+    async def _adopt(self, connection: Connection) -> bool:
+        info: WorkerInfo = await connection.call((), "info")
+        if info.stamp != self._options.stamp:
+            if all(status.lost for status in await connection.call((), "renew", [])):
+                return False
+            log.warning("the worker has guests, so it keeps its code and its [sandbox] settings for now")
+        self._connection = connection
+        await connection.call((), "configure", self._settings)
+        self.info = info
+        self.client.use(connection)
+        self._ready.set()
+        return True
+
+    async def _ping(self, connection: Connection) -> None:
+        """Returns if the worker hangs, and raises WorkerGone if it dies."""
+        while True:
+            ping = connection.begin((), "info")
+            for _ in range(MAX_MISSED_PINGS):
+                with trio.move_on_after(PING_SECONDS):
+                    await connection.ended.wait()
+                if ping.answered.is_set():
+                    break
+            else:
+                log.error("the worker has not answered for %d seconds", PING_SECONDS * MAX_MISSED_PINGS)
+                self._hung = True
+                return
+
+
+async def _relay_logs(connection: Connection) -> None:
+    with suppress(WorkerGone):
+        while True:
+            for record in await connection.call((), "logs"):
+                fields = {"from": "worker"} | ({"traceback": record.traceback} if record.traceback else {})
+                log.log(record.level, "%s", record.message, extra={"fields": fields})
+
+
+@asynccontextmanager
+async def open_local_worker(
+    process: WorkerProcess, options: WorkerOptions, epoch: int, settings: Settings
+) -> AsyncIterator[LocalWorker]:
+    """Raises WorkerUnavailable, at the start or later. The worker stays on afterwards, unless it is stopped."""
+    local = LocalWorker(process, options, epoch, settings)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(local._supervise)
+        await local._ready.wait()
+        yield local
+        nursery.cancel_scope.cancel()

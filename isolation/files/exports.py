@@ -1,0 +1,46 @@
+"""Files on their way out of a folder: one file, a tar, fingerprints or a patch. Everything here blocks."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO
+
+from pinfold.isolation.files import projects, safe_paths, trees
+from pinfold.isolation.files.trees import Tree, TreeLimits
+from pinfold.protocols.worker.specs import Export, FileContent, Fingerprints, Patch, StoredBlob, Tar
+
+
+def write_export(
+    folder: Path,
+    export: Export,
+    out: IO[bytes],
+    max_bytes: int,
+    open_source: Callable[[bytes | StoredBlob], IO[bytes]],
+    temporary: Path,
+) -> None:
+    """Raises BadTree, UnsafePath or FileNotFoundError. A patch's base is unpacked beneath `temporary`."""
+    match export:
+        case FileContent(path):
+            with safe_paths.open_file(folder, path, max_bytes) as file:
+                size = min(os.fstat(file.fileno()).st_size, max_bytes)
+                shutil.copyfileobj(trees.FixedSizeReader(file, size), out, trees.CHUNK)
+        case Tar(path, only):
+            # From a descriptor, so that no link is followed on the way to `path` either.
+            with safe_paths.open_folder(folder, path) as top:
+                tree = Tree(Path(f"/proc/self/fd/{top}/."))
+                trees.write_tar(tree.walk() if only is None else tree.pick(only), out, TreeLimits(max_bytes))
+        case Fingerprints(include):
+            tree = Tree(folder)
+            prints = projects.listing(
+                projects.entries(tree, projects.ignored(tree), include), TreeLimits(max_bytes)
+            )
+            out.write(json.dumps(projects.portable(prints)).encode())
+        case Patch(base):
+            with tempfile.TemporaryDirectory(prefix="base-", dir=temporary) as old:
+                if base is not None:
+                    with open_source(base) as archive:
+                        trees.unpack(archive, Path(old), owner=None, max_bytes=max_bytes)
+                projects.write_patch(Tree(Path(old)), Tree(folder), out, max_bytes)

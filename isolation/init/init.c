@@ -1,0 +1,205 @@
+/*
+ * The init: it launches processes, reaps them and their orphans, and stamps the end of each with its own clock.
+ *
+ * It never waits for a child that it has not killed. Another guest could stop that child, even before its exec.
+ */
+#include "pinfold-init.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+/* After stdin, stdout and stderr comes a file of C strings: the folder, the arguments, the environment. */
+enum { STRINGS = 3, LAUNCH_FDS };
+
+static struct process {
+    pid_t pid; /* 0 while the slot is free */
+    bool kill_others, killed;
+    int64_t started_ns;
+} processes[MAX_PROCESSES];
+
+static int64_t now_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+static struct message recv_message(int fds[LAUNCH_FDS])
+{
+    struct message message;
+    struct iovec data = {&message, sizeof message};
+    _Alignas(struct cmsghdr) char rights[CMSG_SPACE(LAUNCH_FDS * sizeof(int))];
+    struct msghdr header = {
+        .msg_iov = &data, .msg_iovlen = 1, .msg_control = rights, .msg_controllen = sizeof rights};
+    if (recvmsg(CONTROL, &header, MSG_CMSG_CLOEXEC) != sizeof message)
+        _exit(0);
+    if (message.process < 0 || message.process >= MAX_PROCESSES)
+        _exit(1);
+    if (message.kind == LAUNCH) {
+        struct cmsghdr *passed = CMSG_FIRSTHDR(&header);
+        if (!passed || passed->cmsg_len != CMSG_LEN(LAUNCH_FDS * sizeof(int)))
+            _exit(1);
+        memcpy(fds, CMSG_DATA(passed), LAUNCH_FDS * sizeof(int));
+    }
+    return message;
+}
+
+/* The folder, argv, NULL, the environment, NULL. Gives NULL if they cannot be read. */
+static char **read_strings(int fd, int argc)
+{
+    struct stat file;
+    if (fstat(fd, &file) < 0)
+        return NULL;
+    char *text = mmap(NULL, file.st_size, PROT_READ, MAP_PRIVATE, fd, 0);
+    char **strings = calloc(file.st_size + 2, sizeof *strings);
+    if (text == MAP_FAILED || !strings)
+        return NULL;
+    int count = 0;
+    for (char *at = text; at < text + file.st_size; at += strlen(at) + 1) {
+        strings[count++] = at;
+        if (count == 1 + argc)
+            count++;
+    }
+    return strings;
+}
+
+/* The child holds the control socket until its exec, and is not dumpable, so this is still the init's word. */
+static _Noreturn void fail_launch(enum kind kind, int process)
+{
+    send_message((struct message){.kind = kind, .process = process, .value = errno});
+    _exit(127);
+}
+
+static _Noreturn void become_guest(struct message order, int fds[LAUNCH_FDS])
+{
+    setsid();
+    umask(order.flags & UMASK_BITS);
+    char **strings = read_strings(fds[STRINGS], order.value);
+    if (!strings)
+        fail_launch(NO_PROGRAM, order.process);
+    if (chdir(strings[0]) < 0)
+        fail_launch(NO_FOLDER, order.process);
+    char **argv = strings + 1;
+    environ = argv + order.value + 1; /* execvp searches the guest's PATH */
+    sigset_t none;
+    sigemptyset(&none);
+    sigprocmask(SIG_SETMASK, &none, NULL);
+    if (dup2(fds[0], 0) == 0 && dup2(fds[1], 1) == 1 && dup2(fds[2], 2) == 2)
+        execvp(argv[0], argv);
+    fail_launch(NO_PROGRAM, order.process);
+}
+
+static void launch(struct message order, int fds[LAUNCH_FDS])
+{
+    int64_t started_ns = now_ns();
+    pid_t child = fork();
+    if (child == 0)
+        become_guest(order, fds);
+    if (child < 0) {
+        send_message((struct message){.kind = NO_PROGRAM, .process = order.process, .value = errno});
+        send_message((struct message){.kind = ENDED, .process = order.process});
+    } else {
+        processes[order.process] = (struct process){child, order.flags & KILL_OTHERS, false, started_ns};
+    }
+    for (int i = 0; i < LAUNCH_FDS; i++)
+        close(fds[i]);
+}
+
+static void signal_group(struct process *process, int number)
+{
+    process->killed |= number == SIGKILL;
+    /* A child that was stopped before its setsid has no group yet. */
+    if (process->pid && kill(-process->pid, number) < 0)
+        kill(process->pid, number);
+}
+
+static void reap(int options);
+
+static void report_end(int number, int status)
+{
+    struct process ended = processes[number];
+    int64_t wall_ns = now_ns() - ended.started_ns;
+    processes[number].pid = 0;
+    if (ended.kill_others) {
+        kill(-1, SIGKILL);
+        reap(0);
+    }
+    struct rusage usage;
+    getrusage(RUSAGE_CHILDREN, &usage);
+    send_message(
+        (struct message){ENDED, number, status, ended.killed, wall_ns, usage.ru_maxrss, usage.ru_oublock});
+}
+
+static void reap(int options)
+{
+    int status;
+    for (pid_t pid; (pid = waitpid(-1, &status, options | __WALL)) > 0;)
+        for (int number = 0; number < MAX_PROCESSES; number++)
+            /* A guest can make the init its tracer, which then hears of stops too. */
+            if (processes[number].pid == pid && !WIFSTOPPED(status))
+                report_end(number, status);
+}
+
+/* Gives a descriptor that is readable when a child has ended. */
+static int reset_signals(void)
+{
+    /* Ignored signals survive exec. Python ignores two, and glibc two that its own wrapper will not reset. */
+    static const uint64_t default_action[8];
+    for (int number = 1; number < NSIG; number++)
+        syscall(SYS_rt_sigaction, number, default_action, NULL, sizeof(uint64_t));
+    sigset_t child;
+    sigemptyset(&child);
+    sigaddset(&child, SIGCHLD);
+    sigprocmask(SIG_SETMASK, &child, NULL);
+    return signalfd(-1, &child, SFD_CLOEXEC);
+}
+
+int init(void)
+{
+    if (prctl(PR_SET_DUMPABLE, 0) < 0 || fcntl(CONTROL, F_SETFD, FD_CLOEXEC) < 0)
+        die("guard the control socket");
+    close_from(CONTROL + 1);
+    int children = reset_signals();
+    if (children < 0)
+        die("signalfd");
+    send_message((struct message){.kind = READY});
+
+    struct pollfd events[] = {{children, POLLIN, 0}, {CONTROL, POLLIN, 0}};
+    for (;;) {
+        if (poll(events, 2, -1) < 0) {
+            if (errno == EINTR)
+                continue;
+            die("poll");
+        }
+        /* Ends come first, so that a process which has ended is never taken for one that was killed. */
+        if (events[0].revents) {
+            struct signalfd_siginfo ignored;
+            if (read(children, &ignored, sizeof ignored) < 0)
+                die("read signals");
+            reap(WNOHANG);
+        }
+        if (events[1].revents) {
+            int fds[LAUNCH_FDS];
+            struct message order = recv_message(fds);
+            if (order.kind == LAUNCH)
+                launch(order, fds);
+            else
+                signal_group(&processes[order.process], order.value);
+        }
+    }
+}

@@ -1,0 +1,52 @@
+/*
+ * The two small processes that every sandbox has. Both are one static program.
+ *
+ *   worker
+ *     `- shim               outside the sandbox: `pinfold-init shim OPTION... -- RUNTIME ARG...`
+ *          |- runtime       starts in the sandbox's cgroup, builds the container and exits
+ *          `- init          pid 1 of the container, adopted by the shim: `pinfold-init`
+ *               `- guests   the processes that the worker asks for, and whatever they start
+ *
+ * The shim reaps the runtime and the init, so the worker has one child for each sandbox and adopts nothing.
+ *
+ * Descriptor 3 of both is one end of a packet socket whose other end is the worker's. Every packet is a
+ * `struct message`; worker/control.py is the other side. A guest never holds that socket and cannot take it from
+ * the init, which is not dumpable. The init exits when the socket closes, and the kernel then kills the rest.
+ */
+#define _GNU_SOURCE
+#include <stdint.h>
+
+/* The shim gets the runtime's program as a descriptor. runtimes/runtime.py says why. */
+enum { CONTROL = 3, PROGRAM };
+
+enum kind {
+    CREATED = 1, /* shim: the runtime has gone; value is the init's pid */
+    READY,       /* init: waiting for launches */
+    LAUNCH,      /* worker: value is argc; carries the descriptors that init.c lists */
+    SIGNAL,      /* worker: send signal `value` to the process's group */
+    NO_FOLDER,   /* init: chdir failed with errno `value`; ENDED follows */
+    NO_PROGRAM,  /* init: fork or exec failed with errno `value`; ENDED follows */
+    ENDED,       /* init: value is the wait status; flags is 1 if the worker's SIGKILL came before the end */
+};
+
+/* Of a launch. The low bits are the umask. */
+enum { UMASK_BITS = 0777, KILL_OTHERS = 01000 };
+
+struct message {
+    int32_t kind;
+    int32_t process; /* the worker's number for it, below MAX_PROCESSES */
+    int32_t value;
+    int32_t flags;
+    /* Of ENDED. The last two cover every process that the init has reaped. */
+    int64_t wall_ns, max_rss_kib, written_blocks;
+};
+
+enum { MAX_PROCESSES = 256 };
+
+void warn(const char *what);
+_Noreturn void die(const char *what);
+void send_message(struct message message);
+void close_from(unsigned first);
+
+int init(void);
+int shim(char **options);

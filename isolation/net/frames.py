@@ -1,0 +1,75 @@
+"""Whole messages over a stream socket, each behind its length."""
+
+import socket
+import struct
+
+import trio
+
+_LENGTH = struct.Struct("!I")
+_READ_BYTES = 256 * 1024
+
+
+class FrameSocket:
+    """Sending never waits, so a cancelled sender cannot leave half a message.
+
+    What the socket does not take at once is held, so each sender must bound what it has in flight.
+    """
+
+    def __init__(self, sock: socket.socket, max_bytes: int) -> None:
+        sock.setblocking(False)
+        self._socket = sock
+        self._max_bytes = max_bytes
+        self._received = bytearray()
+        self._unsent = bytearray()
+        self._blocked = trio.Event()
+
+    def send(self, message: bytes) -> None:
+        """A peer that has gone is reported by `receive`."""
+        if len(message) > self._max_bytes:
+            raise ValueError(f"a message of {len(message)} bytes is over the limit of {self._max_bytes}")
+        was_blocked = bool(self._unsent)
+        self._unsent += _LENGTH.pack(len(message))
+        self._unsent += message
+        if not was_blocked and not self._flush():
+            self._blocked.set()
+
+    def _flush(self) -> bool:
+        try:
+            del self._unsent[: self._socket.send(self._unsent, socket.MSG_NOSIGNAL)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._unsent.clear()
+        return not self._unsent
+
+    async def keep_sending(self) -> None:
+        """Send what was held, until cancelled."""
+        while True:
+            await self._blocked.wait()
+            while not self._flush():
+                await trio.lowlevel.wait_writable(self._socket)
+            self._blocked = trio.Event()
+
+    async def receive(self) -> bytes | None:
+        """None once the peer has gone. Raises ValueError for a message that is too large."""
+        received = self._received
+        while True:
+            if len(received) >= _LENGTH.size:
+                (size,) = _LENGTH.unpack_from(received)
+                if size > self._max_bytes:
+                    raise ValueError(f"a message of {size} bytes is over the limit of {self._max_bytes}")
+                if len(received) >= (end := _LENGTH.size + size):
+                    with memoryview(received) as view:
+                        message = bytes(view[_LENGTH.size : end])
+                    del received[:end]
+                    return message
+            await trio.lowlevel.wait_readable(self._socket)
+            try:
+                data = self._socket.recv(_READ_BYTES)
+            except BlockingIOError:
+                continue
+            except ConnectionError:
+                return None
+            if not data:
+                return None
+            received += data

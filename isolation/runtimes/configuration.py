@@ -1,0 +1,108 @@
+"""A sandbox as the `config.json` that an OCI runtime reads."""
+
+import json
+import os
+import resource
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from pinfold.isolation.files.ids import FIRST_GUEST_ID, GUEST_IDS
+from pinfold.isolation.linux import cgroups, seccomp
+from pinfold.isolation.linux.rootfs import GUEST_INIT, HOSTNAME
+from pinfold.protocols.limits import MB, Shape
+from pinfold.protocols.worker.specs import SandboxSpec, SecurityProfile
+
+CAPABILITIES = {
+    SecurityProfile.STRICT: "",
+    SecurityProfile.GATE: "DAC_OVERRIDE KILL SETGID SETUID",
+    SecurityProfile.BUILD: "CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID "
+    "SYS_CHROOT",
+}
+
+# The kernel counts these for the daemon's whole account, so one guest could use up everyone's.
+RLIMITS = {"NOFILE": 16384, "SIGPENDING": 1024, "MSGQUEUE": 64 * 1024, "MEMLOCK": MB, "CORE": 0}
+MAX_TERMINALS = 64
+#: What /proc would show of the host, or of other guests with the same id, to an unprivileged reader.
+_MASKED = ("/proc/keys", "/proc/key-users", "/proc/cmdline", "/proc/sched_debug", "/proc/acpi", "/proc/scsi")
+_NAMESPACES = ("user", "pid", "mount", "network", "ipc", "uts", "cgroup")
+
+
+@dataclass(frozen=True, slots=True)
+class Mount:
+    source: str
+    path: str
+    writable: bool = False
+
+
+def configuration(root: str, spec: SandboxSpec, mounts: Iterable[Mount]) -> str:
+    """The text of config.json."""
+    own = {
+        "ociVersion": "1.0.2",
+        "hostname": HOSTNAME,
+        "root": {"path": root, "readonly": True},
+        "mounts": [*_kernel_mounts(spec.shape), *map(_bind, mounts)],
+    }
+    return f"{json.dumps(own)[:-1]}, {_confinement(spec.profile, spec.user, spec.shape)[1:]}"
+
+
+def _process(profile: SecurityProfile, user: int, shape: Shape) -> dict[str, Any]:
+    names = [f"CAP_{name}" for name in CAPABILITIES[profile].split() if user == 0]
+    rlimits = []
+    for name, wanted in {**RLIMITS, "FSIZE": shape.disk_mb * MB}.items():
+        _, ceiling = resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))
+        value = wanted if ceiling == resource.RLIM_INFINITY else min(wanted, ceiling)
+        rlimits.append({"type": f"RLIMIT_{name}", "soft": value, "hard": value})
+    return {
+        "args": [GUEST_INIT],
+        "env": ["HOME=/"],
+        "cwd": "/",
+        "user": {"uid": user, "gid": user},
+        "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), names),
+        "noNewPrivileges": True,
+        "rlimits": rlimits,
+        # When the host runs short, the kernel should take any guest before the daemon.
+        "oomScoreAdj": 1000,
+    }
+
+
+def _kernel_mounts(shape: Shape) -> list[dict[str, Any]]:
+    table = (
+        ("/proc", "proc", "nosuid nodev noexec"),
+        ("/dev", "tmpfs", "nosuid noexec mode=755 size=64k nr_inodes=64"),
+        ("/dev/pts", "devpts", f"nosuid noexec newinstance ptmxmode=0666 mode=0620 max={MAX_TERMINALS}"),
+        # Its pages count as the guest's memory, so that limit is the one that holds.
+        ("/dev/shm", "tmpfs", f"nosuid nodev mode=1777 size={shape.memory_mb}m"),
+    )
+    return [
+        {"destination": path, "type": kind, "source": kind, "options": options.split()}
+        for path, kind, options in table
+    ]
+
+
+def _bind(mount: Mount) -> dict[str, Any]:
+    options = ["rbind", "nosuid", "nodev", "rw" if mount.writable else "ro"]
+    if mount.source.startswith(str(cgroups.MOUNT)):
+        # A remount may not clear a flag that the host's mount has.
+        options.append("noexec")
+    return {"destination": mount.path, "type": "bind", "source": mount.source, "options": options}
+
+
+@lru_cache
+def _confinement(profile: SecurityProfile, user: int, shape: Shape) -> str:
+    """The larger part of the configuration, which many sandboxes share."""
+    ids = [{"containerID": 0, "hostID": FIRST_GUEST_ID, "size": GUEST_IDS}]
+    linux = {
+        "namespaces": [{"type": kind} for kind in _NAMESPACES],
+        "uidMappings": ids,
+        "gidMappings": ids,
+        "maskedPaths": [path for path in _MASKED if os.path.exists(path)],
+        "readonlyPaths": ["/proc/sys"],
+        # Always given: runc ignores the annotation below, and would otherwise run with no filter.
+        "seccomp": seccomp.document(profile),
+    }
+    program = seccomp.compiled(profile)
+    annotations = {"run.oci.seccomp_bpf_data": program} if program else {}
+    shared = {"process": _process(profile, user, shape), "linux": linux, "annotations": annotations}
+    return json.dumps(shared, separators=(",", ":"))

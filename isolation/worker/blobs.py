@@ -1,0 +1,32 @@
+"""The daemon's content, by digest. A worker on the daemon's own host reads it where it lies."""
+
+import io
+import re
+from pathlib import Path
+from typing import BinaryIO
+
+from pinfold.protocols.worker.errors import HostFault, WorkerError
+from pinfold.protocols.worker.specs import ImageBlob, StoredBlob
+
+_DIGEST = re.compile(r"sha256:([0-9a-f]{64})")
+
+
+class LocalBlobs:
+    def __init__(self, blobs: Path, images: Path) -> None:
+        self._folders = {StoredBlob: blobs, ImageBlob: images}
+
+    def path(self, blob: StoredBlob | ImageBlob) -> Path:
+        if not (match := _DIGEST.fullmatch(blob.digest)):
+            raise WorkerError(f"{blob.digest!r} is not a digest.")
+        return self._folders[type(blob)] / match[1]
+
+    def image(self, digest: str) -> Path:
+        return self.path(ImageBlob(digest))
+
+    def open(self, source: bytes | StoredBlob | ImageBlob) -> BinaryIO:
+        if isinstance(source, bytes):
+            return io.BytesIO(source)
+        try:
+            return self.path(source).open("rb")
+        except OSError as error:
+            raise HostFault(f"{source.digest} cannot be read: {error.strerror}") from error

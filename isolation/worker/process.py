@@ -1,0 +1,116 @@
+"""One process of a guest: its three streams and its ending. guest.py launches it and keeps its limits."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import BinaryIO
+
+import trio
+
+from pinfold.isolation.worker.spool import Spool
+from pinfold.isolation.worker.stdin import Stdin
+from pinfold.protocols.endings import Exit
+from pinfold.protocols.worker.facts import Chunk, ProcessStatus
+from pinfold.protocols.worker.interface import CHUNK_BYTES
+from pinfold.protocols.worker.specs import Output, ProcessSpec
+
+
+class GuestProcess:
+    def __init__(self, spec: ProcessSpec, input: BinaryIO | None, send_signal: Callable[[int], None]) -> None:
+        """It takes `input`. Raises OSError."""
+        self.spec = spec
+        self.started_at = time.monotonic()
+        self._input = input
+        self._send_signal = send_signal
+        self._exit: Exit | None = None
+        self._ended = trio.Event()
+        #: The guest's stdin, stdout and stderr, until `close_guest_ends`.
+        self.guest_ends: list[int] = []
+        with ExitStack() as on_error:
+            on_error.callback(self.close_guest_ends)
+            if input:
+                on_error.callback(input.close)
+            self._stdin = Stdin(None if spec.stdin is None else self._pipe(guest_reads=True))
+            on_error.callback(self._stdin.close)
+            if spec.stdin is None:
+                self.guest_ends.append(os.open(os.devnull, os.O_RDONLY))
+            stdout = Spool(self._pipe(guest_reads=False), spec.output_bytes)
+            on_error.callback(stdout.close)
+            stderr = Spool(self._pipe(guest_reads=False) if spec.separate_stderr else None, spec.output_bytes)
+            if not spec.separate_stderr:
+                self.guest_ends.append(os.dup(self.guest_ends[1]))
+            on_error.pop_all()
+        self._spools = {Output.STDOUT: stdout, Output.STDERR: stderr}
+
+    def _pipe(self, *, guest_reads: bool) -> int:
+        theirs, ours = os.pipe() if guest_reads else reversed(os.pipe())
+        self.guest_ends.append(theirs)
+        # Opening /dev/stdout checks the pipe's own permissions.
+        os.fchmod(theirs, 0o666)
+        return ours
+
+    # For the guest
+
+    def close_guest_ends(self) -> None:
+        while self.guest_ends:
+            os.close(self.guest_ends.pop())
+
+    def start_streams(self, nursery: trio.Nursery) -> None:
+        for spool in self._spools.values():
+            if not spool.closed:
+                nursery.start_soon(spool.fill)
+        if self._input:
+            nursery.start_soon(self._stdin.feed, self._input)
+
+    def end(self, exit: Exit) -> None:
+        """The first ending stands."""
+        self._exit = self._exit or exit
+        self._stdin.close()
+        self._ended.set()
+        for spool in self._spools.values():
+            spool.wake()
+
+    def close(self) -> None:
+        if self._input:
+            self._input.close()
+
+    # For the daemon
+
+    async def read(
+        self, output: Output, offset: int, max_bytes: int, keep_from: int, gather_seconds: float
+    ) -> Chunk:
+        spool, max_bytes = self._spools[output], min(max_bytes, CHUNK_BYTES)
+        spool.check(offset)
+        spool.drop_before(min(keep_from, offset))
+
+        def is_over() -> bool:
+            return self._exit is not None and spool.closed
+
+        while spool.end == offset and not is_over():
+            await spool.changed()
+        if gather_seconds and not is_over():
+            with trio.move_on_after(gather_seconds):
+                while spool.end < offset + max_bytes and not is_over():
+                    await spool.changed()
+        data = spool.take(offset, max_bytes)
+        is_last = is_over() and offset + len(data) == spool.end
+        return Chunk(data, self._exit if is_last else None, spool.truncated)
+
+    async def write(self, offset: int, data: bytes) -> bool:
+        return await self._stdin.write(offset, data)
+
+    async def close_stdin(self) -> None:
+        self._stdin.close()
+
+    async def signal(self, number: int) -> None:
+        self._send_signal(number)
+
+    async def status(self) -> ProcessStatus:
+        spent = time.monotonic() - self.started_at
+        return ProcessStatus(spent, max(0, self.spec.wall_seconds - spent), self._stdin.offset)
+
+    async def wait(self) -> Exit:
+        await self._ended.wait()
+        assert self._exit is not None
+        return self._exit

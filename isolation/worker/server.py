@@ -1,0 +1,176 @@
+"""Serves a worker on a Unix socket, to one daemon at a time: the newest."""
+
+import itertools
+import logging
+import math
+import socket
+from typing import Any
+
+import msgspec
+import trio
+from msgspec import Raw
+
+from pinfold.isolation.net.frames import FrameSocket
+from pinfold.isolation.worker.worker import Worker
+from pinfold.protocols.exception_groups import first_error
+from pinfold.protocols.worker import wire
+from pinfold.protocols.worker.errors import ERRORS, BadFiles, SandboxLost, StreamBroken, WorkerError
+from pinfold.protocols.worker.interface import Stream
+from pinfold.protocols.worker.wire import Call, Cancel, Hello, Method, Reply
+
+log = logging.getLogger(__name__)
+
+#: With no daemon and no guest for this long, the worker has nothing to stay for.
+IDLE_SECONDS = 10
+ACCEPT_PAUSE_SECONDS = 0.1
+#: Leaves room for the rest of a reply. Only a guest's file, or a list of its files, can be larger.
+MAX_VALUE_BYTES = wire.MAX_MESSAGE_BYTES - 64
+
+
+class _Calls:
+    """One daemon's calls. Those still at work are cancelled when it goes, and its streams are closed."""
+
+    def __init__(self, worker: Worker, frames: FrameSocket) -> None:
+        self._worker = worker
+        self._frames = frames
+        self._running: dict[int, trio.CancelScope] = {}
+        self._streams: dict[int, Stream] = {}
+        self._stream_numbers = itertools.count()
+
+    async def serve(self) -> None:
+        try:
+            async with trio.open_nursery() as nursery:
+                while message := await self._frames.receive():
+                    match wire.decode_request(message):
+                        case Call() as call:
+                            self._begin(call, nursery)
+                        case Cancel(call_id) if call_id in self._running:
+                            self._running[call_id].cancel()
+                nursery.cancel_scope.cancel()
+        finally:
+            for stream in self._streams.values():
+                stream.close()
+
+    def _find(self, target: tuple[str, ...] | int) -> Any:
+        if isinstance(target, int):
+            if target not in self._streams:
+                raise StreamBroken("The stream has been closed.")
+            return self._streams[target]
+        if not target:
+            return self._worker
+        box = self._worker.find(target[0])
+        if len(target) == 1:
+            return box
+        if target[1] not in box.processes:
+            raise SandboxLost("The sandbox has no such process.")
+        return box.processes[target[1]]
+
+    def _invoke(self, call: Call, method: Method) -> Any:
+        return getattr(self._find(call.target), call.method)(*method.arguments.decode(call.arguments))
+
+    def _begin(self, call: Call, nursery: trio.Nursery) -> None:
+        method = wire.METHODS[wire.interface_of(call.target)][call.method]
+        if call.id is not None:
+            scope = self._running[call.id] = trio.CancelScope()
+            nursery.start_soon(self._answer, call, method, scope)
+            return
+        try:
+            self._invoke(call, method)
+        except WorkerError:
+            pass  # What it was to stop or close has gone already.
+        except Exception:
+            log.exception("the worker failed in %s", call.method)
+        if isinstance(call.target, int):
+            self._streams.pop(call.target, None)
+
+    async def _answer(self, call: Call, method: Method, scope: trio.CancelScope) -> None:
+        assert call.id is not None
+        reply = Reply(call.id, wire.NOTHING, (WorkerError.__name__, "The call was cancelled."))
+        try:
+            with scope:
+                value = await self._invoke(call, method)
+                if method.gives is Stream:
+                    self._streams[number := next(self._stream_numbers)] = value
+                    value = number
+                elif method.gives:
+                    value = value is not None
+                if len(encoded := wire.encode(value)) > MAX_VALUE_BYTES:
+                    raise BadFiles(f"The answer would be more than {MAX_VALUE_BYTES:,} bytes; ask for less.")
+                reply = Reply(call.id, Raw(encoded))
+        except Exception as error:
+            reply = Reply(call.id, wire.NOTHING, _describe(first_error(error), call.method))
+        del self._running[call.id]
+        self._frames.send(wire.encode(reply))
+
+
+def _describe(error: BaseException, method: str) -> tuple[str, str]:
+    if not isinstance(error, WorkerError):
+        log.error("the worker failed in %s", method, exc_info=error)
+        return WorkerError.__name__, "The worker failed; the daemon's log has the cause."
+    name = next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in ERRORS)
+    return name, str(error).encode(errors="replace").decode()
+
+
+class Server:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._epoch = -1
+        #: Of the daemon that is being served.
+        self._serving: trio.CancelScope | None = None
+        self._alone_since = trio.current_time()
+
+    async def serve(self, listener: socket.socket) -> None:
+        """Returns once the worker has been idle for long enough."""
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._accept, listener, nursery)
+            while self._worker.has_guests or trio.current_time() < self._alone_since + IDLE_SECONDS:
+                await trio.sleep(IDLE_SECONDS / 2)
+            nursery.cancel_scope.cancel()
+
+    async def _accept(self, listener: socket.socket, nursery: trio.Nursery) -> None:
+        listener.setblocking(False)
+        while True:
+            await trio.lowlevel.wait_readable(listener)
+            try:
+                nursery.start_soon(self._converse, listener.accept()[0])
+            except OSError:
+                await trio.sleep(ACCEPT_PAUSE_SECONDS)
+
+    async def _converse(self, sock: socket.socket) -> None:
+        frames = FrameSocket(sock, wire.MAX_MESSAGE_BYTES)
+        try:
+            with sock:
+                if (greeting := await frames.receive()) is None:
+                    return
+                hello = wire.decode_request(greeting)
+                refusal = self._refusal(hello) if isinstance(hello, Hello) else "It sent no greeting."
+                frames.send(
+                    wire.encode(Reply(0, wire.NOTHING, (WorkerError.__name__, refusal) if refusal else None))
+                )
+                if isinstance(hello, Hello) and not refusal:
+                    self._epoch = hello.epoch
+                    await self._serve_daemon(frames)
+        except* (ValueError, LookupError, msgspec.MsgspecError) as group:
+            log.warning("hung up on a daemon that sent a malformed message: %r", first_error(group))
+
+    def _refusal(self, hello: Hello) -> str | None:
+        if hello.version != wire.VERSION:
+            return f"The worker speaks version {wire.VERSION} of the wire, and the daemon {hello.version}."
+        if hello.epoch < self._epoch:
+            return f"The worker has served epoch {self._epoch}, and the daemon's is {hello.epoch}."
+        return None
+
+    async def _serve_daemon(self, frames: FrameSocket) -> None:
+        if self._serving:
+            self._serving.cancel()
+        self._worker.forget_daemon()
+        scope = None
+        try:
+            async with trio.open_nursery() as nursery:
+                self._serving, self._alone_since = (scope := nursery.cancel_scope), math.inf
+                nursery.start_soon(frames.keep_sending)
+                await _Calls(self._worker, frames).serve()
+                scope.cancel()
+        finally:
+            if self._serving is scope:
+                self._serving, self._alone_since = None, trio.current_time()

@@ -1,0 +1,92 @@
+"""What a worker reports. A guest has no say in any of it but the bytes of its output and its files."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from msgspec import Struct
+
+from pinfold.protocols.endings import Exit
+
+
+class WorkerInfo(Struct, frozen=True):
+    #: New at each start. A worker knows of every sandbox that was created under its present id.
+    id: str
+    #: Its settings and installed code when it started, as the daemon that started it put them.
+    stamp: str
+    vcpu: float
+    memory_mb: int
+    rootless: bool
+    cgroup_version: int
+
+
+class Statistics(Struct, frozen=True):
+    """Counts of sandboxes."""
+
+    in_use: int = 0
+    spares: int = 0
+    #: Being created or removed.
+    changing: int = 0
+
+
+class SandboxStatus(Struct, frozen=True):
+    id: str
+    #: Why its guest was ended, if its lease ran out or its worker died. At most its files are left.
+    lost: str | None = None
+
+
+class LogRecord(Struct, frozen=True):
+    level: int
+    message: str
+    traceback: str | None = None
+
+
+class TreeSize(Struct, frozen=True):
+    bytes: int
+    files: int
+
+
+class FileKind(StrEnum):
+    FILE = "file"
+    FOLDER = "folder"
+    #: A link, a pipe, a socket or a device.
+    OTHER = "other"
+
+
+class FileInfo(Struct, frozen=True):
+    #: Bytes, since a guest's names need not be UTF-8.
+    path: bytes
+    kind: FileKind
+    size: int
+
+
+class Chunk(Struct, frozen=True):
+    data: bytes
+    #: Set if the process has ended and the stream holds nothing more.
+    exit: Exit | None = None
+    #: The stream has passed `output_bytes`.
+    truncated: bool = False
+
+
+class ProcessStatus(Struct, frozen=True):
+    seconds_since_start: float
+    #: Until its wall limit.
+    seconds_left: float
+    #: How much of its standard input has been written.
+    stdin_offset: int
+
+
+@dataclass(frozen=True, slots=True)
+class Posture:
+    """What the kernel says of a sandbox, read from outside."""
+
+    user: int
+    #: The bounding set, as a mask: no process of the guest can ever hold another.
+    capabilities: int
+    no_new_privileges: bool
+    seccomp: bool
+    read_only_root: bool
+    #: Those that it does not share with the worker.
+    namespaces: tuple[str, ...]
+    interfaces: tuple[str, ...]
+    #: Mount points that are not read-only, outside /proc and /dev.
+    writable: tuple[str, ...]

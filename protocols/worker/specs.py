@@ -1,0 +1,181 @@
+"""What the daemon asks of a worker. Every path and every user id is as the guest sees it."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from pinfold.protocols.limits import Shape
+
+GUEST_USER = 65532
+GUEST_HOME = "/tmp"
+#: Under the image's own environment, which is under the process's.
+DEFAULT_ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": GUEST_HOME}
+
+
+class Settings(Struct, frozen=True):
+    """What a reload of the daemon's config may change."""
+
+    #: A sandbox whose lease is not renewed for this long is ended.
+    lease_seconds: float = 60
+    #: How many sandboxes to make ahead for each spec that is in demand.
+    spares: int = 0
+
+
+# Sandboxes
+
+
+class SecurityProfile(StrEnum):
+    #: No capabilities, and no way to make or join a namespace.
+    STRICT = "strict"
+    #: As strict, but the guest's root may change user, signal anyone and open any of the guest's files.
+    GATE = "gate"
+    #: What buildah needs to build an image in namespaces of its own.
+    BUILD = "build"
+
+
+class CacheKey(Struct, frozen=True):
+    """Names a folder in the worker's cache. Each part is one plain file name."""
+
+    #: What kind of folder it is. Each group is trimmed by rules of its own.
+    group: str
+    tenant: str
+    name: str
+
+
+class Scratch(Struct, frozen=True, tag=True):
+    """A folder that starts empty. The daemon can fill it, whether or not the guest may write there."""
+
+    path: str
+    writable: bool = True
+    #: None is the sandbox's user.
+    owner: int | None = None
+    mode: int = 0o755
+
+
+class CacheMount(Struct, frozen=True, tag=True):
+    """A folder of the cache.
+
+    Read-only, it must exist, and is shared. Writable, it leaves the cache until `Sandbox.save_cache` puts it
+    back, so it is empty if it is missing or another sandbox has it.
+    """
+
+    path: str
+    key: CacheKey
+    writable: bool = False
+    #: Start empty, and let no copy that is checked out now come back.
+    fresh: bool = False
+
+
+class SandboxSpec(Struct, frozen=True):
+    """All that is fixed before a sandbox runs anything. Sandboxes of equal specs are interchangeable."""
+
+    tenant: str
+    #: The digest of the image's manifest.
+    image: str
+    shape: Shape
+    #: They may nest. Nothing else is writable but `/dev/shm`, so name `/tmp` if you want it.
+    mounts: tuple[Scratch | CacheMount, ...]
+    profile: SecurityProfile = SecurityProfile.STRICT
+    user: int = GUEST_USER
+    #: Once it has run something, its files outlast its lease and the worker, until it is destroyed.
+    keep_files: bool = False
+
+
+# Files
+
+
+class StoredBlob(Struct, frozen=True, tag=True):
+    """Content that the worker fetches from the daemon's blobs."""
+
+    digest: str
+
+
+class ImageBlob(Struct, frozen=True, tag=True):
+    """A manifest, config or packed layer that the worker fetches from the daemon's images."""
+
+    digest: str
+
+
+class Upload(Struct, frozen=True, tag=True):
+    """What `Sandbox.upload` has received under this name."""
+
+    name: str
+
+
+Source = bytes | StoredBlob | ImageBlob | Upload
+
+
+class File(Struct, frozen=True):
+    #: The path of a mount, and the file's path beneath it.
+    folder: str
+    path: str
+    content: Source
+    mode: int = 0o444
+    #: Also of the folders that are made for it.
+    owner: int = 0
+
+
+class FileContent(Struct, frozen=True, tag=True):
+    """The bytes of one regular file."""
+
+    path: str
+
+
+class Tar(Struct, frozen=True, tag=True):
+    """A tar of the folder at `path`, or of those of `only` that exist in it."""
+
+    path: str = ""
+    only: tuple[str, ...] | None = None
+
+
+class Fingerprints(Struct, frozen=True, tag=True):
+    """A JSON object with a fingerprint for each file that git would see, and for each of `include`."""
+
+    include: tuple[str, ...] = ()
+
+
+class Patch(Struct, frozen=True, tag=True):
+    """What has changed since the folder was filled from this tar, for `git apply`."""
+
+    base: bytes | StoredBlob | None
+
+
+Export = FileContent | Tar | Fingerprints | Patch
+
+
+class CacheLimits(Struct, frozen=True):
+    max_idle_seconds: float
+    max_bytes: int | None = None
+    #: These stay whatever the limits, and so does what is mounted or was used within the grace period.
+    keep: tuple[CacheKey, ...] = ()
+    grace_seconds: float = 0
+
+
+# Processes
+
+
+class Output(StrEnum):
+    STDOUT = "stdout"
+    STDERR = "stderr"
+
+
+class Pipe(Struct, frozen=True, tag=True):
+    """Standard input comes from `Process.write`."""
+
+
+class ProcessSpec(Struct, frozen=True):
+    argv: tuple[str, ...]
+    #: Laid over the image's.
+    env: dict[str, str]
+    cwd: str
+    wall_seconds: float
+    #: None is /dev/null.
+    stdin: bytes | StoredBlob | Pipe | None = None
+    #: Otherwise both are one pipe, which keeps their order, and are read as stdout.
+    separate_stderr: bool = False
+    #: Of each stream. What follows is dropped. With None nothing is, and the process waits for a slow reader.
+    output_bytes: int | None = None
+    #: When it ends, so does every other process of the sandbox.
+    kill_others_on_exit: bool = True
+    #: It ends `out_of_memory` only if it was itself killed. Otherwise a kill of any process counts.
+    survives_oom_kills: bool = False

@@ -1,0 +1,242 @@
+"""The real worker's process: whom it serves, what it survives, and what it leaves."""
+
+import json
+import os
+import signal
+import struct
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import trio
+from msgspec import Raw
+
+from pinfold.daemon.workers.connection import Connection, WorkerGone
+from pinfold.isolation.files.space import DiskFloor
+from pinfold.isolation.linux.bootstrap import RECORD
+from pinfold.isolation.net.frames import FrameSocket
+from pinfold.isolation.worker.blobs import LocalBlobs
+from pinfold.isolation.worker.files import SandboxFiles, Storage
+from pinfold.protocols.endings import Ending
+from pinfold.protocols.limits import MB, Shape
+from pinfold.protocols.worker import wire
+from pinfold.protocols.worker.errors import BadFiles, OverQuota, StartError, WorkerError
+from pinfold.protocols.worker.facts import Statistics
+from pinfold.protocols.worker.specs import File, Pipe, Scratch, Settings, Tar
+from tests.support.images import entry, tar
+from tests.support.real_worker import (
+    FOREVER,
+    RealWorker,
+    create,
+    finish,
+    read,
+    run,
+    sandbox_spec,
+    sh,
+    spawn,
+    until,
+)
+
+TRACED = """
+#include <signal.h>
+#include <sys/ptrace.h>
+int main(void) { return ptrace(PTRACE_TRACEME, 0, 0, 0) || raise(SIGUSR1); }
+"""
+
+
+def framed(message):
+    return struct.pack("!I", len(message)) + message
+
+
+def call(target, method):
+    return framed(wire.encode(wire.Call(1, target, method, Raw(wire.encode(())))))
+
+
+# Daemons
+
+
+async def test_a_daemon_of_a_lower_epoch_is_refused(real, worker):
+    with real.process.connect() as sock, pytest.raises(WorkerError, match="epoch"):
+        await Connection(sock).greet(0)
+    assert await worker.renew([]) == []
+
+
+async def test_a_daemon_of_another_version_is_refused(real, worker, monkeypatch):
+    with monkeypatch.context() as patched, real.process.connect() as sock:
+        patched.setattr(wire, "VERSION", wire.VERSION + 1)
+        with pytest.raises(WorkerError, match="version"):
+            await Connection(sock).greet(next(real.epochs))
+    assert await worker.renew([]) == []
+
+
+async def test_a_newer_daemon_takes_over_from_the_older(real, worker, nursery):
+    older = await (await worker.create("box", sandbox_spec())).spawn("cat", sh("cat", stdin=Pipe()))
+    await older.write(0, b"one")
+    newer = await (await (await real.connect(nursery)).attach("box")).process("cat")
+    with pytest.raises(WorkerGone):
+        await older.wait()
+    await newer.write(0, b"one two")
+    await newer.close_stdin()
+    assert (await finish(newer))[0] == b"one two"
+
+
+MALFORMED = {
+    "junk": framed(b"\xc1"),
+    "too large": struct.pack("!I", wire.MAX_MESSAGE_BYTES + 1),
+    "not in the interface": call((), "forget_daemon"),
+    "no such target": call(("a", "b", "c"), "wait"),
+}
+
+
+@pytest.mark.parametrize("kind", MALFORMED)
+async def test_a_malformed_message_ends_only_its_connection(real, worker, nursery, kind):
+    await worker.create("box", sandbox_spec())
+    with real.process.connect() as sock:
+        await Connection(sock).greet(next(real.epochs))
+        sock.sendall(MALFORMED[kind])
+        assert await FrameSocket(sock, MB).receive() is None
+    assert await run(await (await real.connect(nursery)).attach("box"), "echo alive") == b"alive\n"
+
+
+async def test_an_answer_too_large_for_the_wire_is_refused_and_the_connection_stays(worker):
+    box = await create(worker, shape=Shape("roomy", 1, 128, 128))
+    await run(box, f"truncate -s {wire.MAX_MESSAGE_BYTES} large")
+    with pytest.raises(BadFiles, match="ask for less"):
+        await box.read_file("/tmp", "large", wire.MAX_MESSAGE_BYTES)
+    assert await run(box, "echo alive") == b"alive\n"
+
+
+# Endings
+
+
+async def test_a_worker_that_was_paused_changes_no_ending(real, worker):
+    scripts = {"exit 0": Ending.EXITED, "kill -9 $$": Ending.SIGNALED, "sleep 2.5": Ending.TIMEOUT}
+    boxes = [await create(worker) for _ in scripts]
+    processes = [
+        await spawn(box, f"sleep 1; {script}", wall_seconds=3)
+        for box, script in zip(boxes, scripts, strict=True)
+    ]
+    os.kill(real.pid, signal.SIGSTOP)
+    try:
+        await trio.sleep(4)
+    finally:
+        os.kill(real.pid, signal.SIGCONT)
+    assert [(await process.wait()).ending for process in processes] == list(scripts.values())
+
+
+async def test_a_process_that_its_sibling_stopped_holds_up_no_other(worker):
+    box = await create(worker)
+    stopped = await spawn(box, f"echo $$; sleep {FOREVER}", kill_others_on_exit=False)
+    await run(box, f"kill -STOP {int((await read(stopped)).data)}", kill_others_on_exit=False)
+    assert await run(box, "echo next") == b"next\n"
+    assert (await stopped.wait()).signal == signal.SIGKILL
+
+
+async def test_a_process_that_the_init_traces_times_out_and_holds_up_no_other(worker, tmp_path):
+    subprocess.run(
+        ["cc", "-static", "-xc", "-o", tmp_path / "traced", "-"], input=TRACED.encode(), check=True
+    )
+    box = await create(worker)
+    await box.put([File("/tmp", "traced", (tmp_path / "traced").read_bytes(), 0o755)])
+    traced = await spawn(box, "exec ./traced", wall_seconds=0.5)
+    assert (await traced.wait()).ending == Ending.TIMEOUT
+    assert await run(box, "echo next") == b"next\n"
+
+
+# Disk
+
+
+async def test_a_tar_that_is_over_the_quota_changes_nothing(worker):
+    box = await create(worker, shape=Shape("tight", 1, 128, disk_mb=1))
+    await run(box, "echo old > a")
+    with pytest.raises(OverQuota):
+        await box.unpack("/tmp", tar(entry("a", b"new"), entry("large", bytes(MB))), 0, 2 * MB)
+    assert await run(box, "ls -A; cat a") == b"a\nold\n"
+
+
+async def test_a_second_tar_is_laid_over_the_first_in_a_mount_within(worker):
+    shut = Scratch("/tmp/shut", writable=False)
+    box = await create(worker, Scratch("/tmp/open"), shut, Scratch("/tmp/shut/inner"))
+    for name in "ab":
+        await box.unpack("/tmp", tar(entry(f"open/deep/{name}", name.encode())), 0, MB)
+    assert await run(box, "cat open/deep/*") == b"ab"
+
+
+async def test_inputs_are_not_copied_onto_a_disk_that_is_at_its_floor(tmp_path):
+    files = SandboxFiles(
+        {"/in": tmp_path}, (), Storage(LocalBlobs(tmp_path, tmp_path), tmp_path, DiskFloor(10**12))
+    )
+    with pytest.raises(StartError, match="inputs would leave the host"):
+        await files.put([File("/in", "input", bytes(100_000))])
+    assert os.listdir(tmp_path) == []
+
+
+# Leaks
+
+
+def holdings(real):
+    proc, scratch = Path(f"/proc/{real.pid}"), real.state / "scratch"
+    roots = json.loads((scratch / RECORD).read_text())["cgroups"]
+    processes = subprocess.run(["ps", "-opid=", f"--ppid={real.pid}"], capture_output=True)
+    return {
+        "descriptors": len(os.listdir(proc / "fd")),
+        "mounts": len((proc / "mountinfo").read_text().splitlines()),
+        "cgroups": [path for root in roots for path in Path(root).glob("box_*")],
+        "folders": os.listdir(scratch / "sandboxes"),
+        # Zombies too.
+        "children": processes.stdout.split(),
+    }
+
+
+async def use_sandboxes(worker, name):
+    """One for each way in which a sandbox can be left."""
+    with trio.move_on_after(0.002):
+        await worker.create(name, sandbox_spec())
+    worker.destroy(name)
+    for script in ("exit 0", "yes", f"sleep {FOREVER} & nc 127.0.0.1 4000"):
+        box = await worker.create(name, sandbox_spec(keep_files=True))
+        await box.listen(4000)
+        await box.allow_egress([], 0)
+        await box.upload("unused", 0, b"a")
+        await box.put([File("/tmp", "large", bytes(MB))])
+        await box.get("/tmp", Tar(), 2 * MB)
+        process = await spawn(box, script, stdin=Pipe(), separate_stderr=True, output_bytes=10)
+        await (box.accept(4000) if "nc" in script else finish(process) if "exit" in script else read(process))
+        worker.destroy(name)
+
+
+async def test_many_sandboxes_leave_nothing_behind():
+    async def is_empty():
+        return await worker.statistics() == Statistics()
+
+    async def holds_no_more():
+        return holdings(real) == before
+
+    with RealWorker() as real:
+        async with real.connected() as worker:
+            await run(await worker.create("first", sandbox_spec()), "exit 0")
+            worker.destroy("first")
+            await until(is_empty)
+            before = holdings(real)
+            await worker.configure(Settings(FOREVER, spares=2))
+            async with trio.open_nursery() as nursery:
+                for number in range(10):
+                    nursery.start_soon(use_sandboxes, worker, f"box{number}")
+            await worker.configure(Settings(FOREVER, spares=0))
+            await until(is_empty)
+            # The threads of downloads and of floods close their own descriptors.
+            with trio.move_on_after(10):
+                await until(holds_no_more)
+            assert holdings(real) == before | {"cgroups": [], "folders": [], "children": []}
+
+
+# Starting
+
+
+async def test_a_worker_that_cannot_start_says_why_before_its_socket_closes():
+    with RealWorker("missing") as real:
+        real.start()
+        with suppress(OSError, WorkerGone), real.process.connect() as sock:
+            await Connection(sock).greet(1)
+        assert "'missing' is not installed" in real.process.last_words()
