@@ -53,9 +53,9 @@ class Caller:
 
 
 @contextmanager
-def serving(image: Packed, config: str = "") -> Iterator[tuple[Daemon, dict[str, Any]]]:
+def serving(image: Packed, config: str = "", **options: Any) -> Iterator[tuple[Daemon, dict[str, Any]]]:
     """A warm daemon, and the request that runs `true` in the image."""
-    with Daemon(config, tcp=True) as daemon:
+    with Daemon(config, tcp=True, **options) as daemon:
         reference = daemon.start().client().images.upload(image.archive()).image
         request = {"kind": "command", "image": reference, "command": ["true"]}
         Caller(daemon).call(WAIT, request)

@@ -199,7 +199,7 @@ class FakeProcess:
     async def status(self):
         await self._box.reach()
         spent = trio.current_time() - self._started
-        return ProcessStatus(spent, max(0, self._spec.wall_seconds - spent), len(self._stdin))
+        return ProcessStatus(spent, max(0, self.spec.wall_seconds - spent), len(self._stdin))
 
     async def wait(self):
         await self._answer_when(lambda: self.exit)
