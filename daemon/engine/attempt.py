@@ -58,8 +58,8 @@ class Attempt:
         #: From here on the guest may have run.
         self.launched = False
         self.stopped: Exit | None = None
-        #: Around the driver's work.
-        self.scope = trio.CancelScope()
+        #: Around the driver's work, and around what is done ahead of the lease's commit.
+        self.scope, self.ahead = trio.CancelScope(), trio.CancelScope()
         #: Set once a driver that resumes can answer for its run. A new daemon serves no request until then.
         self.resumed = trio.Event()
         self.allow(0)

@@ -168,7 +168,9 @@ class Engine:
             self.scheduler.enqueue(ticket_of(run), trio.current_time())
             self._dispatch(but=run.id)
             admission.attempt = self.attempts.get(run.id)
-            if self.scheduler.withdraw(run.id):
+            if admission.attempt:
+                self._tasks.spawn(self._executor.create_ahead, admission.attempt, run)
+            elif self.scheduler.withdraw(run.id):
                 self._dispatch()
         try:
             with self.reserve(run.tenant, 0 if admission.attempt else 1):
@@ -230,6 +232,7 @@ class Engine:
     def _let_go(self, attempt: Attempt) -> None:
         run_id = attempt.lease.ticket.run_id
         del self.attempts[run_id]
+        attempt.ahead.cancel()
         self._worker.destroy(attempt.id)
         self._waiting.wake(attempt.id, None)
         if not self.scheduler.release(run_id, trio.current_time()):

@@ -16,9 +16,9 @@ from pinfold.daemon.services.images.catalog import Images
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.exception_groups import first_error
 from pinfold.protocols.problems import Problem
-from pinfold.protocols.worker.errors import HostFault, SandboxLost, StartError
+from pinfold.protocols.worker.errors import HostFault, SandboxLost, StartError, WorkerError
 from pinfold.protocols.worker.facts import SandboxStatus
-from pinfold.protocols.worker.interface import Worker
+from pinfold.protocols.worker.interface import Sandbox, Worker
 from pinfold.store.runs import Report, RunRecord
 from pinfold.store.store import StorageUnavailable
 
@@ -54,13 +54,23 @@ class Executor:
         attempt.begin(run, {})
         return partial(self._run, attempt)
 
+    async def create_ahead(self, attempt: Attempt, run: RunRecord) -> None:
+        """While the lease is being committed. Only the guest must wait for that."""
+        # A fault comes again when the attempt runs, and is reported then.
+        with attempt.ahead, suppress(Problem, WorkerError):
+            await self._create(attempt, run, *self._load(run))
+
+    async def _create(self, attempt: Attempt, run: RunRecord, driver: Driver[Any], spec: Any) -> Sandbox:
+        if attempt.box is None:
+            await driver.prepare(run, spec)
+            attempt.box = await self._worker.create(attempt.id, driver.sandbox(run, spec))
+        return attempt.box
+
     async def _run(self, attempt: Attempt) -> Report:
         run = attempt.run
         driver, spec = self._load(run)
         attempt.image = self._images.get(run.runner) or await self._images.ready(run.runner)
-        await driver.prepare(run, spec)
-        attempt.box = await self._worker.create(attempt.id, driver.sandbox(run, spec))
-        return await driver.run(attempt, attempt.box, spec)
+        return await driver.run(attempt, await self._create(attempt, run, driver, spec), spec)
 
     async def attach(
         self, attempt: Attempt, run: RunRecord, status: SandboxStatus | None, *, same_worker: bool
