@@ -90,7 +90,7 @@ def measure(quick: bool) -> list[Row]:
             {"kind": "check", "script": script, "artifacts": [artifact]}, wait=600
         ).verdict
         assert verdict.reason == str(GB), verdict
-        peak = leaks.resident_mb(daemon.process.pid, "VmHWM")
+        peak = leaks.memory_mb(daemon, "VmHWM")
         rows.append(Row("The daemon's peak memory, checking a 1 GB input", peak, "MB", at_most=150))
         quiet, noisy = [], defaultdict(list)
         for name, noise in [*NOISES.items()] * (1 if quick else 3):

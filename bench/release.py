@@ -28,7 +28,13 @@ def measure(quick: bool) -> list[Row]:
             return Row(f"{name} / release {release.COMMIT}", ours / theirs, at_most=at_most, detail=detail)
 
         rows = [in_turns("A run with a spare", request, 1.15), in_turns("A script checker", CHECK, None)]
-        rates = [[per_second(daemon, request, at_once, 2) for daemon in (today, released)] for _ in range(2 if quick else 7)]
+        rates = [
+            [per_second(daemon, request, at_once, 2) for daemon in (today, released)]
+            for _ in range(2 if quick else 7)
+        ]
     ours, theirs = zip(*rates, strict=True)
     detail = f"{p50(ours):.0f} and {p50(theirs):.0f}, {at_once} at once"
-    return [*rows, Row(f"Runs a second / release {release.COMMIT}", p50([a / b for a, b in rates]), detail=detail)]
+    return [
+        *rows,
+        Row(f"Runs a second / release {release.COMMIT}", p50([a / b for a, b in rates]), detail=detail),
+    ]

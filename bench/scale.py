@@ -97,7 +97,7 @@ def _in_a_row(count: int) -> list[Row]:
             time.sleep(1)
             await_removals(daemon)
             return {
-                "MB": round(leaks.resident_mb(daemon.process.pid)),
+                "MB": round(leaks.memory_mb(daemon)),
                 **leaks.holdings(daemon),
                 **leaks.sandboxes(daemon),
             }

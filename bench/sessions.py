@@ -9,11 +9,11 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
-from pathlib import Path
 
 from bench.report import Row, p50, spread
 from pinfold.asks import EventReader
 from pinfold.protocols.acp.pins import MODEL_PORT
+from tests.support import leaks
 from tests.support.agents import SCRIPTED_AGENT, Talk, published, release_of, said, updates, verified_profile
 from tests.support.daemon import Daemon
 from tests.support.providers import Provider
@@ -112,11 +112,6 @@ def _turn_in_all(daemon: Daemon, talks: list[Talk], code: str) -> tuple[float, l
     return seconds, heard
 
 
-def _resident_mb(daemon: Daemon) -> float:
-    pages = Path(f"/proc/{daemon.process.pid}/statm").read_text().split()[1]
-    return int(pages) * os.sysconf("SC_PAGE_SIZE") / 2**20
-
-
 def _added(measure: str, through: list[float], direct: list[float]) -> Row:
     detail = f"{spread(through)}; direct {spread(direct)}"
     return Row(measure, (p50(through) - p50(direct)) * 1000, "ms", at_most=10, detail=detail)
@@ -127,11 +122,11 @@ def measure(quick: bool) -> list[Row]:
     with Provider() as provider, Daemon(CONFIG.format(provider.base_url)) as daemon:
         client = daemon.start().client()
         agent = published(client, verified_profile(client, release_of(SCRIPTED_AGENT)), model="mock")
-        before = _resident_mb(daemon)
+        before = leaks.memory_mb(daemon)
         talks = [Talk(client, agent) for _ in range(SESSIONS)]
         for talk in talks:
             talk.turn("say('hello')")
-        after = _resident_mb(daemon)
+        after = leaks.memory_mb(daemon)
 
         pacing = PACED.format(paced, PACED_PER_SECOND)
         delays = [at - float(text) for heard in _turn_in_all(daemon, talks, pacing)[1] for at, text in heard]
@@ -145,6 +140,7 @@ def measure(quick: bool) -> list[Row]:
         damaged = sum([text for _, text in stream] != expected for stream in heard)
         # Read again after a crash, so that what is counted is what reached the disk.
         daemon.kill()
+        daemon.kill_worker()
         daemon.start()
         damaged += sum(not said(talk.log()).endswith("".join(expected)) for talk in talks)
     return [
@@ -164,7 +160,7 @@ def measure(quick: bool) -> list[Row]:
         _added(f"Added to an update, at {SESSIONS * PACED_PER_SECOND} a second in all", delays, bare_delays),
         _added("Added to a model's first token", tokens, json.loads(bare_tokens)),
         Row(
-            "Daemon memory for each idle session",
+            "Daemon and worker memory for each idle session",
             (after - before) / SESSIONS,
             "MB",
             at_most=1,

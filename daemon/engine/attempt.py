@@ -54,6 +54,7 @@ class Attempt:
         #: What the guest left, to be referred to with the outcome.
         self.kept: list[Blob] = []
         self.box: Sandbox | None = None
+        self.creating = trio.Lock()
         self.process: Process | None = None
         #: From here on the guest may have run.
         self.launched = False

@@ -112,6 +112,7 @@ class Engine:
         )
         self._waiting: Waiting[RunRecord] = Waiting()
         self._between_renewals = trio.CancelScope()
+        self._trio = trio.lowlevel.current_trio_token()
 
     # Admission
 
@@ -168,9 +169,7 @@ class Engine:
             self.scheduler.enqueue(ticket_of(run), trio.current_time())
             self._dispatch(but=run.id)
             admission.attempt = self.attempts.get(run.id)
-            if admission.attempt:
-                self._tasks.spawn(self._executor.create_ahead, admission.attempt, run)
-            elif self.scheduler.withdraw(run.id):
+            if self.scheduler.withdraw(run.id):
                 self._dispatch()
         try:
             with self.reserve(run.tenant, 0 if admission.attempt else 1):
@@ -196,6 +195,9 @@ class Engine:
                 self._tasks.spawn(self._run, attempt, self._executor.start(attempt, run))
 
         db.on_commit(begin)
+        if attempt:
+            # The event loop has nothing else to do for this run while the disk syncs.
+            self._trio.run_sync_soon(self._tasks.spawn, self._executor.create_ahead, attempt, run)
         return run
 
     # Leases

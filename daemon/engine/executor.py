@@ -61,10 +61,13 @@ class Executor:
             await self._create(attempt, run, *self._load(run))
 
     async def _create(self, attempt: Attempt, run: RunRecord, driver: Driver[Any], spec: Any) -> Sandbox:
-        if attempt.box is None:
-            await driver.prepare(run, spec)
-            attempt.box = await self._worker.create(attempt.id, driver.sandbox(run, spec))
-        return attempt.box
+        if attempt.box is not None:
+            return attempt.box
+        async with attempt.creating:
+            if attempt.box is None:
+                await driver.prepare(run, spec)
+                attempt.box = await self._worker.create(attempt.id, driver.sandbox(run, spec))
+            return attempt.box
 
     async def _run(self, attempt: Attempt) -> Report:
         run = attempt.run

@@ -8,6 +8,7 @@ import trio
 
 from pinfold.daemon.workers.connection import Connection, Pending, WorkerGone
 from pinfold.protocols.endings import Ending, Exit
+from pinfold.protocols.worker.errors import SandboxLost
 from pinfold.protocols.worker.facts import (
     Chunk,
     FileInfo,
@@ -67,6 +68,17 @@ class _Remote:
 
 
 class _Process(_Remote):
+    #: The call that makes it, if this daemon made that.
+    spawning: Pending | None = None
+
+    async def _call(self, method: str, *arguments: object) -> Any:
+        try:
+            return await super()._call(method, *arguments)
+        except SandboxLost:
+            if self.spawning and self.spawning.answered.is_set():
+                self.spawning.value()  # If it failed, that is the cause.
+            raise
+
     async def read(
         self, output: Output, offset: int, max_bytes: int, keep_from: int, gather_seconds: float
     ) -> Chunk:
@@ -117,8 +129,10 @@ class _Sandbox(_Remote):
         return cast(bool, await self._call("save_cache", folder, path, key, limit))
 
     async def spawn(self, process_id: str, spec: ProcessSpec) -> Process:
-        await self._call("spawn", process_id, spec)
-        return _Process(self._connection, *self._target, process_id)
+        # Not awaited, so that a short run's first read goes to the worker together with this.
+        process = _Process(self._connection, *self._target, process_id)
+        process.spawning = self._connection.begin(self._target, "spawn", process_id, spec)
+        return process
 
     async def process(self, process_id: str) -> Process | None:
         exists = await self._call("process", process_id)

@@ -1,7 +1,8 @@
 /*
  * The init: it launches processes, reaps them and their orphans, and stamps the end of each with its own clock.
  *
- * It never waits for a child that it has not killed. Another guest could stop that child, even before its exec.
+ * While a guest lives, it waits for no child that it has not killed. The guest could stop that child, even
+ * before its exec.
  */
 #include "pinfold-init.h"
 
@@ -59,20 +60,17 @@ static struct message recv_message(int fds[LAUNCH_FDS])
     return message;
 }
 
-/* The folder, argv, NULL, the environment, NULL. Gives NULL if they cannot be read. */
-static char **read_strings(int fd, int argc)
+/* The folder, argv, NULL, the environment, NULL. The caller frees it. */
+static char **split_strings(char *text, size_t size, int argc)
 {
-    struct stat file;
-    if (fstat(fd, &file) < 0)
-        return NULL;
-    char *text = mmap(NULL, file.st_size, PROT_READ, MAP_PRIVATE, fd, 0);
-    char **strings = calloc(file.st_size + 2, sizeof *strings);
-    if (text == MAP_FAILED || !strings)
-        return NULL;
-    int count = 0;
-    for (char *at = text; at < text + file.st_size; at += strlen(at) + 1) {
+    size_t count = 0;
+    for (size_t at = 0; at < size; at++)
+        count += !text[at];
+    char **strings = calloc(count + 2, sizeof *strings);
+    count = 0;
+    for (char *at = text; strings && at < text + size; at += strlen(at) + 1) {
         strings[count++] = at;
-        if (count == 1 + argc)
+        if (count == 1 + (size_t)argc)
             count++;
     }
     return strings;
@@ -85,37 +83,50 @@ static _Noreturn void fail_launch(enum kind kind, int process)
     _exit(127);
 }
 
-static _Noreturn void become_guest(struct message order, int fds[LAUNCH_FDS])
+static _Noreturn void become_guest(struct message order, int fds[LAUNCH_FDS], char **strings)
 {
     setsid();
     umask(order.flags & UMASK_BITS);
-    char **strings = read_strings(fds[STRINGS], order.value);
-    if (!strings)
-        fail_launch(NO_PROGRAM, order.process);
     if (chdir(strings[0]) < 0)
         fail_launch(NO_FOLDER, order.process);
-    char **argv = strings + 1;
-    environ = argv + order.value + 1; /* execvp searches the guest's PATH */
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
     if (dup2(fds[0], 0) == 0 && dup2(fds[1], 1) == 1 && dup2(fds[2], 2) == 2)
-        execvp(argv[0], argv);
+        execvp(strings[1], strings + 1);
     fail_launch(NO_PROGRAM, order.process);
+}
+
+static pid_t start_child(struct message order, int fds[LAUNCH_FDS], char **strings)
+{
+    environ = strings + order.value + 2; /* execvp searches the guest's PATH */
+    siginfo_t ignored;
+    bool alone = waitid(P_ALL, 0, &ignored, WEXITED | WNOHANG | WNOWAIT | __WALL) < 0 && errno == ECHILD;
+    /* vfork is quicker, but waits for the exec. That is safe only while there is no guest to stop the child. */
+    pid_t child = alone ? vfork() : fork();
+    if (child == 0)
+        become_guest(order, fds, strings);
+    return child;
 }
 
 static void launch(struct message order, int fds[LAUNCH_FDS])
 {
     int64_t started_ns = now_ns();
-    pid_t child = fork();
-    if (child == 0)
-        become_guest(order, fds);
+    struct stat file;
+    char *text = fstat(fds[STRINGS], &file) < 0 ? MAP_FAILED
+                                                : mmap(NULL, file.st_size, PROT_READ, MAP_PRIVATE, fds[STRINGS], 0);
+    char **strings = text == MAP_FAILED ? NULL : split_strings(text, file.st_size, order.value);
+    pid_t child = strings ? start_child(order, fds, strings) : -1;
     if (child < 0) {
         send_message((struct message){.kind = NO_PROGRAM, .process = order.process, .value = errno});
         send_message((struct message){.kind = ENDED, .process = order.process});
     } else {
         processes[order.process] = (struct process){child, order.flags & KILL_OTHERS, false, started_ns};
     }
+    environ = NULL;
+    free(strings);
+    if (text != MAP_FAILED)
+        munmap(text, file.st_size);
     for (int i = 0; i < LAUNCH_FDS; i++)
         close(fds[i]);
 }

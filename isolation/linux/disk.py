@@ -53,10 +53,19 @@ def _sizes(folders: Sequence[str], pids: Iterable[int]) -> Iterator[int]:
         return max(BLOCK_BYTES, status.st_blocks * 512)
 
     for folder in folders:
-        with suppress(FileNotFoundError), safe_paths.open_folder(folder) as top:
-            devices.add(os.fstat(top).st_dev)
-            yield from (size(entry.status) for entry in safe_paths.walk(top, "", sys.maxsize, ordered=False))
+        with suppress(FileNotFoundError):
+            devices.add(os.stat(folder).st_dev)
+            if not _is_empty(folder):
+                yield from (
+                    size(entry.status) for entry in safe_paths.walk(folder, "", sys.maxsize, ordered=False)
+                )
     yield from map(size, _deleted_files(pids, devices))
+
+
+def _is_empty(folder: str) -> bool:
+    """Most folders of most runs are, and this is several times quicker than a walk."""
+    with os.scandir(folder) as listing:
+        return next(listing, None) is None
 
 
 def _deleted_files(pids: Iterable[int], devices: set[int]) -> Iterator[os.stat_result]:

@@ -188,7 +188,9 @@ class Pool:
                 self._drop([entry])
 
         async with trio.open_nursery() as nursery:
-            entry.box = LiveSandbox(entry.container, self._storage, self._containers.cache, nursery, refill)
+            box = LiveSandbox(entry.container, self._storage, self._containers.cache, nursery, refill)
+            await box.excuse_checkouts()
+            entry.box = box
             entry.made.set()
             nursery.start_soon(follow, entry.box)
             await entry.discarded.wait()

@@ -52,10 +52,13 @@ class LiveSandbox(SandboxFiles):
         #: While this file exists, the sandbox's folders outlast the worker.
         self.record: Path | None = None
 
+    async def excuse_checkouts(self) -> None:
+        """Before it is handed out. What a cache held already is not the guest's doing."""
+        if checkouts := [str(folder) for folder in self._container.checkouts.values()]:
+            await self._in_thread(lambda: self._disk.add_filled(checkouts))
+
     async def spawn(self, process_id: str, spec: ProcessSpec) -> GuestProcess:
         container = self._container
-        if self._quota is None and container.checkouts:
-            await self._in_thread(self._count_from_now)
         if self._closed:
             raise SandboxLost("The sandbox has been removed.")
         if process_id not in self.processes:
@@ -66,12 +69,6 @@ class LiveSandbox(SandboxFiles):
                 source = None if isinstance(spec.stdin, Pipe | None) else self._storage.blobs.open(spec.stdin)
                 self.processes[process_id] = self.guest.spawn(spec, source)
         return self.processes[process_id]
-
-    def _count_from_now(self) -> None:
-        """What a cache held already is not the guest's doing."""
-        if self._quota is None:
-            self._disk.add_filled([str(folder) for folder in self._container.checkouts.values()])
-            self._quota = self._disk
 
     async def process(self, process_id: str) -> GuestProcess | None:
         return self.processes.get(process_id)

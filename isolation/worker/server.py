@@ -15,7 +15,7 @@ from pinfold.isolation.worker.worker import Worker
 from pinfold.protocols.exception_groups import first_error
 from pinfold.protocols.worker import wire
 from pinfold.protocols.worker.errors import ERRORS, BadFiles, SandboxLost, StreamBroken, WorkerError
-from pinfold.protocols.worker.interface import Stream
+from pinfold.protocols.worker.interface import Process, Stream
 from pinfold.protocols.worker.wire import Call, Cancel, Hello, Method, Reply
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class _Calls:
                 while message := await self._frames.receive():
                     match wire.decode_request(message):
                         case Call() as call:
-                            self._begin(call, nursery)
+                            await self._begin(call, nursery)
                         case Cancel(call_id) if call_id in self._running:
                             self._running[call_id].cancel()
                 nursery.cancel_scope.cancel()
@@ -68,12 +68,14 @@ class _Calls:
     def _invoke(self, call: Call, method: Method) -> Any:
         return getattr(self._find(call.target), call.method)(*method.arguments.decode(call.arguments))
 
-    def _begin(self, call: Call, nursery: trio.Nursery) -> None:
+    async def _begin(self, call: Call, nursery: trio.Nursery) -> None:
         method = wire.METHODS[wire.interface_of(call.target)][call.method]
         if call.id is not None:
             scope = self._running[call.id] = trio.CancelScope()
-            nursery.start_soon(self._answer, call, method, scope)
-            return
+            if method.gives is Process:
+                # These never wait, and the daemon may have sent its next call on the process already.
+                return await self._answer(call, method, scope)
+            return nursery.start_soon(self._answer, call, method, scope)
         try:
             self._invoke(call, method)
         except WorkerError:

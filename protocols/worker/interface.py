@@ -104,7 +104,10 @@ class Sandbox(Protocol):
         """End the guest, and move a folder to the cache. False if it is over `limit` or outdated, or too late."""
 
     async def spawn(self, process_id: str, spec: ProcessSpec) -> Process:
-        """A command that cannot run is an ending like any other."""
+        """A command that cannot run is an ending like any other.
+
+        It need not wait for the worker, so the first call on the process may raise what this would have.
+        """
 
     async def process(self, process_id: str) -> Process | None: ...
 

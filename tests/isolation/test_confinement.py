@@ -13,7 +13,10 @@ from tests.support.guests import output, processes, python, running, shell
 SETUPS = {"rootless": (False, "crun"), "root": (True, "crun"), "runc": (False, "runc")}
 
 
-@pytest.fixture(scope="module", params=SETUPS)
+@pytest.fixture(
+    scope="module",
+    params=["rootless", *(pytest.param(name, marks=pytest.mark.slow) for name in ("root", "runc"))],
+)
 def daemon(request):
     root, runtime = SETUPS[request.param]
     with Daemon(f'[sandbox]\nruntime = "{runtime}"', root=root, env={"HOST_SECRET": "hunter2"}) as own:
@@ -39,7 +42,7 @@ def test_on_the_host_a_guest_is_neither_root_nor_the_daemon_and_shares_no_namesp
     (pid,) = eventually(lambda: processes("60123"))
     assert Path(f"/proc/{pid}").stat().st_uid not in (0, daemon.account.uid)
     for name in ("user", "pid", "mnt", "net", "ipc", "uts", "cgroup"):
-        others = {os.readlink(f"/proc/{other}/ns/{name}") for other in (os.getpid(), daemon.process.pid)}
+        others = {os.readlink(f"/proc/{other}/ns/{name}") for other in (os.getpid(), daemon.worker_pid())}
         assert os.readlink(f"/proc/{pid}/ns/{name}") not in others
 
 

@@ -23,6 +23,11 @@ def resident_mb(pid, field="VmRSS"):
     return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
 
 
+def memory_mb(daemon, field="VmRSS"):
+    """Of the daemon and its worker together."""
+    return sum(resident_mb(pid, field) for pid in (daemon.process.pid, daemon.worker_pid()))
+
+
 def sandboxes(daemon):
     """Counts that are all zero when the daemon has no sandbox, spares included."""
     proc = Path(f"/proc/{daemon.worker_pid()}")

@@ -147,6 +147,7 @@ class SessionDriver(Driver[SessionSpec]):
             async with trio.open_nursery() as logger:
                 async with endpoints.open(live, resumed=bool(process)) as env, trio.open_nursery() as company:
                     process = process or await attempt.spawn(box, _agent(pins, bounds, env))
+                    await process.status()  # The log begins only once the agent has surely been spawned.
                     logger.start_soon(live.keep_log)
                     self._live_sessions.add(live)
                     attempt.resumed.set()

@@ -342,7 +342,7 @@ async def test_only_the_kept_files_of_a_sandbox_that_ran_something_outlast_the_w
     assert [(status.id, bool(status.lost)) for status in await worker.renew(["kept"])] == [("kept", True)]
     recovered = await worker.attach("kept")
     assert files_of(await fetch(recovered, Tar())) == {"mark": b"kept\n"}
-    for call in (lambda: spawn(recovered, "exit 0"), lambda: kept.read_file("/tmp", "mark", 10)):
+    for call in (lambda: run(recovered, "exit 0"), lambda: kept.read_file("/tmp", "mark", 10)):
         with pytest.raises(SandboxLost):
             await call()
 

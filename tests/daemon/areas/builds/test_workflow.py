@@ -158,7 +158,7 @@ def test_output_streams_live_and_a_cancel_ends_the_build(daemon, client, registr
     assert client.builds.get(made.id).state == "running"
     assert client.builds.cancel(made.id).state == "cancelled"
     assert [run.state for run in client.runs.list(job=made.id).items] == ["finished"] * 2
-    assert not list(daemon.state_dir.glob("cache/builds/.att*"))
+    eventually(lambda: not list(daemon.state_dir.glob("cache/folders/.drafts/*")))
 
 
 @pytest.mark.slow

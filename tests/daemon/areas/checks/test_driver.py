@@ -269,8 +269,7 @@ def test_a_lost_check_is_tried_three_times_and_is_then_an_error(start_daemon):
     for attempts in (1, 2, 3):
         runs = daemon.client().runs
         eventually(lambda: len(runs.get(run.id).attempts) == attempts and runs.log(run.id))  # noqa: B023
-        daemon.kill()
-        daemon.start()
+        daemon.kill_worker()
     run = daemon.client().runs.get(run.id, wait=60)
     assert [attempt.ending for attempt in run.attempts] == ["lost"] * 3
     assert run.verdict.result == "error"

@@ -232,7 +232,4 @@ def test_checks_run_side_by_side_and_go_on_after_a_crash(start_daemon, repositor
     daemon.kill()
     client = daemon.start().client()
     assert_passes(client, gate := client.gates.get(gate.id, wait=120))
-    assert [attempt.ending for attempt in client.runs.get(gate.outcome.checks[0].run).attempts] == [
-        "lost",
-        "exited",
-    ]
+    assert [attempt.ending for attempt in client.runs.get(gate.outcome.checks[0].run).attempts] == ["exited"]

@@ -185,7 +185,7 @@ def test_readers_resume_with_no_gap_or_repeat_and_one_that_stalls_slows_nobody(s
 
 
 @pytest.mark.slow
-def test_a_restart_ends_the_open_turn_once_and_a_queued_session_starts_afterwards(narrow_stage):
+def test_the_workers_death_ends_the_open_turn_once_and_a_queued_session_starts_afterwards(narrow_stage):
     stage = narrow_stage
     talk, sessions = stage.talk(), stage.client.sessions
     queued, withdrawn = (sessions.create({"agent": stage.agent()}) for _ in range(2))
@@ -194,12 +194,11 @@ def test_a_restart_ends_the_open_turn_once_and_a_queued_session_starts_afterward
         (409, "session_not_ready"),
     )
     assert sessions.close(withdrawn.id).end.reason == "closed"
-    talk.turn("say('kept')")
+    talk.turn("say('kept'); open('saved', 'w').write('before the death')")
     talk.start("receive()")
-    stage.daemon.kill()
-    stage.daemon.start()
+    stage.daemon.kill_worker()
     assert (said(talk.log()), endings(talk)) == ("kept", (["completed", "lost"], "lost"))
-    assert refusal(lambda: list(sessions.workspace(talk.id))) == (409, "workspace_unavailable")
+    assert b"+before the death" in b"".join(sessions.patch(talk.id))
     assert sessions.get(queued.id, wait=60).state == "idle"
     sessions.close(queued.id)
 

@@ -8,11 +8,17 @@ import trio
 from pinfold.daemon.config.images import ImagesConfig
 from pinfold.daemon.services.images.blob_store import ImageBlobStore
 from pinfold.daemon.services.images.loader import ImageLoader
+from pinfold.isolation.files.space import DiskFloor
 from pinfold.protocols.limits import Kind, Shape
 from pinfold.protocols.oci.references import Reference
 from pinfold.store import images, runs
 from pinfold.store.runs import RunRecord
 from pinfold.store.store import open_store
+
+
+class NoLayers:
+    async def prune_images(self, removed, wanted_blobs):
+        assert not removed
 
 
 def arrive(db, digest, source):
@@ -22,13 +28,16 @@ def arrive(db, digest, source):
 
 
 def test_an_import_that_ends_during_a_collection_keeps_its_files(tmp_path):
-    blob_store = ImageBlobStore(tmp_path, tmp_path)
+    blob_store = ImageBlobStore(tmp_path / "images")
     kept, litter = blob_store.put(b"kept"), blob_store.put(b"litter")
 
     async def race():
         async with open_store(tmp_path / "db") as store, contextlib.AsyncExitStack() as importing:
-            runners, read = ImageLoader(ImagesConfig, store, blob_store, 0, pytest.fail), store.read
-            await importing.enter_async_context(runners.pinned([kept]))
+            loader, read = (
+                ImageLoader(ImagesConfig, store, blob_store, NoLayers(), DiskFloor(0), pytest.fail),
+                store.read,
+            )
+            await importing.enter_async_context(loader.pinned([kept]))
 
             async def overtaken(function):
                 stale = await read(function)
@@ -37,7 +46,7 @@ def test_an_import_that_ends_during_a_collection_keeps_its_files(tmp_path):
                 return stale
 
             store.read = overtaken
-            await runners.collect(pytest.fail)
+            await loader.collect()
 
     trio.run(race)
     assert (blob_store.blob(kept).exists(), blob_store.blob(litter).exists()) == (True, False)
