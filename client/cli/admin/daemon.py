@@ -106,7 +106,7 @@ def reset(
 
     A worker that the daemon left running is stopped first, with its guests.
     """
-    from pinfold.cli.admin.private import state_dir as private_state_dir
+    from pinfold.cli.private import state_dir as private_state_dir
     from pinfold.daemon.config import load
     from pinfold.daemon.state import StateDir
     from pinfold.daemon.workers.process import WorkerProcess

@@ -7,11 +7,10 @@ from typing import Annotated
 import typer
 
 from pinfold import packages
-from pinfold.cli import terminal
-from pinfold.cli.admin import private
+from pinfold.cli import private, terminal
 from pinfold.cli.contracts import submissions
+from pinfold.cli.contracts.build import verifier_build
 from pinfold.cli.contracts.submissions import ContractName, result_text
-from pinfold.cli.images import builds
 from pinfold.cli.images.image import settled
 from pinfold.cli.terminal import Json, Limit
 from pinfold.client import Client
@@ -255,5 +254,5 @@ def delete(contract: ContractName, as_json: Json = False) -> None:
     terminal.print_json(deleted) if as_json else print(f"Deleted {deleted.name}.")
 
 
-app.command("build")(builds.verifier_build)
+app.command("build")(verifier_build)
 app.add_typer(submissions.app)

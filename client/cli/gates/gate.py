@@ -12,8 +12,7 @@ from typing import Annotated
 import typer
 from pydantic import ValidationError
 
-from pinfold.cli import terminal
-from pinfold.cli.admin import private
+from pinfold.cli import private, terminal
 from pinfold.cli.gates import gate_kit
 from pinfold.cli.terminal import Json
 from pinfold.client import Client

@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
-from pinfold.cli import terminal
-from pinfold.cli.admin import private
+from pinfold.cli import private, terminal
 from pinfold.cli.contracts.receipt import Key, public_key
 from pinfold.cli.harnesses import conformance
+from pinfold.cli.harnesses.build import harness_build_app
 from pinfold.cli.harnesses.conformance import Route, Sandbox, Timeout
 from pinfold.cli.harnesses.releases import (
     Args,
@@ -29,7 +29,6 @@ from pinfold.cli.harnesses.releases import (
     read_object,
     terms,
 )
-from pinfold.cli.images import builds
 from pinfold.cli.terminal import Json, Limit
 from pinfold.client import Client
 from pinfold.protocols.acp import revisions
@@ -46,7 +45,7 @@ from pinfold.protocols.problems import Problem, invalid
 from pinfold.protocols.tolerance import read_reply
 
 app = typer.Typer()
-app.add_typer(builds.harness_build_app, name="build")
+app.add_typer(harness_build_app, name="build")
 
 
 class Source(StrEnum):

@@ -8,7 +8,7 @@ from typing import IO, Annotated
 
 import typer
 
-from pinfold.cli.admin import private
+from pinfold.cli import private
 from pinfold.cli.packing import packed
 from pinfold.cli.terminal import Json, Limit, moment, print_facts, print_json, print_list, progress, size
 from pinfold.client import Client

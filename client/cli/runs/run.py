@@ -12,8 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from pinfold.cli import terminal
-from pinfold.cli.admin import private
+from pinfold.cli import private, terminal
 from pinfold.cli.terminal import Json
 from pinfold.client import Client
 from pinfold.protocols.api.runs import Outcome

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from pinfold.cli.images.builds import on_github
+from pinfold.cli.harnesses.build import on_github
 from tests.support.images import output
 
 pytestmark = pytest.mark.slow
