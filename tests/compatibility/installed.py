@@ -24,6 +24,8 @@ from pinfold.daemon.config import Config
 
 MODULES = ("client", "packages", "repository")
 PACKAGES = ("resources", "protocols", "scheduler")
+#: Only the daemon and its worker speak this, and it has a version of its own.
+PRIVATE = "pinfold.protocols.worker"
 
 
 def public_modules():
@@ -31,7 +33,8 @@ def public_modules():
     for package in (importlib.import_module(f"pinfold.{name}") for name in PACKAGES):
         yield package
         for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            yield importlib.import_module(found.name)
+            if not found.name.startswith(PRIVATE):
+                yield importlib.import_module(found.name)
 
 
 def imported_names(module):

@@ -66,7 +66,7 @@ def breaks(released, today):
 
 
 if __name__ == "__main__":
-    with Daemon(env=release.environment()) as released:
+    with Daemon(env=release.environment(), fresh=True) as released:
         facts = facts_of(released.start(), "--defined")
     header = f"# What {release.COMMIT} offered. `python -m tests.compatibility.surface` writes this file."
     PINNED.write_text("\n".join([header, *sorted(facts)]) + "\n")

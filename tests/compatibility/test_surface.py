@@ -14,7 +14,7 @@ def test_all_that_was_released_is_still_offered(daemon):
 
 @pytest.mark.slow
 def test_the_pinned_facts_are_those_of_the_release():
-    with Daemon(env=release.environment()) as released:
+    with Daemon(env=release.environment(), fresh=True) as released:
         assert surface.facts_of(released.start(), "--defined") == surface.pinned()
 
 

@@ -28,7 +28,7 @@ EACH_STAGE = pytest.mark.parametrize("stage", ["leased", "queued"])
 
 @pytest.fixture(scope="module")
 def state(tmp_path_factory):
-    with npm.serving(npm.Registry()) as registry, Daemon(env=release.environment()) as daemon:
+    with npm.serving(npm.Registry()) as registry, Daemon(env=release.environment(), fresh=True) as daemon:
         with released_state.written_by(daemon, registry) as state:
             state.database = tmp_path_factory.mktemp("released") / "pinfold.db"
             for file in daemon.state_dir.glob("data/pinfold.db*"):

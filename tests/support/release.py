@@ -1,6 +1,6 @@
 """The last release, built from this repository's history, for tests and benchmarks to run beside today's code.
 
-`Daemon(env=release.environment())` is the released daemon. It runs on today's dependencies.
+`Daemon(env=release.environment(), fresh=True)` is the released daemon. It runs on today's dependencies.
 """
 
 import fcntl

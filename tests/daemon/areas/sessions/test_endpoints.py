@@ -87,8 +87,8 @@ def test_the_proxy_admits_only_what_the_operator_lists(stage, base, upstreams):
     listed, unlisted = (upstream.origin.removeprefix("http://") for upstream in upstreams)
     assert stage.daemon.reload(f'{base}\n[egress]\nsession = ["{listed}"]\n')
     talk, path = stage.talk(), "/v1/chat/completions"
-    door = "int(os.environ['https_proxy'].rpartition(':')[2])"
-    calls = f"[call({door}, 'http://{listed}{path}'), call({door}, 'http://{unlisted}{path}')]"
+    port = "int(os.environ['https_proxy'].rpartition(':')[2])"
+    calls = f"[call({port}, 'http://{listed}{path}'), call({port}, 'http://{unlisted}{path}')]"
     assert talk.value(calls, HTTP) == [200, 403]
     talk.close()
     assert of_type(talk.log(), "egress.refused") == [{"endpoint": unlisted}]
