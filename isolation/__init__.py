@@ -1,1 +1,1 @@
-"""Namespaces, cgroups, the OCI runtime, images and doors. Knows no protocol."""
+"""The worker, and all that it makes a sandbox from. It knows nothing of checks, sessions, gates or builds."""

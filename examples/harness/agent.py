@@ -49,7 +49,7 @@ def send(**message):
 
 
 def post(url, headers, body):
-    """Doors are on the loopback, so this takes no notice of proxy variables."""
+    """The gateway is on the loopback, so this takes no notice of proxy variables."""
     address = urlsplit(url)
     with closing(http.client.HTTPConnection(address.netloc)) as connection:
         connection.request(

@@ -46,12 +46,12 @@ class _CallCost:
 
 
 class ModelProxy:
-    def __init__(self, ledger: UsageRecorder, caller: Caller) -> None:
-        self._ledger, self._caller = ledger, caller
+    def __init__(self, usage: UsageRecorder, caller: Caller) -> None:
+        self._usage, self._caller = usage, caller
         self._slots = trio.Semaphore(MAX_PARALLEL_CALLS)
         remedy = "Open a new session, or raise the agent's token budget."
         self._account = Account(
-            "This session", remedy, ledger.limits().of_session(caller.pins.token_budget), caller.tokens_spent
+            "This session", remedy, usage.limits().of_session(caller.pins.token_budget), caller.tokens_spent
         )
 
     async def __call__(self, exchange: Exchange) -> None:
@@ -68,7 +68,7 @@ class ModelProxy:
             raise Problem(403, "no_model_route", detail)
         if name == SCRIPTED_ROUTE:
             return name, None
-        route = permitted(self._ledger.routes(), "model route", name, self._caller.tenant)
+        route = permitted(self._usage.routes(), "model route", name, self._caller.tenant)
         if dialect not in route.dialects:
             detail = f"Route {name!r} speaks {' and '.join(route.dialects)}, not {dialect}. Choose another."
             raise Problem(403, "dialect_not_routed", detail)
@@ -87,16 +87,16 @@ class ModelProxy:
             else:
                 call = await trio.to_thread.run_sync(dialects.rewrite, endpoint, body, *terms)
             del body
-            if tap := self._ledger.taps.get(self._caller.session):
+            if tap := self._usage.taps.get(self._caller.session):
                 await tap(call.body)
             await self._charged(exchange, call, name, route)
-        # Last, so that whoever has the whole reply finds it in the ledger.
+        # Last, so that whoever has the whole reply finds it in the usage.
         await exchange.end()
 
     async def _charged(self, exchange: Exchange, call: Call, name: str, route: ModelRoute | None) -> None:
-        ledger, caller = self._ledger, self._caller
-        accounts = [self._account, *([await ledger.tenant_account(caller.tenant)] if route else [])]
-        await ledger.reserve(accounts, call.reservation)
+        usage, caller = self._usage, self._caller
+        accounts = [self._account, *([await usage.tenant_account(caller.tenant)] if route else [])]
+        await usage.reserve(accounts, call.reservation)
         bill = _CallCost(Meter(call))
         entry = ModelCall(
             id=new_id("mcall"),
@@ -110,17 +110,17 @@ class ModelProxy:
             estimated=True,
         )
         try:
-            await ledger.begin(caller, entry)
+            await usage.begin(caller, entry)
             if route is None:
                 await _recite(exchange, call, bill, entry.id)
             else:
                 await self._relay(exchange, call, bill, name, route)
         finally:
             tokens = bill.meter.tokens() if bill.payable else Tokens()
-            ledger.settle(accounts, call.reservation, tokens.total)
+            usage.settle(accounts, call.reservation, tokens.total)
             cost = {"input_tokens": tokens.input, "output_tokens": tokens.output}
             ended = {"status": bill.status, "estimated": tokens.estimated}
-            await ledger.finish(caller, entry.model_copy(update=cost | ended))
+            await usage.finish(caller, entry.model_copy(update=cost | ended))
 
     async def _relay(
         self, exchange: Exchange, call: Call, bill: _CallCost, name: str, route: ModelRoute
@@ -132,7 +132,7 @@ class ModelProxy:
         timeout = httpx.Timeout(route.timeout_seconds, connect=CONNECT_SECONDS)
         bill.payable = True
         try:
-            async with self._ledger.http.stream(
+            async with self._usage.http.stream(
                 "POST", url, headers=headers, content=call.body, timeout=timeout
             ) as reply:
                 bill.status, bill.payable = reply.status_code, reply.is_success

@@ -28,8 +28,8 @@ log = logging.getLogger(__name__)
 
 
 class ToolProxy:
-    def __init__(self, ledger: UsageRecorder, caller: Caller) -> None:
-        self._ledger, self._caller = ledger, caller
+    def __init__(self, usage: UsageRecorder, caller: Caller) -> None:
+        self._usage, self._caller = usage, caller
         self._granted = mcp.servers_by_tool(caller.pins.grants)
         self._sources: dict[str, RemoteTools] = {}
         self._slots = trio.Semaphore(MAX_PARALLEL_CALLS)
@@ -72,14 +72,14 @@ class ToolProxy:
     def _source(self, name: str) -> ProbeTool | RemoteTools:
         if name == mcp.PROBE_SERVER:
             return ProbeTool()
-        server = permitted(self._ledger.servers(), "tool server", name, self._caller.tenant)
+        server = permitted(self._usage.servers(), "tool server", name, self._caller.tenant)
         if not self._is_current(name):
-            self._sources[name] = RemoteTools(self._ledger.http, name, server)
+            self._sources[name] = RemoteTools(self._usage.http, name, server)
         return self._sources[name]
 
     def _is_current(self, name: str) -> bool:
         """After a reload, a new key must not go to the old address, not even with a goodbye."""
-        return name in self._sources and self._sources[name].server == self._ledger.servers().get(name)
+        return name in self._sources and self._sources[name].server == self._usage.servers().get(name)
 
     async def _list(self) -> list[Json]:
         self._caller.count_call()
@@ -117,7 +117,7 @@ class ToolProxy:
                 raise RpcError(framing.INVALID_PARAMS, f"This agent was granted no tool {tool!r}.")
             source = self._source(server)
             outcome = "interrupted"
-            await self._ledger.begin(self._caller, entry)
+            await self._usage.begin(self._caller, entry)
             try:
                 result = await source.call(tool, arguments)
             except (Problem, RpcError):
@@ -129,4 +129,4 @@ class ToolProxy:
             # As a result, so that the model hears why and can go on.
             return mcp.text_result(problem.detail, is_error=True)
         finally:
-            await self._ledger.finish(self._caller, entry.model_copy(update={"outcome": outcome}))
+            await self._usage.finish(self._caller, entry.model_copy(update={"outcome": outcome}))

@@ -21,7 +21,7 @@ from pinfold.protocols.problems import Problem
 from pinfold.store import gateway as calls
 from pinfold.store.store import Store
 
-#: Model calls and tool calls together. It bounds the ledger where no budget does.
+#: Model calls and tool calls together. It bounds the record of calls where no budget does.
 MAX_CALLS_PER_SESSION = 100_000
 #: Of each kind, for each session. More wait their turn, with their bodies unread.
 MAX_PARALLEL_CALLS = 8
