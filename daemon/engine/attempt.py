@@ -5,7 +5,7 @@ from typing import Any
 
 import trio
 
-from pinfold.daemon.engine.checkpoints import Checkpoints
+from pinfold.daemon.engine.checkpoints import Checkpoints, Write
 from pinfold.daemon.engine.output import Output
 from pinfold.daemon.services.blobs import Blobs, source_of
 from pinfold.protocols.api.runs import Evidence
@@ -112,9 +112,11 @@ class Attempt:
         self.allow(0)
         return exit
 
-    async def save(self, batch: Sequence[NewEvent], changes: Mapping[str, Any]) -> None:
+    async def save(
+        self, batch: Sequence[NewEvent], changes: Mapping[str, Any], also: Sequence[Write] = ()
+    ) -> None:
         """Add to the run's event stream, and change the checkpoint that `resume` gets, in one commit."""
-        await self._checkpoints.save(self.run, batch, changes, wait_for_disk=True)
+        await self._checkpoints.save(self.run, batch, changes, also, wait_for_disk=True)
 
     def keep(self, path: str, blob: Blob) -> Evidence:
         """Keep a staged blob with the run. It is shown only if the result is in the report's `evidence`."""

@@ -1,7 +1,7 @@
 """An attempt's events, stored together with what the next daemon needs in order to go on after them."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -12,6 +12,9 @@ from pinfold.store.events import NewEvent
 from pinfold.store.runs import RunRecord
 from pinfold.store.store import Store
 
+#: Something to be done inside another's transaction.
+Write = Callable[[Db], object]
+
 
 class Checkpoints:
     def __init__(self, store: Store, events: EventLog) -> None:
@@ -19,7 +22,13 @@ class Checkpoints:
         self._events = events
 
     async def save(
-        self, run: RunRecord, batch: Sequence[NewEvent], changes: Mapping[str, Any], *, wait_for_disk: bool
+        self,
+        run: RunRecord,
+        batch: Sequence[NewEvent],
+        changes: Mapping[str, Any],
+        also: Sequence[Write] = (),
+        *,
+        wait_for_disk: bool,
     ) -> None:
         """`changes` has JSON values or dataclasses by key, and None for a key that is to go."""
         texts = {
@@ -31,6 +40,8 @@ class Checkpoints:
             if batch:
                 self._events.append(db, run.tenant, run.id, batch)
             leases.save_checkpoint(db, run.id, texts)
+            for other in also:
+                other(db)
 
         await (self._store.write_with_retry if wait_for_disk else self._store.write)(write)
 

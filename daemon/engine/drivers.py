@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from pinfold.daemon.engine.attempt import Attempt
+from pinfold.daemon.engine.checkpoints import Write
 from pinfold.protocols.endings import Exit
 from pinfold.protocols.limits import Kind, Shape
 from pinfold.protocols.problems import Problem
@@ -28,6 +29,7 @@ __all__ = [
     "Report",
     "RunRecord",
     "StorageUnavailable",
+    "Write",
 ]
 
 S = TypeVar("S", bound=BaseModel)

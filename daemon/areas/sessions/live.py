@@ -11,13 +11,14 @@ from typing import Any, TypeVar
 import trio
 
 from pinfold.daemon.engine.attempt import Attempt
-from pinfold.daemon.engine.drivers import NewEvent
+from pinfold.daemon.engine.drivers import NewEvent, Write
 from pinfold.protocols.acp import events
 from pinfold.protocols.acp.conversation import Conversation
 from pinfold.protocols.acp.events import Reason
 from pinfold.protocols.acp.framing import dump
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.model import Reply
+from pinfold.protocols.problems import Problem
 from pinfold.protocols.worker.interface import Process, Sandbox
 from pinfold.protocols.worker.specs import Output
 
@@ -59,6 +60,8 @@ class LiveSession:
         #: Set when the agent has exited, and all that it wrote has been heard.
         self.exited = trio.Event()
         self._save = attempt.save
+        #: What must share a commit with the records, until it has.
+        self._writes: list[Write] = []
         self._news, self._logged, self._sendable = trio.Event(), trio.Event(), trio.Event()
         self.position = position = Position(**checkpoint.get(POSITION_KEY, {}))
         self._read = {Output.STDOUT: position.stdout, Output.STDERR: position.stderr}
@@ -91,6 +94,13 @@ class LiveSession:
         self._news.set()
         await self._logged.wait()
 
+    async def commit_with(self, write: Write) -> None:
+        """As `commit`, with `write` in the same transaction. Raises Problem if the session was lost first."""
+        self._writes.append(write)
+        await self.commit()
+        if write in self._writes:
+            raise Problem(409, "session_ended", "The session has ended. Open a new session.")
+
     async def keep_log(self) -> None:
         """Runs until cancelled, which must come after the last `commit`."""
         talk, writing = self.talk, self._logged
@@ -120,13 +130,15 @@ class LiveSession:
             stderr=self._read[Output.STDERR] - talk.unheard_stderr,
             refusals=self._refusals,
         )
-        if not talk.records and position == self.position and (talk.end, talk.kill) == self._stored_end:
+        unchanged = position == self.position and (talk.end, talk.kill) == self._stored_end
+        if unchanged and not talk.records and not self._writes:
             return
-        records, talk.records = talk.records, []
+        records, talk.records, writes = talk.records, [], list(self._writes)
         state, end = talk.snapshot(trio.current_time()), (talk.end, talk.kill)
         changes = {key: value for key, value in state.items() if value is not self._stored.get(key)}
         changes |= dict.fromkeys(self._stored.keys() - state.keys()) | {POSITION_KEY: dict(position)}
-        await self._save([NewEvent(*record) for record in records], changes)
+        await self._save([NewEvent(*record) for record in records], changes, writes)
+        del self._writes[: len(writes)]
         self.position, self._stored, self._stored_end = position, state, end
 
     async def converse(self, process: Process) -> Exit:

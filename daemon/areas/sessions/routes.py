@@ -2,12 +2,14 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from typing import TypeVar
 
 import trio
 from quart import Response
 
 from pinfold.daemon.areas.sessions import views, workspaces
 from pinfold.daemon.areas.sessions.driver import SessionDriver
+from pinfold.daemon.areas.sessions.live import LiveSession
 from pinfold.daemon.areas.sessions.registry import LiveSessions
 from pinfold.daemon.areas.sessions.views import Sessions
 from pinfold.daemon.engine.drivers import UnreadableRun
@@ -29,6 +31,7 @@ from pinfold.protocols.api.sessions import (
     Turn,
 )
 from pinfold.protocols.limits import Kind, Shape
+from pinfold.protocols.model import Reply
 from pinfold.protocols.problems import not_found
 from pinfold.store import runs
 from pinfold.store.db import Db
@@ -36,8 +39,20 @@ from pinfold.store.runs import RunRecord
 
 #: How long a close waits for the drain, the kill and the saved workspace, before it answers `closing`.
 CLOSE_SECONDS = 60
-#: A prompt that is in the log gets its idempotency key stored, even if its sender hangs up meanwhile.
+#: A retry waits this long for the first request's commit, even if its sender has hung up.
 REMEMBER_SECONDS = 10
+
+R = TypeVar("R", bound=Reply)
+
+
+async def _once_logged(call: Call, live: LiveSession, reply: R) -> R:
+    """Store the idempotency key with what the agent is to be sent, so that no retry sends it twice."""
+    with trio.move_on_after(REMEMBER_SECONDS, shield=True):
+        await live.commit_with(lambda db: call.record(db, reply))
+        call.committed = True
+        return reply
+    await live.commit()
+    return reply
 
 
 def routes(
@@ -101,12 +116,8 @@ def routes(
         """Start a turn. Its output, and its one `turn.ended`, are on the event stream."""
         live = await sessions.open_one(call.tenant, session_id)
         blocks = body.prompt or [{"type": "text", "text": body.text}]
-        with trio.move_on_after(REMEMBER_SECONDS, shield=True):
-            turn = Turn(session=session_id, turn=live.talk.prompt(blocks, trio.current_time()))
-            await live.commit()
-            return await call.commit(lambda _: turn) if call.key else turn
-        await live.commit()
-        return turn
+        turn = live.talk.prompt(blocks, trio.current_time())
+        return await _once_logged(call, live, Turn(session=session_id, turn=turn))
 
     @api.post("/v1/sessions/<session_id>/cancel", status=202)
     async def cancel_turn(call: Call, session_id: str) -> Session:
@@ -128,7 +139,8 @@ def routes(
     async def send_request(call: Call, session_id: str, body: AgentRequest) -> SentRequest:
         """Send the agent any other ACP request, such as `session/set_mode` or `_pinfold/steer`."""
         live = await sessions.open_one(call.tenant, session_id)
-        return SentRequest(id=await live.act(lambda talk, now: talk.request(body.method, body.params, now)))
+        request_id = live.talk.request(body.method, body.params, trio.current_time())
+        return await _once_logged(call, live, SentRequest(id=request_id))
 
     @api.post("/v1/sessions/<session_id>/close", status=200)
     async def close_session(call: Call, session_id: str) -> Session:
