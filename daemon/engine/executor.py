@@ -88,6 +88,9 @@ class Executor:
                 driver, spec = self._load(run)
                 box = await self._worker.attach(attempt.id)
                 if box is None or (process := await box.process(MAIN_PROCESS)) is None:
+                    # The answer may be that of a new worker, which knows nothing of what the last one ran.
+                    if status not in await self._worker.renew([attempt.id]):
+                        raise SandboxLost(lost)
                     return self._start_again(attempt)
                 attempt.box, attempt.process, attempt.launched = box, process, True
                 if driver.resumable:
