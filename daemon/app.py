@@ -161,7 +161,7 @@ class App:
             tenants,
             images,
             worker,
-            lambda: local.info.id,
+            local.id,
             readiness,
             tasks,
             scheduler_settings,

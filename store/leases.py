@@ -9,7 +9,7 @@ from pinfold.store.db import Db
 
 
 def grant(
-    db: Db, run_id: str, number: int, attempt_id: str, pool: str, expires_at: str, worker: str
+    db: Db, run_id: str, number: int, attempt_id: str, pool: str, expires_at: str, worker: str | None
 ) -> AttemptSummary:
     db.insert("attempts", run=run_id, number=number, id=attempt_id, leased_at=db.now)
     db.insert(

@@ -79,7 +79,7 @@ class Engine:
         tenants: Tenants,
         images: Images,
         worker: Worker,
-        worker_id: Callable[[], str],
+        worker_id: Callable[[], str | None],
         readiness: Readiness,
         tasks: Tasks,
         settings: Callable[[], SchedulerSettings],
@@ -165,7 +165,7 @@ class Engine:
     def reserve_or_lease(self, admission: Admission) -> Iterator[None]:
         """Hold room for one run. If a lease is free, `add` grants it in the same commit."""
         run = admission.run
-        if self._images.get(run.runner) and not self.queued(run.tenant):
+        if self._worker_id() and self._images.get(run.runner) and not self.queued(run.tenant):
             self.scheduler.enqueue(ticket_of(run), trio.current_time())
             self._dispatch(but=run.id)
             admission.attempt = self.attempts.get(run.id)
@@ -285,6 +285,10 @@ class Engine:
             run = runs.get(db, attempt.tenant, attempt.lease.ticket.run_id)
             return self._transitions.lease(db, run, self._grant(attempt))
 
+        # A lease that named a dead worker would be lost with the daemon, though its guest had never run.
+        while self._worker_id() is None:
+            with suppress(SandboxLost):
+                await self._worker.info()
         await self._run(attempt, self._executor.start(attempt, await self._store.write_with_retry(lease)))
 
     async def _run(self, attempt: Attempt, work: Work) -> None:
@@ -379,7 +383,7 @@ class Engine:
             attempt = self._new_attempt(
                 row["attempt"], self.scheduler.adopt(ticket_of(run), row["pool"], trio.current_time())
             )
-            same_worker = row["worker"] == worker_id
+            same_worker = worker_id is not None and row["worker"] == worker_id
             work[attempt] = await self._executor.attach(
                 attempt, run, statuses.get(attempt.id), same_worker=same_worker
             )

@@ -32,7 +32,8 @@ class Grant(NamedTuple):
     attempt_id: str
     pool: str
     expires_at: str
-    worker: str
+    #: None if it has just died.
+    worker: str | None
 
 
 class Transitions:

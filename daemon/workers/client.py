@@ -172,6 +172,10 @@ class WorkerClient:
         self._connected.set()
         self._connected = trio.Event()
 
+    @property
+    def connected(self) -> bool:
+        return self._connection is not None and not self._connection.closed
+
     async def _call_on(self, method: str, *arguments: object) -> tuple[Connection, Any]:
         for _ in range(MAX_TRIES):
             while (connection := self._connection) is None or connection.closed:

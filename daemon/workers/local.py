@@ -46,6 +46,10 @@ class LocalWorker:
         self._hung = False
         self._connection: Connection | None = None
 
+    def id(self) -> str | None:
+        """None from one worker's death until the next is ready."""
+        return self.info.id if self.client.connected else None
+
     def configure(self, settings: Settings) -> None:
         """For this worker and every later one. It takes effect before any later call."""
         self._settings = settings
