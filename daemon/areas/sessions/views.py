@@ -76,14 +76,22 @@ class Sessions:
         """A running session that its tenant may act on."""
         if (live := self._live_sessions.get(session_id)) and live.tenant == tenant and live.job is None:
             return live
+        end = self._ending(session_id)
         run = await self.find(tenant, session_id)
         refuse_conformance(run)
-        if run.report is not None:
-            raise Problem(409, "session_ended", f"{end_of(run.report).detail} Open a new session.")
+        if end := end_of(run.report) if run.report else end:
+            raise Problem(409, "session_ended", f"{end.detail} Open a new session.")
         raise not_ready()
+
+    def _ending(self, session_id: str) -> events.End | None:
+        """A session that this daemon found lost is never live, though saving its workspace takes a while."""
+        attempt = self._engine.attempts.get(session_id)
+        return events.end_of(attempt.stopped) if attempt and attempt.stopped else None
 
     def current(self, run: RunRecord, session: Session) -> Session:
         if run.report is not None or (live := self._live_sessions.get(run.id)) is None:
+            if run.report is None and self._ending(run.id):
+                return session.model_copy(update={"state": "closing"})
             return session.model_copy(update={"waiting_for": self._engine.waiting_for(run)})
         talk = live.talk
         state: SessionState = (

@@ -8,6 +8,7 @@ from contextlib import closing
 import pytest
 
 from pinfold.daemon.state import StateDir
+from pinfold.protocols.problems import Problem
 from tests.support.agents import of_type
 from tests.support.daemon import eventually
 
@@ -44,3 +45,17 @@ def test_a_prompt_that_the_workers_death_keeps_out_of_the_log_is_refused(narrow_
         db.rollback()
     assert not of_type(talk.log(), "turn.started")
     assert prompt.exception().code == "session_ended"
+
+
+@pytest.mark.slow
+def test_a_session_that_a_new_daemon_finds_lost_is_never_said_to_be_starting(narrow_stage):
+    talk, daemon = narrow_stage.talk(), narrow_stage.daemon
+    # Saving so many files outlasts the start.
+    talk.turn("for i in range(3000): open(f'/workspace/{i}', 'w').close()")
+    daemon.kill()
+    daemon.kill_worker()
+    daemon.start()
+    assert talk.client.sessions.get(talk.id).state in ("closing", "ended")
+    with pytest.raises(Problem) as raised:
+        talk.start("pass")
+    assert raised.value.code == "session_ended"
