@@ -1,0 +1,45 @@
+"""Moments in the taking over of an attempt that are too short to hit with a real worker."""
+
+from pinfold.daemon.areas.runs.driver import CommandDriver, CommandSpec
+from pinfold.daemon.engine.attempt import MAIN_PROCESS, Attempt
+from pinfold.daemon.engine.executor import Executor
+from pinfold.protocols.limits import Kind, Shape
+from pinfold.protocols.worker.specs import ProcessSpec
+from pinfold.scheduler.leases import Lease, Ticket
+from pinfold.store.runs import RunRecord
+from tests.support.fake_worker import FakeWorker
+
+SHAPE = Shape("small", 1, 256, 64)
+SPEC = CommandSpec(command=["sh", "-c", "sleep 5"], env={}, files={}, stdin=None, timeout_seconds=10)
+RUN = RunRecord(
+    id="run",
+    tenant="tenant",
+    kind=Kind.COMMAND,
+    driver=CommandDriver.name,
+    image="image",
+    runner="image",
+    shape=SHAPE,
+    spec=SPEC.model_dump_json(),
+    created_at="2026-01-01T00:00:00.000000Z",
+)
+
+
+class NoCheckpoints:
+    async def load(self, run):
+        return {}
+
+
+async def test_a_guest_whose_worker_dies_as_the_daemon_attaches_is_lost_and_not_started_again(
+    nursery, autojump_clock
+):
+    worker, driver, checkpoints = FakeWorker(nursery), CommandDriver(None, list), NoCheckpoints()
+    lease = Lease(Ticket(RUN.id, RUN.tenant, RUN.kind, RUN.runner, SHAPE, 0, None), "pool", 60)
+    attempt = Attempt("attempt", lease, None, checkpoints, lambda: 60)
+    box = await worker.create(attempt.id, driver.sandbox(RUN, SPEC))
+    await box.spawn(MAIN_PROCESS, ProcessSpec(tuple(SPEC.command), {}, "/", SPEC.timeout_seconds))
+    [status] = await worker.renew([attempt.id])
+    worker.crash()
+    await Executor(worker, None, checkpoints, {driver.name: driver}).attach(
+        attempt, RUN, status, same_worker=True
+    )
+    assert attempt.stopped.ending == "lost"
