@@ -71,6 +71,7 @@ def serve(options: Options) -> None:
 
     Exits with `ESSENTIAL_TASK_DIED` if the daemon stopped because it could no longer work.
     """
+    refusal = None
     try:
         sockets = systemd.listen_fds()
         config = load(options.config)
@@ -88,7 +89,9 @@ def serve(options: Options) -> None:
         sys.setswitchinterval(GIL_SWITCH_SECONDS)
         end = trio.run(_live, options, config, state, sockets, tls)
     except* (BadConfig, DatabaseOpenError, CannotStart, Problem, WorkerUnavailable) as group:
-        raise CannotStart(str(first_error(group))) from None
+        refusal = CannotStart(str(first_error(group)))
+    if refusal:
+        raise refusal  # Out here, or some versions of Python would wrap it in a group.
     if end is _End.RESTART:
         _become_new_daemon(sockets)
     if end is _End.FAIL:

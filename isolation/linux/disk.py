@@ -123,6 +123,13 @@ class DiskQuota:
         self._used = used
         return None
 
+    def holds_full_file(self) -> bool:
+        """Whether a file has reached RLIMIT_FSIZE, however much of it is holes. Blocks."""
+        entries = (
+            entry for top in self._folders for entry in safe_paths.walk(top, "", sys.maxsize, ordered=False)
+        )
+        return any(entry.status.st_size >= self._limit_mb * MB for entry in entries)
+
     def room(self) -> int:
         """How many more bytes it may hold. Blocks."""
         return 0 if self._measure(alive=True) else self._limit_mb * MB - self._used

@@ -220,10 +220,17 @@ class Guest:
     async def _check_disk(self, found: Exit, end: Message) -> Exit:
         if reason := await self._quota.check_remains():
             return replace(found, ending=Ending.OUT_OF_DISK, detail=reason)
-        # The file may have been a deleted one. Anyone can send the signal, so the writes must show it too.
-        wrote_it = end.written_blocks * _BLOCK_BYTES >= self._container.spec.shape.disk_mb * MB
-        if found.signal == signal.SIGXFSZ and wrote_it:
-            return replace(found, ending=Ending.OUT_OF_DISK, detail="It made a file larger than its disk.")
+        if found.signal == signal.SIGXFSZ:
+            # Anyone can send that signal, so a file must show it too, or else the writes to a deleted one.
+            disk_mb = self._container.spec.shape.disk_mb
+            wrote_it = end.written_blocks * _BLOCK_BYTES >= disk_mb * MB
+            if wrote_it or await trio.to_thread.run_sync(self._quota.holds_full_file):
+                return replace(
+                    found, ending=Ending.OUT_OF_DISK, detail="It made a file larger than its disk."
+                )
+            return replace(
+                found, detail=f"The kernel sends SIGXFSZ if a file would be over the disk's {disk_mb} MB."
+            )
         if found.exit_code and self._floor.reached(self._scratch):
             return replace(found, host_fault=True)
         return found

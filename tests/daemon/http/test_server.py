@@ -47,6 +47,7 @@ async def connected(app):
         try:
             yield server, stream
         finally:
+            listener.close()
             await trio.aclose_forcefully(stream)
             nursery.cancel_scope.cancel()
 

@@ -87,7 +87,11 @@ def test_each_earlier_round_runs_in_order_and_is_judged_by_the_pass_rule(client,
         **round_of("fs.symlinkSync('/etc/passwd', process.env.LAUNCHPAD_GATE_OUT);", 6),
         ".launchpad/checks/round-7/check.json": "{",
         **round_of(PASSING, 8, timeoutSeconds=0),
-        **round_of(PASSING, 9, run="node .launchpad/checks/round-9/run.cjs; exec truncate -s 2G big"),
+        **round_of(
+            PASSING,
+            9,
+            run="node .launchpad/checks/round-9/run.cjs; exec dd if=/dev/zero of=big bs=1M seek=1552",
+        ),
         **round_of("report({ [process.env.LAUNCHPAD_ROUND]: true });", 10, tests=["10"], name="ten"),
         **round_of(PASSING, 11),
     }
