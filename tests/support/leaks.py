@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+from pinfold.daemon.state import StateDir
 from pinfold.isolation.linux.bootstrap import RECORD
 
 
@@ -28,15 +29,29 @@ def memory_mb(daemon, field="VmRSS"):
     return sum(resident_mb(pid, field) for pid in (daemon.process.pid, daemon.worker_pid()))
 
 
+def _children(pid):
+    return [
+        int(child)
+        for task in Path(f"/proc/{pid}").glob("task/*")
+        for child in _read(task / "children").split()
+    ]
+
+
 def sandboxes(daemon):
     """Counts that are all zero when the daemon has no sandbox, spares included."""
-    proc = Path(f"/proc/{daemon.worker_pid()}")
-    children = [pid for task in proc.glob("task/*") for pid in _read(task / "children").split()]
     return {
         "cgroups": len(_cgroups(daemon)),
         "folders": len(os.listdir(daemon.state_dir / "scratch/sandboxes")),
         # Zombies too: each pins a dying memory cgroup.
-        "children": len(children),
+        "children": len(_children(daemon.worker_pid())),
+    }
+
+
+def strays(daemon):
+    """Counts that are all zero when the daemon is idle, whatever died before."""
+    return {
+        "dead workers": len(set(_children(daemon.process.pid)) - {daemon.worker_pid()}),
+        "temporary files": len(os.listdir(StateDir(daemon.state_dir, None).temporary)),
     }
 
 
