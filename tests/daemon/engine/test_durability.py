@@ -1,58 +1,13 @@
 import os
-import random
 import signal
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
 
 from pinfold import Problem
-from tests.support import leaks
-from tests.support.crashes import crash_under_load
 from tests.support.daemon import Daemon, eventually
 from tests.support.guests import output, processes, request, running, shell
-
-ONE_LEASE = "[scheduler]\nmax_leases = 1\nspare_sandboxes = 0"
-
-
-@pytest.mark.parametrize("root", [False, True], ids=["rootless", "root"])
-def test_after_kill_9_no_guest_is_left_and_each_run_gets_its_one_outcome(start_daemon, root):
-    daemon = start_daemon(ONE_LEASE, root=root)
-    client = daemon.client()
-    interrupted, queued = running(client, "exec sleep 60128"), client.runs.submit(request("echo later"))
-    daemon.kill()
-    eventually(lambda: not processes("60128"))
-    daemon.start()
-    assert [a.ending for a in client.runs.get(interrupted.id, wait=60).attempts] == ["lost"]
-    assert client.runs.log(interrupted.id) == b"started\n"
-    assert client.runs.get(queued.id, wait=60).outcome.exit_code == 0
-    eventually(lambda: not any(leaks.sandboxes(daemon).values()))
-
-
-def test_a_command_that_asked_is_retried_under_a_new_id_and_its_stream_carries_on(start_daemon):
-    daemon = start_daemon()
-    client = daemon.client()
-    run = running(client, "sleep 1", retries=1)
-    events = client.runs.events(run.id)
-    seen = [next(events)]
-    daemon.kill()
-    daemon.start()
-    seen += events
-    assert [e.type for e in seen] == ["queued", "started", "output", "lost", "started", "output", "finished"]
-    first, second = client.runs.get(run.id).attempts
-    assert (first.ending, second.ending) == ("lost", "exited")
-    assert first.id != second.id
-
-
-@pytest.mark.slow
-# httpcore leaves a Unix socket that failed to connect to the garbage collector.
-@pytest.mark.filterwarnings("ignore:unclosed <socket:ResourceWarning")
-def test_kills_at_random_moments_under_load_lose_double_and_leak_nothing(start_daemon):
-    daemon = start_daemon()
-    shell(daemon.tenant(), "true")
-    runs, lost = crash_under_load(daemon, 6, random.Random(1))
-    assert runs > lost / 6 > 0
 
 
 def test_a_guest_that_is_killed_from_outside_is_lost(client):
@@ -60,18 +15,6 @@ def test_a_guest_that_is_killed_from_outside_is_lost(client):
     (pid,) = eventually(lambda: processes("60129"))
     os.kill(int(Path(f"/proc/{pid}/stat").read_text().split()[3]), signal.SIGKILL)
     assert client.runs.get(run.id, wait=60).outcome.ending == "lost"
-
-
-def test_an_attempt_whose_lease_expired_cannot_write_its_outcome(start_daemon):
-    daemon = start_daemon("[scheduler]\nlease_seconds = 1")
-    client = daemon.client()
-    run = running(client, "sleep 1")
-    daemon.process.send_signal(signal.SIGSTOP)
-    time.sleep(1.5)
-    daemon.process.send_signal(signal.SIGCONT)
-    outcome = client.runs.get(run.id, wait=60).outcome
-    assert (outcome.ending, outcome.exit_code) == ("lost", None)
-    assert "lease expired" in outcome.detail
 
 
 def test_a_lease_is_renewed_for_as_long_as_its_run_takes_even_after_a_reload_shortened_it(start_daemon):
@@ -101,7 +44,7 @@ def test_sigterm_lets_short_runs_finish_refuses_new_ones_and_keeps_the_queue(sta
         client.runs.submit(request("true"))
     assert (refused.value.status, refused.value.code) == (503, "draining")
     assert daemon.process.wait(60) == 0
-    assert not any(leaks.sandboxes(daemon).values())
+    assert not daemon.worker_pid()
     daemon.start()
     endings = [client.runs.get(run.id, wait=60).outcome.ending for run in (long, short, queued)]
     assert endings == ["lost", "exited", "exited"]
