@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from pinfold.resources.host import Host
     from pinfold.resources.images import Images
     from pinfold.resources.runs import Blobs, Runs
+    from pinfold.resources.secrets import Secrets
     from pinfold.resources.sessions import Sessions
     from pinfold.resources.tenants import Tenants, Tokens
     from pinfold.resources.webhooks import Webhooks
@@ -34,6 +35,7 @@ _MODULES = {
     "profiles": "harnesses",
     "builds": "builds",
     "gates": "gates",
+    "secrets": "secrets",
     "webhooks": "webhooks",
     "tenants": "tenants",
     "tokens": "tenants",
@@ -53,6 +55,7 @@ class _Client(Generic[W]):
     profiles: "Profiles[W]"
     builds: "Builds[W]"
     gates: "Gates[W]"
+    secrets: "Secrets[W]"
     webhooks: "Webhooks[W]"
     tenants: "Tenants[W]"
     tokens: "Tokens[W]"

@@ -41,6 +41,7 @@ from pinfold.daemon.areas.images import routes as image_routes
 from pinfold.daemon.areas.runs import routes as run_routes
 from pinfold.daemon.areas.runs.driver import CommandDriver
 from pinfold.daemon.areas.runs.uploads import Uploads
+from pinfold.daemon.areas.secrets import routes as secret_routes
 from pinfold.daemon.areas.sessions import files as workspace_routes
 from pinfold.daemon.areas.sessions import routes as session_routes
 from pinfold.daemon.areas.sessions.driver import SessionDriver
@@ -69,6 +70,7 @@ from pinfold.daemon.services.images.catalog import Images
 from pinfold.daemon.services.readiness import Readiness
 from pinfold.daemon.services.retention import Retention
 from pinfold.daemon.services.schemas import SchemaValidator
+from pinfold.daemon.services.secrets import Secrets
 from pinfold.daemon.services.tasks import Tasks
 from pinfold.daemon.services.tenants import Tenants
 from pinfold.daemon.state import StateDir
@@ -130,6 +132,7 @@ class App:
         blobs = Blobs(store, BlobFolder(state.blobs))
         events = EventLog(store)
         tenants = Tenants(store, quotas, scheduler_settings, retention_settings)
+        secrets = Secrets(store, state.secrets_key())
         blob_store = ImageBlobStore(state.images)
         images = Images(store, tenants, readiness, tasks, image_settings, blob_store, worker, floor)
         usage = UsageRecorder(store, models, tools, budgets)
@@ -227,6 +230,7 @@ class App:
                 engine, blobs, sessions, live_sessions, event_streams, pins_of_agent, shape_table
             ),
             workspace_routes.routes(engine, blobs, sessions, live_sessions, Transfers(state.temporary)),
+            secret_routes.routes(secrets),
             tenant_routes.routes(tenants),
             webhook_routes.routes(webhook_settings),
         ]

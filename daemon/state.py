@@ -17,6 +17,7 @@ from pinfold.protocols.signatures import Signer
 from pinfold.store.blobs import sync_folder
 
 DATABASE_NAME = "pinfold.db"
+KEY_BYTES = 32
 
 
 class CannotStart(Exception):
@@ -69,6 +70,11 @@ class StateDir:
     def admin_token(self) -> Path:
         return self.root / ADMIN_TOKEN_NAME
 
+    @property
+    def secrets_key_file(self) -> Path:
+        """Outside `data/`, so that a backup gives away no tenant's secrets."""
+        return self.root / "secrets.key"
+
     def lock(self) -> int:
         """Make the directory and take it for the life of this process."""
         try:
@@ -100,15 +106,29 @@ class StateDir:
             ) from None
 
     def signer(self) -> Signer:
-        path = self.data / "signing.key"
-        if not path.exists():
-            write_secret(path, secrets.token_hex(32))
-        try:
-            return Signer(bytes.fromhex(path.read_text()))
-        except ValueError:
-            raise CannotStart(
-                f"{path} is damaged. Restore it from a backup, or delete it to get a new key."
-            ) from None
+        return Signer(_own_key(self.data / "signing.key"))
+
+    def secrets_key(self) -> bytes:
+        return _own_key(self.secrets_key_file)
+
+
+def read_key(path: Path) -> bytes:
+    try:
+        if len(key := bytes.fromhex(path.read_text())) == KEY_BYTES:
+            return key
+    except OSError as error:
+        raise CannotStart(
+            f"{path} cannot be read: {error.strerror}. Give it to the daemon's account."
+        ) from None
+    except ValueError:
+        pass
+    raise CannotStart(f"{path} is damaged. Restore it from a backup, or delete it to get a new key.")
+
+
+def _own_key(path: Path) -> bytes:
+    if not path.exists():
+        write_secret(path, secrets.token_hex(KEY_BYTES))
+    return read_key(path)
 
 
 def write_secret(path: Path, text: str) -> None:

@@ -22,6 +22,7 @@ _COMMANDS = {
     "acp": ("sessions.acp", "acp", "Be an ACP agent on stdio, for editors."),
     "gate": ("gates.gate", "app", "Run a Launchpad project's round checks."),
     "image": ("images.image", "app", "Import, pull, list and export images."),
+    "secret": ("secret", "app", "Keep passwords and keys for work to use."),
     "webhook": ("webhook", "app", "Be told when work finishes."),
     "serve": ("admin.daemon", "serve", "Run the daemon."),
     "restart": ("admin.restart", "restart", "Replace the running daemon. Its guests go on."),

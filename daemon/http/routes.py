@@ -97,6 +97,9 @@ class Routes:
     def post(self, path: str, **options: Unpack[Options]) -> Callable[[H], H]:
         return self._add("POST", path, options)
 
+    def put(self, path: str, **options: Unpack[Options]) -> Callable[[H], H]:
+        return self._add("PUT", path, options)
+
     def patch(self, path: str, **options: Unpack[Options]) -> Callable[[H], H]:
         return self._add("PATCH", path, options)
 

@@ -52,6 +52,7 @@ def furnish(client):
         tenant=client.tokens.identity().tenant.name, token=client.tokens.identity().token.id
     )
     own.blob = client.blobs.upload(b"private").blob
+    own.secret = client.secrets.set("private-token", "private").name
     own.image = client.images.upload(pack({"/private": "yes"}, base="builtin:sh").archive()).image
     own.folder = client.blobs.upload(tar(entry("Dockerfile", b"FROM scratch\nCOPY Dockerfile /\n"))).blob
     own.build = client.builds.submit({"folder": own.folder, "shape": "basic"}).id

@@ -8,6 +8,7 @@ from pinfold.cli import terminal
 from pinfold.cli.admin.daemon import StateFolder, refusals, state_folder
 from pinfold.cli.terminal import Json, size
 from pinfold.client import Client
+from pinfold.protocols.api.secrets import command_to_set
 from pinfold.protocols.problems import Problem
 
 #: The progress line changes after this many bytes.
@@ -41,5 +42,14 @@ def restore(file: Path, state_dir: StateFolder = None, as_json: Json = False) ->
 
     state = StateDir(state_folder(state_dir))
     with refusals(), terminal.progress("Restoring"):
-        restore(file, state)
-    terminal.show({"state_dir": state.root}, as_json, restored=state.root)
+        unusable = restore(file, state)
+    to_set = [{"tenant": tenant, "name": name} for tenant, name in unusable]
+    terminal.show({"state_dir": state.root, "secrets_to_set": to_set}, as_json, restored=state.root)
+    if unusable and not as_json:
+        terminal.note(
+            f"A backup holds no key for secrets. Copy the old daemon's secrets.key to {state.secrets_key_file} "
+            "before the start, or have each tenant set these again:"
+        )
+        terminal.print_table(
+            ("tenant", "secret", "command"), [(t, n, command_to_set(n)) for t, n in unusable]
+        )

@@ -11,8 +11,10 @@ from pathlib import Path, PurePosixPath
 
 import trio
 
-from pinfold.daemon.state import DATABASE_NAME, CannotStart, StateDir
+from pinfold.daemon.services.secrets import decrypt
+from pinfold.daemon.state import DATABASE_NAME, CannotStart, StateDir, read_key
 from pinfold.daemon.workers.process import WorkerProcess
+from pinfold.store import secrets
 from pinfold.store.blobs import CHUNK_BYTES
 from pinfold.store.store import StorageUnavailable
 
@@ -78,11 +80,15 @@ async def as_tar(snapshot: Path) -> AsyncIterator[bytes]:
         yield piece
 
 
-def restore(archive: Path, state: StateDir) -> None:
-    """Fill a state directory that holds no data. Raises CannotStart, and then changes nothing."""
+def restore(archive: Path, state: StateDir) -> list[tuple[str, str]]:
+    """Fill a state directory that holds no data. Raises CannotStart, and then changes nothing.
+
+    Gives the tenant and name of each secret that the directory has no key for.
+    """
     state.lock()
     if any(state.data.iterdir()):
         raise CannotStart(f"{state.data} is not empty. Move it away, or restore into a new --state-dir.")
+    key = read_key(state.secrets_key_file) if state.secrets_key_file.exists() else None
     # A worker that a killed daemon left has guests of the data that was here.
     WorkerProcess(state.root).stop()
     with tempfile.TemporaryDirectory(dir=state.root) as work:
@@ -94,12 +100,14 @@ def restore(archive: Path, state: StateDir) -> None:
             with closing(sqlite3.connect(f"{(data / DATABASE_NAME).as_uri()}?mode=ro", uri=True)) as db:
                 if (found := db.execute("PRAGMA integrity_check").fetchone()[0]) != "ok":
                     raise sqlite3.DatabaseError(found)
+                stored = secrets.in_backup(db)
         except (tarfile.TarError, sqlite3.Error, EOFError) as error:
             cause = str(error).splitlines()[0].rstrip(":")
             raise CannotStart(f"{archive} is not a whole Pinfold backup ({cause}). Use another.") from None
         data.chmod(0o700)
         os.sync()
         data.rename(state.data)
+    return [(each.tenant, each.name) for each in stored if key is None or decrypt(key, each) is None]
 
 
 def _extract(tar: tarfile.TarFile, member: tarfile.TarInfo, work: Path) -> None:

@@ -20,7 +20,7 @@ NOUNS = {
     "gates": "gate", "harness-conformances": "harness_conformance", "harness-profiles": "profile",
     "harness-releases": "release", "images": "image", "implementations": "implementation", "organizations": "tenant",
     "runs": "run", "sessions": "session", "tenants": "tenant", "tokens": "token", "verifications": "verification",
-    "webhooks": "webhook",
+    "secrets": "secret", "webhooks": "webhook",
 }  # fmt: skip
 #: Valid bodies, so that a request gets as far as the thing that its path names.
 BODIES = {
@@ -111,6 +111,8 @@ def test_an_operators_routes_are_refused_to_a_tenant_and_writes_to_a_reader(daem
 def test_another_tenants_thing_looks_like_none_on_every_route(daemon, client, owner, own, routes):
     stranger, checked = daemon.http(client.link.token), 0
     for route in (route for route in routes if "{" in route.path and route.security and not route.operator):
+        if route.operationId == "set_secret":
+            continue  # It makes the caller one of that name.
         real = getattr(own, NOUNS[route.path.split("/")[2]])
         unreal = real[:-1] + ("0" if real[-1] != "0" else "1")
         refused = call(stranger, route, own)
