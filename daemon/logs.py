@@ -11,8 +11,6 @@ import re
 import sys
 from datetime import UTC, datetime
 
-from pinfold.protocols.model import timestamp
-
 _BARE = re.compile(r"[A-Za-z0-9_.:/@+-]+")
 _PRIORITIES = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4}
 
@@ -31,7 +29,7 @@ class _Lines(logging.Formatter):
         }
         if record.exc_info:
             fields["traceback"] = self.formatException(record.exc_info)
-        time = timestamp(datetime.fromtimestamp(record.created, UTC))
+        time = f"{datetime.fromtimestamp(record.created, UTC):%Y-%m-%dT%H:%M:%S.%fZ}"
         if self._as_json:
             return json.dumps({"time": time, **fields}, default=str)
         line = " ".join(f"{key}={_quoted(str(value))}" for key, value in fields.items() if value is not None)

@@ -16,6 +16,7 @@ import ssl
 import sys
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from enum import Enum, auto
 from functools import partial
 from pathlib import Path
@@ -31,6 +32,7 @@ from pinfold.daemon.state import CannotStart, StateDir
 from pinfold.daemon.workers.local import WorkerUnavailable, open_local_worker
 from pinfold.daemon.workers.process import WorkerOptions, WorkerProcess
 from pinfold.protocols.exception_groups import first_error
+from pinfold.protocols.model import timestamp
 from pinfold.protocols.places import DEFAULT_ADDRESS
 from pinfold.protocols.problems import Problem
 from pinfold.store import leases
@@ -136,7 +138,7 @@ async def _live(
                     "ready",
                     extra={"fields": {"urls": urls, "state_dir": state.root, "token": state.admin_token}},
                 )
-                systemd.notify("READY=1")
+                systemd.notify(f"READY=1\n{_status('Serving since')}")
 
                 end = await _await_end(signals, app, options.config)
                 if end is _End.STOP:
@@ -153,6 +155,11 @@ async def _live(
     return end
 
 
+def _status(words: str) -> str:
+    """For `systemctl status`. scripts/install reads the words, and tells one event from the next by the time."""
+    return f"STATUS={words} {timestamp(datetime.now(UTC))}"
+
+
 async def _await_end(signals: AsyncIterator[int], app: App, config: Path | None) -> _End:
     while True:
         number = await anext(signals)
@@ -161,9 +168,11 @@ async def _await_end(signals: AsyncIterator[int], app: App, config: Path | None)
         elif number == RESTART_SIGNAL:
             try:
                 await _prepare_restart(config)
+                systemd.notify("RELOADING=1")
                 return _End.RESTART
             except Problem as problem:
                 log.error("the daemon was not restarted", extra={"fields": {"cause": problem}})
+                systemd.notify(_status("Serving, but refused to restart at"))
         else:
             return _End.FAIL if number == _FAILURE_SIGNAL else _End.STOP
 

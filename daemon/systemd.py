@@ -1,6 +1,7 @@
 """What systemd hands the daemon, and what it expects back. Each call does nothing outside systemd.
 
-The wire formats are those of sd_listen_fds(3), sd_notify(3) and sd_watchdog_enabled(3).
+The wire formats are those of sd_listen_fds(3), sd_notify(3) and sd_watchdog_enabled(3). The supervisor stands
+between the two, and is to the daemon what systemd is to it.
 """
 
 import fcntl
@@ -8,9 +9,11 @@ import logging
 import os
 import socket
 
-import trio
-
 FIRST_LISTEN_FD = 3
+#: Names a socket to the supervisor. Unlike an address, no other account can write to it.
+SUPERVISOR_FD = "PINFOLD_SUPERVISOR_FD"
+#: Out of the way of `pass_on`.
+LOWEST_SUPERVISOR_FD = 256
 # One late ping must not get a healthy daemon killed.
 PINGS_PER_DEADLINE = 3
 
@@ -41,18 +44,31 @@ def pass_on(sockets: list[socket.socket]) -> dict[str, str]:
     return {"LISTEN_PID": str(os.getpid()), "LISTEN_FDS": str(len(sockets))}
 
 
+def supervised(channel: socket.socket) -> dict[str, str]:
+    """In a new child of the supervisor, the environment for a daemon whose `notify` goes to `channel`."""
+    kept = {name: value for name, value in os.environ.items() if name != "NOTIFY_SOCKET"}
+    if kept.get("WATCHDOG_PID") == str(os.getppid()):
+        kept["WATCHDOG_PID"] = str(os.getpid())
+    return kept | {SUPERVISOR_FD: str(fcntl.fcntl(channel, fcntl.F_DUPFD, LOWEST_SUPERVISOR_FD))}
+
+
 def notify(state: str) -> None:
-    """Tell systemd a state, such as `READY=1`. Never blocks and never raises."""
-    address = os.environ.get("NOTIFY_SOCKET")
-    if not address:
-        return
-    if address.startswith("@"):
-        address = "\0" + address[1:]
+    """Tell systemd, or the supervisor, a state such as `READY=1`. Never blocks and never raises."""
     try:
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
-            channel.sendto(state.encode(), socket.MSG_DONTWAIT, address)
+        if address := os.environ.get("NOTIFY_SOCKET"):
+            address = "\0" + address[1:] if address.startswith("@") else address
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
+                channel.sendto(state.encode(), socket.MSG_DONTWAIT, address)
+        elif fd := os.environ.get(SUPERVISOR_FD):
+            os.write(int(fd), state.encode())
     except OSError as error:
         log.warning("could not send %s to systemd: %s", state, error)
+
+
+def watchdog_seconds() -> float:
+    """How long this process may go without a ping. 0 if it has no watchdog."""
+    ours = str(os.getpid())
+    return int(os.environ.get("WATCHDOG_USEC", "0")) / 1e6 * (os.environ.get("WATCHDOG_PID", ours) == ours)
 
 
 async def watchdog() -> None:
@@ -60,10 +76,8 @@ async def watchdog() -> None:
 
     The pings come from the event loop on purpose: a blocked loop is the fault to detect.
     """
-    deadline_seconds = int(os.environ.get("WATCHDOG_USEC", "0")) / 1e6
-    ours = str(os.getpid())
-    if not deadline_seconds or os.environ.get("WATCHDOG_PID", ours) != ours:
-        return
-    while True:
+    import trio  # Here, since the supervisor does without it.
+
+    while seconds := watchdog_seconds():
         notify("WATCHDOG=1")
-        await trio.sleep(deadline_seconds / PINGS_PER_DEADLINE)
+        await trio.sleep(seconds / PINGS_PER_DEADLINE)

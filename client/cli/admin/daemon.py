@@ -55,8 +55,8 @@ def serve(
     as_json: Annotated[bool, typer.Option("--json", help="Log JSON lines.")] = False,
 ) -> None:
     """Run the daemon. SIGTERM drains it, SIGHUP reloads the config, and SIGUSR2 restarts it."""
+    from pinfold.daemon import supervisor
     from pinfold.daemon.config.host import check_address
-    from pinfold.daemon.serve import Options, serve
     from pinfold.isolation.linux import hierarchy
 
     try:
@@ -65,6 +65,10 @@ def serve(
         raise typer.BadParameter(str(error), param_hint="--listen") from None
     with refusals():
         hierarchy.take_over()
+        if os.environ.get("NOTIFY_SOCKET") and while_locked is None:
+            supervisor.become()
+        from pinfold.daemon.serve import Options, serve
+
         serve(Options(config, state_folder(state_dir), addresses, while_locked, as_json))
 
 
