@@ -1,14 +1,14 @@
 """Validation against a JSON Schema, by the draft that it declares and without ever fetching.
 
 A hostile schema can make these functions run for ever, so the daemon calls them only through
-`pinfold.daemon.schemas`. They also run inside the JSON Schema builtin's sandbox, so this module
-imports nothing else of Pinfold's.
+`daemon/services/schemas.py`. They also run inside the JSON Schema builtin's sandbox, so this module
+imports only what `daemon/areas/checks/bundle.py` lists.
 """
 
 from itertools import islice
 from typing import Any
 
-from jsonschema import Draft202012Validator, SchemaError, ValidationError, validators
+from jsonschema import SchemaError, ValidationError, validators
 from jsonschema.exceptions import best_match
 from jsonschema.protocols import Validator
 from jsonschema_specifications import REGISTRY  # type: ignore[import-untyped]
@@ -16,17 +16,20 @@ from referencing import Resource
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import specification_with
 
+from pinfold.protocols.schema_patterns import with_ecma_patterns
+
 MAX_VIOLATIONS = 100
 MAX_MESSAGE_CHARACTERS = 300
 
+_LATEST = with_ecma_patterns(validators.Draft202012Validator)
 _DRAFTS = {
-    "json-schema.org/draft-03/schema": validators.Draft3Validator,
-    "json-schema.org/draft-04/schema": validators.Draft4Validator,
-    "json-schema.org/draft-06/schema": validators.Draft6Validator,
-    "json-schema.org/draft-07/schema": validators.Draft7Validator,
-    "json-schema.org/draft/2019-09/schema": validators.Draft201909Validator,
-    "json-schema.org/draft/2020-12/schema": Draft202012Validator,
-    "json-schema.org/schema": Draft202012Validator,
+    "json-schema.org/draft-03/schema": with_ecma_patterns(validators.Draft3Validator),
+    "json-schema.org/draft-04/schema": with_ecma_patterns(validators.Draft4Validator),
+    "json-schema.org/draft-06/schema": with_ecma_patterns(validators.Draft6Validator),
+    "json-schema.org/draft-07/schema": with_ecma_patterns(validators.Draft7Validator),
+    "json-schema.org/draft/2019-09/schema": with_ecma_patterns(validators.Draft201909Validator),
+    "json-schema.org/draft/2020-12/schema": _LATEST,
+    "json-schema.org/schema": _LATEST,
 }
 
 
@@ -45,11 +48,18 @@ def _placed(error: ValidationError | SchemaError) -> str:
     return f"{_short(error.json_path)}: {_short(error.message)}"
 
 
+def _most_telling(error: ValidationError) -> ValidationError:
+    try:
+        return best_match([error]) or error
+    except TypeError:  # Draft 3 allows a schema as a type, which the library cannot rank.
+        return error
+
+
 def _draft(schema: Any) -> Any:
     if not isinstance(schema, dict | bool):
         raise Unusable("must be an object or a boolean")
     if isinstance(schema, bool) or "$schema" not in schema:
-        return Draft202012Validator
+        return _LATEST
     # People write both http and https, with and without the "#".
     declared = str(schema["$schema"])
     if draft := _DRAFTS.get(declared.partition("://")[2].rstrip("#")):
@@ -70,7 +80,9 @@ def _resolve_references(root: Resource[Any]) -> None:
                     f"has the $ref {_short(reference)!r}, which is not within it; "
                     "nothing is fetched, so copy its target into $defs"
                 ) from None
-        pending += [(each, resolver.in_subresource(each)) for each in resource.subresources()]
+        # Of draft 3's `extends`, the library may give the keys.
+        parts = [each for each in resource.subresources() if isinstance(each.contents, dict)]
+        pending += [(each, resolver.in_subresource(each)) for each in parts]
 
 
 def _validator(schema: Any) -> Validator:
@@ -89,7 +101,7 @@ def violations(schema: Any, document: Any) -> list[str]:
     """The first places where the document breaks the schema, each as `$.path: message`."""
     try:
         errors = islice(_validator(schema).iter_errors(document), MAX_VIOLATIONS)
-        return [_placed(best_match([error])) for error in errors]
+        return [_placed(_most_telling(error)) for error in errors]
     except (Unusable, MemoryError):
         raise
     except RecursionError:

@@ -29,6 +29,7 @@ MAX_IDLE_SECONDS = 7 * 86_400
 _GROUP = "builtins"
 _MODULES = (
     PACKAGE,
+    "pinfold.protocols.schema_patterns",
     "pinfold.protocols.schemas",
     "pinfold.protocols.tfp.dimacs",
     "attr",
@@ -36,6 +37,7 @@ _MODULES = (
     "jsonschema",
     "jsonschema_specifications",
     "referencing",
+    "regress",
     "rpds",
     "typing_extensions",
 )

@@ -241,6 +241,7 @@ def test_a_bad_check_is_refused_by_field_and_nothing_is_stored(client, fields, f
         (SAT, "assignment", "v 1 -2 0", "formula", "p cnf 2 2\r\n1 0\r\n-2 0\r\n", "verified"),
         (SAT, "assignment", "[1, 2]", "formula", "p cnf 2 2\n1 0\n-2 0\n", "refuted"),
         (SCHEMA, "document", "1", "document_schema", json.dumps({"type": "integer"}), "verified"),
+        (SCHEMA, "document", '"1\\n"', "document_schema", json.dumps({"pattern": r"^\p{N}$"}), "refuted"),
         (SCHEMA, "document", "{", "document_schema", "{}", "inconclusive"),
     ],
 )
