@@ -1,4 +1,8 @@
-"""The system calls that a guest may make. Any other fails with ENOSYS, so that libraries fall back."""
+"""The system calls that a guest may make.
+
+Programs decide by the error whether to go on, so a refusal reads as it would under Podman, or on a kernel that
+lacks the feature. A call that is not named here fails with ENOSYS, so that libraries fall back.
+"""
 
 import base64
 import ctypes
@@ -57,9 +61,19 @@ chroot fsconfig fsmount fsopen fspick mount mount_setattr move_mount open_tree p
 sethostname setns umount2 unshare
 """
 #: Programs know these as forbidden rather than missing, and say so.
-_FORBIDDEN = "add_key bpf io_uring_setup keyctl perf_event_open request_key userfaultfd"
+_FORBIDDEN = """
+acct add_key adjtimex bpf clock_adjtime clock_settime delete_module fanotify_init fanotify_mark finit_module
+init_module io_pgetevents io_uring_setup ioperm iopl ioprio_set kcmp kexec_file_load kexec_load keyctl
+lookup_dcookie migrate_pages move_pages nfsservctl open_by_handle_at perf_event_open pidfd_getfd
+process_madvise query_module quotactl reboot request_key settimeofday swapoff swapon sysfs syslog
+uselib userfaultfd ustat vhangup vmsplice
+"""
 
 _NEW_NAMESPACES = sum(value for name, value in vars(syscalls).items() if name.startswith("CLONE_NEW"))
+_FAMILIES = (int(socket.AF_UNIX), int(socket.AF_INET), int(socket.AF_INET6))
+_NETLINK = int(socket.AF_NETLINK)
+#: Every address family that Linux has fits in these bits, and so does every netlink protocol.
+_FAMILY_BITS, _NETLINK_PROTOCOL_BITS = 0x3F, 0x1F
 #: The default, a 32-bit `uname`, no address randomisation (debuggers and sanitisers), and the query.
 _PERSONALITIES = (0, 0x0008, 0x0040000, 0xFFFFFFFF)
 _PID_BITS = (1 << 22) - 1
@@ -75,10 +89,33 @@ class Rule:
     when: tuple[tuple[int, int, int], ...] = ()
 
 
-def _allow_unless(name: str, argument: int, mask: int, value: int) -> Iterator[Rule]:
-    """A filter can test masked bits only for equality, so allow each way in which one bit may differ."""
-    for bit in (1 << shift for shift in range(mask.bit_length()) if mask >> shift & 1):
-        yield Rule((name,), when=((argument, bit, ~value & bit),))
+def _other_than(argument: int, mask: int, *values: int) -> list[tuple[int, int, int]]:
+    """A filter can test masked bits only for equality. These tests cover all but `values`, and never overlap."""
+    tests, seen = [], 0
+    for bit in (1 << shift for shift in reversed(range(mask.bit_length())) if mask >> shift & 1):
+        seen |= bit
+        taken = {value & seen for value in values}
+        tests += [(argument, seen, start ^ bit) for start in sorted(taken) if start ^ bit not in taken]
+    return tests
+
+
+def _refuse_one(name: str, error: int, argument: int, mask: int, value: int) -> Iterator[Rule]:
+    yield Rule((name,), error, ((argument, mask, value),))
+    for test in _other_than(argument, mask, value):
+        yield Rule((name,), when=(test,))
+
+
+def _socket_rules() -> Iterator[Rule]:
+    for family in _FAMILIES:
+        yield Rule(("socket", "socketpair"), when=((0, _ALL_BITS, family),))
+    for test in _other_than(0, _FAMILY_BITS, *_FAMILIES, _NETLINK):
+        yield Rule(("socket", "socketpair"), errno.EAFNOSUPPORT, (test,))
+    # getaddrinfo and Node's os.networkInterfaces list addresses this way.
+    netlink = (0, _ALL_BITS, _NETLINK)
+    yield Rule(("socket",), when=(netlink, (2, _ALL_BITS, socket.NETLINK_ROUTE)))
+    # useradd, su and PAM go on without an audit socket only if the kernel seems to have none.
+    for test in _other_than(2, _NETLINK_PROTOCOL_BITS, socket.NETLINK_ROUTE):
+        yield Rule(("socket",), errno.EPROTONOSUPPORT, (netlink, test))
 
 
 def _rules(profile: SecurityProfile) -> Iterator[Rule]:
@@ -87,22 +124,19 @@ def _rules(profile: SecurityProfile) -> Iterator[Rule]:
     # Either would take any amount of disk between two looks of the watch. The ioctls of type 'X' include
     # FS_IOC_RESVSP, which is fallocate by another name.
     yield Rule(("fallocate",), errno.EOPNOTSUPP)
-    yield from _allow_unless("ioctl", 1, 0xFF00, ord("X") << 8)
+    yield from _refuse_one("ioctl", errno.ENOTTY, 1, 0xFF00, ord("X") << 8)
     # A guest that lowered the init's limits could make its own ending look like the machinery's fault.
-    yield from _allow_unless("prlimit64", 0, _PID_BITS, 1)
+    yield from _refuse_one("prlimit64", errno.EPERM, 0, _PID_BITS, 1)
     for personality in _PERSONALITIES:
         yield Rule(("personality",), when=((0, _ALL_BITS, personality),))
-    for family in (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6):
-        yield Rule(("socket", "socketpair"), when=((0, _ALL_BITS, int(family)),))
-    # getaddrinfo and Node's os.networkInterfaces list addresses this way.
-    yield Rule(
-        ("socket",), when=((0, _ALL_BITS, int(socket.AF_NETLINK)), (2, _ALL_BITS, socket.NETLINK_ROUTE))
-    )
+    yield from _socket_rules()
     if profile is SecurityProfile.BUILD:
         yield Rule(("clone", "clone3", *_NAMESPACES.split()))
     else:
         # clone3 is left out because its flags are behind a pointer, where a filter cannot see them.
         yield Rule(("clone",), when=((0, _NEW_NAMESPACES, 0),))
+        for test in _other_than(0, _NEW_NAMESPACES, 0):
+            yield Rule(("clone",), errno.EPERM, (test,))
         yield Rule(tuple(_NAMESPACES.split()), errno.EPERM)
 
 

@@ -2,7 +2,10 @@
 
 import base64
 import ctypes
+import errno
+import json
 import struct
+from pathlib import Path
 
 import pytest
 
@@ -54,3 +57,53 @@ def test_the_compiled_filter_answers_every_call_as_the_document_does(profile):
         for arguments in ARGUMENTS:
             expected = by_document(document, numbers, number, arguments)
             assert by_program(program, number, arguments) == expected, (number, arguments)
+
+
+def answer(profile, name, *arguments):
+    """The error that the call gets, or None if it is allowed."""
+    number = LIBRARY.seccomp_syscall_resolve_name(name.encode())
+    arguments = (*arguments, 0, 0, 0)[:3]
+    found = by_program(base64.b64decode(seccomp.compiled(profile)), number, arguments)
+    return None if found == ALLOW else found ^ ERRNO
+
+
+@pytest.mark.parametrize("profile", SecurityProfile)
+def test_a_refused_socket_reads_as_one_that_the_kernel_lacks(profile):
+    for family in range(46):
+        expected = None if family in (1, 2, 10, 16) else errno.EAFNOSUPPORT
+        assert answer(profile, "socket", family) == expected, family
+    assert {answer(profile, "socket", 16, 3, protocol) for protocol in range(1, 32)} == {
+        errno.EPROTONOSUPPORT
+    }
+    assert all(answer(profile, "socket", 16, 3, 1 << bit) for bit in range(32))
+
+
+def test_a_call_that_is_refused_for_its_arguments_does_not_read_as_missing():
+    strict = SecurityProfile.STRICT
+    assert [answer(strict, "ioctl", 0, kind << 8 | 40) for kind in range(256)] == [
+        errno.ENOTTY if kind == ord("X") else None for kind in range(256)
+    ]
+    assert [answer(strict, "prlimit64", pid) for pid in (0, 1, 2, 3, 257)] == [None, errno.EPERM, *[None] * 3]
+    assert answer(strict, "clone", 0x3D0F00) is None
+    for flags in (0x20000, 0x10000000, 0x10020000, 0x7E020000):
+        assert answer(strict, "clone", flags | 17) == errno.EPERM
+
+
+#: Podman calls these missing. Docker forbids them, as Pinfold does.
+FORBIDDEN = {"add_key", "io_uring_setup", "request_key"}
+#: Later profiles forbid these. They are so new that every program copes with a kernel that lacks them.
+NEW = {"cachestat", "futex_requeue", "futex_wait", "futex_wake", "map_shadow_stack", "quotactl_fd"}
+
+
+@pytest.mark.parametrize("profile", SecurityProfile)
+def test_a_call_that_podman_refuses_too_gets_the_same_error(profile):
+    podman = json.loads(Path("/usr/share/containers/seccomp.json").read_text())
+    named = {name for entry in podman["syscalls"] for name in entry["names"]}
+    ours = {name for entry in seccomp.document(profile)["syscalls"] for name in entry["names"]}
+    expected = dict.fromkeys(ours - named, podman["defaultErrnoRet"])
+    for entry in podman["syscalls"]:
+        if "errnoRet" in entry and not entry.get("args"):
+            expected |= dict.fromkeys(entry["names"], entry["errnoRet"])
+    native = [name for name in expected if LIBRARY.seccomp_syscall_resolve_name(name.encode()) >= 0]
+    assert len(native) > 30
+    assert {name for name in native if answer(profile, name) not in (None, expected[name])} <= FORBIDDEN | NEW
