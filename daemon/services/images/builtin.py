@@ -9,11 +9,13 @@ import importlib.util
 import inspect
 import marshal
 import shutil
+import site
 import struct
 import subprocess
 import sys
 import sysconfig
 import warnings
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -43,8 +45,18 @@ _GROUP = b"root:x:0:\nuser:x:1000:\nguest:x:65532:\nnogroup:x:65534:\n"
 #: What the host added to the standard library, and what is no use without a screen or a compiler.
 _NOT_STANDARD = (
     *("site-packages", "dist-packages", "sitecustomize", "usercustomize", "EXTERNALLY-MANAGED", "config-"),
-    *("test", "idlelib", "tkinter", "turtle", "ensurepip", "lib-dynload/_tkinter", "lib-dynload/_test"),
+    *("test", "idlelib", "tkinter", "turtle", "lib-dynload/_tkinter", "lib-dynload/_test"),
 )
+#: What a manylinux wheel may use without bringing it, beyond the parts of glibc that every image has.
+_MANYLINUX = """
+    libstdc++.so.6 libatomic.so.1 libz.so.1 libexpat.so.1 libresolv.so.2 libnsl.so.1 libanl.so.1 libmvec.so.1
+    libglib-2.0.so.0 libgobject-2.0.so.0 libgthread-2.0.so.0
+    libX11.so.6 libXext.so.6 libXrender.so.1 libICE.so.6 libSM.so.6 libGL.so.1
+"""
+_PIP = b"#!/usr/bin/python3\nimport sys\nfrom pip._internal.cli.main import main\nsys.exit(main())\n"
+_ZONES = Path("/usr/share/zoneinfo")
+#: The host's own zone, and two more copies of all the others.
+_NOT_ZONES = ("localtime", "posix", "right")
 #: Servers and bridges to other systems. Each is a 2 MB copy of most of git.
 _NOT_GIT_CLIENT = ("git-daemon", "git-http-", "git-imap-send", "git-shell", "git-cvs", "git-svn", "scalar")
 _UNCHECKED_HASH = struct.pack("<I", 1)
@@ -78,6 +90,8 @@ def _shell(builder: LayerBuilder) -> None:
     builder.programs(_UTILITIES.split())
     for locale in ("usr/lib/locale/C.utf8", "usr/lib/locale/C.UTF-8"):
         builder.tree(locale, Path("/", locale))
+    builder.tree("usr/share/zoneinfo", _ZONES, lambda name: name in _NOT_ZONES)
+    builder.link("etc/localtime", "/usr/share/zoneinfo/Etc/UTC")
 
 
 def _bytecode(source: Path, path: str) -> bytes:
@@ -98,6 +112,28 @@ def _bytecode(source: Path, path: str) -> bytes:
     return magic + _UNCHECKED_HASH + source_hash + code
 
 
+def _pip(builder: LayerBuilder, library: Path) -> None:
+    """For the image's own Python, and as wheels for `venv`."""
+    wheels = library / "ensurepip/_bundled"
+    if folder := sysconfig.get_config_var("WHEEL_PKG_DIR"):
+        wheels = Path(folder)
+        builder.tree(folder.strip("/"), wheels, lambda name: not name.startswith(("pip-", "setuptools-")))
+    packages = site.getsitepackages(["/usr"])[-1].lstrip("/")
+    if (installed := importlib.util.find_spec("pip")) and installed.origin:
+        # Unlike a wheel it has bytecode, which would take longer to make than all the rest of the image.
+        source = Path(installed.origin).parent
+        builder.tree(f"{packages}/pip", source, lambda name: name.endswith(("__pycache__", ".exe")))
+    elif wheel := max(wheels.glob("pip-*.whl"), default=None):
+        with zipfile.ZipFile(wheel) as archive:
+            for member in archive.infolist():
+                if not member.is_dir():
+                    builder.data(f"{packages}/{member.filename}", archive.read(member))
+    else:
+        return
+    builder.data("usr/bin/pip", _PIP, 0o755)
+    builder.link("usr/bin/pip3", "pip")
+
+
 def _python(builder: LayerBuilder) -> None:
     library = Path(sysconfig.get_path("stdlib"))
     home = f"usr/lib/{library.name}"
@@ -105,6 +141,8 @@ def _python(builder: LayerBuilder) -> None:
     builder.link("usr/bin/python", "python3")
     builder.link(f"usr/bin/{library.name}", "python3")
     builder.tree(home, library, lambda name: name.startswith(_NOT_STANDARD) or "__pycache__" in name)
+    _pip(builder, library)
+    builder.libraries(_MANYLINUX.split())
     for path, entry in list(builder.entries.items()):
         if path.endswith(".py") and isinstance(entry.content, Path):
             folder, _, module = path.removesuffix(".py").rpartition("/")
@@ -162,11 +200,8 @@ RECIPES: dict[str, tuple[str, tuple[Callable[[LayerBuilder], None], ...]]] = {
 def stamp() -> str:
     """Changes when the host's programs do. Every upgrade of a library rewrites the loader's cache."""
     programs = [sys.executable, *map(shutil.which, ("node", "npm", "git", "buildah", "sh"))]
-    files = [
-        Path(name)
-        for name in (*programs, __file__, inspect.getfile(LayerBuilder), "/etc/ld.so.cache")
-        if name
-    ]
+    others = [__file__, inspect.getfile(LayerBuilder), "/etc/ld.so.cache", str(_ZONES)]
+    files = [Path(name) for name in (*programs, *others) if name]
     facts = [(str(file.resolve()), file.stat().st_mtime_ns) for file in files if file.exists()]
     return manifests.digest_of(repr(facts).encode())
 

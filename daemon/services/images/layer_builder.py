@@ -5,6 +5,7 @@ import posixpath
 import re
 import shutil
 import subprocess
+import sysconfig
 import tarfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -61,8 +62,8 @@ class LayerBuilder:
     def link(self, path: str, target: str) -> None:
         self._add(path, _Entry(tarfile.SYMTYPE, 0o777, target=target))
 
-    def data(self, path: str, content: bytes) -> None:
-        self._add(path, _Entry(tarfile.REGTYPE, 0o644, content))
+    def data(self, path: str, content: bytes, mode: int = 0o644) -> None:
+        self._add(path, _Entry(tarfile.REGTYPE, mode, content))
 
     def file(self, path: str, source: Path) -> None:
         executable = source.stat().st_mode & 0o100
@@ -80,6 +81,14 @@ class LayerBuilder:
                 self.file(f"usr/bin/{name}", source)
             elif required:
                 raise BadImage(f"this host has no {name}; install it")
+
+    def libraries(self, sonames: Iterable[str]) -> None:
+        """Those that the host has."""
+        folder = Path("/usr/lib", sysconfig.get_config_var("MULTIARCH") or "")
+        for soname in sonames:
+            if (source := (folder / soname).resolve()).exists():
+                self._binaries[source] = f"usr/lib/{soname}"
+                self._add(f"usr/lib/{soname}", _Entry(tarfile.REGTYPE, 0o755, source))
 
     def tree(self, path: str, source: Path, skip: Callable[[str], bool] = lambda _: False) -> None:
         """Copy a folder. A link that leaves it is dropped: it may lead to the host's configuration."""
