@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from pinfold.link import Unreachable
     from pinfold.protocols.api.files import Content, File
     from pinfold.protocols.api.runs import Artifact, CheckRequest, CommandRequest, ReferenceInput, Run
-    from pinfold.protocols.limits import Limits
+    from pinfold.protocols.limits import CommandLimits, Limits
     from pinfold.protocols.problems import Problem
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "AsyncClient",
     "CheckRequest",
     "Client",
+    "CommandLimits",
     "CommandRequest",
     "Content",
     "File",
@@ -30,7 +31,7 @@ _HOMES = {
     "link": ("Unreachable",),
     "protocols.api.files": ("Content", "File"),
     "protocols.api.runs": ("Artifact", "CheckRequest", "CommandRequest", "ReferenceInput", "Run"),
-    "protocols.limits": ("Limits",),
+    "protocols.limits": ("CommandLimits", "Limits"),
     "protocols.problems": ("Problem",),
 }
 

@@ -2,12 +2,22 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Annotated
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from pinfold.protocols.model import Model, Number
 
 MB = 1024 * 1024
+#: TfP's longest timeout. A command that may take longer counts as long-lived.
+SHORT_SECONDS = 600
+#: No operator can allow a command more.
+MAX_COMMAND_SECONDS = 7 * 86400
+#: The kernel's smallest CPU quota is a hundredth of its period.
+MIN_VCPU = 0.01
+MIN_MEMORY_MB = 8
+#: The name of every shape that is made to measure.
+EXACT = "exact"
 
 
 class Kind(StrEnum):
@@ -24,7 +34,26 @@ class Limits(Model):
     vcpu: Number = Field(default=0.25, gt=0, le=4)
     memory_mb: int = Field(default=1024, gt=0, le=12288)
     disk_mb: int = Field(default=2048, gt=0, le=20000)
-    timeout_seconds: Number = Field(default=120, gt=0, le=600)
+    timeout_seconds: Number = Field(default=120, gt=0, le=SHORT_SECONDS)
+
+
+class CommandLimits(Limits):
+    """A command's ask. It has a model of its own, since `Limits` is written into manifests and receipts."""
+
+    timeout_seconds: Number = Field(
+        default=120, gt=0, le=MAX_COMMAND_SECONDS, description="The operator allows up to an hour by default."
+    )
+    exact: bool = Field(default=False, description="Get, and be charged, this very size and not a shape's.")
+
+
+def _as_given(limits: object) -> object:
+    return limits.model_dump(exclude_unset=True) if isinstance(limits, Limits) else limits
+
+
+#: The type of a field that holds `CommandLimits`, and takes plain `Limits` too.
+AnyLimits = Annotated[
+    CommandLimits, BeforeValidator(_as_given, json_schema_input_type=CommandLimits | Limits)
+]
 
 
 @dataclass(frozen=True, slots=True)

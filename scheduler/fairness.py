@@ -15,7 +15,7 @@ from pinfold.scheduler.policy import Share
 
 #: Every lease costs at least this long, which is about what starting a sandbox takes.
 GRANT_SECONDS = 0.01
-#: The most that a tenant can owe, in seconds of the whole host: one run of the longest timeout.
+#: The most that a tenant can owe, in seconds of the whole host: one short run of the longest timeout.
 MAX_DEBT_SECONDS = 600.0
 #: How much the latest short lease moves the estimate of how long the next will last.
 SMOOTHING = 0.25

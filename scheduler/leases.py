@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from pinfold.protocols.limits import Kind, Shape
+from pinfold.protocols.limits import SHORT_SECONDS, Kind, Shape
+from pinfold.scheduler.policy import LONG_LIVED
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +16,14 @@ class Ticket:
     #: Higher goes first, among one tenant's tickets only.
     priority: int = 0
     pool: str | None = None
+    timeout_seconds: float | None = None
+
+    @property
+    def long_lived(self) -> bool:
+        """Nothing can count on its ending soon."""
+        if self.kind is Kind.COMMAND:
+            return (self.timeout_seconds or 0) > SHORT_SECONDS
+        return self.kind in LONG_LIVED
 
 
 @dataclass(frozen=True, slots=True)

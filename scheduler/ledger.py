@@ -10,7 +10,7 @@ from pinfold.scheduler.policy import LONG_LIVED, Policy, Pool
 
 #: CPU is counted in whole millionths, so that sums never drift.
 MICRO = 1_000_000
-#: Sessions and builds together get this much of the host. The rest is kept for short runs.
+#: Long-lived runs together get this much of the host. The rest is kept for short runs.
 LONG_LIVED_FRACTION = 0.75
 
 
@@ -90,7 +90,7 @@ class Ledger:
 
     def _count(self, lease: Lease, times: int) -> None:
         self.held.count(lease, times)
-        if lease.ticket.kind in LONG_LIVED:
+        if lease.ticket.long_lived:
             self.long_lived.count(lease, times)
 
     def fits(self, ticket: Ticket, beside: Room) -> bool:
@@ -98,21 +98,21 @@ class Ledger:
 
     def runner_has_room(self, ticket: Ticket) -> bool:
         cap = self.policy.max_leases_per_runner
-        if ticket.kind in LONG_LIVED and not _leaves_one(self.long_lived.runners[ticket.runner], cap):
+        if ticket.long_lived and not _leaves_one(self.long_lived.runners[ticket.runner], cap):
             return False
         return self.held.runners[ticket.runner] < cap
 
     def pool_has_room(self, ticket: Ticket, pool: Pool) -> bool:
         if pool.max_leases is None:
             return True
-        shared_with_short_runs = ticket.kind in LONG_LIVED and not pool.kinds <= LONG_LIVED
+        shared_with_short_runs = ticket.long_lived and not pool.kinds <= LONG_LIVED
         if shared_with_short_runs and not _leaves_one(self.long_lived.pools[pool.name], pool.max_leases):
             return False
         return self.held.pools[pool.name] < pool.max_leases
 
     def spares_short_runs(self, ticket: Ticket) -> bool:
         """The first long-lived holder is exempt, or a small host could never run one."""
-        if ticket.kind not in LONG_LIVED or not self.long_lived.host.leases:
+        if not ticket.long_lived or not self.long_lived.host.leases:
             return True
         return self.long_lived.host.plus(Room.of(ticket.shape)).within(self._long_lived_capacity)
 

@@ -9,7 +9,8 @@ What always holds:
   `expire` from its deadline on.
 - A lease is granted only if host, pool, runner and tenant all have room, and counts against all of
   them at once. Lowering a cap takes no lease away.
-- After `schedule`, no queued ticket could start, unless the one reservation holds it back.
+- After `schedule`, no queued ticket could start, unless the one reservation holds it back, or it is
+  behind one that cannot in a shared lane.
 """
 
 import itertools
@@ -21,8 +22,8 @@ from pinfold.protocols.problems import Problem
 from pinfold.scheduler.fairness import Fairness
 from pinfold.scheduler.leases import Lease, Ticket, Wait
 from pinfold.scheduler.ledger import Ledger, Room
-from pinfold.scheduler.policy import LONG_LIVED, Policy, Pool, Share
-from pinfold.scheduler.queue import Entry, Queue
+from pinfold.scheduler.policy import Policy, Pool, Share
+from pinfold.scheduler.queue import MAX_LANES, Entry, Queue
 from pinfold.scheduler.statistics import Load, Statistics
 
 #: How long smaller tickets may pass one that does not fit before the host makes room for it.
@@ -41,6 +42,8 @@ class Scheduler:
         self._reserved: Entry | None = None
 
     def set_policy(self, policy: Policy) -> None:
+        if policy == self._ledger.policy:
+            return
         self._ledger.set_policy(policy)
         for queue in self._queues.values():
             queue.reconsider()
@@ -126,6 +129,11 @@ class Scheduler:
             return wait
         if self._held_back(entry):
             return Wait("reservation", "The host is making room for a larger run that has waited its turn.")
+        if self._queues[ticket.tenant].behind_another_size(entry, self._ledger.runner_has_room):
+            detail = (
+                f"This tenant has more than {MAX_LANES} sizes queued, so the run waits for an earlier one."
+            )
+            return Wait("order", detail)
         return Wait("turn", "There is room, and the run waits for the scheduler's next pass.")
 
     def statistics(self) -> Statistics:
@@ -212,7 +220,7 @@ class Scheduler:
         self._advance(now)
         lease = self._ledger.remove(run_id)
         seconds = now - self._granted_at.pop(run_id)
-        if lease.ticket.kind not in LONG_LIVED:
+        if not lease.ticket.long_lived:
             self._fairness.observe(seconds)
         return lease
 
@@ -260,7 +268,7 @@ class Scheduler:
         if not ledger.spares_short_runs(ticket):
             return Wait(
                 "long_lived_share",
-                "Sessions and builds hold all that they may; the rest of the host is kept for short runs.",
+                "Sessions, builds and long commands hold all that they may; the rest is kept for short runs.",
             )
         return None
 

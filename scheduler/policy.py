@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from pinfold.protocols.limits import Kind
 
-#: Kinds that may hold a lease for hours. Nothing can count on their ending soon.
+#: Kinds that may hold a lease for hours. So may a command with a long timeout: see `Ticket.long_lived`.
 LONG_LIVED = frozenset({Kind.SESSION, Kind.BUILD})
 
 

@@ -3,17 +3,24 @@
 Tickets that the host, pool and tenant caps treat alike share a lane. Inside a lane each runner has
 a heap, and the heaps' heads are kept sorted. Only a few runners can be at their cap at once, so the
 best ticket that may start is always among the first few heads.
+
+Exact sizes are countless, so a tenant has lanes for only so many. Further sizes share a lane, where the first
+ticket speaks for all, and move to lanes of their own as others empty.
 """
 
 import bisect
 import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from pinfold.protocols.limits import Kind, Shape
+from pinfold.protocols.limits import EXACT, Kind, Shape
 from pinfold.scheduler.leases import Ticket
 
-LaneKey = tuple[Kind, Shape, str | None]
+#: With this many lanes open, a tenant's next exact size gets none of its own.
+MAX_LANES = 16
+
+#: A shared lane has no shape. The last part says whether its tickets are long-lived.
+LaneKey = tuple[Kind, Shape | None, str | None, bool]
 
 
 @dataclass(slots=True, eq=False)
@@ -24,10 +31,16 @@ class Entry:
     #: When a later ticket first started because this one did not fit.
     passed_at: float | None = None
     gone: bool = False
+    shares_lane: bool = False
 
 
 def lane_key(ticket: Ticket) -> LaneKey:
-    return ticket.kind, ticket.shape, ticket.pool
+    return ticket.kind, ticket.shape, ticket.pool, ticket.long_lived
+
+
+def _key_of(entry: Entry) -> LaneKey:
+    kind, shape, pool, long_lived = lane_key(entry.ticket)
+    return kind, None if entry.shares_lane else shape, pool, long_lived
 
 
 class Lane:
@@ -36,10 +49,17 @@ class Lane:
         self._heaps: dict[str, list[tuple[int, int, Entry]]] = {}
         self._heads: list[tuple[int, int, Entry]] = []
 
+    def __iter__(self) -> Iterator[Entry]:
+        return (entry for heap in self._heaps.values() for _, _, entry in heap if not entry.gone)
+
+    @property
+    def head(self) -> Entry:
+        return self._heads[0][2]
+
     @property
     def sample(self) -> Ticket:
         """Any one ticket, for the questions that all of them answer alike."""
-        return self._heads[0][2].ticket
+        return self.head.ticket
 
     def first(self, allowed: Callable[[Ticket], bool]) -> Entry | None:
         return next((entry for _, _, entry in self._heads if allowed(entry.ticket)), None)
@@ -84,16 +104,32 @@ class Queue:
         self._startable = startable
 
     def add(self, entry: Entry) -> None:
-        key = lane_key(entry.ticket)
+        ticket = entry.ticket
+        entry.gone = False
+        entry.shares_lane = (
+            len(self.open_lanes) >= MAX_LANES
+            and ticket.shape.name == EXACT
+            and lane_key(ticket) not in self.lanes
+            and self._startable(ticket)
+        )
+        key = _key_of(entry)
         if (lane := self.lanes.get(key)) is None:
             lane = self.lanes[key] = Lane()
-            if self._startable(entry.ticket):
+            if self._startable(ticket):
                 self.open_lanes[key] = lane
         lane.add(entry)
         self.length += 1
 
     def remove(self, entry: Entry) -> None:
-        key = lane_key(entry.ticket)
+        self._take_out(entry)
+        if len(self.open_lanes) < MAX_LANES:
+            # One at a time, so that no removal is slow. A head leaves nothing of itself in its old lane.
+            for head in [lane.head for key, lane in self.open_lanes.items() if key[1] is None]:
+                self._take_out(head)
+                self.add(head)
+
+    def _take_out(self, entry: Entry) -> None:
+        key = _key_of(entry)
         lane = self.lanes[key]
         lane.remove(entry)
         self.length -= 1
@@ -101,5 +137,15 @@ class Queue:
             del self.lanes[key]
             self.open_lanes.pop(key, None)
 
+    def behind_another_size(self, entry: Entry, allowed: Callable[[Ticket], bool]) -> bool:
+        first = self.lanes[_key_of(entry)].first(allowed) if entry.shares_lane else None
+        return first is not None and first.ticket.shape != entry.ticket.shape
+
     def reconsider(self) -> None:
+        """Exact sizes are placed anew, since any number of their lanes may have opened."""
+        exact = [entry for lane in self.lanes.values() if lane.sample.shape.name == EXACT for entry in lane]
+        self.lanes = {key: lane for key, lane in self.lanes.items() if lane.sample.shape.name != EXACT}
         self.open_lanes = {key: lane for key, lane in self.lanes.items() if self._startable(lane.sample)}
+        self.length -= len(exact)
+        for entry in sorted(exact, key=lambda entry: entry.rank):
+            self.add(entry)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pinfold.protocols.limits import Limits, Shape
+from pinfold.protocols.limits import EXACT, MIN_MEMORY_MB, MIN_VCPU, CommandLimits, Limits, Shape
 from pinfold.protocols.problems import invalid
 
 DEFAULT_SHAPES: tuple[Shape, ...] = (
@@ -34,6 +34,17 @@ def smallest_covering(shapes: Sequence[Shape], limits: Limits) -> Shape:
         )
     # Memory first: it is the one resource that is never overcommitted.
     return min(covering, key=lambda shape: (shape.memory_mb, shape.vcpu, shape.disk_mb))
+
+
+def for_command(shapes: Sequence[Shape], limits: CommandLimits) -> Shape:
+    """An exact size must be covered by a shape too, and takes that shape's limit on processes."""
+    covering = smallest_covering(shapes, limits)
+    if not limits.exact:
+        return covering
+    for field, least in (("vcpu", MIN_VCPU), ("memory_mb", MIN_MEMORY_MB)):
+        if getattr(limits, field) < least:
+            raise invalid(f"limits.{field}", f"must be at least {least} with exact; no sandbox is smaller")
+    return Shape(EXACT, limits.vcpu, limits.memory_mb, limits.disk_mb, covering.pids)
 
 
 def named(shapes: Sequence[Shape], name: str) -> Shape:

@@ -1,7 +1,7 @@
 """The connection that query functions take."""
 
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -48,13 +48,19 @@ class Db(sqlite3.Connection):
             filters[f"{key} < ?"] = cursor
         joint = "AND" if " WHERE " in select.rpartition(" FROM ")[2] else "WHERE"
         where = f"{joint} {' AND '.join(filters)}" if filters else ""
-        sql = f"{select} {where} ORDER BY {key} DESC LIMIT ?"
+        rows, more = self.first(limit, f"{select} {where} ORDER BY {key} DESC", tuple(filters.values()))
+        return rows, str(rows[-1][key]) if more else None
+
+    def first(
+        self, limit: int, sql: str, parameters: Sequence[object] | Mapping[str, object]
+    ) -> tuple[list[sqlite3.Row], bool]:
+        """A page's worth of rows, and whether more follow."""
         rows: list[sqlite3.Row] = []
         size = 0
-        with closing(self.execute(sql, (*filters.values(), limit + 1))) as found:
+        with closing(self.execute(f"{sql} LIMIT {limit + 1:d}", parameters)) as found:
             for row in found:
                 if len(rows) == limit or size > MAX_PAGE_BYTES:
-                    return rows, str(rows[-1][key])
+                    return rows, True
                 rows.append(row)
                 size += sum(len(value) for value in row if isinstance(value, str))
-        return rows, None
+        return rows, False

@@ -2,8 +2,8 @@
 
 import json
 import sqlite3
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -13,8 +13,9 @@ from pinfold.protocols.api.runs import AttemptSummary, Evidence, RunState, Verdi
 from pinfold.protocols.endings import Exit
 from pinfold.protocols.limits import Kind, Shape
 from pinfold.protocols.problems import not_found
-from pinfold.store import seals, tenants
+from pinfold.store import run_search, seals, tenants
 from pinfold.store.db import Db
+from pinfold.store.run_search import Filter
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +60,9 @@ class RunRecord:
     finished_at: str | None = None
     report: Report | None = None
     spec_version: int = 1
+    labels: Mapping[str, str] = field(default_factory=dict)
+    #: Only to show.
+    command: Sequence[str] | None = None
 
 
 #: Stands in for what a damaged row holds, so that the run can still be shown, and ended.
@@ -81,7 +85,8 @@ _GIVEN = (
     "max_attempts",
     "spec_version",
 )
-_COLUMNS = f"""{", ".join(_GIVEN)}, job, step, seal, shape, state, cancelled, finished_at, report,
+_COLUMNS = f"""{", ".join(_GIVEN)}, job, step, seal, shape, state, cancelled, finished_at, report, command,
+    (SELECT json_group_object(key, value) FROM run_labels WHERE run = runs.id) AS labels,
     {seals.withheld()} AS withheld,
     (SELECT json_group_array(json_object('id', a.id, 'leased_at', leased_at, 'released_at', released_at,
         'ending', ending)) FROM (SELECT * FROM attempts WHERE run = runs.id ORDER BY number) a) AS attempts"""
@@ -117,15 +122,22 @@ def _record(row: sqlite3.Row) -> RunRecord:
         withheld=bool(row["withheld"]),
         cancelled=bool(row["cancelled"]),
         attempts=_ATTEMPTS.validate_json(row["attempts"]),
+        labels=json.loads(row["labels"]),
+        command=row["command"] and json.loads(row["command"]),
         report=row["report"] and _REPORT.validate_json(row["report"]),
     )
     return RunRecord(**fields)
 
 
 def add(db: Db, run: RunRecord) -> None:
-    """The tenant is charged for the spec now, and for the log and the outcome at the end."""
+    """The tenant is charged for the spec now, and for the log, the labels and the outcome at the end."""
     given = {column: getattr(run, column) for column in (*_GIVEN, "job", "step", "seal", "state", "spec")}
-    db.insert("runs", **given, shape=_shape_text(run.shape))
+    command = run.command and json.dumps(run.command, ensure_ascii=False)
+    db.insert("runs", **given, shape=_shape_text(run.shape), command=command)
+    for key, value in run.labels.items():
+        db.insert(
+            "run_labels", run=run.id, key=key, value=value, tenant=run.tenant, created_at=run.created_at
+        )
     tenants.charge(db, run.tenant, stored_bytes=len(run.spec))
 
 
@@ -141,9 +153,8 @@ def of_step(db: Db, tenant: str, job: str, step: str) -> RunRecord | None:
 
 
 def of_job(db: Db, tenant: str, job: str) -> list[RunRecord]:
-    return [
-        _record(row) for row in db.all(f"{_SUMMARY} WHERE job = ? AND +tenant = ? ORDER BY +id", job, tenant)
-    ]
+    sql = f"{_SUMMARY} INDEXED BY runs_by_job WHERE job = ? AND tenant = ? ORDER BY created_at, id"
+    return [_record(row) for row in db.all(sql, job, tenant)]
 
 
 def unfinished_of_job(db: Db, tenant: str, job: str) -> list[str]:
@@ -152,31 +163,27 @@ def unfinished_of_job(db: Db, tenant: str, job: str) -> list[str]:
 
 
 def page(
-    db: Db,
-    tenant: str,
-    cursor: str | None,
-    limit: int,
-    *,
-    kind: Kind | None,
-    state: RunState | None,
-    job: str | None,
+    db: Db, tenant: str, cursor: str | None, limit: int, wanted: Filter
 ) -> tuple[list[RunRecord], str | None]:
-    select = _SUMMARY
-    if job is not None:
-        select += " INDEXED BY runs_by_step"
-    elif state in (RunState.QUEUED, RunState.RUNNING):
-        select += " INDEXED BY runs_unfinished WHERE finished_at IS NULL"
-    elif state is RunState.FINISHED and kind is None:
-        select += " INDEXED BY runs_finished WHERE finished_at IS NOT NULL"
-    rows, following = db.page(select, cursor, limit, tenant=tenant, kind=kind, state=state, job=job)
-    return [_record(row) for row in rows], following
+    """Newest first."""
+    rows, more = db.first(limit, *run_search.select(db, f"{_COLUMNS}, '' AS spec", tenant, wanted, cursor))
+    return [_record(row) for row in rows], run_search.cursor_after(rows[-1]) if more else None
+
+
+def unfinished_with(db: Db, tenant: str, labels: Mapping[str, str]) -> list[str]:
+    """The ids of the queued ones, oldest first, and then of the running ones."""
+    found: list[str] = []
+    for state in (RunState.QUEUED, RunState.RUNNING):
+        wanted = Filter(state=state, labels=list(labels.items()))
+        found += reversed([row[0] for row in db.execute(*run_search.select(db, "found", tenant, wanted))])
+    return found
 
 
 def queued(db: Db) -> Iterator[sqlite3.Row]:
     """What the scheduler needs of every tenant's queued runs, oldest first."""
     return db.execute(
-        "SELECT id, tenant, kind, runner, shape, priority, pool, cancelled FROM runs "
-        "INDEXED BY runs_unfinished WHERE finished_at IS NULL AND state = 'queued' ORDER BY id"
+        "SELECT id, tenant, kind, runner, shape, priority, pool, timeout_seconds, cancelled FROM runs "
+        "INDEXED BY runs_unfinished WHERE finished_at IS NULL AND state = 'queued' ORDER BY created_at, id"
     )
 
 
@@ -193,11 +200,12 @@ def set_state(db: Db, run: RunRecord, state: RunState) -> None:
 def finish(db: Db, run: RunRecord, state: RunState, report: Report) -> int:
     """Write the one outcome. Returns the bytes that the run has gained since it was added, apart from blobs."""
     charged = db.value(
-        "UPDATE runs SET state = ?5, finished_at = ?1, report = ?2, "
+        "UPDATE runs SET state = ?5, finished_at = ?1, report = ?2, ending = ?6, "
         "charged = length(spec) + length(?2) "
+        "+ (SELECT coalesce(sum(length(key) + length(value)), 0) FROM run_labels WHERE run = runs.id) "
         "+ (SELECT coalesce(sum(length(data)), 0) FROM events WHERE stream = runs.id AND seal IS NULL) "
         "WHERE id = ?3 AND tenant = ?4 AND finished_at IS NULL RETURNING charged - length(spec)",
-        *(db.now, _REPORT.dump_json(report).decode(), run.id, run.tenant, state),
+        *(db.now, _REPORT.dump_json(report).decode(), run.id, run.tenant, state, report.exit.ending),
     )
     if charged is None:
         raise RuntimeError(f"{run.id} has an outcome already")

@@ -1,13 +1,20 @@
 """Routes for runs and blobs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import IO
 
 from pinfold.asks import Ask, Body, path
 from pinfold.protocols.api.files import StoredBlob
 from pinfold.protocols.api.pages import Event, Page
-from pinfold.protocols.api.runs import Batch, Run
+from pinfold.protocols.api.runs import Batch, Cancelled, Run
+from pinfold.protocols.model import timestamp
 from pinfold.resource import Resource, W, download, endpoint, stream
+
+
+def _moment(time: datetime | str | None) -> str | None:
+    """A datetime without a zone is local, as everywhere in Python."""
+    return timestamp(time) if isinstance(time, datetime) else time
 
 
 class Runs(Resource[W]):
@@ -32,15 +39,35 @@ class Runs(Resource[W]):
         kind: str | None = None,
         state: str | None = None,
         job: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        ending: str | None = None,
+        since: datetime | str | None = None,
+        until: datetime | str | None = None,
         cursor: str | None = None,
         limit: int | None = None,
     ) -> Ask[Page[Run]]:
-        query = {"kind": kind, "state": state, "job": job, "cursor": cursor, "limit": limit}
+        """Newest first. A run must have all of `labels`, and be created from `since` and before `until`."""
+        query = {
+            "kind": kind,
+            "state": state,
+            "job": job,
+            "label": [f"{key}={value}" for key, value in (labels or {}).items()],
+            "ending": ending,
+            "since": _moment(since),
+            "until": _moment(until),
+            "cursor": cursor,
+            "limit": limit,
+        }
         return Ask("GET", path("runs"), Page[Run], query=query)
 
     @endpoint
     def cancel(self, run_id: str) -> Ask[Run]:
         return Ask("POST", path("runs", run_id, "cancel"), Run)
+
+    @endpoint
+    def cancel_labelled(self, labels: Mapping[str, str]) -> Ask[Cancelled]:
+        """Cancel every unfinished run that has all of these labels."""
+        return Ask("POST", path("runs", "cancel"), Cancelled, {"labels": labels})
 
     @endpoint
     def log(self, run_id: str) -> Ask[bytes]:

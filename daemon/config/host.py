@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from pinfold.protocols.api.tenants import Quota, Rate
-from pinfold.protocols.limits import Kind
+from pinfold.protocols.limits import MAX_COMMAND_SECONDS, MIN_MEMORY_MB, MIN_VCPU, SHORT_SECONDS, Kind
 from pinfold.protocols.model import Model, Name, Number
 
 Count = Annotated[int, Field(ge=1, le=10**9)]
@@ -32,12 +32,14 @@ class SchedulerSettings(Model):
     lease_seconds: Number = Field(default=60, ge=1, le=86400)
     #: For each step around the program itself: preparing, filling and collecting a sandbox.
     step_seconds: Seconds = 600
+    #: Whether a run may have the very size that it asks for, in place of a shape.
+    exact_limits: bool = True
+    max_command_seconds: Number = Field(default=3600, ge=SHORT_SECONDS, le=MAX_COMMAND_SECONDS)
 
 
 class ShapeSettings(Model):
-    #: The kernel's smallest CPU quota is a hundredth of its period.
-    vcpu: Number = Field(ge=0.01)
-    memory_mb: int = Field(ge=8)
+    vcpu: Number = Field(ge=MIN_VCPU)
+    memory_mb: int = Field(ge=MIN_MEMORY_MB)
     disk_mb: Count
     #: The kernel takes no more.
     pids: int = Field(default=512, ge=1, le=2**22)

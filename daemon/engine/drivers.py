@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -55,6 +55,9 @@ class NewRun:
     #: Withholds all but the result and score until it is released.
     seal: str | None = None
     id_prefix: str = "run"
+    labels: Mapping[str, str] = field(default_factory=dict)
+    #: To show with the run.
+    command: Sequence[str] | None = None
 
     @property
     def timeout_seconds(self) -> float | None:

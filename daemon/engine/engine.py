@@ -35,6 +35,7 @@ from pinfold.protocols.api.runs import Failure, RunState
 from pinfold.protocols.api.tenants import Tenant
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.ids import new_id
+from pinfold.protocols.limits import EXACT, Kind
 from pinfold.protocols.model import timestamp
 from pinfold.protocols.problems import Problem, invalid
 from pinfold.protocols.worker.errors import SandboxLost
@@ -121,6 +122,7 @@ class Engine:
     ) -> Admission:
         if job is None:
             self.check_room(tenant)
+        self._check_allowed(new)
         self.scheduler.check_fits(new.shape)
         kind = new.driver.kind
         pools = [pool.name for pool in self.policy.pools if pool.takes(tenant, kind)]
@@ -144,8 +146,22 @@ class Engine:
             step=step,
             seal=new.seal,
             spec_version=new.driver.version,
+            labels=new.labels,
+            command=new.command,
         )
         return Admission(run, new.blobs)
+
+    def _check_allowed(self, new: NewRun) -> None:
+        settings = self._settings()
+        if new.shape.name == EXACT and not settings.exact_limits:
+            detail = "the operator has turned off scheduler.exact_limits. Leave it out, to get a shape."
+            raise invalid("limits.exact", detail, "exact_forbidden")
+        if new.driver.kind is Kind.COMMAND and (new.timeout_seconds or 0) > settings.max_command_seconds:
+            raise invalid(
+                "limits.timeout_seconds",
+                f"must be at most {settings.max_command_seconds:g}, unless the operator raises "
+                "scheduler.max_command_seconds",
+            )
 
     def queued(self, tenant: str) -> int:
         return self._queue.length(tenant)
@@ -394,13 +410,13 @@ class Engine:
             for row in held:
                 nursery.start_soon(take_over, row)
         self._destroy_unleased(sandboxes)
-        for run_id, tenant, stored_kind, runner, stored_shape, priority, pool, cancelled in waiting:
+        for run_id, tenant, stored_kind, runner, stored_shape, priority, pool, timeout, cancelled in waiting:
             kind, shape = runs.parse_kind_and_shape(stored_kind, stored_shape)
             if cancelled or shape is UNREADABLE_SHAPE:
                 exit = Exit(Ending.CANCELLED) if cancelled else _DAMAGED
                 self._tasks.spawn(self._end_without_attempt, tenant, run_id, None, exit)
             else:
-                self._queue.add(Ticket(run_id, tenant, kind, runner, shape, priority, pool))
+                self._queue.add(Ticket(run_id, tenant, kind, runner, shape, priority, pool, timeout))
         for attempt, rest in work.items():
             self._tasks.spawn(self._run, attempt, rest)
         self._dispatch()

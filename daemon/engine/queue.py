@@ -16,7 +16,9 @@ from pinfold.store.runs import RunRecord
 
 
 def ticket_of(run: RunRecord) -> Ticket:
-    return Ticket(run.id, run.tenant, run.kind, run.runner, run.shape, run.priority, run.pool)
+    return Ticket(
+        run.id, run.tenant, run.kind, run.runner, run.shape, run.priority, run.pool, run.timeout_seconds
+    )
 
 
 class RunQueue:

@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack
 from functools import partial
 from http import HTTPStatus
 from itertools import islice
-from typing import Any
+from typing import Any, get_origin
 
 import trio
 from pydantic import BaseModel, ValidationError
@@ -88,10 +88,7 @@ class HttpApp(QuartTrio):
             raise Problem(403, "forbidden", f"This needs a token with the scope {needed}. Ask the operator.")
         call = Call(self._store, route, request, token)
         if "query" in route.types:
-            try:
-                arguments["query"] = route.types["query"].model_validate(request.args.to_dict())
-            except ValidationError as error:
-                raise refusal(field_errors(error)) from None
+            arguments["query"] = _query(route.types["query"], request)
         if route.body is not None:
             arguments["body"] = await self._body(call)
         if call.key is None:
@@ -140,6 +137,18 @@ class HttpApp(QuartTrio):
             reply = await route.refresh(call, reply, arguments.get("query"))
         headers = {"Idempotent-Replayed": "true"}
         return Response(reply.model_dump_json(), route.status, headers, content_type="application/json")
+
+
+def _query(model: type[BaseModel], request: Request) -> BaseModel:
+    """A parameter that is a list may be repeated."""
+    given: dict[str, object] = {}
+    for name, values in request.args.lists():
+        field = model.model_fields.get(name)
+        given[name] = values if field and get_origin(field.annotation) is list else values[0]
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        raise refusal(field_errors(error)) from None
 
 
 def _parse(call: Call, data: bytes) -> Any:

@@ -1,8 +1,10 @@
 """What many routes share: pages, waiting, and events."""
 
+import re
+from datetime import UTC, datetime
 from typing import Annotated, Any, Generic, TypeVar
 
-from pydantic import Field
+from pydantic import Field, PlainValidator
 
 from pinfold.protocols.model import Model, Reply
 
@@ -12,6 +14,21 @@ MAX_PAGE = 1000
 MAX_WAIT_SECONDS = 3600
 #: SQLite's largest integer.
 MAX_INTEGER = 2**63 - 1
+
+
+def _read_moment(value: object) -> datetime:
+    try:
+        # A query's `+` arrives as a space unless it was escaped.
+        moment = datetime.fromisoformat(
+            re.sub(r"(?<=:\d\d)(\.\d+)? (?=\d\d:\d\d$)", r"\1+", str(value).upper())
+        )
+        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+    except (ValueError, OverflowError):
+        raise ValueError("must be a date or a time, such as 2030-01-31 or 2030-01-31T09:30:00Z") from None
+
+
+#: A time in a query. One without a zone is in UTC.
+Moment = Annotated[datetime, PlainValidator(_read_moment, json_schema_input_type=datetime)]
 
 
 class PageQuery(Model):

@@ -6,9 +6,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, JsonValue, model_validator
 
 from pinfold.protocols.api.files import Content, File
-from pinfold.protocols.api.pages import PageQuery
+from pinfold.protocols.api.labels import Labels, Selectors
+from pinfold.protocols.api.pages import Moment, PageQuery
 from pinfold.protocols.endings import Ending, Usage
-from pinfold.protocols.limits import Kind, Limits
+from pinfold.protocols.limits import AnyLimits, CommandLimits, Kind, Limits
 from pinfold.protocols.model import Argument, Digest, Filename, Model, Name, Number, Reply, Time
 from pinfold.protocols.tolerance import Open
 
@@ -35,10 +36,12 @@ class _Request(Model):
     limits: Limits = Limits()
     priority: int = Field(default=0, ge=-1000, le=1000, description="Higher goes first, within the tenant.")
     pool: Name | None = None
+    labels: Labels = Field(default={}, description="Your own, to find or cancel the run by.")
 
 
 class CommandRequest(_Request):
     kind: Literal["command"] = "command"
+    limits: AnyLimits = CommandLimits()
     image: ImageReference = DEFAULT_IMAGE
     command: list[Argument] | None = Field(
         default=None, min_length=1, max_length=MAX_ARGUMENTS, description="By default, the image's own."
@@ -146,7 +149,7 @@ class AttemptSummary(Reply):
 
 
 class Resources(Reply):
-    """The limits that the run's shape set."""
+    """The limits that the run's shape set, or its exact ask."""
 
     vcpu: Number
     memory_mb: int
@@ -167,6 +170,8 @@ class Run(Reply):
     state: Open[RunState]
     image: str
     runtime_digest: Digest
+    command: list[str] | None = Field(default=None, description="Of a command run that gave one.")
+    labels: dict[str, str] = {}
     shape: str
     resources: Resources
     timeout_seconds: Number | None = Field(default=None, description="Of a command or a check.")
@@ -196,3 +201,15 @@ class RunQuery(PageQuery):
     kind: Kind | None = None
     state: RunState | None = None
     job: Annotated[str, Field(max_length=100)] | None = None
+    label: Selectors = Field(default=[], description="`KEY=VALUE`. Repeat it for runs that have them all.")
+    ending: Ending | None = Field(default=None, description="A sealed run has none until label release.")
+    since: Moment | None = Field(default=None, description="Created at this time or later.")
+    until: Moment | None = Field(default=None, description="Created before this time.")
+
+
+class CancelRequest(Model):
+    labels: Labels = Field(min_length=1, description="A run must have them all.")
+
+
+class Cancelled(Reply):
+    count: int = Field(description="How many runs had the labels and were not finished.")

@@ -53,6 +53,15 @@ def test_the_release_left_every_driver_in_every_state_and_every_workflow_unfinis
     assert jobs == set(product(WORKFLOWS, (True, False)))
 
 
+def as_released(now, before):
+    """Without the fields that replies have gained."""
+    if isinstance(now, dict) and isinstance(before, dict):
+        return {key: as_released(value, before[key]) for key, value in now.items() if key in before}
+    if isinstance(now, list) and isinstance(before, list) and len(now) == len(before):
+        return list(map(as_released, now, before))
+    return now
+
+
 def test_all_that_was_finished_reads_as_it_did(state):
     now = read_everything(state.daemon, state.client)
     for path, before in state.replies.items():
@@ -60,9 +69,20 @@ def test_all_that_was_finished_reads_as_it_did(state):
             continue
         if isinstance(before, dict) and "items" in before:
             kept = [item for item in before["items"] if item.get("source") != "builtin"]
-            assert [item for item in kept if item not in now[path]["items"]] == [], path
+            for item in kept:
+                assert item in (as_released(each, item) for each in now[path]["items"]), path
         else:
-            assert now[path] == before, path
+            assert as_released(now[path], before) == before, path
+
+
+def test_the_releases_runs_are_listed_by_time_found_by_ending_and_show_their_command(state):
+    runs = state.client.runs.list(state="finished", limit=1000).items
+    assert {"run", "ses", "cfx"} <= {run.id[:3] for run in runs}
+    assert [run.created_at for run in runs] == sorted((run.created_at for run in runs), reverse=True)
+    exited = {run.id for run in runs if run.outcome and run.outcome.ending == "exited"}
+    found = {run.id for run in state.client.runs.list(ending="exited", limit=1000).items}
+    assert exited == found & {run.id for run in runs} != set()
+    assert state.client.runs.get(state.printing).command[0] == "sh"
 
 
 def test_no_sandbox_of_the_release_is_left(state):

@@ -12,7 +12,8 @@ from typing import Annotated, Any
 
 import typer
 
-from pinfold.cli import private, terminal
+from pinfold.cli import labels, private, terminal
+from pinfold.cli.labels import Label
 from pinfold.cli.terminal import Json
 from pinfold.client import Client
 from pinfold.protocols.api.runs import Outcome
@@ -47,11 +48,16 @@ def run(
     vcpu: float | None = None,
     memory_mb: int | None = None,
     disk_mb: int | None = None,
+    exact: Annotated[
+        bool, typer.Option("--exact", help="Get this very size, and not the smallest shape that covers it.")
+    ] = False,
     timeout: Annotated[float | None, typer.Option(metavar="SECONDS")] = None,
+    label: Label = None,
     as_json: Json = False,
 ) -> None:
     """Run a command in a fresh sandbox, print its output, and exit with its status."""
     limits = {"vcpu": vcpu, "memory_mb": memory_mb, "disk_mb": disk_mb, "timeout_seconds": timeout}
+    limits["exact"] = exact or None
     request: dict[str, Any] = {
         "kind": "command",
         "image": image,
@@ -60,6 +66,8 @@ def run(
         "limits": {name: value for name, value in limits.items() if value is not None},
         "files": [],
     }
+    if label:
+        request["labels"] = labels.parse(label)
     with private.connect() as client:
         if not image.startswith("builtin:"):
             from pinfold.cli.images.image import settled

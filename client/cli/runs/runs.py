@@ -1,20 +1,25 @@
 """`pinfold runs`."""
 
+import re
+import shlex
 import sys
 import time
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from pinfold.cli import terminal
+from pinfold.cli import labels, terminal
+from pinfold.cli.labels import Label
 from pinfold.cli.terminal import Json, Limit, moment, size
 from pinfold.client import Client
 from pinfold.link import Unreachable
 from pinfold.protocols.api.runs import Result, Run, RunState
+from pinfold.protocols.endings import Ending
 from pinfold.protocols.limits import Kind
-from pinfold.protocols.problems import Problem
+from pinfold.protocols.problems import Problem, invalid
 from pinfold.protocols.text import Unreadable, parse_json
 from pinfold.wire import RESUME_PAUSE_SECONDS, RESUME_SECONDS
 
@@ -22,6 +27,10 @@ app = typer.Typer()
 
 #: Each wait is this short so that the progress line stays true.
 WAIT_SECONDS = 2
+#: A list shows this much of a command.
+COMMAND_CHARACTERS = 40
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
+_TIME_HELP = "A date or a time, in UTC unless it has a zone, or an age such as 90s, 15m, 2h or 7d."
 
 
 def summary(run: Run) -> str | None:
@@ -36,8 +45,24 @@ def summary(run: Run) -> str | None:
     return run.waiting_for.detail if run.waiting_for else None
 
 
+def _labels(run: Run) -> str | None:
+    return " ".join(shlex.quote(f"{key}={value}") for key, value in run.labels.items()) or None
+
+
+def _what(run: Run) -> str | None:
+    """Its command, or else the job that it is part of."""
+    text = shlex.join(run.command or ())
+    return text[: COMMAND_CHARACTERS - 1] + "…" if len(text) > COMMAND_CHARACTERS else text or run.job
+
+
+def _time(text: str | None) -> datetime | str | None:
+    if age := re.fullmatch(r"([0-9]{1,5})([smhd])", text or ""):
+        return datetime.now(UTC) - timedelta(**{_UNITS[age[2]]: int(age[1])})
+    return text
+
+
 def _show(run: Run, as_json: bool) -> None:
-    outcome, verdict = run.outcome, run.verdict
+    outcome, verdict, given = run.outcome, run.verdict, run.resources
     used = outcome and outcome.usage
     terminal.show(
         run,
@@ -46,7 +71,11 @@ def _show(run: Run, as_json: bool) -> None:
         kind=run.kind,
         state=run.state,
         image=run.image,
-        shape=run.shape,
+        command=run.command and shlex.join(run.command),
+        job=run.job,
+        step=run.step,
+        labels=_labels(run),
+        shape=f"{run.shape}: {given.vcpu:g} vCPU, {given.memory_mb} MB of memory, {given.disk_mb} MB of disk",
         created=moment(run.created_at),
         result=summary(run),
         score=verdict and verdict.score,
@@ -72,12 +101,29 @@ def _look_again(client: Client, run_id: str) -> Run:
 
 @app.command("list")
 def list_runs(
-    kind: Kind | None = None, state: RunState | None = None, limit: Limit = 20, as_json: Json = False
+    kind: Kind | None = None,
+    state: RunState | None = None,
+    ending: Ending | None = None,
+    label: Label = None,
+    job: Annotated[str | None, typer.Option(metavar="ID", help="A verification, gate or build.")] = None,
+    since: Annotated[str | None, typer.Option(metavar="TIME", help=_TIME_HELP)] = None,
+    until: Annotated[str | None, typer.Option(metavar="TIME", help="Like --since.")] = None,
+    limit: Limit = 20,
+    as_json: Json = False,
 ) -> None:
-    """List runs, newest first."""
+    """List runs, newest first. A run must match every filter."""
     with Client() as client:
         terminal.print_list(
-            partial(client.runs.list, kind=kind, state=state),
+            partial(
+                client.runs.list,
+                kind=kind,
+                state=state,
+                ending=ending,
+                labels=labels.parse(label),
+                job=job,
+                since=_time(since),
+                until=_time(until),
+            ),
             limit,
             as_json,
             id=lambda run: run.id,
@@ -86,6 +132,8 @@ def list_runs(
             shape=lambda run: run.shape,
             created=lambda run: moment(run.created_at),
             result=summary,
+            what=_what,
+            labels=_labels,
         )
 
 
@@ -136,7 +184,15 @@ def log(run: str, as_json: Json = False) -> None:
 
 
 @app.command()
-def cancel(run: str, as_json: Json = False) -> None:
-    """Cancel a run."""
+def cancel(
+    run: Annotated[str | None, typer.Argument()] = None, label: Label = None, as_json: Json = False
+) -> None:
+    """Cancel a run, or every unfinished run that has all the labels given."""
+    if (run is None) == (not label):
+        raise invalid("run", "give either a run's id or --label KEY=VALUE")
     with Client() as client:
-        _show(client.runs.cancel(run), as_json)
+        if run is not None:
+            return _show(client.runs.cancel(run), as_json)
+        with terminal.progress("Cancelling"):
+            done = client.runs.cancel_labelled(labels.parse(label))
+        terminal.show(done, as_json, cancelled=done.count)

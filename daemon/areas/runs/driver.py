@@ -20,7 +20,7 @@ from pinfold.protocols.worker.specs import (
     SandboxSpec,
     Scratch,
 )
-from pinfold.scheduler.shapes import smallest_covering
+from pinfold.scheduler.shapes import for_command
 
 WORKSPACE = "/workspace"
 _MOUNTS = (Scratch(WORKSPACE), Scratch("/tmp", mode=0o1777))
@@ -46,7 +46,7 @@ class CommandDriver(Driver[CommandSpec]):
         self._shape_table = shape_table
 
     async def plan(self, tenant: str, request: CommandRequest) -> NewRun:
-        shape = smallest_covering(self._shape_table(), request.limits)
+        shape = for_command(self._shape_table(), request.limits)
         contents: dict[str, Content] = {f"files[{index}]": file for index, file in enumerate(request.files)}
         blobs = await self._blobs.take(tenant, contents | ({"stdin": request.stdin} if request.stdin else {}))
         if (size := sum(blob.size for blob in blobs[: len(request.files)])) >= shape.disk_mb * MB:
@@ -71,6 +71,7 @@ class CommandDriver(Driver[CommandSpec]):
             request.priority,
             request.pool,
             1 + request.retries,
+            command=request.command,
         )
 
     def sandbox(self, run: RunRecord, spec: CommandSpec) -> SandboxSpec:

@@ -1,5 +1,8 @@
 """Routes for runs and blobs."""
 
+from dataclasses import replace
+from functools import partial
+
 import trio
 from quart import Response
 
@@ -12,25 +15,32 @@ from pinfold.daemon.http.call import Call
 from pinfold.daemon.http.routes import Routes
 from pinfold.daemon.http.streams import EventStreams
 from pinfold.daemon.services.blobs import Blobs
+from pinfold.protocols.api import labels
 from pinfold.protocols.api.files import StoredBlob
 from pinfold.protocols.api.pages import EventQuery, Page, WaitQuery
 from pinfold.protocols.api.runs import (
     Batch,
     BatchRequest,
+    Cancelled,
+    CancelRequest,
     CheckRequest,
     CommandRequest,
     Run,
     RunQuery,
     RunRequest,
 )
+from pinfold.protocols.model import timestamp
 from pinfold.protocols.problems import FieldError, Problem, not_found
 from pinfold.store import blobs as blob_rows
 from pinfold.store import runs
 from pinfold.store.db import Db
+from pinfold.store.run_search import Filter
 from pinfold.store.runs import RunRecord
 
 #: How long a cancel waits for the kill before it answers with the run as it is.
 CANCEL_SECONDS = 10
+#: Runs that are cancelled in one transaction.
+CANCEL_BATCH = 50
 
 
 def routes(engine: Engine, blobs: Blobs, uploads: Uploads, event_streams: EventStreams) -> Routes:
@@ -42,9 +52,8 @@ def routes(engine: Engine, blobs: Blobs, uploads: Uploads, event_streams: EventS
     async def _admit(call: Call, request: CommandRequest | CheckRequest) -> Admission:
         engine.check_room(call.tenant)
         try:
-            return await engine.admit(
-                call.tenant, await engine.drivers[request.kind].plan(call.tenant, request)
-            )
+            new = await engine.drivers[request.kind].plan(call.tenant, request)
+            return await engine.admit(call.tenant, replace(new, labels=request.labels))
         except Problem as problem:
             if not problem.errors and problem.code.startswith(
                 ("image_", "invalid_reference", "wrong_platform")
@@ -110,10 +119,17 @@ def routes(engine: Engine, blobs: Blobs, uploads: Uploads, event_streams: EventS
     @api.get("/v1/runs")
     async def list_runs(call: Call, query: RunQuery) -> Page[Run]:
         """List runs, newest first."""
+        wanted = Filter(
+            kind=query.kind,
+            state=query.state,
+            job=query.job,
+            ending=query.ending,
+            labels=[labels.split(selector) for selector in query.label],
+            since=timestamp(query.since) if query.since else None,
+            until=timestamp(query.until) if query.until else None,
+        )
         found, following = await call.read(
-            lambda db: runs.page(
-                db, call.tenant, query.cursor, query.limit, kind=query.kind, state=query.state, job=query.job
-            )
+            lambda db: runs.page(db, call.tenant, query.cursor, query.limit, wanted)
         )
         return Page(items=[_view(run) for run in found], next_cursor=following)
 
@@ -127,6 +143,28 @@ def routes(engine: Engine, blobs: Blobs, uploads: Uploads, event_streams: EventS
         """Cancel a run. One that is finished stays as it is."""
         await call.write(lambda db: engine.cancel(db, call.tenant, run_id))
         return _view(await engine.finished(call.tenant, run_id, CANCEL_SECONDS))
+
+    @api.post("/v1/runs/cancel", status=200)
+    async def cancel_runs(call: Call, body: CancelRequest) -> Cancelled:
+        """Cancel every unfinished run that has these labels.
+
+        Runs that are submitted meanwhile are left alone. If the request is cut short, send it again.
+        """
+
+        def cancel(db: Db, run_ids: list[str]) -> None:
+            for run_id in run_ids:
+                engine.cancel(db, call.tenant, run_id)
+
+        # The queued ones come first, or they would take the leases that the running ones give up.
+        found = await call.read(lambda db: runs.unfinished_with(db, call.tenant, body.labels))
+        for start in range(0, len(found), CANCEL_BATCH):
+            batch = found[start : start + CANCEL_BATCH]
+            await call.write(partial(cancel, run_ids=batch))
+            # Waiting also keeps a long queue's outcomes from crowding out other tenants' writes.
+            with trio.move_on_after(CANCEL_SECONDS):
+                for run_id in batch:
+                    await engine.finished(call.tenant, run_id)
+        return Cancelled(count=len(found))
 
     @api.get("/v1/runs/<run_id>/log", download="text/plain")
     async def get_log(call: Call, run_id: str) -> Response:

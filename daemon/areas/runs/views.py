@@ -12,6 +12,8 @@ def show(run: RunRecord, waiting_for: Failure | None = None) -> Run:
         state=run.state,
         image=run.image,
         runtime_digest=run.runner,
+        command=None if run.command is None else list(run.command),
+        labels=dict(run.labels),
         shape=shape.name,
         resources=Resources(
             vcpu=shape.vcpu, memory_mb=shape.memory_mb, disk_mb=shape.disk_mb, pids=shape.pids

@@ -35,6 +35,7 @@ from pinfold.protocols.model import Reply
 from pinfold.protocols.problems import not_found
 from pinfold.store import runs
 from pinfold.store.db import Db
+from pinfold.store.run_search import Filter
 from pinfold.store.runs import RunRecord
 
 #: How long a close waits for the drain, the kill and the saved workspace, before it answers `closing`.
@@ -89,7 +90,7 @@ def routes(
 
         def read(db: Db) -> tuple[list[tuple[RunRecord, Session]], str | None]:
             found, following = runs.page(
-                db, call.tenant, query.cursor, query.limit, kind=Kind.SESSION, state=None, job=None
+                db, call.tenant, query.cursor, query.limit, Filter(kind=Kind.SESSION)
             )
             pairs = []
             for run in found:

@@ -1,0 +1,38 @@
+"""Labels: a tenant's own keys and values, by which it finds its work again."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+MAX_LABELS = 16
+MAX_VALUE_CHARACTERS = 255
+
+
+def _check_value(value: str) -> str:
+    if any(character < " " or character == "\x7f" for character in value):
+        raise ValueError("must not hold control characters")
+    return value
+
+
+Key = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._/-]{0,62}$")]
+Value = Annotated[str, Field(max_length=MAX_VALUE_CHARACTERS), AfterValidator(_check_value)]
+Labels = Annotated[
+    dict[Key, Value], Field(max_length=MAX_LABELS, json_schema_extra={"additionalProperties": False})
+]
+
+
+def split(selector: str) -> tuple[str, str]:
+    """Raises ValueError. A value may hold `=` itself."""
+    key, equals, value = selector.partition("=")
+    if not (key and equals):
+        raise ValueError("must be KEY=VALUE")
+    return key, value
+
+
+def _check_selector(selector: str) -> str:
+    split(selector)
+    return selector
+
+
+#: In a query, each is `label=KEY=VALUE`.
+Selectors = Annotated[list[Annotated[str, AfterValidator(_check_selector)]], Field(max_length=MAX_LABELS)]

@@ -1,0 +1,113 @@
+"""Which runs a filter matches, as SQL that reads one index from the newest run down.
+
+Runs are ordered and bounded by `created_at`, which no seal withholds. `finished_at` would not do.
+"""
+
+import re
+import sqlite3
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pinfold.protocols.api.runs import RunState
+from pinfold.protocols.endings import Ending
+from pinfold.protocols.limits import Kind
+from pinfold.protocols.problems import invalid
+from pinfold.store import seals
+from pinfold.store.db import Db
+
+#: To choose among indexes, the matches in each are counted up to this many.
+SAMPLE = 2000
+_CURSOR = re.compile(r"(\d{4}-[\d:.T-]{21}Z)~(\w+)", re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class Filter:
+    """A run must match every part that is given."""
+
+    kind: Kind | None = None
+    state: RunState | None = None
+    job: str | None = None
+    ending: Ending | None = None
+    labels: Sequence[tuple[str, str]] = ()
+    #: As `timestamp` writes them. `since` is included, and `until` is not.
+    since: str | None = None
+    until: str | None = None
+
+
+class _Index(NamedTuple):
+    """One part of a filter: the rows of an index that match it, and the same test for a run found otherwise."""
+
+    rows: str
+    test: str
+
+
+def _of_runs(index: str, test: str) -> _Index:
+    rows = (
+        f"SELECT id AS found, created_at AS at FROM runs INDEXED BY {index} WHERE tenant = :tenant AND {test}"
+    )
+    return _Index(rows, test)
+
+
+def _of_label(number: int) -> _Index:
+    label = f"key = :key{number} AND value = :value{number}"
+    return _Index(
+        "SELECT run AS found, created_at AS at FROM run_labels INDEXED BY run_labels_by_value "
+        f"WHERE tenant = :tenant AND {label}",
+        f"EXISTS (SELECT 1 FROM run_labels WHERE run = found AND {label})",
+    )
+
+
+def _indexes(wanted: Filter) -> list[_Index]:
+    """Those that are likely to be narrower come first."""
+    indexes = []
+    if wanted.job is not None:
+        indexes.append(_of_runs("runs_by_job", "job = :job"))
+    if wanted.state in (RunState.QUEUED, RunState.RUNNING):
+        indexes.append(_of_runs("runs_unfinished", "finished_at IS NULL AND state = :state"))
+    indexes += map(_of_label, range(len(wanted.labels)))
+    if wanted.ending is not None:
+        indexes.append(_of_runs("runs_by_ending", f"ending = :ending AND NOT {seals.withheld()}"))
+    if wanted.kind is not None:
+        indexes.append(_of_runs("runs_by_kind", "kind = :kind"))
+    if wanted.state is RunState.FINISHED:
+        indexes.append(_of_runs("runs_finished", "finished_at IS NOT NULL"))
+    return indexes or [_of_runs("runs_by_tenant", "1")]
+
+
+def cursor_after(row: sqlite3.Row) -> str:
+    return f"{row['created_at']}~{row['id']}"
+
+
+def _place(cursor: str) -> tuple[str, str]:
+    if (match := _CURSOR.fullmatch(cursor)) is None:
+        raise invalid(
+            "cursor",
+            "is not one that this list gave, or is from before an upgrade. List again from the first page.",
+            "invalid_cursor",
+        )
+    return match[1], match[2]
+
+
+def select(
+    db: Db, columns: str, tenant: str, wanted: Filter, cursor: str | None = None
+) -> tuple[str, dict[str, object]]:
+    """A statement and its parameters."""
+    values: dict[str, object] = {name: getattr(wanted, name) for name in ("kind", "state", "job", "ending")}
+    values |= {"tenant": tenant, "since": wanted.since or ""}
+    for number, (key, value) in enumerate(wanted.labels):
+        values |= {f"key{number}": key, f"value{number}": value}
+    # One upper bound, since an index can start at only one. A tilde sorts after every time.
+    ends = [(wanted.until or "~", ""), *([] if cursor is None else [_place(cursor)])]
+    values["end_at"], values["end_id"] = min(ends)
+    period = "at >= :since AND (at, found) < (:end_at, :end_id)"
+
+    def matches(index: _Index) -> int:
+        sql = f"SELECT count(*) FROM (SELECT 1 FROM ({index.rows}) WHERE {period} LIMIT {SAMPLE})"
+        return int(db.execute(sql, values).fetchone()[0])
+
+    indexes = _indexes(wanted)
+    narrowest = min(indexes, key=matches) if len(indexes) > 1 else indexes[0]
+    tests = " AND ".join([period, *(index.test for index in indexes if index is not narrowest)])
+    source = f"({narrowest.rows}) CROSS JOIN runs INDEXED BY sqlite_autoindex_runs_1 ON id = found"
+    return f"SELECT {columns} FROM {source} WHERE {tests} ORDER BY at DESC, found DESC", values
