@@ -145,7 +145,7 @@ async def _live(
                     systemd.notify("STOPPING=1")
                     log.info("draining", extra={"fields": {"seconds": app.config.server.drain_seconds}})
                     await app.drain()
-                await server.stop()
+                await server.stop(app.http.end_waits)
                 if end is not _End.STOP:
                     await app.hand_over()
                 nursery.cancel_scope.cancel()

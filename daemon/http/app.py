@@ -4,7 +4,7 @@ import logging
 import math
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from http import HTTPStatus
@@ -22,6 +22,7 @@ from pinfold.daemon.http.connection import Connection
 from pinfold.daemon.http.routes import PUBLIC, Route
 from pinfold.daemon.http.streams import problem_document
 from pinfold.daemon.services.tenants import Tenants
+from pinfold.protocols.api.pages import WaitQuery
 from pinfold.protocols.exception_groups import first_error
 from pinfold.protocols.keyed import ByKey
 from pinfold.protocols.limits import MB
@@ -63,6 +64,13 @@ class HttpApp(QuartTrio):
         self._large = ByKey[tuple[str, bool], trio.Semaphore](
             partial(trio.Semaphore, LARGE_BODIES_PER_TENANT)
         )
+        self._long_polls: dict[Call, trio.CancelScope] = {}
+
+    def end_waits(self) -> None:
+        """Have each `?wait=` answer now. A POST that has yet to make its write is left for a later call."""
+        for call, scope in self._long_polls.items():
+            if call.route.method == "GET" or call.stored_reply is not None:
+                scope.cancel()
 
     async def handle_request(self, request: Request) -> Response:
         """In place of Quart's own, whose contexts, sessions and signals no route uses."""
@@ -117,10 +125,26 @@ class HttpApp(QuartTrio):
     async def _perform(self, call: Call, arguments: dict[str, Any]) -> Any:
         performing = call.route.handler(call, **arguments)
         arguments.pop("body", None)  # So that a route can let go of it before a long wait.
-        reply = await performing
-        if not call.committed and (call.key or call.audited):
+        reply = await self._answer(call, arguments, performing)
+        if call.stored_reply is None and (call.key or call.audited):
             await self._store.write(lambda db: call.record(db, reply))
         return reply
+
+    async def _answer(self, call: Call, arguments: dict[str, Any], answering: Awaitable[Any]) -> Any:
+        """What `answering` gives or, after `end_waits`, the reply as with `wait=0`."""
+        query, route = arguments.get("query"), call.route
+        if not (isinstance(query, WaitQuery) and query.wait):
+            return await answering
+        with trio.CancelScope() as self._long_polls[call]:
+            try:
+                return await answering
+            finally:
+                del self._long_polls[call]
+        query = query.model_copy(update={"wait": 0})
+        if route.method == "GET":
+            return await route.handler(call, **arguments | {"query": query})
+        assert route.refresh is not None
+        return await route.refresh(call, call.stored_reply, query)
 
     async def _replay(
         self, call: Call, earlier: idempotency.Remembered, arguments: dict[str, Any]
@@ -134,7 +158,8 @@ class HttpApp(QuartTrio):
             raise Problem(409, "idempotency_key_reused", detail)
         reply: BaseModel = route.types["return"].model_validate_json(earlier.reply)
         if route.refresh is not None:
-            reply = await route.refresh(call, reply, arguments.get("query"))
+            call.stored_reply = reply
+            reply = await self._answer(call, arguments, route.refresh(call, reply, arguments.get("query")))
         headers = {"Idempotent-Replayed": "true"}
         return Response(reply.model_dump_json(), route.status, headers, content_type="application/json")
 

@@ -40,7 +40,8 @@ class Call:
         self.operator = Scope.OPERATOR in token.scopes
         #: The parsed body, for the audit trail.
         self.document: Any = None
-        self.committed = False
+        #: What its write gave, or that of the request which it repeats.
+        self.stored_reply: BaseModel | None = None
         #: What the request holds only until it has made its write, or never will.
         self.until_commit = ExitStack()
         self.key = None
@@ -66,8 +67,7 @@ class Call:
             self.record(db, reply := function(db))
             return reply
 
-        reply = await self._store.write(write)
-        self.committed = True
+        reply = self.stored_reply = await self._store.write(write)
         self.until_commit.close()
         return reply
 

@@ -43,7 +43,8 @@ class Options(TypedDict, total=False):
     download: str
     #: A field of the reply that is shown once. It is null when an idempotency key replays the reply.
     secret: str
-    #: Brings a replayed reply up to date: `async (call, reply, query) -> reply`.
+    #: Brings a stored reply up to date: `async (call, reply, query) -> reply`. A POST that takes `wait` has
+    #: this, and waits only after `call.commit`.
     refresh: Handler
 
 

@@ -9,6 +9,7 @@ import math
 import os
 import socket
 import ssl
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
 
@@ -111,12 +112,16 @@ class Server:
         finally:
             del self._streams[plain]
 
-    async def stop(self) -> None:
-        """Close idle connections, let replies finish, and then cut what is left. Cancel `serve` afterwards."""
+    async def stop(self, hurry: Callable[[], object]) -> None:
+        """Close idle connections, let replies finish, and then cut what is left. Cancel `serve` afterwards.
+
+        `hurry` is called again and again meanwhile, since requests go on arriving.
+        """
         self._accepting.cancel()
         await self._context.terminated.set()
         with trio.move_on_after(LAST_REPLY_SECONDS):
             while self._streams:
+                hurry()
                 for timer in self._streams.values():
                     timer.expire()
                 await trio.sleep(0.01)

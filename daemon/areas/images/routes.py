@@ -39,7 +39,8 @@ def routes(images: Images, settings: Callable[[], ImagesConfig]) -> Routes:
     @api.post("/v1/images", refresh=_await_image)
     async def register_image(call: Call, body: NewImage, query: WaitQuery) -> ImageView:
         """Register a pinned reference, and start to pull it."""
-        return await _await_image(call, await images.register(call.tenant, body.image), query)
+        view = await images.register(call.tenant, body.image)
+        return await _await_image(call, await call.commit(lambda db: view), query)
 
     @api.post("/v1/images/import", upload=streams.OCTET_STREAM)
     async def import_image(call: Call, query: ImportQuery) -> ImageView:

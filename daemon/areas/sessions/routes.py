@@ -50,7 +50,7 @@ async def _once_logged(call: Call, live: LiveSession, reply: R) -> R:
     """Store the idempotency key with what the agent is to be sent, so that no retry sends it twice."""
     with trio.move_on_after(REMEMBER_SECONDS, shield=True):
         await live.commit_with(lambda db: call.record(db, reply))
-        call.committed = True
+        call.stored_reply = reply
         return reply
     await live.commit()
     return reply

@@ -117,7 +117,7 @@ async def test_hypercorn_is_spared_empty_sends(app, monkeypatch):
 async def test_a_reply_that_ends_during_a_stop_is_the_connections_last(app, mock_clock):
     async with connected(app) as (server, stream), trio.open_nursery() as nursery:
         await get(stream, "/slow", until=b"first")
-        nursery.start_soon(server.stop)
+        nursery.start_soon(server.stop, lambda: None)
         await trio.testing.wait_all_tasks_blocked()
         app.go_on.set()
         await read_until(stream, b"0\r\n\r\n")
