@@ -84,7 +84,7 @@ class Executor:
             return self._start_again(attempt)
         lost = (status.lost if status else None) or INTERRUPTED.detail
         if status and not status.lost:
-            with suppress(SandboxLost, UnreadableRun):
+            try:
                 driver, spec = self._load(run)
                 box = await self._worker.attach(attempt.id)
                 if box is None or (process := await box.process(MAIN_PROCESS)) is None:
@@ -96,6 +96,10 @@ class Executor:
                 if driver.resumable:
                     attempt.allow((await process.status()).seconds_left)
                     return partial(driver.resume, attempt, box, spec, process, checkpoint)
+            except SandboxLost:
+                pass
+            except UnreadableRun as problem:
+                lost = problem.detail
         attempt.launched = True
         attempt.stop(Ending.LOST, lost, at_once=True)
         return trio.sleep_forever

@@ -46,11 +46,10 @@ def test_the_death_of_an_essential_task_stops_the_daemon_with_its_cause(task, de
     assert f'cause="{cause}"' in line
 
 
-def test_a_daemon_that_stops_for_a_dead_task_leaves_no_guest():
-    env = {"DYING_METHOD": METHODS["lease renewal"], "DEATH": "raises"}
-    with WithDyingTask("[server]\ndrain_seconds = 0", env=env) as daemon:
+def test_a_daemon_that_stops_for_a_dead_task_leaves_its_guests_running():
+    with WithDyingTask(env={"DYING_METHOD": METHODS["lease renewal"], "DEATH": "raises"}) as daemon:
         running(daemon.start().client(), "exec sleep 60131")
         eventually(lambda: processes("60131"))
         status, log = daemon.kill_task()
-    assert status == 70, log
-    assert not processes("60131")
+        assert status == 70, log
+        assert processes("60131")

@@ -225,6 +225,11 @@ class Daemon(Endpoint):
         """The daemon alone. Its worker and guests go on."""
         self.stop(signal.SIGKILL)
 
+    def restart(self):
+        """With `pinfold restart`."""
+        done = self.cli("restart")
+        assert done.returncode == 0, done.stderr
+
     def worker_pid(self):
         """None if no worker is running."""
         with suppress(FileNotFoundError, ValueError, ProcessLookupError):

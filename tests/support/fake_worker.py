@@ -440,7 +440,7 @@ class FakeWorker:
         destroyed_before = self._destroyed.count(sandbox_id)
         if isinstance(self.create_fault, Exception):
             raise self.create_fault
-        if self.create_fault:
+        if self.create_fault is not None:
             await self.create_fault.wait()
         if self._destroyed.count(sandbox_id) > destroyed_before:
             raise SandboxLost("The sandbox was destroyed.")

@@ -1,3 +1,5 @@
+"""Faults of the host, which only a real daemon can meet."""
+
 import os
 import signal
 import subprocess
@@ -17,13 +19,8 @@ def test_a_guest_that_is_killed_from_outside_is_lost(client):
     assert client.runs.get(run.id, wait=60).outcome.ending == "lost"
 
 
-def test_a_lease_is_renewed_for_as_long_as_its_run_takes_even_after_a_reload_shortened_it(start_daemon):
-    daemon = start_daemon("[scheduler]\nlease_seconds = 600")
-    assert daemon.reload("[scheduler]\nlease_seconds = 2")
-    assert output(shell(daemon.client(), "sleep 3; echo done")) == "done"
-
-
-def test_a_step_that_hangs_meets_its_deadline():
+@pytest.mark.slow
+def test_a_runtime_that_hangs_meets_its_deadline():
     with Daemon() as daemon:
         runtime = daemon.write("crun", "#!/bin/sh\nexec sleep 60130\n")
         runtime.chmod(0o755)
@@ -34,28 +31,11 @@ def test_a_step_that_hangs_meets_its_deadline():
         assert not processes("60130")
 
 
-def test_sigterm_lets_short_runs_finish_refuses_new_ones_and_keeps_the_queue(start_daemon):
-    daemon = start_daemon("[server]\ndrain_seconds = 3\n[scheduler]\nmax_leases = 2")
-    client = daemon.client()
-    long, short, queued = running(client), running(client, "sleep 1"), client.runs.submit(request("true"))
-    daemon.process.terminate()
-    eventually(lambda: "draining" in daemon.log())
-    with pytest.raises(Problem) as refused:
-        client.runs.submit(request("true"))
-    assert (refused.value.status, refused.value.code) == (503, "draining")
-    assert daemon.process.wait(60) == 0
-    assert not daemon.worker_pid()
-    daemon.start()
-    endings = [client.runs.get(run.id, wait=60).outcome.ending for run in (long, short, queued)]
-    assert endings == ["lost", "exited", "exited"]
-
-
-def test_a_second_daemon_on_one_state_directory_is_refused_and_disturbs_nothing(start_daemon):
-    daemon = start_daemon()
-    run = running(daemon.client())
+def test_a_second_daemon_on_one_state_directory_is_refused_and_disturbs_nothing(daemon, client):
+    run = running(client)
     second = subprocess.run(daemon.command(), capture_output=True, text=True, cwd="/")
     assert (second.returncode, "Another daemon is using" in second.stderr) == (2, True)
-    assert daemon.client().runs.get(run.id).state == "running"
+    assert client.runs.get(run.id).state == "running"
 
 
 class OnSmallDisk(Daemon):
@@ -73,6 +53,7 @@ class OnSmallDisk(Daemon):
         return filler
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("floor", [0, 16])
 def test_a_full_disk_refuses_new_work_keeps_outcomes_and_recovers(floor):
     with OnSmallDisk(f"[sandbox]\nmin_free_mb = {floor}") as daemon:

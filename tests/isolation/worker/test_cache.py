@@ -55,6 +55,17 @@ def test_a_folder_is_copied_when_scratch_is_another_filesystem(cache, tmp_path, 
     assert (link.stat().st_size, link.stat().st_mode & 0o777) == (100_000, 0o755)
 
 
+def test_an_install_is_synced_file_by_file_and_the_rest_of_the_host_is_not(cache, tmp_path, monkeypatch):
+    synced = set()
+    monkeypatch.setattr(os, "sync", lambda: pytest.fail("the whole host was flushed"))
+    monkeypatch.setattr(
+        os, "fsync", lambda fd: synced.add(os.stat(fd if isinstance(fd, int) else fd.fileno()).st_ino)
+    )
+    install(cache, tmp_path, "a")
+    entry = tmp_path / "folders/npm/one/a"
+    assert synced >= {path.stat().st_ino for path in (entry, *entry.rglob("*"))}
+
+
 def test_a_tenant_has_only_its_own_folders(cache, tmp_path):
     install(cache, tmp_path, "key")
     assert (cache.has(npm("key")), cache.has(npm("key", "two"))) == (True, False)

@@ -87,3 +87,15 @@ def test_the_work_of_an_agent_that_filled_its_disk_is_kept(stage):
     assert talk.turn(CHANGES + fill)[-1].data["outcome"] == "failed"
     assert sessions.get(talk.id).end.reason == "out_of_disk"
     assert b"+three" in b"".join(sessions.patch(talk.id))
+
+
+@pytest.mark.slow
+def test_uploads_into_an_idle_session_are_refused_past_its_disk_and_nothing_is_lost(stage):
+    talk, sessions, part = stage.talk(), stage.client.sessions, bytes(25 << 20)
+    for name in "ab":
+        sessions.write_files(talk.id, gzip.compress(tar(entry(name, part)), 1))
+    with pytest.raises(Problem, match="disk") as refused:
+        sessions.write_files(talk.id, gzip.compress(tar(entry("c", part)), 1))
+    assert refused.value.status < 500
+    assert talk.close().end.reason == "closed"
+    assert contents(sessions.workspace(talk.id)) == {"a": part, "b": part}

@@ -1,0 +1,161 @@
+"""The engine with no host: the fake worker, the real store in memory, and no thread, so that a mock clock may jump."""
+
+import sqlite3
+import tomllib
+from contextlib import closing
+
+import trio
+
+from pinfold.daemon.areas.runs.driver import CommandDriver
+from pinfold.daemon.config import Config
+from pinfold.daemon.engine.engine import Engine
+from pinfold.daemon.engine.output import read_log
+from pinfold.daemon.services.blobs import Blobs
+from pinfold.daemon.services.events import EventLog
+from pinfold.daemon.services.readiness import Readiness
+from pinfold.daemon.services.tasks import Tasks
+from pinfold.daemon.services.tenants import Tenants
+from pinfold.isolation.files.space import DiskFloor
+from pinfold.protocols.api.runs import CommandRequest
+from pinfold.protocols.oci.images import ImageDefaults
+from pinfold.protocols.worker.specs import Settings
+from pinfold.store import events, runs
+from pinfold.store import tenants as tenant_rows
+from pinfold.store.blobs import BlobFolder
+from pinfold.store.db import Db
+from pinfold.store.store import Store, _Connection
+from tests.support.fake_worker import FakeWorker
+from tests.support.guests import request
+
+TENANT = "default"
+VCPU, MEMORY_MB = 64, 1 << 20
+
+
+class _Threadless(_Connection):
+    def send(self, work):
+        self.load += 1
+        self._token.run_sync_soon(lambda: self._finish(work(self._db)))
+
+
+class _ReadyImages:
+    """The fake worker needs no image, so each is ready under its own name."""
+
+    async def admit(self, tenant, reference):
+        return reference
+
+    def get(self, digest):
+        return ImageDefaults()
+
+
+class Rig:
+    """The worker and the database outlast each daemon."""
+
+    def __init__(self, nursery, folder, migrated):
+        self.worker = FakeWorker(nursery)
+        self.db = sqlite3.connect(":memory:", factory=Db, isolation_level=None)
+        with closing(sqlite3.connect(migrated)) as empty:
+            empty.backup(self.db)
+        self.db.row_factory = sqlite3.Row
+        self.db.execute("PRAGMA foreign_keys = ON")
+        connection = _Threadless(None, self.db)
+        self.store = Store(connection, [connection])
+        self.config = Config()
+        self._nursery, self._folder = nursery, folder
+
+    async def start(self, config=None):
+        if config is not None:
+            self.config = Config.model_validate(tomllib.loads(config))
+        await self._configure_worker()
+        await self._nursery.start(self._live)
+
+    async def _configure_worker(self):
+        await self.worker.configure(Settings(self.config.scheduler.lease_seconds, 0))
+        self._worker_id = (await self.worker.info()).id
+
+    async def _live(self, task_status):
+        def section(name):
+            return lambda: getattr(self.config, name)
+
+        store, self._dead = self.store, trio.Event()
+        async with trio.open_nursery() as self._daemon:
+            blobs = Blobs(store, BlobFolder(self._folder / "blobs"))
+            self.readiness = Readiness(self._folder, DiskFloor(0))
+            self._tenants = Tenants(store, section("quotas"), section("scheduler"), section("retention"))
+            self._driver = CommandDriver(blobs, section("shape_table"))
+            self.engine = Engine(
+                store,
+                EventLog(store),
+                blobs,
+                self._tenants,
+                _ReadyImages(),
+                self.worker,
+                lambda: self._worker_id,
+                self.readiness,
+                Tasks(self._daemon, None),
+                section("scheduler"),
+                lambda: self.config.policy(VCPU, MEMORY_MB),
+                [self._driver],
+            )
+            self._tenants.change_listeners.append(self.engine.set_share)
+            await self._tenants.load(self._folder / "admin.token")
+            await self.engine.recover()
+            task_status.started()
+            await self.engine.keep_leases()
+        self._dead.set()
+
+    async def kill(self):
+        """The daemon alone."""
+        self._daemon.cancel_scope.cancel()
+        await self._dead.wait()
+
+    async def kill_worker(self):
+        self.worker.crash()
+        await self._configure_worker()
+
+    async def reload(self, config):
+        self.config = Config.model_validate(tomllib.loads(config))
+        await self._configure_worker()
+        self.engine.reconfigure()
+
+    async def drain(self, seconds):
+        self.readiness.draining = True
+        await self.engine.drain(seconds)
+
+    async def tenant(self, name, **settings):
+        await self.store.write(lambda db: self._tenants.changed(db, tenant_rows.create(db, name, settings)))
+        return name
+
+    async def submit(self, script, tenant=TENANT, seconds=600, **fields):
+        """As `POST /v1/runs` does."""
+        body = CommandRequest(**request(script, limits={"timeout_seconds": seconds}, **fields))
+        admission = await self.engine.admit(tenant, await self._driver.plan(tenant, body))
+        with self.engine.reserve_or_lease(admission):
+            return await self.store.write(lambda db: self.engine.add(db, admission))
+
+    async def running(self, script="sleep 500", tenant=TENANT, **fields):
+        """A run whose guest has started, and has had `started` logged."""
+        run = await self.submit(f"echo started; {script}", tenant, **fields)
+        with trio.fail_after(1):
+            while not self.log(run):
+                await trio.sleep(0.01)
+        return run
+
+    async def cancel(self, run):
+        await self.store.write(lambda db: self.engine.cancel(db, run.tenant, run.id))
+
+    async def finished(self, run):
+        with trio.fail_after(86400):
+            return await self.engine.finished(run.tenant, run.id)
+
+    async def endings(self, run):
+        """Of each attempt, once the run has finished."""
+        return [attempt.ending for attempt in (await self.finished(run)).attempts]
+
+    def get(self, run):
+        return runs.get(self.db, run.tenant, run.id)
+
+    def log(self, run):
+        return read_log(self.db, run.tenant, run.id).decode()
+
+    def events(self, run):
+        return [event.type for event in events.after(self.db, run.tenant, run.id, 0)]
