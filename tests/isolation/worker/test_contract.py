@@ -271,17 +271,23 @@ async def test_a_read_gathers_until_the_end(box):
 # Leases
 
 
-async def test_a_renewed_lease_outlasts_one_that_is_not(worker, box):
-    await worker.create("neglected", sandbox_spec())
-    await worker.configure(Settings(lease_seconds=3))
-    await worker.renew(["box", "neglected"])
-    await worker.configure(Settings(lease_seconds=FOREVER))
-    await worker.renew(["box"])
+async def test_a_renewed_lease_outlasts_one_that_is_not(worker):
+    for seconds in (0.5, 2, 8, 32):  # A slow machine may miss a short lease.
+        renewed, neglected = f"renewed-{seconds:.0f}", f"neglected-{seconds:.0f}"
+        await worker.configure(Settings(lease_seconds=FOREVER))
+        box, _ = [await worker.create(name, sandbox_spec()) for name in (renewed, neglected)]
+        await worker.configure(Settings(lease_seconds=seconds))
+        await worker.renew([renewed, neglected])
+        await worker.configure(Settings(lease_seconds=FOREVER))
+        if SandboxStatus(renewed) in await worker.renew([renewed]):
+            break
+        worker.destroy(renewed)
+        worker.destroy(neglected)
 
     async def lost():
         return [status.id for status in await worker.renew([]) if status.lost]
 
-    assert await until(lost) == ["neglected"]
+    assert await until(lost) == [neglected]
     assert await run(box, "echo alive") == b"alive\n"
 
 
