@@ -15,6 +15,22 @@ class Ending(StrEnum):
     CANCELLED = "cancelled"
 
 
+class StepEnding(StrEnum):
+    """A run's endings, and three that only a step has."""
+
+    EXITED = "exited"
+    SIGNALED = "signaled"
+    TIMEOUT = "timeout"
+    OUT_OF_MEMORY = "out_of_memory"
+    OUT_OF_DISK = "out_of_disk"
+    LOST = "lost"
+    FAILED_TO_START = "failed_to_start"
+    CANCELLED = "cancelled"
+    CPU_LIMIT = "cpu_limit"
+    OUTPUT_LIMIT = "output_limit"
+    SKIPPED = "skipped"
+
+
 @dataclass(frozen=True, slots=True)
 class Usage:
     wall_ms: int = 0

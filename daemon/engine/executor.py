@@ -131,7 +131,8 @@ class Executor:
         with trio.move_on_at(attempt.deadline):
             if attempt.box and attempt.process:
                 attempt.box.stop(exit.ending, exit.detail)
-                with suppress(SandboxLost):
+                # The process may be one that the worker refused to make.
+                with suppress(WorkerError):
                     exit = replace(exit, usage=(await attempt.process.wait()).usage)
             if attempt.launched:
                 report = await self._salvage(attempt, exit)

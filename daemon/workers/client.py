@@ -32,6 +32,7 @@ from pinfold.protocols.worker.specs import (
     Settings,
     Source,
 )
+from pinfold.protocols.worker.steps import Plan
 
 #: A call that has seen this many workers die may be what kills them.
 MAX_TRIES = 3
@@ -122,13 +123,16 @@ class _Sandbox(_Remote):
     async def list_files(self, folder: str, path: str, max_entries: int) -> list[FileInfo]:
         return cast(list[FileInfo], await self._call("list_files", folder, path, max_entries))
 
+    async def find_files(self, folder: str, patterns: Sequence[str], most: int) -> list[FileInfo]:
+        return cast(list[FileInfo], await self._call("find_files", folder, patterns, most))
+
     async def get(self, folder: str, export: Export, max_bytes: int) -> Stream:
         return _Stream(self._connection, await self._call("get", folder, export, max_bytes))
 
     async def save_cache(self, folder: str, path: str, key: CacheKey, limit: TreeSize | None) -> bool:
         return cast(bool, await self._call("save_cache", folder, path, key, limit))
 
-    async def spawn(self, process_id: str, spec: ProcessSpec) -> Process:
+    async def spawn(self, process_id: str, spec: ProcessSpec | Plan) -> Process:
         # Not awaited, so that a short run's first read goes to the worker together with this.
         process = _Process(self._connection, *self._target, process_id)
         process.spawning = self._connection.begin(self._target, "spawn", process_id, spec)

@@ -199,6 +199,12 @@ def remove(path: Path | str) -> None:
     except OSError as error:
         if error.errno != errno.ENOTEMPTY:
             raise
+    empty(path)
+    os.rmdir(path)
+
+
+def empty(path: Path | str) -> None:
+    """As `remove`, but the folder itself stays."""
     fd = os.open(path, FOLDER_FLAGS)
     # shutil.rmtree recurses and holds a descriptor for each level, and a guest chooses the depth.
     try:
@@ -217,7 +223,6 @@ def remove(path: Path | str) -> None:
                 os.rmdir(levels[-1].pop(), dir_fd=fd)
     finally:
         os.close(fd)
-    os.rmdir(path)
 
 
 def _unlink_files(folder: int) -> list[str]:

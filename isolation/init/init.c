@@ -11,6 +11,7 @@
 #include <poll.h>
 #include <signal.h>
 #include <stdbool.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -24,11 +25,15 @@
 #include <time.h>
 #include <unistd.h>
 
-/* After stdin, stdout and stderr comes a file of C strings: the folder, the arguments, the environment. */
-enum { STRINGS = 3, LAUNCH_FDS };
+/*
+ * After stdin, stdout and stderr comes a file of C strings: the folder, the arguments, the environment. Last come
+ * the files through which the process joins cgroups of its own, if it has any. Unused places hold -1.
+ */
+enum { STRINGS = 3, CGROUPS, LAUNCH_FDS = CGROUPS + 4 };
 
 static struct process {
     pid_t pid; /* 0 while the slot is free */
+    uid_t user;
     bool kill_others, killed;
     int64_t started_ns;
 } processes[MAX_PROCESSES];
@@ -53,9 +58,10 @@ static struct message recv_message(int fds[LAUNCH_FDS])
         _exit(1);
     if (message.kind == LAUNCH) {
         struct cmsghdr *passed = CMSG_FIRSTHDR(&header);
-        if (!passed || passed->cmsg_len != CMSG_LEN(LAUNCH_FDS * sizeof(int)))
+        if (!passed || passed->cmsg_len < CMSG_LEN(CGROUPS * sizeof(int)) || header.msg_flags & MSG_CTRUNC)
             _exit(1);
-        memcpy(fds, CMSG_DATA(passed), LAUNCH_FDS * sizeof(int));
+        memset(fds, -1, LAUNCH_FDS * sizeof(int));
+        memcpy(fds, CMSG_DATA(passed), passed->cmsg_len - CMSG_LEN(0));
     }
     return message;
 }
@@ -83,10 +89,31 @@ static _Noreturn void fail_launch(enum kind kind, int process)
     _exit(127);
 }
 
+/* The kernel asks who opened the file, so the process opens it again for itself. */
+static bool join_cgroup(int file)
+{
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", file);
+    int fd = open(path, O_WRONLY | O_CLOEXEC);
+    return fd >= 0 && write(fd, "0", 1) == 1;
+}
+
+/* A change of user makes a process dumpable again on hosts that set fs.suid_dumpable. */
+static bool set_users(uid_t real_and_effective, uid_t saved)
+{
+    return syscall(SYS_setresuid, real_and_effective, real_and_effective, saved) == 0 && prctl(PR_SET_DUMPABLE, 0) == 0;
+}
+
 static _Noreturn void become_guest(struct message order, int fds[LAUNCH_FDS], char **strings)
 {
     setsid();
     umask(order.flags & UMASK_BITS);
+    for (int i = CGROUPS; i < LAUNCH_FDS && fds[i] >= 0; i++)
+        if (!join_cgroup(fds[i]))
+            fail_launch(NOT_CONFINED, order.process);
+    gid_t group = order.group;
+    if (order.user && (syscall(SYS_setresgid, group, group, group) < 0 || !set_users(order.user, order.user)))
+        fail_launch(NOT_CONFINED, order.process);
     if (chdir(strings[0]) < 0)
         fail_launch(NO_FOLDER, order.process);
     sigset_t none;
@@ -121,13 +148,13 @@ static void launch(struct message order, int fds[LAUNCH_FDS])
         send_message((struct message){.kind = NO_PROGRAM, .process = order.process, .value = errno});
         send_message((struct message){.kind = ENDED, .process = order.process});
     } else {
-        processes[order.process] = (struct process){child, order.flags & KILL_OTHERS, false, started_ns};
+        processes[order.process] = (struct process){child, order.user, order.flags & KILL_OTHERS, false, started_ns};
     }
     environ = NULL;
     free(strings);
     if (text != MAP_FAILED)
         munmap(text, file.st_size);
-    for (int i = 0; i < LAUNCH_FDS; i++)
+    for (int i = 0; i < LAUNCH_FDS && fds[i] >= 0; i++)
         close(fds[i]);
 }
 
@@ -141,29 +168,43 @@ static void signal_group(struct process *process, int number)
 
 static void reap(int options);
 
-static void report_end(int number, int status)
+/* As that user, for a moment, the init can signal nobody else. Its saved id brings it back, and keeps tracers off. */
+static void kill_user(uid_t user)
+{
+    if (!set_users(user, 0))
+        die("take a guest's user");
+    kill(-1, SIGKILL);
+    if (!set_users(0, 0))
+        die("leave a guest's user");
+}
+
+static void report_end(int number, int status, struct rusage usage)
 {
     struct process ended = processes[number];
     int64_t wall_ns = now_ns() - ended.started_ns;
     processes[number].pid = 0;
-    if (ended.kill_others) {
+    if (ended.kill_others && ended.user) {
+        kill_user(ended.user);
+    } else if (ended.kill_others) {
         kill(-1, SIGKILL);
         reap(0);
     }
-    struct rusage usage;
-    getrusage(RUSAGE_CHILDREN, &usage);
-    send_message(
-        (struct message){ENDED, number, status, ended.killed, wall_ns, usage.ru_maxrss, usage.ru_oublock});
+    if (!ended.user)
+        getrusage(RUSAGE_CHILDREN, &usage);
+    send_message((struct message){
+        .kind = ENDED, .process = number, .value = status, .flags = ended.killed,
+        .wall_ns = wall_ns, .max_rss_kib = usage.ru_maxrss, .written_blocks = usage.ru_oublock});
 }
 
 static void reap(int options)
 {
     int status;
-    for (pid_t pid; (pid = waitpid(-1, &status, options | __WALL)) > 0;)
+    struct rusage usage;
+    for (pid_t pid; (pid = wait4(-1, &status, options | __WALL, &usage)) > 0;)
         for (int number = 0; number < MAX_PROCESSES; number++)
             /* A guest can make the init its tracer, which then hears of stops too. */
             if (processes[number].pid == pid && !WIFSTOPPED(status))
-                report_end(number, status);
+                report_end(number, status, usage);
 }
 
 /* Gives a descriptor that is readable when a child has ended. */

@@ -20,13 +20,14 @@
 enum { CONTROL = 3, PROGRAM };
 
 enum kind {
-    CREATED = 1, /* shim: the runtime has gone; value is the init's pid */
-    READY,       /* init: waiting for launches */
-    LAUNCH,      /* worker: value is argc; carries the descriptors that init.c lists */
-    SIGNAL,      /* worker: send signal `value` to the process's group */
-    NO_FOLDER,   /* init: chdir failed with errno `value`; ENDED follows */
-    NO_PROGRAM,  /* init: fork or exec failed with errno `value`; ENDED follows */
-    ENDED,       /* init: value is the wait status; flags is 1 if the worker's SIGKILL came before the end */
+    CREATED = 1,  /* shim: the runtime has gone; value is the init's pid */
+    READY,        /* init: waiting for launches */
+    LAUNCH,       /* worker: value is argc; carries the descriptors that init.c lists */
+    SIGNAL,       /* worker: send signal `value` to the process's group */
+    NOT_CONFINED, /* init: joining a cgroup or changing user failed with errno `value`; ENDED follows */
+    NO_FOLDER,    /* init: chdir failed with errno `value`; ENDED follows */
+    NO_PROGRAM,   /* init: fork or exec failed with errno `value`; ENDED follows */
+    ENDED,        /* init: value is the wait status; flags is 1 if the worker's SIGKILL came before the end */
 };
 
 /* Of a launch. The low bits are the umask. */
@@ -37,7 +38,12 @@ struct message {
     int32_t process; /* the worker's number for it, below MAX_PROCESSES */
     int32_t value;
     int32_t flags;
-    /* Of ENDED. The last two cover every process that the init has reaped. */
+    /*
+     * Of a launch: the ids to take, or 0 to stay as the init is. Only an init that is the guest's root can do that.
+     * For such a process, KILL_OTHERS reaches only its own user's.
+     */
+    int32_t user, group;
+    /* Of ENDED. The last two cover every process that the init has reaped, or with `user` this one's own tree. */
     int64_t wall_ns, max_rss_kib, written_blocks;
 };
 

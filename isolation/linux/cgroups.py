@@ -5,11 +5,11 @@ import os
 import signal
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from cgroupspy.controllers import Controller, CpuAcctController, CpuController, MemoryController
 from cgroupspy.interfaces import BaseFileInterface, DictFile, IntegerFile
@@ -31,6 +31,8 @@ class CgroupStats:
     oom_kills: int
     #: Whether this cgroup's own limit ever left the kernel with nothing to reclaim.
     own_oom: bool
+    #: What it holds of files and of the kernel's records. Shared memory is not among that.
+    cache_bytes: int = 0
 
 
 class _Files(Controller):  # type: ignore[misc]
@@ -58,6 +60,7 @@ class _Files(Controller):  # type: ignore[misc]
 
 class _Memory(_Files, MemoryController):  # type: ignore[misc]
     event_control = BaseFileInterface("cgroup.event_control", writeonly=True)
+    kernel_bytes = IntegerFile("memory.kmem.usage_in_bytes", readonly=True)
 
 
 class _Cpu(_Files, CpuController): ...  # type: ignore[misc]
@@ -68,6 +71,7 @@ class _CpuAcct(_Files, CpuAcctController): ...  # type: ignore[misc]
 
 class _Pids(_Files):
     max = IntegerFile("pids.max")
+    current = IntegerFile("pids.current", readonly=True)
 
 
 class _Unified(_Files):
@@ -75,6 +79,7 @@ class _Unified(_Files):
     memory_swap_max = IntegerFile("memory.swap.max")
     memory_peak = IntegerFile("memory.peak", readonly=True)
     memory_events = DictFile("memory.events", readonly=True)
+    memory_stat = DictFile("memory.stat", readonly=True)
     cpu_max = BaseFileInterface("cpu.max")
     cpu_stat = DictFile("cpu.stat", readonly=True)
     pids_max = IntegerFile("pids.max")
@@ -91,6 +96,9 @@ def _host_swaps() -> bool:
 
 
 class Cgroup(ABC):
+    #: A process joins by writing 0 to this file.
+    _JOIN_FILE: ClassVar[str]
+
     def __init__(self, folders: Mapping[str, str]) -> None:
         #: By controller. Several controllers may share a folder; on v2 all do.
         self.folders = folders
@@ -103,8 +111,12 @@ class Cgroup(ABC):
             # Whatever the umask: the runtime mounts it as the guest's root, and the guest reads it.
             os.chmod(folder, 0o755)
 
+    def close(self) -> None:  # noqa: B027
+        """Let go of its descriptors, and leave the rest to the removal of its parent."""
+
     def remove(self) -> None:
         """Blocks until whatever is inside has been killed. It need not exist."""
+        self.close()
         for folder in self._distinct:
             destroy(folder)
 
@@ -112,10 +124,30 @@ class Cgroup(ABC):
         return {os.path.basename(item) for folder in self._distinct for item in _subfolders(folder)}
 
     def pids(self) -> list[int]:
-        return _pids(self.folders["pids"])
+        """Those of its parts too."""
+        top = self.folders["pids"]
+        return [pid for folder in (top, *_subfolders(top)) for pid in _pids(folder)]
+
+    def is_empty(self) -> bool:
+        """A process counts until it is reaped."""
+        return not _Pids(self.folders["pids"]).current
+
+    def open_join_files(self, owner: int) -> Iterator[int]:
+        """Descriptors through which a process of `owner` can join it. The caller closes each."""
+        for folder in self._distinct:
+            os.chown(path := f"{folder}/{self._JOIN_FILE}", owner, owner)
+            yield os.open(path, os.O_PATH)
 
     @abstractmethod
     def child(self, name: str) -> "Cgroup": ...
+
+    @abstractmethod
+    def divide(self, init_pid: int, owner: int) -> None:
+        """Make ready for parts, which the children of the init can join while they are `owner`."""
+
+    @abstractmethod
+    def part(self, name: str) -> "Cgroup":
+        """A child of a sandbox's cgroup. An OOM of the sandbox counts as the part's own."""
 
     @abstractmethod
     def shim_options(self) -> list[str]:
@@ -136,11 +168,17 @@ class Cgroup(ABC):
     def cpu_ns(self) -> int: ...
 
     @abstractmethod
+    def held_bytes(self) -> int:
+        """Its anonymous and shared memory at this moment."""
+
+    @abstractmethod
     def read(self) -> CgroupStats: ...
 
 
 class CgroupV1(Cgroup):
     """A cgroup hears of its ancestors' OOMs too, so its own are those that its parent did not hear."""
+
+    _JOIN_FILE = "tasks"
 
     def __init__(self, folders: Mapping[str, str], parent: "CgroupV1 | None" = None) -> None:
         super().__init__(folders)
@@ -155,17 +193,22 @@ class CgroupV1(Cgroup):
     def child(self, name: str) -> Cgroup:
         return CgroupV1({controller: f"{folder}/{name}" for controller, folder in self.folders.items()}, self)
 
+    def divide(self, init_pid: int, owner: int) -> None:
+        """On v1 a cgroup may hold both processes and children."""
+
+    def part(self, name: str) -> Cgroup:
+        return CgroupV1(self.child(name).folders, self._parent)
+
     def create(self) -> None:
         super().create()
         self._oom_events = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         with open(f"{self.folders['memory']}/memory.oom_control", "rb", buffering=0) as source:
             self._memory.event_control = f"{self._oom_events} {source.fileno()}"
 
-    def remove(self) -> None:
+    def close(self) -> None:
         if self._oom_events is not None:
             os.close(self._oom_events)
             self._oom_events = None
-        super().remove()
 
     def _ooms_heard(self) -> int:
         if self._oom_events is not None:
@@ -201,18 +244,33 @@ class CgroupV1(Cgroup):
     def cpu_ns(self) -> int:
         return int(self._cpuacct.usage)
 
+    def held_bytes(self) -> int:
+        stat = self._memory.stat
+        return int(stat["rss"] + stat["shmem"])
+
     def read(self) -> CgroupStats:
         kills = self._memory.oom_control["oom_kill"]
         own = bool(kills) and self._ooms_heard() > self._ancestors_ooms() - self._parent_ooms_before
-        return CgroupStats(self.cpu_ns(), self._memory.max_usage_in_bytes, kills, own)
+        stat = self._memory.stat
+        cache = stat["cache"] - stat["shmem"]
+        with suppress(FileNotFoundError):  # A kernel may be built not to count its own.
+            cache += self._memory.kernel_bytes
+        return CgroupStats(self.cpu_ns(), self._memory.max_usage_in_bytes, kills, own, cache)
 
 
 class CgroupV2(Cgroup):
-    def __init__(self, folder: str, *, leaf: bool = False) -> None:
+    _JOIN_FILE = "cgroup.procs"
+
+    def __init__(self, folder: str, *, leaf: bool = False, sandbox: "CgroupV2 | None" = None) -> None:
         super().__init__(dict.fromkeys(("memory", "cpu", "pids"), folder))
         self._folder = folder
         self._leaf = leaf
         self._files: Any = _Unified(folder)
+        self._sandbox = sandbox
+        self._sandbox_ooms_before = self._sandbox_ooms()
+
+    def _sandbox_ooms(self) -> int:
+        return self._sandbox._files.memory_events["oom"] if self._sandbox else 0
 
     def child(self, name: str) -> Cgroup:
         return CgroupV2(f"{self._folder}/{name}", leaf=True)
@@ -220,7 +278,21 @@ class CgroupV2(Cgroup):
     def create(self) -> None:
         super().create()
         if not self._leaf:
-            Path(self._folder, "cgroup.subtree_control").write_text("+memory +cpu +pids")
+            self._enable_children()
+
+    def _enable_children(self) -> None:
+        Path(self._folder, "cgroup.subtree_control").write_text("+memory +cpu +pids")
+
+    def divide(self, init_pid: int, owner: int) -> None:
+        # A cgroup with children holds no process. The init moves only now, so this stays its namespace's root.
+        self.child("init").create()
+        Path(self._folder, "init", self._JOIN_FILE).write_text(str(init_pid))
+        self._enable_children()
+        # To move between two cgroups takes the right to write to their parent.
+        os.chown(f"{self._folder}/{self._JOIN_FILE}", owner, owner)
+
+    def part(self, name: str) -> Cgroup:
+        return CgroupV2(f"{self._folder}/{name}", leaf=True, sandbox=self)
 
     def shim_options(self) -> list[str]:
         return ["cgroup", self._folder]
@@ -244,13 +316,19 @@ class CgroupV2(Cgroup):
     def cpu_ns(self) -> int:
         return int(self._files.cpu_stat["usage_usec"]) * 1000
 
+    def held_bytes(self) -> int:
+        stat = self._files.memory_stat
+        return int(stat["anon"] + stat["shmem"])
+
     def read(self) -> CgroupStats:
-        events = self._files.memory_events
+        events, stat = self._files.memory_events, self._files.memory_stat
         try:
             peak = self._files.memory_peak
         except FileNotFoundError:
             peak = None
-        return CgroupStats(self.cpu_ns(), peak, events["oom_kill"], events["oom"] > 0)
+        own = events["oom"] > 0 or self._sandbox_ooms() > self._sandbox_ooms_before
+        cache = stat["file"] - stat["shmem"] + stat["slab"]
+        return CgroupStats(self.cpu_ns(), peak, events["oom_kill"], own, cache)
 
 
 def _subfolders(folder: str) -> Iterable[str]:

@@ -11,6 +11,7 @@ from pathlib import Path
 import trio
 
 from pinfold.isolation.files import safe_paths
+from pinfold.isolation.files.ids import FIRST_GUEST_ID
 from pinfold.isolation.files.safe_paths import MAX_DEPTH, TooDeep
 from pinfold.isolation.files.space import DiskFloor
 from pinfold.protocols.limits import MB
@@ -74,7 +75,8 @@ def _deleted_files(pids: Iterable[int], devices: set[int]) -> Iterator[os.stat_r
             for item in listing:
                 with suppress(OSError):
                     status = item.stat()
-                    if status.st_nlink == 0 and status.st_dev in devices:
+                    # A file that no guest owns is one that the worker gave as an input.
+                    if status.st_nlink == 0 and status.st_dev in devices and status.st_uid >= FIRST_GUEST_ID:
                         yield status
 
 

@@ -19,6 +19,8 @@ CAPABILITIES = {
     SecurityProfile.GATE: "DAC_OVERRIDE KILL SETGID SETUID",
     SecurityProfile.BUILD: "CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID "
     "SYS_CHROOT",
+    # For the init alone. Each process that it launches is another user, and so has none.
+    SecurityProfile.STEPS: "SETGID SETUID KILL",
 }
 
 # The kernel counts these for the daemon's whole account, so one guest could use up everyone's.
@@ -42,12 +44,13 @@ def configuration(root: str, spec: SandboxSpec, mounts: Iterable[Mount]) -> str:
         "ociVersion": "1.0.2",
         "hostname": HOSTNAME,
         "root": {"path": root, "readonly": True},
-        "mounts": [*_kernel_mounts(spec.shape), *map(_bind, mounts)],
+        "mounts": [*_kernel_mounts(spec.profile, spec.shape), *map(_bind, mounts)],
     }
     return f"{json.dumps(own)[:-1]}, {_confinement(spec.profile, spec.user, spec.shape)[1:]}"
 
 
 def _process(profile: SecurityProfile, user: int, shape: Shape) -> dict[str, Any]:
+    user = 0 if profile is SecurityProfile.STEPS else user
     names = [f"CAP_{name}" for name in CAPABILITIES[profile].split() if user == 0]
     rlimits = []
     for name, wanted in {**RLIMITS, "FSIZE": shape.disk_mb * MB}.items():
@@ -67,9 +70,9 @@ def _process(profile: SecurityProfile, user: int, shape: Shape) -> dict[str, Any
     }
 
 
-def _kernel_mounts(shape: Shape) -> list[dict[str, Any]]:
+def _kernel_mounts(profile: SecurityProfile, shape: Shape) -> list[dict[str, Any]]:
     table = (
-        ("/proc", "proc", "nosuid nodev noexec"),
+        ("/proc", "proc", "nosuid nodev noexec" + (" hidepid=2" if profile is SecurityProfile.STEPS else "")),
         ("/dev", "tmpfs", "nosuid noexec mode=755 size=64k nr_inodes=64"),
         ("/dev/pts", "devpts", f"nosuid noexec newinstance ptmxmode=0666 mode=0620 max={MAX_TERMINALS}"),
         # Its pages count as the guest's memory, so that limit is the one that holds.

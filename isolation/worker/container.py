@@ -23,12 +23,14 @@ from pinfold.isolation.worker.cache import FolderCache
 from pinfold.isolation.worker.control import Control, Kind
 from pinfold.protocols.limits import MB
 from pinfold.protocols.worker.errors import StartError
-from pinfold.protocols.worker.specs import CacheMount, SandboxSpec, Scratch
+from pinfold.protocols.worker.specs import CacheMount, SandboxSpec, Scratch, SecurityProfile
 
 #: A runtime needs a hundredth of a second, and some seconds on an emulated processor under load.
 CREATE_SECONDS = 60
 #: The end of the runtime's output is enough to say why it failed.
 MAX_REASON_BYTES = 2000
+#: Where each step has limits of its own, the init has this much beside them.
+INIT_MEMORY_MB, INIT_PIDS = 4, 2
 _SHORTAGES = (errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT)
 
 
@@ -73,9 +75,9 @@ class Container:
         #: The host's path of each writable cache mount, by the guest's.
         self.checkouts: dict[str, Path] = {}
         self.init_pid = 0
+        self.vcpu = min(spec.shape.vcpu, maker.host.vcpu)
         self._maker = maker
         self._control: Control | None = None
-        self._vcpu = min(spec.shape.vcpu, maker.host.vcpu)
         self._bundle = f"{maker.host.mount_dir}/bundles/{name}"
         self._root: Root | None = None
         self._held: list[CacheMount] = []
@@ -90,7 +92,6 @@ class Container:
 
     async def create(self) -> None:
         """Returns once the init is waiting under its limits. Raises StartError. Call `remove` either way."""
-        shape = self.spec.shape
         try:
             self._control = control = Control()
             with control.far:
@@ -107,21 +108,29 @@ class Container:
             else:
                 self._unmount()
             # Only now, so that the runtime's own work is neither throttled nor charged to the guest.
-            self.cgroup.limit(self._vcpu, shape.memory_mb * MB, shape.pids)
+            await self._limit()
         except trio.TooSlowError:
             raise StartError(f"The container runtime took more than {CREATE_SECONDS} seconds.") from None
         except (OSError, ValueError, safe_paths.UnsafePath) as error:
             kind = ResourcesExhausted if getattr(error, "errno", None) in _SHORTAGES else StartError
             raise kind(f"Could not prepare the sandbox: {error}") from error
 
+    async def _limit(self) -> None:
+        memory_mb, pids = self.spec.shape.memory_mb, self.spec.shape.pids
+        if self.spec.profile is SecurityProfile.STEPS:
+            await trio.to_thread.run_sync(self.cgroup.divide, self.init_pid, host_id(0))
+            memory_mb, pids = memory_mb + INIT_MEMORY_MB, pids + INIT_PIDS
+        self.cgroup.limit(self.vcpu, memory_mb * MB, pids)
+
     def _start_shim(self, control_fd: int) -> None:
         spec = self.spec
         self.cgroup.create()
         os.mkdir(self._bundle)
         os.chmod(self._bundle, 0o711)
-        mounts = [
+        made = (
             self._make(mount) if isinstance(mount, Scratch) else self._bind(mount) for mount in spec.mounts
-        ]
+        )
+        mounts = [mount for mount in made if mount]
         mounts += [Mount(source, path) for path, source in self.cgroup.guest_mounts().items()]
         mounts.sort(key=lambda mount: mount.path)
         users = {spec.user, *(mount.owner or 0 for mount in spec.mounts if isinstance(mount, Scratch))}
@@ -131,14 +140,14 @@ class Container:
             file.write(configuration(str(self._root.path), spec, mounts).encode())
         self._spawn(control_fd)
 
-    def _make(self, scratch: Scratch) -> Mount:
+    def _make(self, scratch: Scratch) -> Mount | None:
         path = self.folders[scratch.path]
         owner = host_id(self.spec.user if scratch.owner is None else scratch.owner)
         os.mkdir(path)
         os.chown(path, owner, owner)
         os.chmod(path, scratch.mode)
         shown = f"{self._maker.host.mount_dir}/sandboxes/{os.path.basename(path)}"
-        return Mount(shown, scratch.path, scratch.writable)
+        return None if scratch.hidden else Mount(shown, scratch.path, scratch.writable)
 
     def _bind(self, mount: CacheMount) -> Mount:
         cache = self._maker.cache
@@ -212,7 +221,7 @@ class Container:
             self.cgroup.throttle(None)
 
     def throttle(self) -> None:
-        self.cgroup.throttle(self._vcpu)
+        self.cgroup.throttle(self.vcpu)
 
     async def remove(self, threads: trio.CapacityLimiter, *, keep_files: bool) -> None:
         """Give everything back. The caller shields this from cancellation. Raises OSError."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import trio
 
 MAX_PROCESSES = 256
-_MESSAGE = struct.Struct("iiiiqqq")
+_MESSAGE = struct.Struct("iiiiiiqqq")
 _KILL_OTHERS = 0o1000
 
 
@@ -20,9 +20,10 @@ class Kind(IntEnum):
     READY = 2
     LAUNCH = 3
     SIGNAL = 4
-    NO_FOLDER = 5
-    NO_PROGRAM = 6
-    ENDED = 7
+    NOT_CONFINED = 5
+    NO_FOLDER = 6
+    NO_PROGRAM = 7
+    ENDED = 8
 
 
 class Message(NamedTuple):
@@ -30,6 +31,8 @@ class Message(NamedTuple):
     process: int = 0
     value: int = 0
     flags: int = 0
+    user: int = 0
+    group: int = 0
     wall_ns: int = 0
     max_rss_kib: int = 0
     written_blocks: int = 0
@@ -64,6 +67,9 @@ class Control:
         *,
         umask: int,
         kill_others: bool,
+        user: int = 0,
+        group: int = 0,
+        cgroups: Sequence[int] = (),
     ) -> None:
         """Raises ValueError for text that no process can be given."""
         strings = [cwd, *argv, *(f"{name}={value}" for name, value in env.items())]
@@ -74,10 +80,11 @@ class Control:
         # A file, unlike a packet, holds a command line of any length without blocking.
         with open(os.memfd_create("launch"), "wb", buffering=0) as file:
             file.write("\0".join([*strings, ""]).encode())
-            message = Message(Kind.LAUNCH, process, len(argv), umask | (_KILL_OTHERS if kill_others else 0))
+            flags = umask | (_KILL_OTHERS if kill_others else 0)
+            message = Message(Kind.LAUNCH, process, len(argv), flags, user, group)
             # An init that has died is reported by `receive`.
             with suppress(ConnectionError):
-                socket.send_fds(self._near, [_MESSAGE.pack(*message)], [*stdio, file.fileno()])
+                socket.send_fds(self._near, [_MESSAGE.pack(*message)], [*stdio, file.fileno(), *cgroups])
 
     def signal(self, process: int, number: int) -> None:
         with suppress(ConnectionError, BlockingIOError):

@@ -4,7 +4,9 @@ import os
 import signal
 from dataclasses import replace
 
+from pinfold.isolation.worker.control import Kind, Message
 from pinfold.protocols.endings import Ending, Exit
+from pinfold.protocols.worker.specs import ProcessSpec
 
 
 def interpret(status: int | None, oom_kills: int, *, own_oom: bool, survives_oom_kills: bool) -> Exit:
@@ -22,6 +24,15 @@ def interpret(status: int | None, oom_kills: int, *, own_oom: bool, survives_oom
             return replace(found, ending=Ending.OUT_OF_MEMORY, detail="It used all of its memory.")
         return Exit(Ending.LOST, detail="The host ran out of memory, and the kernel killed the guest.")
     return found
+
+
+def failed_launch(spec: ProcessSpec, report: Message) -> Exit:
+    what = {
+        Kind.NOT_CONFINED: "give the step its user and its limits",
+        Kind.NO_FOLDER: f"enter {spec.cwd!r}",
+        Kind.NO_PROGRAM: f"run {spec.argv[0]!r}",
+    }[Kind(report.kind)]
+    return Exit(Ending.FAILED_TO_START, detail=f"Could not {what}: {os.strerror(report.value)}.")
 
 
 def timeout(seconds: float) -> Exit:

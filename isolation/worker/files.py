@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import IO, TypeVar
 
@@ -24,6 +25,7 @@ from pinfold.protocols.limits import MB
 from pinfold.protocols.worker.errors import HostDiskFull, OverQuota, SandboxLost, StartError, WorkerError
 from pinfold.protocols.worker.facts import FileInfo, FileKind
 from pinfold.protocols.worker.specs import CacheMount, Export, File, Scratch, Source, Upload
+from pinfold.protocols.workspace.globs import Glob
 
 T = TypeVar("T")
 
@@ -194,6 +196,25 @@ class SandboxFiles:
         with file_faults(), safe_paths.open_folder(top, path):
             pass
         return await self._in_thread(lambda: list(map(_info, safe_paths.walk(top, path, max_entries))))
+
+    async def find_files(self, folder: str, patterns: Sequence[str], most: int) -> list[FileInfo]:
+        top, globs = self._folder(folder), list(map(Glob, patterns))
+
+        def skip(path: str, is_folder: bool) -> bool:
+            trio.from_thread.check_cancelled()
+            if is_folder and path.count("/") + 1 >= safe_paths.MAX_DEPTH:
+                return True
+            return not any(
+                glob.may_match_beneath(path) if is_folder else glob.matches(path) for glob in globs
+            )
+
+        def find() -> list[FileInfo]:
+            entries = (
+                entry for _, entry in safe_paths.walk_with_parents(top, skip=skip) if not entry.is_folder
+            )
+            return list(map(_info, islice(entries, most)))
+
+        return await self._in_thread(find)
 
     async def get(self, folder: str, export: Export, max_bytes: int) -> Download:
         top, storage = self._folder(folder), self._storage

@@ -4,44 +4,37 @@ A limit is kept and an ending recorded whether or not the daemon is there. The t
 worker that is late to look changes no result.
 """
 
+import itertools
 import os
 import signal
-import time
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 import trio
 
+from pinfold.isolation.files.ids import host_id
 from pinfold.isolation.files.space import DiskFloor
+from pinfold.isolation.linux import cgroups
 from pinfold.isolation.linux.cgroups import CgroupStats
 from pinfold.isolation.linux.disk import POLL_SECONDS, DiskQuota
 from pinfold.isolation.worker import endings
 from pinfold.isolation.worker.container import Container
 from pinfold.isolation.worker.control import MAX_PROCESSES, Kind, Message
-from pinfold.isolation.worker.process import GuestProcess
-from pinfold.protocols.endings import Ending, Exit, Usage
+from pinfold.isolation.worker.launch import Launch, OwnLimits
+from pinfold.isolation.worker.process import PipedProcess
+from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.limits import MB
-from pinfold.protocols.worker.errors import StartError
+from pinfold.protocols.worker.errors import StartError, WorkerError
 from pinfold.protocols.worker.specs import DEFAULT_ENV, ProcessSpec, SecurityProfile
 
 #: An init that has not killed a late process by then is starved by its guest, and is killed with it.
 KILL_SECONDS = 1
-_BLOCK_BYTES = 512
-_UNKNOWN = Exit(Ending.LOST, detail="The sandbox was removed while the process ran.")
-
-
-@dataclass(slots=True)
-class _Launch:
-    process: GuestProcess
-    #: The cgroup's counts when it began.
-    before: CgroupStats
-    #: Set by the init's last report on it, or by the init's death.
-    reported: trio.Event = field(default_factory=trio.Event)
-    end: Message | None = None
-    #: Why it never ran, or why the worker killed it.
-    exit: Exit | None = None
+EMPTY_POLL_SECONDS = 0.001
+_NOTHING_USED = CgroupStats(0, None, 0, own_oom=False)
 
 
 class Guest:
@@ -62,10 +55,11 @@ class Guest:
         self._nursery = nursery
         self._on_lasting = on_lasting
         #: By the init's number for each, until it has ended.
-        self._running: dict[int, _Launch] = {}
+        self._running: dict[int, Launch] = {}
         #: The cgroup's counts before any process, until the first is spawned.
         self._unused: CgroupStats | None = CgroupStats(container.cgroup.cpu_ns(), None, 0, own_oom=False)
         self._stopped: Exit | None = None
+        self._part_numbers = itertools.count(1)
         self._busy = False
         self._watching = trio.CancelScope()
         #: Set once the init and every other process has died, or the sandbox is being removed.
@@ -79,6 +73,11 @@ class Guest:
     def busy(self) -> bool:
         """Whether any process may be running, the init aside."""
         return self._busy and self.alive
+
+    @property
+    def cut_short(self) -> Exit:
+        """The ending of whatever was still running when the sandbox went."""
+        return self._stopped or Exit(Ending.LOST, detail="The sandbox was removed while the process ran.")
 
     def stop(self, exit: Exit) -> None:
         """Kill everything. The first ending wins, and one that the init has reported wins over any."""
@@ -100,130 +99,194 @@ class Guest:
             launch.reported.set()
         self._running.clear()
 
-    def _note(self, launch: _Launch, message: Message) -> None:
+    def _note(self, launch: Launch, message: Message) -> None:
         if message.kind == Kind.ENDED:
             launch.end = message
             launch.reported.set()
             del self._running[message.process]
-            self._busy = bool(self._running) or not launch.process.spec.kill_others_on_exit
+            self._busy = bool(self._running) or not launch.spec.kill_others_on_exit
         else:
-            spec = launch.process.spec
-            what = f"enter {spec.cwd!r}" if message.kind == Kind.NO_FOLDER else f"run {spec.argv[0]!r}"
-            launch.exit = Exit(
-                Ending.FAILED_TO_START, detail=f"Could not {what}: {os.strerror(message.value)}."
-            )
+            launch.exit = endings.failed_launch(launch.spec, message)
 
-    def spawn(self, spec: ProcessSpec, input: BinaryIO | None) -> GuestProcess:
+    def spawn(self, spec: ProcessSpec, input: BinaryIO | None) -> PipedProcess:
         """Raises OSError if the worker has no descriptors left."""
-        container = self._container
-        number = next((number for number in range(MAX_PROCESSES) if number not in self._running), None)
-        if number is None:
-            raise StartError(f"A sandbox runs at most {MAX_PROCESSES} commands at once.")
-
-        def send_signal(signal_number: int) -> None:
-            if self._running.get(number) is launch:
-                container.control.signal(number, signal_number)
-
-        before = self._unused or container.cgroup.read()
-        launch = _Launch(process := GuestProcess(spec, input, send_signal), before)
-        try:
-            if self.dead.is_set():
-                launch.reported.set()
-            else:
-                self._launch(number, process)
-                self._running[number], self._busy = launch, True
-        except (ValueError, OSError) as error:
-            launch.exit = Exit(Ending.FAILED_TO_START, detail=f"Could not start: {error}.")
-            launch.reported.set()
+        process = PipedProcess(spec, input)
+        with ExitStack() as on_error:
+            on_error.callback(process.abandon)
+            launch = self.launch(spec, process.guest_ends)
+            on_error.pop_all()
         process.close_guest_ends()
-        self._nursery.start_soon(self._see_through, launch)
-        if self._unused:
-            self._nursery.start_soon(self._watch_disk)
-        self._unused = None
+        process.send_signal = partial(self.signal, launch)
+        self._nursery.start_soon(self._see_through, launch, process)
         return process
 
-    def _launch(self, number: int, process: GuestProcess) -> None:
-        container, spec = self._container, process.spec
-        inherited = dict(entry.partition("=")[::2] for entry in container.image.env)
-        container.control.launch(
-            number,
-            spec.argv,
-            DEFAULT_ENV | inherited | spec.env,
-            spec.cwd,
-            process.guest_ends,
-            umask=0 if container.spec.profile is SecurityProfile.GATE else 0o022,
-            kill_others=spec.kill_others_on_exit,
-        )
-
-    async def _see_through(self, launch: _Launch) -> None:
-        process = launch.process
+    async def _see_through(self, launch: Launch, process: PipedProcess) -> None:
         try:
             async with trio.open_nursery() as streams:
                 process.start_streams(streams)
-                with trio.move_on_after(process.spec.wall_seconds):
-                    await launch.reported.wait()
-                if not launch.reported.is_set():
-                    await self._kill_late(launch)
-                if process.spec.kill_others_on_exit or self.dead.is_set():
+                await self._keep_limits(launch)
+                if launch.spec.kill_others_on_exit or self.dead.is_set():
                     # Every writer is dead, though a descriptor in flight on a socket may keep a pipe open.
                     streams.cancel_scope.cancel()
                 with trio.CancelScope(shield=True):
                     process.end(await self._conclude(launch))
         finally:
-            process.end(self._stopped or _UNKNOWN)
+            process.end(self.cut_short)
             process.close()
 
-    async def _kill_late(self, launch: _Launch) -> None:
-        container, late = self._container, endings.timeout(launch.process.spec.wall_seconds)
+    def launch(self, spec: ProcessSpec, stdio: Sequence[int], own: OwnLimits | None = None) -> Launch:
+        """With `own` limits, `wait` must follow. Raises OSError if the worker has no descriptors left."""
+        container = self._container
+        if (own is not None) != (container.spec.profile is SecurityProfile.STEPS) or (own and not own.user):
+            raise WorkerError("Steps run only in a sandbox that was made for them, and never as its root.")
+        number = next((number for number in range(MAX_PROCESSES) if number not in self._running), None)
+        if number is None:
+            raise StartError(f"A sandbox runs at most {MAX_PROCESSES} commands at once.")
+        if own:
+            launch = Launch(spec, number, self._make_cgroup(own), _NOTHING_USED, own)
+        else:
+            launch = Launch(spec, number, container.cgroup, self._unused or container.cgroup.read())
+        try:
+            if self.dead.is_set():
+                launch.reported.set()
+            else:
+                self._tell_init(launch, stdio)
+                self._running[number], self._busy = launch, True
+        except (ValueError, OSError) as error:
+            launch.exit = Exit(Ending.FAILED_TO_START, detail=f"Could not start: {error}.")
+            launch.reported.set()
+        if self._unused:
+            self._nursery.start_soon(self._watch_disk)
+        self._unused = None
+        return launch
+
+    def _make_cgroup(self, own: OwnLimits) -> cgroups.Cgroup:
+        part = self._container.cgroup.part(f"step-{next(self._part_numbers)}")
+        try:
+            part.create()
+            # The sandbox's quota holds already. Runtimes such as Java's look only at their own cgroup's.
+            part.limit(self._container.vcpu, own.memory_mb * MB, own.pids)
+        except OSError:
+            part.close()
+            raise
+        return part
+
+    def _tell_init(self, launch: Launch, stdio: Sequence[int]) -> None:
+        container, spec, own = self._container, launch.spec, launch.own
+        inherited = dict(entry.partition("=")[::2] for entry in container.image.env)
+        join_files: list[int] = []
+        try:
+            join_files.extend(launch.cgroup.open_join_files(host_id(0)) if own else ())
+            container.control.launch(
+                launch.number,
+                spec.argv,
+                DEFAULT_ENV | inherited | spec.env,
+                spec.cwd,
+                stdio,
+                umask=own.umask if own else 0 if container.spec.profile is SecurityProfile.GATE else 0o022,
+                kill_others=spec.kill_others_on_exit,
+                user=own.user if own else 0,
+                group=own.user if own else 0,
+                cgroups=join_files,
+            )
+        finally:
+            for fd in join_files:
+                os.close(fd)
+
+    def signal(self, launch: Launch, number: int) -> None:
+        if self._running.get(launch.number) is launch:
+            self._container.control.signal(launch.number, number)
+
+    async def wait(self, launch: Launch) -> Exit:
+        """For a process with limits of its own. When this returns, all that it started is dead."""
+        try:
+            await self._keep_limits(launch)
+            if not launch.cgroup.is_empty():
+                await self._await_stragglers(launch)
+            exit = await self._conclude(launch)
+            if self.alive:
+                launch.cgroup.remove()
+            return exit
+        finally:
+            launch.cgroup.close()
+
+    async def _await_stragglers(self, launch: Launch) -> None:
+        """The init has killed them."""
+        self._unthrottle(launch)
+        with trio.move_on_after(cgroups.KILL_SECONDS) as waiting:
+            while not launch.cgroup.is_empty():
+                await trio.sleep(EMPTY_POLL_SECONDS)
+        if waiting.cancelled_caught:
+            self.stop(Exit(Ending.TIMEOUT, detail="A step left processes that did not die when killed."))
+        self._throttle()
+
+    async def _keep_limits(self, launch: Launch) -> None:
+        """Until the init has reported its end, or has died."""
+        await launch.watch()
+        if launch.reported.is_set():
+            return
+        late = endings.timeout(launch.spec.wall_seconds)
         if self.alive:
             launch.exit = launch.exit or late
-        if is_last := launch.process.spec.kill_others_on_exit:
-            container.unthrottle()
-        await launch.process.signal(signal.SIGKILL)
-        with trio.move_on_after(KILL_SECONDS):
+        self.signal(launch, signal.SIGKILL)
+        if is_last := launch.spec.kill_others_on_exit:
+            self._unthrottle(launch)
+        with trio.move_on_after(cgroups.KILL_SECONDS if launch.own else KILL_SECONDS):
             await launch.reported.wait()
         if not launch.reported.is_set():
             self.stop(late)
             await launch.reported.wait()
-        elif is_last and self.alive:
-            try:
-                container.throttle()
-            except OSError as error:
-                self.stop(Exit(Ending.LOST, detail=f"Could not limit the sandbox's CPU: {error}"))
+        elif is_last:
+            self._throttle()
 
-    async def _conclude(self, launch: _Launch) -> Exit:
-        end, spec = launch.end, launch.process.spec
+    def _unthrottle(self, launch: Launch) -> None:
+        self._container.unthrottle()
+        if launch.own:
+            with suppress(OSError):
+                launch.cgroup.throttle(None)
+
+    def _throttle(self) -> None:
+        try:
+            if self.alive:
+                self._container.throttle()
+        except OSError as error:
+            self.stop(Exit(Ending.LOST, detail=f"Could not limit the sandbox's CPU: {error}"))
+
+    async def _conclude(self, launch: Launch) -> Exit:
+        end, spec = launch.end, launch.spec
         if launch.exit and launch.exit.ending is Ending.FAILED_TO_START:
             return launch.exit
         try:
-            stats = self._container.cgroup.read()
-            wall = end.wall_ns / 1e9 if end else time.monotonic() - launch.process.started_at
-            peak = stats.peak_bytes or (end.max_rss_kib * 1024 if end else 0)
-            usage = Usage(round(wall * 1000), round((stats.cpu_ns - launch.before.cpu_ns) / 1e6), peak)
+            stats = launch.cgroup.read()
+            usage = launch.usage(stats)
             if end is None and (stopped := launch.exit or self._stopped):
                 return replace(stopped, usage=usage)
+            oom_kills = stats.oom_kills - launch.before.oom_kills
+            if end is None and launch.own:  # The init has died, and it is not in that cgroup.
+                oom_kills += self._container.cgroup.read().oom_kills
             found = endings.interpret(
                 end.value if end else None,
-                stats.oom_kills - launch.before.oom_kills,
+                oom_kills,
                 own_oom=stats.own_oom,
                 survives_oom_kills=spec.survives_oom_kills,
             )
             killed_late = end and end.flags and launch.exit and found.signal == signal.SIGKILL
-            if end and (wall >= spec.wall_seconds or killed_late):
+            if end and (launch.wall_seconds >= spec.wall_seconds or killed_late):
                 found = endings.timeout(spec.wall_seconds)
             elif end and found.ending in (Ending.EXITED, Ending.SIGNALED):
-                found = await self._check_disk(found, end)
+                found = await self._check_disk(found, launch)
             return replace(found, usage=usage)
         except OSError as error:
             return Exit(Ending.LOST, detail=f"Could not read how the sandbox ended: {error}")
 
-    async def _check_disk(self, found: Exit, end: Message) -> Exit:
-        if reason := await self._quota.check_remains():
+    async def _check_disk(self, found: Exit, launch: Launch) -> Exit:
+        # A walk after each of a thousand steps would take longer than the steps, and most write nothing.
+        if (launch.written_bytes or not launch.own) and (reason := await self._quota.check_remains()):
             return replace(found, ending=Ending.OUT_OF_DISK, detail=reason)
         if found.signal == signal.SIGXFSZ:
             # Anyone can send that signal, so a file must show it too, or else the writes to a deleted one.
             disk_mb = self._container.spec.shape.disk_mb
-            wrote_it = end.written_blocks * _BLOCK_BYTES >= disk_mb * MB
+            wrote_it = launch.written_bytes >= disk_mb * MB
             if wrote_it or await trio.to_thread.run_sync(self._quota.holds_full_file):
                 return replace(
                     found, ending=Ending.OUT_OF_DISK, detail="It made a file larger than its disk."

@@ -1,4 +1,4 @@
-"""One process of a guest: its three streams and its ending. guest.py launches it and keeps its limits."""
+"""What the daemon sees of a process: its three streams and its ending. guest.py launches it and keeps its limits."""
 
 import os
 import time
@@ -16,52 +16,23 @@ from pinfold.protocols.worker.interface import CHUNK_BYTES
 from pinfold.protocols.worker.specs import Output, ProcessSpec
 
 
-class GuestProcess:
-    def __init__(self, spec: ProcessSpec, input: BinaryIO | None, send_signal: Callable[[int], None]) -> None:
-        """It takes `input`. Raises OSError."""
-        self.spec = spec
-        self.started_at = time.monotonic()
-        self._input = input
-        self._send_signal = send_signal
+def guest_pipe() -> tuple[int, int]:
+    """Its reading end, and its writing end."""
+    ends = os.pipe()
+    # Opening /dev/stdout checks the pipe's own permissions.
+    os.fchmod(ends[0], 0o666)
+    return ends
+
+
+class Process:
+    def __init__(self, wall_seconds: float, stdin: Stdin, stdout: Spool, stderr: Spool) -> None:
+        self.send_signal: Callable[[int], None] = lambda number: None
+        self._wall_seconds = wall_seconds
+        self._started_at = time.monotonic()
+        self._stdin = stdin
+        self._spools = {Output.STDOUT: stdout, Output.STDERR: stderr}
         self._exit: Exit | None = None
         self._ended = trio.Event()
-        #: The guest's stdin, stdout and stderr, until `close_guest_ends`.
-        self.guest_ends: list[int] = []
-        with ExitStack() as on_error:
-            on_error.callback(self.close_guest_ends)
-            if input:
-                on_error.callback(input.close)
-            self._stdin = Stdin(None if spec.stdin is None else self._pipe(guest_reads=True))
-            on_error.callback(self._stdin.close)
-            if spec.stdin is None:
-                self.guest_ends.append(os.open(os.devnull, os.O_RDONLY))
-            stdout = Spool(self._pipe(guest_reads=False), spec.output_bytes)
-            on_error.callback(stdout.close)
-            stderr = Spool(self._pipe(guest_reads=False) if spec.separate_stderr else None, spec.output_bytes)
-            if not spec.separate_stderr:
-                self.guest_ends.append(os.dup(self.guest_ends[1]))
-            on_error.pop_all()
-        self._spools = {Output.STDOUT: stdout, Output.STDERR: stderr}
-
-    def _pipe(self, *, guest_reads: bool) -> int:
-        theirs, ours = os.pipe() if guest_reads else reversed(os.pipe())
-        self.guest_ends.append(theirs)
-        # Opening /dev/stdout checks the pipe's own permissions.
-        os.fchmod(theirs, 0o666)
-        return ours
-
-    # For the guest
-
-    def close_guest_ends(self) -> None:
-        while self.guest_ends:
-            os.close(self.guest_ends.pop())
-
-    def start_streams(self, nursery: trio.Nursery) -> None:
-        for spool in self._spools.values():
-            if not spool.closed:
-                nursery.start_soon(spool.fill)
-        if self._input:
-            nursery.start_soon(self._stdin.feed, self._input)
 
     def end(self, exit: Exit) -> None:
         """The first ending stands."""
@@ -70,12 +41,6 @@ class GuestProcess:
         self._ended.set()
         for spool in self._spools.values():
             spool.wake()
-
-    def close(self) -> None:
-        if self._input:
-            self._input.close()
-
-    # For the daemon
 
     async def read(
         self, output: Output, offset: int, max_bytes: int, keep_from: int, gather_seconds: float
@@ -104,13 +69,64 @@ class GuestProcess:
         self._stdin.close()
 
     async def signal(self, number: int) -> None:
-        self._send_signal(number)
+        self.send_signal(number)
 
     async def status(self) -> ProcessStatus:
-        spent = time.monotonic() - self.started_at
-        return ProcessStatus(spent, max(0, self.spec.wall_seconds - spent), self._stdin.offset)
+        spent = time.monotonic() - self._started_at
+        return ProcessStatus(spent, max(0, self._wall_seconds - spent), self._stdin.offset)
 
     async def wait(self) -> Exit:
         await self._ended.wait()
         assert self._exit is not None
         return self._exit
+
+
+class PipedProcess(Process):
+    def __init__(self, spec: ProcessSpec, input: BinaryIO | None) -> None:
+        """It takes `input`. Raises OSError."""
+        self._input = input
+        #: The guest's stdin, stdout and stderr, until `close_guest_ends`.
+        self.guest_ends: list[int] = []
+        with ExitStack() as on_error:
+            on_error.callback(self.close_guest_ends)
+            if input:
+                on_error.callback(input.close)
+            stdin = Stdin(None if spec.stdin is None else self._pipe(guest_reads=True))
+            on_error.callback(stdin.close)
+            if spec.stdin is None:
+                self.guest_ends.append(os.open(os.devnull, os.O_RDONLY))
+            stdout = Spool(self._pipe(guest_reads=False), spec.output_bytes)
+            on_error.callback(stdout.close)
+            stderr = Spool(self._pipe(guest_reads=False) if spec.separate_stderr else None, spec.output_bytes)
+            if not spec.separate_stderr:
+                self.guest_ends.append(os.dup(self.guest_ends[1]))
+            on_error.pop_all()
+        super().__init__(spec.wall_seconds, stdin, stdout, stderr)
+
+    def _pipe(self, *, guest_reads: bool) -> int:
+        theirs, ours = guest_pipe() if guest_reads else reversed(guest_pipe())
+        self.guest_ends.append(theirs)
+        return ours
+
+    def close_guest_ends(self) -> None:
+        while self.guest_ends:
+            os.close(self.guest_ends.pop())
+
+    def start_streams(self, nursery: trio.Nursery) -> None:
+        for spool in self._spools.values():
+            if not spool.closed:
+                nursery.start_soon(spool.fill)
+        if self._input:
+            nursery.start_soon(self._stdin.feed, self._input)
+
+    def close(self) -> None:
+        if self._input:
+            self._input.close()
+
+    def abandon(self) -> None:
+        """In place of a launch."""
+        self.close_guest_ends()
+        self._stdin.close()
+        for spool in self._spools.values():
+            spool.close()
+        self.close()

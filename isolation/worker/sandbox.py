@@ -17,13 +17,15 @@ from pinfold.isolation.worker.container import Container
 from pinfold.isolation.worker.files import SandboxFiles, Storage
 from pinfold.isolation.worker.guest import Guest
 from pinfold.isolation.worker.network import Network
-from pinfold.isolation.worker.process import GuestProcess
+from pinfold.isolation.worker.process import Process
 from pinfold.isolation.worker.records import Record, write_record
+from pinfold.isolation.worker.steps import Steps
 from pinfold.isolation.worker.streams import Connection
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.worker.errors import BadFiles, SandboxLost, StartError
 from pinfold.protocols.worker.facts import Posture, TreeSize
 from pinfold.protocols.worker.specs import CacheKey, Pipe, ProcessSpec, Scratch
+from pinfold.protocols.worker.steps import Plan
 
 
 class LiveSandbox(SandboxFiles):
@@ -45,7 +47,8 @@ class LiveSandbox(SandboxFiles):
         self._sandboxes = storage.scratch_dir / SANDBOXES
         self._network = Network(container, nursery)
         self.guest = Guest(container, self._disk, storage.scratch_dir, storage.floor, nursery, on_lasting)
-        self.processes: dict[str, GuestProcess] = {}
+        self.processes: dict[str, Process] = {}
+        self._nursery = nursery
         self.name = container.name
         #: The daemon's id for it, once it has been handed out.
         self.id = ""
@@ -57,7 +60,7 @@ class LiveSandbox(SandboxFiles):
         if checkouts := [str(folder) for folder in self._container.checkouts.values()]:
             await self._in_thread(lambda: self._disk.add_filled(checkouts))
 
-    async def spawn(self, process_id: str, spec: ProcessSpec) -> GuestProcess:
+    async def spawn(self, process_id: str, spec: ProcessSpec | Plan) -> Process:
         container = self._container
         if self._closed:
             raise SandboxLost("The sandbox has been removed.")
@@ -66,11 +69,18 @@ class LiveSandbox(SandboxFiles):
             with file_faults():
                 if container.spec.keep_files and not self.record:
                     self.record = write_record(self._sandboxes, container.name, self.id, container.folders)
-                source = None if isinstance(spec.stdin, Pipe | None) else self._storage.blobs.open(spec.stdin)
-                self.processes[process_id] = self.guest.spawn(spec, source)
+                self.processes[process_id] = self._start(spec)
         return self.processes[process_id]
 
-    async def process(self, process_id: str) -> GuestProcess | None:
+    def _start(self, spec: ProcessSpec | Plan) -> Process:
+        if isinstance(spec, Plan):
+            steps = Steps(spec, self._container, self.guest, self._storage)
+            self._nursery.start_soon(steps.run)
+            return steps.process
+        source = None if isinstance(spec.stdin, Pipe | None) else self._storage.blobs.open(spec.stdin)
+        return self.guest.spawn(spec, source)
+
+    async def process(self, process_id: str) -> Process | None:
         return self.processes.get(process_id)
 
     async def listen(self, port: int) -> None:
@@ -120,7 +130,7 @@ class RecoveredSandbox(SandboxFiles):
         super().__init__(record.folders, (), storage)
         self.name = record.path.stem
         self.record = record.path
-        self.processes: dict[str, GuestProcess] = {}
+        self.processes: dict[str, Process] = {}
 
     async def process(self, process_id: str) -> None:
         return None

@@ -47,6 +47,11 @@ class Spool:
         self._changed.set()
         self._changed = trio.Event()
 
+    def add(self, data: bytes) -> None:
+        """For a spool that has no pipe."""
+        self._data += data
+        self.wake()
+
     def drop_before(self, offset: int) -> None:
         if offset > self._start:
             del self._data[: offset - self._start]

@@ -31,6 +31,7 @@ from pinfold.protocols.worker.specs import (
     Settings,
     Source,
 )
+from pinfold.protocols.worker.steps import Plan
 
 #: The most that one `Stream.receive`, `Process.read`, `Stream.send` or `Sandbox.upload` carries.
 CHUNK_BYTES = 512 * 1024
@@ -97,13 +98,16 @@ class Sandbox(Protocol):
     async def list_files(self, folder: str, path: str, max_entries: int) -> list[FileInfo]:
         """All beneath `path`, in name order, with paths from `folder`. Raises NoSuchFile or BadFiles."""
 
+    async def find_files(self, folder: str, patterns: Sequence[str], most: int) -> list[FileInfo]:
+        """The first `most` that match, folders aside, in name order. `protocols/workspace/globs.py` has the rules."""
+
     async def get(self, folder: str, export: Export, max_bytes: int) -> Stream:
         """A download. Its `receive` raises NoSuchFile, or BadFiles once the files pass `max_bytes`."""
 
     async def save_cache(self, folder: str, path: str, key: CacheKey, limit: TreeSize | None) -> bool:
         """End the guest, and move a folder to the cache. False if it is over `limit` or outdated, or too late."""
 
-    async def spawn(self, process_id: str, spec: ProcessSpec) -> Process:
+    async def spawn(self, process_id: str, spec: ProcessSpec | Plan) -> Process:
         """A command that cannot run is an ending like any other.
 
         It need not wait for the worker, so the first call on the process may raise what this would have.

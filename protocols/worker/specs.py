@@ -31,6 +31,8 @@ class SecurityProfile(StrEnum):
     GATE = "gate"
     #: What buildah needs to build an image in namespaces of its own.
     BUILD = "build"
+    #: As strict, but for a `Plan`: each process has a cgroup of its own, and cannot see those of other users.
+    STEPS = "steps"
 
 
 class CacheKey(Struct, frozen=True):
@@ -50,6 +52,8 @@ class Scratch(Struct, frozen=True, tag=True):
     #: None is the sandbox's user.
     owner: int | None = None
     mode: int = 0o755
+    #: Not mounted, so only the worker and the daemon can reach it.
+    hidden: bool = False
 
 
 class CacheMount(Struct, frozen=True, tag=True):
@@ -163,7 +167,7 @@ class Pipe(Struct, frozen=True, tag=True):
     """Standard input comes from `Process.write`."""
 
 
-class ProcessSpec(Struct, frozen=True):
+class ProcessSpec(Struct, frozen=True, tag=True):
     argv: tuple[str, ...]
     #: Laid over the image's.
     env: dict[str, str]

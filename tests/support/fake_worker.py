@@ -4,7 +4,7 @@ Its guests run `("sh", "-c", script)`, where the script is any of these, joined 
 
     echo WORD    echo WORD >&2    echo WORD > PATH    cat    cat PATH    sleep N    exit N    kill -9 $$
 
-It has no network, images, patches or fingerprints, and no limit on memory or disk.
+It has no network, steps, images, patches or fingerprints, and no limit on memory or disk.
 """
 
 import io
@@ -31,6 +31,7 @@ from pinfold.protocols.worker.facts import (
 )
 from pinfold.protocols.worker.interface import CHUNK_BYTES
 from pinfold.protocols.worker.specs import CacheMount, FileContent, Output, Pipe, Settings, Upload
+from pinfold.protocols.workspace.globs import Glob
 
 MAX_UNREAD_BYTES = 4 * MB
 EXPIRED = "The lease expired: the daemon did not renew it in time."
@@ -322,6 +323,13 @@ class FakeSandbox:
             raise BadFiles(f"There are more than {max_entries} entries.")
         names = sorted(found, key=lambda name: name.split("/"))
         return [FileInfo(posixpath.join(path, name).encode(), *found[name]) for name in names]
+
+    async def find_files(self, folder, patterns, most):
+        listed = await self.list_files(folder, "", math.inf)
+        files = (entry for entry in listed if entry.kind is FileKind.FILE)
+        return [file for file in files if any(Glob(each).matches(file.path.decode()) for each in patterns)][
+            :most
+        ]
 
     async def get(self, folder, export, max_bytes):
         def produce():

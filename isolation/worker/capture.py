@@ -1,0 +1,87 @@
+"""All that a step writes to one stream, up to its limit: in memory while it is short, and then in a file."""
+
+import fcntl
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import trio
+
+from pinfold.isolation.files.space import DiskFloor
+from pinfold.protocols.limits import MB
+from pinfold.protocols.worker.errors import HostDiskFull
+
+#: More than this goes to the file.
+BUFFER_BYTES = MB
+PIECE_BYTES = 64 * 1024
+
+
+class Capture:
+    def __init__(self, pipe: int, path: Path, max_bytes: int, head_bytes: int, floor: DiskFloor) -> None:
+        """The caller closes the pipe's reading end afterwards."""
+        self.path = path
+        self.head = b""
+        self.size = 0
+        self.overflowed = False
+        self._pipe = pipe
+        self._max_bytes = max_bytes
+        self._head_bytes = head_bytes
+        self._floor = floor
+        self._buffer = bytearray()
+        self._open = True
+
+    async def fill(self, on_overflow: Callable[[], None]) -> None:
+        """Until the pipe ends, or the limit is passed. Cancelled, it takes what the pipe holds at that moment."""
+        os.set_blocking(self._pipe, False)
+        try:
+            while self._open:
+                await trio.lowlevel.wait_readable(self._pipe)
+                if self._read(BUFFER_BYTES if self.size > PIECE_BYTES else PIECE_BYTES) == PIECE_BYTES:
+                    # The pipe was full. In a larger one, the writer waits less for the worker.
+                    with suppress(OSError):
+                        fcntl.fcntl(self._pipe, fcntl.F_SETPIPE_SZ, BUFFER_BYTES)
+                if self.overflowed:
+                    on_overflow()
+                elif len(self._buffer) >= BUFFER_BYTES:
+                    await self.flush()
+        finally:
+            if self._open:
+                self._read(fcntl.fcntl(self._pipe, fcntl.F_GETPIPE_SZ))
+
+    def _read(self, size: int) -> int:
+        try:
+            data = os.read(self._pipe, size)
+        except BlockingIOError:
+            return 0
+        kept = data[: self._max_bytes - self.size]
+        self.head += kept[: self._head_bytes - len(self.head)]
+        self.size += len(kept)
+        self._buffer += kept
+        self.overflowed = len(kept) < len(data)
+        self._open = bool(data) and not self.overflowed
+        return len(data)
+
+    async def flush(self) -> None:
+        """Afterwards the file has all of it."""
+
+        def write() -> None:
+            if self._floor.reached(self.path.parent):
+                raise HostDiskFull(f"less than sandbox.min_free_mb, {self._floor.mb} MB, is free")
+            with self.path.open("ab") as file:
+                file.write(self._buffer)
+            self._buffer.clear()
+
+        await trio.to_thread.run_sync(write)
+
+    def pieces(self) -> Iterator[bytes]:
+        """Blocks if there is a file."""
+        if self.size > len(self._buffer):
+            with self.path.open("rb") as file:
+                yield from iter(lambda: file.read(PIECE_BYTES), b"")
+        for start in range(0, len(self._buffer), PIECE_BYTES):
+            yield bytes(self._buffer[start : start + PIECE_BYTES])
+
+    async def discard(self) -> None:
+        if self.size > len(self._buffer):
+            await trio.to_thread.run_sync(self.path.unlink)

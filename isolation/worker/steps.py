@@ -1,0 +1,283 @@
+"""Runs a plan's steps in turn. It needs nothing from the daemon meanwhile, so a restart does not disturb it.
+
+What a step must not see early, or at all, stays out here: its input is given as it starts, and its output is
+compared with the answer after it has died.
+"""
+
+import os
+import shutil
+import signal
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import trio
+
+from pinfold.isolation.files import safe_paths
+from pinfold.isolation.files.faults import file_faults
+from pinfold.isolation.files.trees import Tree
+from pinfold.isolation.worker import endings
+from pinfold.isolation.worker.capture import PIECE_BYTES, Capture
+from pinfold.isolation.worker.container import Container
+from pinfold.isolation.worker.files import SMALL_BYTES, Storage
+from pinfold.isolation.worker.guest import Guest
+from pinfold.isolation.worker.launch import Launch, OwnLimits
+from pinfold.isolation.worker.process import Process, guest_pipe
+from pinfold.isolation.worker.spool import Spool
+from pinfold.isolation.worker.stdin import Stdin
+from pinfold.protocols.endings import Ending, Exit, StepEnding, Usage
+from pinfold.protocols.exception_groups import first_error
+from pinfold.protocols.limits import MB
+from pinfold.protocols.tokens import same_tokens
+from pinfold.protocols.worker.errors import WorkerError
+from pinfold.protocols.worker.specs import ProcessSpec
+from pinfold.protocols.worker.steps import (
+    INTERACTOR_FOLDER,
+    STREAMS,
+    Captured,
+    Interactor,
+    Plan,
+    Step,
+    StepResult,
+    interactor_user,
+)
+
+T = TypeVar("T")
+
+#: An interactor has this much longer than its step, to see the end of its input and give its verdict.
+INTERACTOR_GRACE_SECONDS = 5
+
+
+class _Pipe:
+    def __init__(self, files: ExitStack) -> None:
+        self.reading, self.writing = guest_pipe()
+        files.callback(os.close, self.reading)
+        files.callback(self.close_writing_end)
+
+    def close_writing_end(self) -> None:
+        if self.writing >= 0:
+            os.close(self.writing)
+            self.writing = -1
+
+
+@dataclass(slots=True)
+class _Program:
+    """A step's own program, or its interactor."""
+
+    is_interactor: bool
+    launch: Launch
+    stdout: Capture
+    stderr: Capture
+    exit: Exit | None = None
+
+
+class Steps:
+    def __init__(self, plan: Plan, container: Container, guest: Guest, storage: Storage) -> None:
+        self._results = Spool(None, None)
+        #: What the daemon sees. Its output is the results.
+        self.process = Process(plan.wall_seconds, Stdin(None), self._results, Spool(None, None))
+        self._plan = plan
+        self._container = container
+        self._guest = guest
+        self._storage = storage
+        self._streams = Path(container.folders[STREAMS.path])
+        self._room = plan.kept_bytes
+        self._began = time.monotonic()
+        self._reported = self._cpu_ms = self._peak_bytes = self._failed = 0
+
+    async def run(self) -> None:
+        exit = None
+        try:
+            with file_faults():
+                exit = await self._run_all()
+        except* (OSError, WorkerError) as group:
+            exit = Exit(
+                Ending.LOST, detail=f"The host's disk or memory is full or failing ({first_error(group)})."
+            )
+            self._guest.stop(exit)
+        finally:
+            while self._reported < len(self._plan.steps):
+                self._report(StepResult(StepEnding.SKIPPED))
+            usage = Usage(round((time.monotonic() - self._began) * 1000), self._cpu_ms, self._peak_bytes)
+            self.process.end(replace(exit or self._guest.cut_short, usage=usage))
+
+    async def _run_all(self) -> Exit:
+        for step in self._plan.steps:
+            if not self._guest.alive:
+                return self._guest.cut_short
+            if (left := self._began + self._plan.wall_seconds - time.monotonic()) <= 0:
+                return endings.timeout(self._plan.wall_seconds)
+            with ExitStack() as files:
+                programs = await self._run_step(step, min(left, step.wall_seconds or left), files)
+            self._report(result := await self._result(step, programs))
+            for program in programs:
+                assert program.exit is not None
+                if program.launch.end is None and not self._guest.alive:
+                    return program.exit
+                if program.exit.ending in (Ending.LOST, Ending.OUT_OF_DISK):
+                    return program.exit
+            if result.ending is StepEnding.TIMEOUT and left <= (step.wall_seconds or left):
+                return endings.timeout(self._plan.wall_seconds)
+            if step.required and not result.passed:
+                break
+        return Exit(Ending.EXITED, exit_code=1 if self._failed else 0)
+
+    def _report(self, result: StepResult) -> None:
+        self._reported += 1
+        self._failed += not result.passed
+        for each in filter(None, (result, result.interactor)):
+            self._cpu_ms += each.usage.cpu_ms
+            self._peak_bytes = max(self._peak_bytes, each.usage.peak_memory_bytes)
+        self._results.add(msgspec.json.encode(result) + b"\n")
+
+    # Running one
+
+    async def _run_step(self, step: Step, wall_seconds: float, files: ExitStack) -> list[_Program]:
+        """Its programs, in the order in which they ended."""
+        sandbox = self._container.spec
+        spec = ProcessSpec(step.argv, self._plan.env | step.env, step.cwd, wall_seconds)
+        limits = OwnLimits(sandbox.user, step.memory_mb, sandbox.shape.pids, step.cpu_seconds)
+        if step.interactor:
+            return await self._interact(step, step.interactor, spec, limits, files)
+        stdin = await self._open_stdin(step.stdin, files)
+        program = self._start(step, spec, limits, stdin, _Pipe(files), files)
+        await self._follow(program, [program.stdout, program.stderr])
+        return [program]
+
+    async def _interact(
+        self, step: Step, interactor: Interactor, spec: ProcessSpec, limits: OwnLimits, files: ExitStack
+    ) -> list[_Program]:
+        """The worker holds both pipes open until one side has ended, so that there is no doubt which that was."""
+        shape, user = self._container.spec.shape, interactor_user(limits.user)
+        folder = Path(self._container.folders[INTERACTOR_FOLDER])
+        await trio.to_thread.run_sync(self._fill, Tree(folder, user), interactor)
+        home = {"HOME": INTERACTOR_FOLDER, "TMPDIR": INTERACTOR_FOLDER}
+        its_spec = ProcessSpec(
+            interactor.argv,
+            home | interactor.env,
+            INTERACTOR_FOLDER,
+            spec.wall_seconds + INTERACTOR_GRACE_SECONDS,
+        )
+        its_limits = OwnLimits(user, shape.memory_mb - step.memory_mb, shape.pids // 2, umask=0o077)
+        questions, answers, ended = _Pipe(files), _Pipe(files), []
+
+        async def follow(program: _Program, output: _Pipe, other: _Program) -> None:
+            await self._follow(program, [program.stderr])
+            ended.append(program)
+            output.close_writing_end()
+            if len(ended) == 1:
+                # Nobody reads what the other still writes, so that becomes its stdout, and cannot block it.
+                await other.stdout.fill(partial(self._guest.signal, other.launch, signal.SIGKILL))
+            else:
+                nursery.cancel_scope.cancel()
+
+        async with trio.open_nursery() as nursery:
+            judge = self._start(step, its_spec, its_limits, answers.reading, questions, files)
+            limits = replace(limits, pids=shape.pids - its_limits.pids)
+            solution = self._start(step, spec, limits, questions.reading, answers, files)
+            nursery.start_soon(follow, judge, questions, solution)
+            nursery.start_soon(follow, solution, answers, judge)
+        await trio.to_thread.run_sync(safe_paths.empty, folder)
+        return ended
+
+    def _fill(self, folder: Tree, interactor: Interactor) -> None:
+        for path, key in interactor.files.items():
+            with self._storage.blobs.open(self._plan.inputs[key]) as content:
+                folder.write(path, content, 0o700)
+
+    async def _open_stdin(self, key: str | None, files: ExitStack) -> int:
+        """A copy with no name, which the step can only read. Locks on the blob itself would link tenants."""
+        content = b"" if key is None else self._plan.inputs[key]
+
+        def copy() -> int:
+            with (
+                open(os.open(self._streams, os.O_TMPFILE | os.O_WRONLY), "wb") as file,
+                self._storage.blobs.open(content) as source,
+            ):
+                shutil.copyfileobj(source, file)
+                os.fchmod(file.fileno(), 0o444)
+                return os.open(f"/proc/self/fd/{file.fileno()}", os.O_RDONLY)
+
+        files.callback(os.close, fd := await _do(copy, quick=isinstance(content, bytes)))
+        return fd
+
+    def _start(
+        self, step: Step, spec: ProcessSpec, limits: OwnLimits, stdin: int, stdout: _Pipe, files: ExitStack
+    ) -> _Program:
+        def capture(stream: str, pipe: _Pipe) -> Capture:
+            path = self._streams / f"{self._reported}.{limits.user}.{stream}"
+            return Capture(pipe.reading, path, step.output_bytes, self._plan.head_bytes, self._storage.floor)
+
+        stderr = _Pipe(files)
+        launch = self._guest.launch(spec, [stdin, stdout.writing, stderr.writing], limits)
+        files.callback(launch.cgroup.close)
+        is_interactor = limits.user != self._container.spec.user
+        return _Program(is_interactor, launch, capture("stdout", stdout), capture("stderr", stderr))
+
+    async def _follow(self, program: _Program, captures: Sequence[Capture]) -> None:
+        async with trio.open_nursery() as nursery:
+            for capture in captures:
+                nursery.start_soon(capture.fill, partial(self._guest.signal, program.launch, signal.SIGKILL))
+            program.exit = await self._guest.wait(program.launch)
+            nursery.cancel_scope.cancel()
+
+    # Its result
+
+    async def _result(self, step: Step, programs: list[_Program]) -> StepResult:
+        own, *others = sorted(programs, key=lambda program: program.is_interactor)
+        matched = None if step.expect is None else await self._matches(own.stdout, step.expect)
+        return msgspec.structs.replace(
+            await self._describe(own, step.output_bytes),
+            matched=matched,
+            interactor=await self._describe(others[0], step.output_bytes) if others else None,
+            interactor_ended_first=programs[0] is not own if others else None,
+        )
+
+    async def _matches(self, stdout: Capture, key: str) -> bool:
+        answer = self._plan.inputs[key]
+
+        def compare() -> bool:
+            with self._storage.blobs.open(answer) as file:
+                return same_tokens(stdout.pieces(), iter(lambda: file.read(PIECE_BYTES), b""))
+
+        quick = isinstance(answer, bytes) and stdout.size <= SMALL_BYTES
+        return not stdout.overflowed and await _do(compare, quick=quick)
+
+    async def _describe(self, program: _Program, output_bytes: int) -> StepResult:
+        exit, own = program.exit, program.launch.own
+        assert exit is not None
+        assert own is not None
+        ending, detail = StepEnding(exit.ending), exit.detail
+        if exit.ending in (Ending.EXITED, Ending.SIGNALED, Ending.TIMEOUT):
+            if program.stdout.overflowed or program.stderr.overflowed:
+                stream = "stdout" if program.stdout.overflowed else "stderr"
+                ending, detail = (
+                    StepEnding.OUTPUT_LIMIT,
+                    f"It wrote more than {output_bytes / MB:g} MB to {stream}.",
+                )
+            elif own.cpu_seconds is not None and exit.usage.cpu_ms >= round(own.cpu_seconds * 1000):
+                ending, detail = (
+                    StepEnding.CPU_LIMIT,
+                    f"It used all of its {own.cpu_seconds:g} seconds of CPU.",
+                )
+        status = (exit.exit_code, exit.signal) if ending.value == exit.ending.value else (None, None)
+        streams = await self._keep(program.stdout), await self._keep(program.stderr)
+        return StepResult(ending, *status, detail, exit.usage, *streams)
+
+    async def _keep(self, capture: Capture) -> Captured:
+        if len(capture.head) < capture.size <= self._room:
+            self._room -= capture.size
+            await capture.flush()
+            return Captured(capture.head, capture.size, capture.path.name)
+        await capture.discard()
+        return Captured(capture.head, capture.size)
+
+
+async def _do(work: Callable[[], T], *, quick: bool) -> T:
+    """Quick work is done sooner than a thread is woken."""
+    return work() if quick else await trio.to_thread.run_sync(work)
