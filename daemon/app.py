@@ -67,6 +67,7 @@ from pinfold.daemon.services.gateway.gateway import Gateway
 from pinfold.daemon.services.gateway.usage import UsageRecorder
 from pinfold.daemon.services.images.blob_store import ImageBlobStore
 from pinfold.daemon.services.images.catalog import Images
+from pinfold.daemon.services.outbound import Outbound
 from pinfold.daemon.services.readiness import Readiness
 from pinfold.daemon.services.retention import Retention
 from pinfold.daemon.services.schemas import SchemaValidator
@@ -85,7 +86,10 @@ T = TypeVar("T")
 
 
 def worker_settings(config: Config) -> Settings:
-    return Settings(config.scheduler.lease_seconds, config.scheduler.spare_sandboxes)
+    scheduler, network = config.scheduler, config.network
+    return Settings(
+        scheduler.lease_seconds, scheduler.spare_sandboxes, network.upstream, network.guest_bundle
+    )
 
 
 class App:
@@ -133,9 +137,10 @@ class App:
         events = EventLog(store)
         tenants = Tenants(store, quotas, scheduler_settings, retention_settings)
         secrets = Secrets(store, state.secrets_key())
+        outbound = Outbound(section(lambda c: c.network))
         blob_store = ImageBlobStore(state.images)
-        images = Images(store, tenants, readiness, tasks, image_settings, blob_store, worker, floor)
-        usage = UsageRecorder(store, models, tools, budgets)
+        images = Images(store, tenants, readiness, tasks, outbound, image_settings, blob_store, worker, floor)
+        usage = UsageRecorder(store, outbound, models, tools, budgets)
         exits.push_async_callback(usage.aclose)
         gateway = Gateway(store, usage, retention_settings)
         schemas = SchemaValidator()
@@ -149,10 +154,10 @@ class App:
         drivers: list[Driver[Any]] = [
             CommandDriver(blobs, shape_table),
             CheckDriver(blobs, schemas, shape_table, builtin_checkers),
-            FetchDriver(blobs, tenants, events, build_settings, egress),
+            FetchDriver(blobs, tenants, events, outbound, build_settings, egress),
             BakeDriver(blobs, images, events, egress),
             ProbeDriver(),
-            InstallDriver(gate_settings),
+            InstallDriver(outbound, gate_settings),
             RoundDriver(blobs),
             SessionDriver(blobs, events, gateway, live_sessions, readiness, session_settings, egress),
             ExerciseDriver(blobs, events, gateway, live_sessions, readiness, session_settings, egress),
@@ -182,7 +187,7 @@ class App:
 
         # Listeners
         metrics = Metrics(engine, worker)
-        outbox = Outbox(store, WebhookSender(store, tasks, webhook_settings), retention_settings)
+        outbox = Outbox(store, WebhookSender(store, tasks, outbound, webhook_settings), retention_settings)
         tenants.change_listeners += [engine.set_share]
         engine.finish_listeners += [
             partial(record_end, events, live_sessions),
@@ -216,7 +221,7 @@ class App:
             gateway_routes.routes(gateway),
             agent_routes.routes(gateway, engine.scheduler, models, shape_table),
             build_routes.routes(
-                engine, jobs, blobs, schemas, event_streams, build_settings, egress, shape_table
+                engine, jobs, blobs, schemas, event_streams, outbound, build_settings, egress, shape_table
             ),
             check_routes.routes(signer),
             console_routes.routes(),
@@ -225,7 +230,7 @@ class App:
             submitting.routes(jobs, blobs, uploads, signer, event_streams),
             gate_routes.routes(engine, jobs, blobs, images, event_streams, gate_settings),
             harness_routes.routes(jobs, images, schemas, engine.scheduler, models, shape_table),
-            image_routes.routes(images, image_settings),
+            image_routes.routes(images, outbound, image_settings),
             session_routes.routes(
                 engine, blobs, sessions, live_sessions, event_streams, pins_of_agent, shape_table
             ),

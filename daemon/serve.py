@@ -26,7 +26,7 @@ import trio
 
 from pinfold.daemon import listeners, logs, systemd
 from pinfold.daemon.app import App, open_app, worker_settings
-from pinfold.daemon.config import BadConfig, Config, load
+from pinfold.daemon.config import BadConfig, Config, load_to_serve
 from pinfold.daemon.http.server import Server
 from pinfold.daemon.state import CannotStart, StateDir
 from pinfold.daemon.workers.local import WorkerUnavailable, open_local_worker
@@ -76,7 +76,7 @@ def serve(options: Options) -> None:
     refusal = None
     try:
         sockets = systemd.listen_fds()
-        config = load(options.config)
+        config = load_to_serve(options.config)
         logs.configure(config.server.log_level, options.json_logs)
         os.umask(0o022)
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -180,7 +180,7 @@ async def _await_end(signals: AsyncIterator[int], app: App, config: Path | None)
 async def _prepare_restart(config: Path | None) -> Callable[[], object]:
     """Gives the function that begins it. A config that would stop the next daemon is refused while this one lives."""
     try:
-        await trio.to_thread.run_sync(load, config)
+        await trio.to_thread.run_sync(load_to_serve, config)
     except BadConfig as error:
         raise Problem(409, "bad_config", f"{error} The daemon goes on as it is.") from None
     return partial(signal.raise_signal, RESTART_SIGNAL)
@@ -193,7 +193,7 @@ def _become_new_daemon(sockets: list[socket.socket]) -> NoReturn:
 
 async def _reload(app: App, path: Path | None) -> None:
     try:
-        config = await trio.to_thread.run_sync(load, path)
+        config = await trio.to_thread.run_sync(load_to_serve, path)
     except BadConfig as error:
         log.error("the config was not reloaded, and the old one stays", extra={"fields": {"cause": error}})
         return

@@ -31,7 +31,7 @@ def is_public(address: Address) -> bool:
     return address.is_global and not address.is_multicast
 
 
-def _canonical(host: str) -> str:
+def canonical(host: str) -> str:
     host = host.removeprefix("[").removesuffix("]").removesuffix(".").lower()
     try:
         return str(ip_address(host))
@@ -44,7 +44,11 @@ def split_endpoint(text: str) -> tuple[str, int]:
     match = _ENTRY.fullmatch(text)
     if not match or not 0 < int(match[2]) < 65536:
         raise ValueError("must be host:port with no scheme or path, such as git.example.org:443")
-    return _canonical(match[1]), int(match[2])
+    return canonical(match[1]), int(match[2])
+
+
+def join_endpoint(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _check_endpoint(text: str) -> str:
@@ -62,15 +66,22 @@ class AllowList:
 
     def names(self, host: str, port: int) -> bool:
         """Whether this very endpoint is listed."""
-        return "*" not in host and (_canonical(host), port) in self._entries
+        return "*" not in host and (canonical(host), port) in self._entries
 
     def covers(self, host: str, port: int) -> bool:
         """Whether it is listed, or lies beneath a listed wildcard."""
         return self.names(host, port) or any(
-            port == listed_port and listed.startswith("*.") and _canonical(host).endswith(listed[1:])
+            port == listed_port and listed.startswith("*.") and canonical(host).endswith(listed[1:])
             for listed, listed_port in self._entries
         )
 
     def permits(self, host: str, port: int, address: Address) -> bool:
         """Whether to connect to `address`, which `host` resolved to."""
         return is_public(address) or self.names(host, port) or self.names(str(address), port)
+
+
+class AnyEndpoint(AllowList):
+    """For URLs that the operator wrote, each of which is its own listing."""
+
+    def names(self, host: str, port: int) -> bool:
+        return True

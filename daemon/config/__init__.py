@@ -21,6 +21,7 @@ from pinfold.daemon.config.host import (
     ShapeSettings,
 )
 from pinfold.daemon.config.images import ImagesConfig
+from pinfold.daemon.config.network import NetworkSettings
 from pinfold.daemon.config.sessions import SessionSettings
 from pinfold.daemon.config.webhooks import WebhookSettings
 from pinfold.protocols.limits import Kind, Shape
@@ -48,6 +49,7 @@ class Config(Model):
     models: dict[Name, ModelRoute] = {}
     tools: dict[Name, ToolServer] = {}
     budgets: Budgets = Budgets()
+    network: NetworkSettings = Field(default_factory=NetworkSettings)
     egress: EgressSettings = EgressSettings()
     builds: BuildSettings = BuildSettings()
     gate: GateSettings = GateSettings()
@@ -92,3 +94,13 @@ def load(path: Path | None) -> Config:
         raise BadConfig(f"{path} is not valid TOML: {cause}.") from None
     except Problem as problem:
         raise BadConfig(f"{path}: {problem.detail}") from None
+
+
+def load_to_serve(path: Path | None) -> Config:
+    """As `load`, and reads the certificates too, so that a bad file is met now."""
+    config = load(path)
+    try:
+        config.network.guest_bundle  # noqa: B018
+    except ValueError as error:
+        raise BadConfig(f"{path}: network.ca_file: {error}.") from None
+    return config

@@ -5,6 +5,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
+from pinfold.daemon.config.network import CaFile
 from pinfold.protocols.api.builds import RepositoryUrl
 from pinfold.protocols.model import Model, Name
 
@@ -42,5 +43,5 @@ class BuildSettings(Model):
     #: How long a tenant's layer cache is kept after its last build.
     cache_days: float = Field(default=14, gt=0)
     #: Authorities that git hosts are checked against. None is the host's own.
-    ca_file: Path | None = None
+    ca_file: CaFile | None = None
     credentials: tuple[Binding, ...] = ()

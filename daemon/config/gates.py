@@ -1,10 +1,10 @@
 """`[gate]`: where a gate's checks run, and where its dependencies come from."""
 
-from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
+from pinfold.daemon.config.network import CaFile
 from pinfold.protocols.gate.packages import registry_endpoint
 from pinfold.protocols.model import Model
 
@@ -19,7 +19,7 @@ class GateSettings(Model):
     #: None is whatever the host's npm names.
     registry: Annotated[str, AfterValidator(_check_registry)] | None = None
     #: Authorities that installs trust besides Node's own. None is the host's bundle.
-    ca_file: Path | None = None
+    ca_file: CaFile | None = None
     #: How long installed dependencies are kept after their last use.
     cache_days: float = Field(default=14, ge=1)
     #: Beyond this, the least recently used go sooner.

@@ -12,10 +12,12 @@ import h11
 import trio
 from trio.abc import HalfCloseableStream, Listener
 
-from pinfold.isolation.net.dialer import PrivateAddress, dial
+from pinfold.isolation.net.dialer import PrivateAddress, dial, dial_proxy
 from pinfold.isolation.net.http_peer import CHUNK, QUIET_SECONDS, HungUp, Peer
 from pinfold.isolation.net.http_server import Exchange, serve_http
+from pinfold.isolation.net.upstream import ProxyError, refusal, without_body
 from pinfold.protocols.addresses import AllowList, split_endpoint
+from pinfold.protocols.proxies import Proxy
 
 #: For each listener. Further connections wait in the listener's backlog.
 MAX_CONNECTIONS = 64
@@ -75,24 +77,34 @@ async def _tunnel(exchange: Exchange, server: HalfCloseableStream) -> None:
         nursery.start_soon(pump, server, guest, b"")
 
 
-async def _forward(exchange: Exchange, server: Peer, host: str, path: str) -> None:
-    headers = [(b"Host", host.encode()), *_forwarded(exchange.raw_headers)]
-    await server.send(h11.Request(method=exchange.method, target=path, headers=headers))
+async def _forward(exchange: Exchange, server: Peer, host: str, path: str, via: Proxy | None) -> None:
+    """With `via`, the server is the operator's proxy."""
+    headers = [(b"Host", host.encode()), *_forwarded(exchange.raw_headers), *(via.headers if via else ())]
+    target = f"http://{host}{path}" if via else path
+    await server.send(h11.Request(method=exchange.method, target=target, headers=headers))
     while piece := await exchange.receive():
         await server.send(h11.Data(data=piece))
     await server.send(h11.EndOfMessage())
     while not isinstance(reply := await server.receive(), h11.Response):
         if not isinstance(reply, h11.InformationalResponse):
             raise HungUp
-    await exchange.begin(reply.status_code, _forwarded(reply.headers.raw_items()), reply.reason)
-    while piece := await server.receive_body():
-        await exchange.send(piece)
+    status, headers = reply.status_code, _forwarded(reply.headers.raw_items())
+    if via and status == HTTPStatus.PROXY_AUTHENTICATION_REQUIRED:
+        raise refusal(status)
+    if via and via.may_quote_login(status, headers):
+        await exchange.begin(status, without_body(headers), reply.reason)
+    else:
+        await exchange.begin(status, headers, reply.reason)
+        while piece := await server.receive_body():
+            await exchange.send(piece)
     await exchange.end()
 
 
 class _Proxy:
-    def __init__(self, listed: AllowList, refused: Callable[[str], None] | None) -> None:
-        self._listed, self._refused = listed, refused
+    def __init__(
+        self, listed: AllowList, refused: Callable[[str], None] | None, upstream: Callable[[], Proxy | None]
+    ) -> None:
+        self._listed, self._refused, self._upstream = listed, refused, upstream
         self._reported: set[str] = set()
 
     def _forbid(self, endpoint: str, why: str) -> _Refusal:
@@ -101,7 +113,8 @@ class _Proxy:
             self._refused(endpoint)
         return _Refusal(HTTPStatus.FORBIDDEN, f"{why}; ask the operator to list it")
 
-    async def _open(self, endpoint: str) -> trio.SocketStream:
+    async def _open(self, method: str, endpoint: str) -> tuple[trio.SocketStream, Proxy | None]:
+        """The stream leads to the endpoint, or else to the proxy that is given with it."""
         try:
             host, port = split_endpoint(endpoint)
         except ValueError as error:
@@ -111,38 +124,48 @@ class _Proxy:
             raise self._forbid(endpoint, f"{endpoint} is not on this sandbox's egress list")
         try:
             with trio.fail_after(OPENING_SECONDS):
-                return await dial(host, port, self._listed)
+                proxy = self._upstream()
+                if proxy and self._listed.names(host, port) and proxy.forwards(method, host, port):
+                    return await dial_proxy(proxy), proxy
+                return await dial(host, port, self._listed, proxy), None
         except PrivateAddress as error:
             raise self._forbid(endpoint, str(error)) from None
         except trio.TooSlowError:
             raise _Refusal(HTTPStatus.GATEWAY_TIMEOUT, f"{endpoint} did not answer") from None
+        except ProxyError:
+            raise
         except OSError:
             raise _Refusal(HTTPStatus.BAD_GATEWAY, f"{endpoint} is unknown or does not listen") from None
 
     async def _relay(self, exchange: Exchange) -> None:
         endpoint, host, path = _destination(exchange)
-        async with await self._open(endpoint) as stream:
+        stream, via = await self._open(exchange.method, endpoint)
+        async with stream:
             if exchange.method == "CONNECT":
                 await _tunnel(exchange, stream)
                 return
             try:
-                await _forward(exchange, Peer(stream, h11.CLIENT), host, path)
+                await _forward(exchange, Peer(stream, h11.CLIENT), host, path, via)
             except (HungUp, h11.ProtocolError):
                 raise _Refusal(HTTPStatus.BAD_GATEWAY, f"the exchange with {endpoint} broke off") from None
 
     async def __call__(self, exchange: Exchange) -> None:
         try:
             await self._relay(exchange)
-        except _Refusal as refusal:
+        except (_Refusal, ProxyError) as why:
+            status = why.status if isinstance(why, _Refusal) else HTTPStatus.BAD_GATEWAY
             if not exchange.answered:
-                await exchange.refuse(refusal.status, f"Pinfold egress: {refusal}")
+                await exchange.refuse(status, f"Pinfold egress: {why}")
 
 
 async def serve_proxy(
-    listener: Listener[HalfCloseableStream], listed: AllowList, refused: Callable[[str], None] | None = None
+    listener: Listener[HalfCloseableStream],
+    listed: AllowList,
+    refused: Callable[[str], None] | None = None,
+    upstream: Callable[[], Proxy | None] = lambda: None,
 ) -> None:
     """Serve as `serve_http` does. `refused` hears of each forbidden endpoint once."""
-    proxy = _Proxy(listed, refused)
+    proxy = _Proxy(listed, refused, upstream)
     await serve_http(listener, proxy, max_connections=MAX_CONNECTIONS, head_seconds=OPENING_SECONDS)
 
 

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import certifi
 
+from pinfold.protocols.authorities import certificates
+from pinfold.protocols.text import Unreadable, decode_text
+
 
 def public_bundle() -> Path:
     """The web's public authorities, the same on every host."""
@@ -29,14 +32,28 @@ def host_context() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
-def bundle_context(path: Path) -> ssl.SSLContext:
-    """Only the authorities in this file, which is read again when it changes. Raises OSError."""
-    return _load(path, path.stat().st_mtime_ns)
+def bundle_context(path: Path | None, added: bytes = b"") -> ssl.SSLContext:
+    """The authorities in this file, which is read again when it changes, or else the host's. Raises OSError."""
+    if path is None and not added:
+        return host_context()
+    return _load(path, path.stat().st_mtime_ns if path else 0, added)
 
 
-@functools.lru_cache(maxsize=1)
-def _load(path: Path, modified: int) -> ssl.SSLContext:
-    return ssl.create_default_context(cafile=path)
+@functools.lru_cache(maxsize=4)
+def _load(path: Path | None, modified: int, added: bytes) -> ssl.SSLContext:
+    context = ssl.create_default_context(cafile=path)
+    if added:
+        context.load_verify_locations(cadata=added.decode())
+    return context
+
+
+def read_bundle(path: Path) -> bytes:
+    """Its certificates, of which there may be none. Raises OSError."""
+    data = path.read_bytes()
+    try:
+        return certificates(decode_text(data))
+    except Unreadable:
+        return certificates(data.decode("latin-1"))  # Text between certificates may be in any encoding.
 
 
 def tls_failure_reason(error: BaseException | None) -> str | None:

@@ -1,7 +1,7 @@
 """A guest's ways out: listeners on its own loopback, for the daemon or for the egress proxy."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import trio
 
@@ -9,6 +9,7 @@ from pinfold.isolation.linux.netns import listen_inside
 from pinfold.isolation.net.proxy import proxy_environment, serve_proxy
 from pinfold.isolation.worker.container import Container
 from pinfold.protocols.addresses import AllowList
+from pinfold.protocols.proxies import Proxy
 from pinfold.protocols.worker.errors import SandboxLost, StartError, WorkerError
 
 #: When the worker is out of descriptors or memory. The guest's connection keeps its place meanwhile.
@@ -16,7 +17,10 @@ ACCEPT_PAUSE_SECONDS = 0.1
 
 
 class Network:
-    def __init__(self, container: Container, nursery: trio.Nursery) -> None:
+    def __init__(
+        self, container: Container, nursery: trio.Nursery, upstream: Callable[[], Proxy | None]
+    ) -> None:
+        self._upstream = upstream
         self._container = container
         self._nursery = nursery
         self._opening = trio.Lock()
@@ -61,7 +65,7 @@ class Network:
         async with self._opening:
             if self._proxy is None:
                 listed, self._proxy = AllowList(endpoints), await self._open(port)
-                self._nursery.start_soon(serve_proxy, self._proxy, listed, self._note_refusal)
+                self._nursery.start_soon(serve_proxy, self._proxy, listed, self._note_refusal, self._upstream)
         return proxy_environment(self._proxy)
 
     def _note_refusal(self, endpoint: str) -> None:

@@ -7,7 +7,7 @@ init, and was made from the very spec that it is given for.
 import logging
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -22,7 +22,7 @@ from pinfold.protocols.endings import Ending
 from pinfold.protocols.ids import new_id
 from pinfold.protocols.worker.errors import StartError
 from pinfold.protocols.worker.facts import Statistics
-from pinfold.protocols.worker.specs import CacheMount, SandboxSpec
+from pinfold.protocols.worker.specs import CacheMount, SandboxSpec, Settings
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,14 @@ class _SandboxEntry:
 
 
 class Pool:
-    def __init__(self, containers: Containers, storage: Storage, nursery: trio.Nursery) -> None:
+    def __init__(
+        self,
+        containers: Containers,
+        storage: Storage,
+        nursery: trio.Nursery,
+        settings: Callable[[], Settings],
+    ) -> None:
+        self._settings = settings
         self._containers = containers
         self._storage = storage
         self._nursery = nursery
@@ -188,7 +195,9 @@ class Pool:
                 self._drop([entry])
 
         async with trio.open_nursery() as nursery:
-            box = LiveSandbox(entry.container, self._storage, self._containers.cache, nursery, refill)
+            box = LiveSandbox(
+                entry.container, self._storage, self._containers.cache, nursery, refill, self._settings
+            )
             await box.excuse_checkouts()
             entry.box = box
             entry.made.set()

@@ -21,10 +21,11 @@ from pinfold.isolation.worker.process import Process
 from pinfold.isolation.worker.records import Record, write_record
 from pinfold.isolation.worker.steps import Steps
 from pinfold.isolation.worker.streams import Connection
+from pinfold.protocols import authorities
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.worker.errors import BadFiles, SandboxLost, StartError
 from pinfold.protocols.worker.facts import Posture, TreeSize
-from pinfold.protocols.worker.specs import CacheKey, Pipe, ProcessSpec, Scratch
+from pinfold.protocols.worker.specs import CacheKey, File, Pipe, ProcessSpec, Scratch, Settings
 from pinfold.protocols.worker.steps import Plan
 
 
@@ -36,6 +37,7 @@ class LiveSandbox(SandboxFiles):
         cache: FolderCache,
         nursery: trio.Nursery,
         on_lasting: Callable[[], None],
+        settings: Callable[[], Settings],
     ) -> None:
         """The container's init is waiting. `nursery` is cancelled after `refuse_calls`."""
         spec = container.spec
@@ -45,7 +47,9 @@ class LiveSandbox(SandboxFiles):
         self._container = container
         self._cache = cache
         self._sandboxes = storage.scratch_dir / SANDBOXES
-        self._network = Network(container, nursery)
+        self._network = Network(container, nursery, lambda: settings().proxy)
+        self._settings = settings
+        self._trusting: dict[str, str] | None = None
         self.guest = Guest(container, self._disk, storage.scratch_dir, storage.floor, nursery, on_lasting)
         self.processes: dict[str, Process] = {}
         self._nursery = nursery
@@ -90,7 +94,18 @@ class LiveSandbox(SandboxFiles):
         return Connection(await self._network.accept(port), self._streams)
 
     async def allow_egress(self, endpoints: Sequence[str], port: int) -> dict[str, str]:
-        return await self._network.allow_egress(endpoints, port)
+        if self._trusting is None:
+            self._trusting = await self._give_authorities() if endpoints else {}
+        return await self._network.allow_egress(endpoints, port) | self._trusting
+
+    async def _give_authorities(self) -> dict[str, str]:
+        bundle = self._settings().authorities
+        if not bundle or authorities.FOLDER not in self._container.folders:
+            return {}
+        await self.put([File(authorities.FOLDER, authorities.FILENAME, bundle)])
+        return authorities.environment(
+            f"{authorities.FOLDER}/{authorities.FILENAME}", self._container.image.env
+        )
 
     async def refused(self, known: int, wait: bool) -> list[str]:
         return await self._network.refused(known, wait)

@@ -59,7 +59,7 @@ class Worker:
         self._logs = logs
         self._nursery = nursery
         self._settings = Settings()
-        self._pool = Pool(containers, storage, nursery)
+        self._pool = Pool(containers, storage, nursery, lambda: self._settings)
         self._images = Images(host.cache_dir / "layers", storage.blobs, storage.floor, nursery)
         self._leases = {
             record.sandbox_id: _Lease(0, RecoveredSandbox(record, storage), lost=_DIED)

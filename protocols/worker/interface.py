@@ -121,7 +121,10 @@ class Sandbox(Protocol):
     async def accept(self, port: int) -> Stream: ...
 
     async def allow_egress(self, endpoints: Sequence[str], port: int) -> dict[str, str]:
-        """Serve a proxy to these `host:port`s on `port`, or any with 0. Gives the environment that leads there."""
+        """Serve a proxy to these `host:port`s on `port`, or any with 0.
+
+        Gives the environment that leads there, and to the operator's authorities unless the image names its own.
+        """
 
     async def refused(self, known: int, wait: bool) -> list[str]:
         """The endpoints that the proxy has refused, after the first `known`. With `wait`, at least one."""

@@ -5,6 +5,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from pinfold.protocols.limits import Shape
+from pinfold.protocols.proxies import Proxy
 
 GUEST_USER = 65532
 GUEST_HOME = "/tmp"
@@ -19,6 +20,10 @@ class Settings(Struct, frozen=True):
     lease_seconds: float = 60
     #: How many sandboxes to make ahead for each spec that is in demand.
     spares: int = 0
+    #: What guests' egress goes through.
+    proxy: Proxy | None = None
+    #: The certificates that a guest with egress is given.
+    authorities: bytes = b""
 
 
 # Sandboxes

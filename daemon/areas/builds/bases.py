@@ -4,10 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from pinfold.daemon.services.images.blob_store import ImageBlobStore
+from pinfold.protocols import authorities
 from pinfold.protocols.oci import manifests
 from pinfold.protocols.worker.specs import File, ImageBlob, Source
 
 EPOCH = "1970-01-01T00:00:00Z"
+#: Where RUN steps find the operator's authorities. They share /dev with the sandbox, and it is in no layer.
+AUTHORITIES = "/dev/shm/.pinfold-authorities.pem"
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,10 +39,20 @@ def _whole_history(history: Any, layers: int) -> list[dict[str, Any]]:
     return [{**entry, "created": entry.get("created") or EPOCH} for entry in entries]
 
 
-def describe(blob_store: ImageBlobStore, digest: str) -> Base:
+def _trusting(config: dict[str, Any]) -> dict[str, Any]:
+    """buildah has no other way to give RUN steps a variable without a step of its own. The guest takes it out."""
+    env = config.get("Env") or []
+    return config | {
+        "Env": env + [f"{name}={path}" for name, path in authorities.environment(AUTHORITIES, env).items()]
+    }
+
+
+def describe(blob_store: ImageBlobStore, digest: str, has_egress: bool) -> Base:
     """Blocks."""
     parsed = blob_store.manifest(digest)
     document = manifests.read_json(blob_store.blob(parsed.config.digest).read_bytes(), "config")
+    if has_egress:
+        document["config"] = _trusting(document.get("config") or {})
     config = manifests.encode(
         document | {"history": _whole_history(document.get("history"), len(parsed.layers))}
     )

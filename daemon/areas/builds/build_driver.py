@@ -100,8 +100,9 @@ class BakeDriver(Driver[BakeSpec]):
         build, disk_bytes = spec.build, attempt.run.shape.disk_mb * MB
         cache_limit = TreeSize(int(disk_bytes * MAX_CACHE_FRACTION), MAX_CACHE_ENTRIES)
         attempt.allow(build.timeout_seconds)
+        reachable = self._egress().build
         try:
-            described, missing = await self._describe_bases(box, spec)
+            described, missing = await self._describe_bases(box, spec, bool(reachable))
             # No quota is watched before the guest starts, and many bases may share one large layer.
             if sum(layer.size for base in missing for layer in base.packed_layers) >= disk_bytes:
                 await box.save_cache(_CACHE, "", _cache_key(attempt.tenant), cache_limit)
@@ -113,12 +114,12 @@ class BakeDriver(Driver[BakeSpec]):
         order = {
             "load": [base.image_id for base in missing],
             "options": _options(build.recipe),
+            "authorities": bases.AUTHORITIES,
             "base_layers": {
                 diff_id: layer for base in described.values() for diff_id, layer in base.layers.items()
             },
         }
         transcript = Transcript({base.image_id: name for name, base in described.items()})
-        reachable = self._egress().build
         exit = await run_guest(
             attempt, box, self._events, "build", order, {}, build.timeout_seconds, transcript, reachable
         )
@@ -131,11 +132,13 @@ class BakeDriver(Driver[BakeSpec]):
             )
         return Report(exit, data=(await self._take_image(attempt, box, spec)).model_dump())
 
-    async def _describe_bases(self, box: Sandbox, spec: BakeSpec) -> tuple[dict[str, Base], list[Base]]:
+    async def _describe_bases(
+        self, box: Sandbox, spec: BakeSpec, has_egress: bool
+    ) -> tuple[dict[str, Base], list[Base]]:
         """Each by the name that the Dockerfile gives it, and those that buildah has yet to load."""
         store, loaded = self._images.blob_store, await _loaded_bases(box)
         described = {
-            name: await trio.to_thread.run_sync(bases.describe, store, digest)
+            name: await trio.to_thread.run_sync(bases.describe, store, digest, has_egress)
             for name, digest in spec.bases.items()
         }
         return described, list(

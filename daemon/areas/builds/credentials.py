@@ -13,6 +13,8 @@ from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
 from pinfold.daemon.areas.builds import ca_bundle
 from pinfold.daemon.config.builds import Binding, BuildSettings, GitHubApp
+from pinfold.daemon.services.outbound import Outbound
+from pinfold.protocols.addresses import AnyEndpoint
 from pinfold.protocols.builds.git import identity
 from pinfold.protocols.problems import Problem
 from pinfold.protocols.text import decode_text
@@ -46,10 +48,10 @@ def bound(settings: BuildSettings, tenant: str, url: str, *, whole_host: bool = 
     ]
 
 
-async def obtain(binding: Binding, settings: BuildSettings) -> Credential:
+async def obtain(outbound: Outbound, binding: Binding, settings: BuildSettings) -> Credential:
     try:
         if binding.github_app:
-            token = await _installation_token(binding.github_app, binding.repository, settings)
+            token = await _installation_token(outbound, binding.github_app, binding.repository, settings)
         else:
             assert binding.token_file is not None
             token = decode_text(await trio.Path(binding.token_file).read_bytes()).strip()
@@ -81,11 +83,15 @@ def _assertion(app: GitHubApp) -> str:
     return (signed + b"." + _segment(key.sign(signed, padding.PKCS1v15(), hashes.SHA256()))).decode()
 
 
-async def _installation_token(app: GitHubApp, repository: str, settings: BuildSettings) -> str:
+async def _installation_token(
+    outbound: Outbound, app: GitHubApp, repository: str, settings: BuildSettings
+) -> str:
     """A token that can only read this one repository, and lasts an hour."""
     assertion = await trio.to_thread.run_sync(_assertion, app)
-    trust = await ca_bundle.context(settings)
-    async with httpx.AsyncClient(verify=trust, trust_env=False, timeout=GITHUB_TIMEOUT_SECONDS) as client:
+    transport = await ca_bundle.transport(outbound, settings, AnyEndpoint())
+    async with httpx.AsyncClient(
+        transport=transport, trust_env=False, timeout=GITHUB_TIMEOUT_SECONDS
+    ) as client:
         reply = await client.post(
             f"{app.api_url}/app/installations/{app.installation_id}/access_tokens",
             headers={"Authorization": f"Bearer {assertion}", "Accept": "application/vnd.github+json"},

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-import trio
 from pydantic import ValidationError
 
 from pinfold.daemon.areas.builds import ca_bundle, credentials
@@ -15,6 +14,7 @@ from pinfold.daemon.engine.attempt import Attempt
 from pinfold.daemon.engine.drivers import Driver, Report, RunRecord, StorageUnavailable
 from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.events import EventLog
+from pinfold.daemon.services.outbound import Outbound
 from pinfold.daemon.services.tenants import Tenants
 from pinfold.daemon.workers.streams import download
 from pinfold.protocols.api.runs import Failure
@@ -38,7 +38,6 @@ def _git_environment(secrets: Sequence[Credential]) -> dict[str, str]:
         ("protocol.http.allow", "always"),
         ("protocol.https.allow", "always"),
         ("core.hooksPath", "/dev/null"),
-        ("http.sslCAInfo", f"{WORK}/{_AUTHORITIES}"),
     ]
     for secret in secrets:
         plain = secret.repository.removesuffix(".git")
@@ -50,6 +49,7 @@ def _git_environment(secrets: Sequence[Credential]) -> dict[str, str]:
                 (f"http.{url}.extraHeader", v) for v in ("", f"Authorization: Basic {secret.encoded}")
             ]
     env = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_TERMINAL_PROMPT": "0", "GIT_CONFIG_COUNT": str(len(settings))}
+    env["GIT_SSL_CAINFO"] = f"{WORK}/{_AUTHORITIES}"
     for number, (key, value) in enumerate(settings):
         env |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
     return env
@@ -72,12 +72,14 @@ class FetchDriver(Driver[BuildSpec]):
         blobs: Blobs,
         tenants: Tenants,
         events: EventLog,
+        outbound: Outbound,
         settings: Callable[[], BuildSettings],
         egress: Callable[[], EgressSettings],
     ) -> None:
         self._blobs = blobs
         self._tenants = tenants
         self._events = events
+        self._outbound = outbound
         self._settings = settings
         self._egress = egress
 
@@ -89,14 +91,12 @@ class FetchDriver(Driver[BuildSpec]):
         if spec.folder:
             await box.put([File(WORK, "source.tar", await attempt.source(spec.folder))])
         elif spec.url:
-            await box.put(
-                [File(WORK, _AUTHORITIES, await trio.Path(ca_bundle.bundle(settings)).read_bytes())]
-            )
+            await box.put([File(WORK, _AUTHORITIES, await ca_bundle.bundle(self._outbound, settings))])
             bindings = credentials.bound(settings, attempt.tenant, spec.url)
             # A stranger's repository could name the tenant's private ones as submodules, and so read them.
             if bindings and recipe.submodules:
                 bindings = credentials.bound(settings, attempt.tenant, spec.url, whole_host=True)
-            secrets = [await credentials.obtain(binding, settings) for binding in bindings]
+            secrets = [await credentials.obtain(self._outbound, binding, settings) for binding in bindings]
         order = recipe.model_dump(include={"context", "dockerfile", "submodules"})
         order |= {"url": spec.url, "commit": spec.commit, "max_mb": settings.max_source_mb}
         transcript = Transcript({text: "[redacted]" for s in secrets for text in (s.encoded, s.token)})

@@ -53,7 +53,7 @@ async def run_guest(
             await events.emit(attempt.tenant, build, output_event(text.encode()))
 
     async with egress(box, reachable, refused, port=PROXY_PORT) as proxy:
-        guest = ProcessSpec(("python3", "-I", f"{WORK}/guest.py"), {**env, **proxy}, WORK, timeout)
+        guest = ProcessSpec(("python3", "-I", f"{WORK}/guest.py"), {**proxy, **env}, WORK, timeout)
         process, offset, exit = await attempt.spawn(box, guest), 0, None
         while exit is None:
             chunk = await process.read(Output.STDOUT, offset, READ_BYTES, offset, GATHER_SECONDS)

@@ -12,8 +12,10 @@ import trio
 
 from pinfold.daemon.areas.builds import ca_bundle, credentials
 from pinfold.daemon.config.builds import BuildSettings
-from pinfold.isolation.net.dialer import CheckedTransport, PrivateAddress
+from pinfold.daemon.services.outbound import Outbound
+from pinfold.isolation.net.dialer import PrivateAddress
 from pinfold.isolation.net.trust import tls_failure_reason
+from pinfold.isolation.net.upstream import proxy_failure_reason
 from pinfold.protocols.addresses import AllowList
 from pinfold.protocols.builds import git
 from pinfold.protocols.limits import MB
@@ -110,11 +112,14 @@ async def _ask(client: httpx.AsyncClient, url: str, ref: str) -> str:
 def _unreachable(error: BaseException) -> Problem:
     if why := tls_failure_reason(error):
         return _unavailable(f"has a certificate that the daemon does not trust ({why})")
-    return _unavailable("cannot be reached")
+    why = proxy_failure_reason(error)
+    return _unavailable(f"cannot be reached: {why}" if why else "cannot be reached")
 
 
-async def resolve(settings: BuildSettings, listed: AllowList, tenant: str, url: str, ref: str) -> Resolved:
-    transport = CheckedTransport(listed, await ca_bundle.context(settings))
+async def resolve(
+    outbound: Outbound, settings: BuildSettings, listed: AllowList, tenant: str, url: str, ref: str
+) -> Resolved:
+    transport = await ca_bundle.transport(outbound, settings, listed)
     async with httpx.AsyncClient(
         transport=transport, headers=_HEADERS, trust_env=False, timeout=None
     ) as client:
@@ -125,7 +130,7 @@ async def resolve(settings: BuildSettings, listed: AllowList, tenant: str, url: 
                 # Looked up afresh at each step, so that no credential follows a redirect.
                 client.headers.pop("Authorization", None)
                 for binding in credentials.bound(settings, tenant, url)[:1]:
-                    credential = await credentials.obtain(binding, settings)
+                    credential = await credentials.obtain(outbound, binding, settings)
                     client.headers["Authorization"] = f"Basic {credential.encoded}"
                 try:
                     return Resolved(url, await _ask(client, url, ref))

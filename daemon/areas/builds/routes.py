@@ -20,6 +20,7 @@ from pinfold.daemon.http.call import Call
 from pinfold.daemon.http.routes import Routes
 from pinfold.daemon.http.streams import EventStreams
 from pinfold.daemon.services.blobs import Blobs
+from pinfold.daemon.services.outbound import Outbound
 from pinfold.daemon.services.schemas import SchemaValidator
 from pinfold.protocols.addresses import AllowList
 from pinfold.protocols.api.builds import Build, BuildFailure, BuildState, NewBuild, NewHarnessBuild, Recipe
@@ -104,6 +105,7 @@ def routes(
     blobs: Blobs,
     schemas: SchemaValidator,
     event_streams: EventStreams,
+    outbound: Outbound,
     build_settings: Callable[[], BuildSettings],
     egress: Callable[[], EgressSettings],
     shape_table: Callable[[], Sequence[Shape]],
@@ -134,7 +136,7 @@ def routes(
         inputs = [await blobs.named(call.tenant, body.folder, "folder")] if body.folder else []
         if body.repository:
             listed = AllowList(egress().build)
-            found = await remote.resolve(settings, listed, call.tenant, body.repository, body.ref)
+            found = await remote.resolve(outbound, settings, listed, call.tenant, body.repository, body.ref)
             spec = spec.model_copy(update={"url": found.url, "commit": found.commit})
         build = await call.commit(
             lambda db: _show(engine, jobs.add(db, call.tenant, BuildWorkflow, spec, inputs=inputs), [])

@@ -12,8 +12,8 @@ from pinfold.daemon.config.gates import GateSettings
 from pinfold.daemon.engine.attempt import Attempt
 from pinfold.daemon.engine.drivers import Driver, Report, RunRecord
 from pinfold.daemon.engine.output import MAX_LOG_BYTES
+from pinfold.daemon.services.outbound import Outbound
 from pinfold.daemon.workers.streams import egress
-from pinfold.isolation.net import trust
 from pinfold.protocols.endings import Ending
 from pinfold.protocols.gate.packages import registry_endpoint
 from pinfold.protocols.gate.transcript import ENTRY_USER
@@ -61,7 +61,8 @@ class InstallDriver(Driver[InstallSpec]):
     kind = Kind.GATE
     spec = InstallSpec
 
-    def __init__(self, settings: Callable[[], GateSettings]) -> None:
+    def __init__(self, outbound: Outbound, settings: Callable[[], GateSettings]) -> None:
+        self._outbound = outbound
         self._settings = settings
 
     def sandbox(self, run: RunRecord, spec: InstallSpec) -> SandboxSpec:
@@ -92,9 +93,9 @@ class InstallDriver(Driver[InstallSpec]):
         return Report(exit)
 
     async def _authorities(self) -> bytes:
-        path = self._settings().ca_file or trust.host_bundle()
+        path = self._settings().ca_file
         try:
-            return await trio.to_thread.run_sync(path.read_bytes) if path else b""
+            return await self._outbound.bundle(path) if path else b""
         except OSError:
             detail = "The daemon cannot read its certificate authorities. Ask the operator to check [gate] ca_file."
             raise Problem(503, "authorities_unreadable", detail) from None

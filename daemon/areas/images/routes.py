@@ -13,6 +13,7 @@ from pinfold.daemon.services.images import export, registries
 from pinfold.daemon.services.images.catalog import Images
 from pinfold.daemon.services.images.chunk_file import as_file
 from pinfold.daemon.services.images.provisioner import as_problems
+from pinfold.daemon.services.outbound import Outbound
 from pinfold.protocols.api.images import ImageState, ImageView, ImportQuery, NewImage, Push, Pushed, Retried
 from pinfold.protocols.api.pages import Page, PageQuery, WaitQuery
 from pinfold.protocols.limits import MB
@@ -22,7 +23,7 @@ from pinfold.store import images as image_rows
 from pinfold.store.db import Db
 
 
-def routes(images: Images, settings: Callable[[], ImagesConfig]) -> Routes:
+def routes(images: Images, outbound: Outbound, settings: Callable[[], ImagesConfig]) -> Routes:
     api = Routes("Images")
 
     async def _await_image(call: Call, view: ImageView, query: WaitQuery) -> ImageView:
@@ -105,14 +106,14 @@ def routes(images: Images, settings: Callable[[], ImagesConfig]) -> Routes:
             manifest = images.blob_store.manifest(digest)
             async with (
                 images.loader.pinned([digest, *manifest.blobs]),
-                registries.for_push(settings(), target, login) as repository,
+                registries.for_push(outbound, settings(), target, login) as repository,
             ):
                 for blob, size in manifest.blobs.items():
                     await repository.upload(blob, size, images.blob_store.blob(blob))
                 await repository.publish(images.blob_store.blob(digest).read_bytes(), manifest.media_type)
         pushed = target.pinned(digest)
         try:
-            async with registries.for_pull(settings(), pushed) as repository:
+            async with registries.for_pull(outbound, settings(), pushed) as repository:
                 await repository.resolve()
         except Problem as problem:
             if problem.status >= 500:

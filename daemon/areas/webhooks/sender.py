@@ -11,8 +11,10 @@ import trio
 
 from pinfold.daemon.areas.runs.views import show
 from pinfold.daemon.config.webhooks import WebhookSettings
+from pinfold.daemon.services.outbound import Outbound
 from pinfold.daemon.services.tasks import Tasks
-from pinfold.isolation.net.dialer import CheckedTransport, PrivateAddress
+from pinfold.isolation.net.dialer import PrivateAddress
+from pinfold.isolation.net.upstream import proxy_failure_reason
 from pinfold.protocols.addresses import AllowList
 from pinfold.protocols.api.webhooks import Delivery, NewWebhook, Topic, endpoint_of, sign
 from pinfold.protocols.model import timestamp
@@ -35,9 +37,12 @@ def _body(db: Db, tenant: str, delivery: Delivery) -> bytes:
 
 
 class WebhookSender:
-    def __init__(self, store: Store, tasks: Tasks, settings: Callable[[], WebhookSettings]) -> None:
+    def __init__(
+        self, store: Store, tasks: Tasks, outbound: Outbound, settings: Callable[[], WebhookSettings]
+    ) -> None:
         self._store = store
         self._tasks = tasks
+        self._outbound = outbound
         self._settings = settings
         #: By the id of each webhook that has a task.
         self._news: dict[str, trio.Event] = {}
@@ -98,7 +103,7 @@ class WebhookSender:
             with trio.fail_after(settings.timeout_seconds):
                 async with (
                     httpx.AsyncClient(
-                        transport=CheckedTransport(allowed), timeout=None, trust_env=False
+                        transport=await self._outbound.transport(allowed), timeout=None, trust_env=False
                     ) as client,
                     client.stream("POST", webhook.url, content=body, headers=headers) as response,
                 ):
@@ -108,4 +113,6 @@ class WebhookSender:
         except PrivateAddress as refusal:
             return f"{refusal}."
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-            return f"The receiver could not be reached ({type(error).__name__})."
+            return (
+                f"The receiver could not be reached ({proxy_failure_reason(error) or type(error).__name__})."
+            )

@@ -11,7 +11,7 @@ import httpx
 import trio
 
 from pinfold.daemon.config.agents import Budgets, ModelRoute, ToolServer
-from pinfold.isolation.net import trust
+from pinfold.daemon.services.outbound import Outbound
 from pinfold.protocols.acp.pins import Pins
 from pinfold.protocols.api.agents import ModelCall, ToolCall
 from pinfold.protocols.gateway import budgets
@@ -25,7 +25,6 @@ from pinfold.store.store import Store
 MAX_CALLS_PER_SESSION = 100_000
 #: Of each kind, for each session. More wait their turn, with their bodies unread.
 MAX_PARALLEL_CALLS = 8
-MAX_IDLE_CONNECTIONS = 20
 RECORD_SECONDS = 2
 
 #: Adds an event to a session's log.
@@ -58,6 +57,7 @@ class UsageRecorder:
     def __init__(
         self,
         store: Store,
+        outbound: Outbound,
         routes: Callable[[], Mapping[str, ModelRoute]],
         servers: Callable[[], Mapping[str, ToolServer]],
         limits: Callable[[], Budgets],
@@ -65,6 +65,7 @@ class UsageRecorder:
         self.routes, self.servers, self.limits = routes, servers, limits
         self.taps: dict[str, Tap] = {}
         self._store = store
+        self._outbound = outbound
         self._accounts: dict[str, Account] = {}
         self._periods: dict[str, str] = {}
         self._loading = trio.Lock()
@@ -72,9 +73,7 @@ class UsageRecorder:
 
     @cached_property
     def http(self) -> httpx.AsyncClient:
-        """Made on first use: loading the host's certificates is a cost that most daemons never need."""
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=MAX_IDLE_CONNECTIONS)
-        client = httpx.AsyncClient(verify=trust.host_context(), limits=limits, timeout=None, trust_env=False)
+        client = httpx.AsyncClient(transport=self._outbound, timeout=None, trust_env=False)
         # A cookie that an upstream set for one tenant's call must not ride on another's.
         client.cookies.jar.set_policy(DefaultCookiePolicy(allowed_domains=[]))
         return client

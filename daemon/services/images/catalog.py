@@ -19,6 +19,7 @@ from pinfold.daemon.services.images.archive import ArchivedImage, ArchiveReader
 from pinfold.daemon.services.images.blob_store import ImageBlobStore
 from pinfold.daemon.services.images.loader import ImageLoader
 from pinfold.daemon.services.images.provisioner import Progress, as_problems
+from pinfold.daemon.services.outbound import Outbound
 from pinfold.daemon.services.readiness import Readiness
 from pinfold.daemon.services.tasks import Tasks
 from pinfold.daemon.services.tenants import Tenants
@@ -48,6 +49,7 @@ class Images:
         tenants: Tenants,
         readiness: Readiness,
         tasks: Tasks,
+        outbound: Outbound,
         settings: Callable[[], ImagesConfig],
         blob_store: ImageBlobStore,
         worker: Worker,
@@ -57,11 +59,12 @@ class Images:
         self._tenants = tenants
         self._readiness = readiness
         self._tasks = tasks
+        self._outbound = outbound
         self._settings = settings
         self.blob_store = blob_store
         # What a failed pull has written counts against no quota, so it goes at once.
         tidy = partial(tasks.spawn, self.collect)
-        self.loader = ImageLoader(settings, store, blob_store, worker, floor, tidy)
+        self.loader = ImageLoader(outbound, settings, store, blob_store, worker, floor, tidy)
         self._builtins: dict[str, str] = {}
         #: Runtime digests. An entry is made and dropped as its row is committed.
         self._known: dict[tuple[str, Reference], str] = {}
@@ -181,7 +184,7 @@ class Images:
         if known := await self._store.read(lambda db: images.resolved(db, reference)):
             with contextlib.suppress(FileNotFoundError):  # It was collected just now.
                 return reference, self.blob_store.blob(known).read_bytes(), self.blob_store.manifest(known)
-        async with registries.for_pull(self._settings(), reference) as repository:
+        async with registries.for_pull(self._outbound, self._settings(), reference) as repository:
             digest, text, manifest = await repository.resolve()
         return reference.pinned(digest), text, manifest
 

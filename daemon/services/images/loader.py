@@ -21,6 +21,7 @@ import trio
 from pinfold.daemon.config.images import ImagesConfig
 from pinfold.daemon.services.images.blob_store import ImageBlobStore
 from pinfold.daemon.services.images.provisioner import Progress, Provisioner, as_problems
+from pinfold.daemon.services.outbound import Outbound
 from pinfold.isolation.files.space import DiskFloor
 from pinfold.protocols.api.images import ImageState
 from pinfold.protocols.limits import MB
@@ -62,6 +63,7 @@ class _Work:
 class ImageLoader:
     def __init__(
         self,
+        outbound: Outbound,
         config: Callable[[], ImagesConfig],
         store: Store,
         blob_store: ImageBlobStore,
@@ -74,7 +76,7 @@ class ImageLoader:
         self._store = store
         self._blob_store = blob_store
         self._worker = worker
-        self.provisioner = Provisioner(config, store, blob_store, worker, floor)
+        self.provisioner = Provisioner(outbound, config, store, blob_store, worker, floor)
         self.lock = trio.Lock()
         self.loaded: dict[str, ImageDefaults] = {}
         self._work: dict[str, _Work] = {}

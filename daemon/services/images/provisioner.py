@@ -13,6 +13,7 @@ from pinfold.daemon.config.images import ImagesConfig
 from pinfold.daemon.services.images import registries
 from pinfold.daemon.services.images.blob_store import ImageBlobStore
 from pinfold.daemon.services.images.repository import Repository
+from pinfold.daemon.services.outbound import Outbound
 from pinfold.isolation.files.faults import host_fault
 from pinfold.isolation.files.space import DiskFloor
 from pinfold.protocols.api.images import ImageProgress
@@ -96,12 +97,14 @@ async def _all(steps: Iterable[Callable[[], Awaitable[None]]]) -> None:
 class Provisioner:
     def __init__(
         self,
+        outbound: Outbound,
         config: Callable[[], ImagesConfig],
         store: Store,
         blob_store: ImageBlobStore,
         worker: Worker,
         floor: DiskFloor,
     ) -> None:
+        self._outbound = outbound
         self._config = config
         self._store = store
         self._blob_store = blob_store
@@ -144,7 +147,9 @@ class Provisioner:
                 repository = None
                 if source:
                     self.check_size(manifest)
-                    repository = await stack.enter_async_context(registries.for_pull(self._config(), source))
+                    repository = await stack.enter_async_context(
+                        registries.for_pull(self._outbound, self._config(), source)
+                    )
                 return await self._provision(digest, manifest, repository, progress)
 
     async def _follow_unpacking(self, digest: str, progress: Progress) -> None:

@@ -7,8 +7,7 @@ import trio
 
 from pinfold.daemon.config.images import ImagesConfig, PullCredential
 from pinfold.daemon.services.images.repository import UNAVAILABLE, Login, Repository
-from pinfold.isolation.net import trust
-from pinfold.isolation.net.dialer import CheckedTransport
+from pinfold.daemon.services.outbound import Outbound
 from pinfold.protocols.addresses import AllowList
 from pinfold.protocols.oci.references import Reference
 from pinfold.protocols.problems import Problem
@@ -25,25 +24,27 @@ def _login(credential: PullCredential) -> Login:
 
 @contextlib.asynccontextmanager
 async def _open(
-    config: ImagesConfig, reference: Reference, login: Login | None, actions: str
+    outbound: Outbound, config: ImagesConfig, reference: Reference, login: Login | None, actions: str
 ) -> AsyncIterator[Repository]:
     # Connections of its own, so that one tenant's slow registry cannot use up another's.
     listed = AllowList((*config.plain_http, *config.private))
-    async with CheckedTransport(listed, await trio.to_thread.run_sync(trust.host_context)) as transport:
+    async with await outbound.transport(listed) as transport:
         plain_http = AllowList(config.plain_http)
         yield Repository(transport, reference, plain_http, config.stall_seconds, login=login, actions=actions)
 
 
 @contextlib.asynccontextmanager
-async def for_pull(config: ImagesConfig, reference: Reference) -> AsyncIterator[Repository]:
-    async with _open(config, reference, None, "pull") as repository:
+async def for_pull(
+    outbound: Outbound, config: ImagesConfig, reference: Reference
+) -> AsyncIterator[Repository]:
+    async with _open(outbound, config, reference, None, "pull") as repository:
         if credential := config.credentials.get(reference.registry):
             await repository.log_in_if_public(await trio.to_thread.run_sync(_login, credential))
         yield repository
 
 
 def for_push(
-    config: ImagesConfig, reference: Reference, login: Login | None
+    outbound: Outbound, config: ImagesConfig, reference: Reference, login: Login | None
 ) -> contextlib.AbstractAsyncContextManager[Repository]:
     """The operator's credentials are never used to write."""
-    return _open(config, reference, login, "pull,push")
+    return _open(outbound, config, reference, login, "pull,push")

@@ -110,7 +110,7 @@ class Repository:
                 raise self._problem(
                     "registry_not_allowed",
                     f"led to a certificate that the daemon does not trust ({why}). "
-                    "The operator can add its authority to the host's, or name it in SSL_CERT_FILE",
+                    "The operator can name its authority in network.ca_file or SSL_CERT_FILE",
                 ) from None
             # Only a failure to connect is quoted: other errors may repeat what the peer sent.
             if isinstance(error, httpx.ConnectError):

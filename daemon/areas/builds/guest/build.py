@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import resource
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -36,7 +37,22 @@ def blob(digest: str) -> Path:
     return WORK / "image/blobs/sha256" / digest.removeprefix("sha256:")
 
 
-def export(image_id: str, base_layers: dict[str, Any]) -> None:
+def rewrite(descriptor: dict[str, Any], document: Any) -> None:
+    data = json.dumps(document, sort_keys=True).encode()
+    descriptor.update(digest=f"sha256:{hashlib.sha256(data).hexdigest()}", size=len(data))
+    blob(descriptor["digest"]).write_bytes(data)
+
+
+def drop_variables(descriptor: dict[str, Any], value: str) -> None:
+    """Take those that have this value out of the image's config."""
+    document = json.loads(blob(descriptor["digest"]).read_bytes())
+    env = document.get("config", {}).get("Env") or []
+    if (kept := [entry for entry in env if entry.partition("=")[2] != value]) != env:
+        document["config"]["Env"] = kept
+        rewrite(descriptor, document)
+
+
+def export(image_id: str, base_layers: dict[str, Any], authorities: str) -> None:
     """Write only the new layers. A base's are named as the daemon has them, by diff id in `base_layers`."""
     # A push skips each layer that the layout seems to have.
     for diff_id in base_layers:
@@ -48,9 +64,8 @@ def export(image_id: str, base_layers: dict[str, Any]) -> None:
     [entry] = index["manifests"]
     manifest = json.loads(blob(entry["digest"]).read_text())
     manifest["layers"] = [base_layers.get(layer["digest"], layer) for layer in manifest["layers"] or ()]
-    data = json.dumps(manifest, sort_keys=True).encode()
-    entry.update(digest=f"sha256:{hashlib.sha256(data).hexdigest()}", size=len(data))
-    blob(entry["digest"]).write_bytes(data)
+    drop_variables(manifest["config"], authorities)
+    rewrite(entry, manifest)
     (WORK / "image/index.json").write_text(json.dumps(index))
 
 
@@ -60,6 +75,8 @@ def main() -> None:
         folder.mkdir(parents=True, exist_ok=True)
     # buildah keeps `RUN --mount=type=cache` folders under TMPDIR.
     os.environ["TMPDIR"] = str(CACHE / "tmp")
+    if bundle := os.environ.get("SSL_CERT_FILE"):
+        shutil.copy(bundle, order["authorities"])
     unpacking = subprocess.Popen(
         ["tar", "-xf", WORK / "context.tar", "-C", WORK / "context", "--no-same-owner"]
     )
@@ -85,7 +102,7 @@ def main() -> None:
         *order["options"],
         WORK / "context",
     )
-    export((WORK / "id").read_text().strip(), order["base_layers"])
+    export((WORK / "id").read_text().strip(), order["base_layers"], order["authorities"])
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
 from pinfold.daemon.areas.builds import remote
 from pinfold.daemon.config.builds import BuildSettings
+from pinfold.daemon.services.outbound import Outbound
 from pinfold.protocols.addresses import AllowList
 from pinfold.protocols.problems import Problem
 from tests.support.git_host import git_host, private_pem
@@ -23,7 +24,9 @@ def host(tmp_path):
 
 
 async def resolve(host, url, ref="HEAD", tenant="acme", also=(), **settings):
-    return await remote.resolve(BuildSettings(**settings), AllowList([host.address, *also]), tenant, url, ref)
+    return await remote.resolve(
+        Outbound(), BuildSettings(**settings), AllowList([host.address, *also]), tenant, url, ref
+    )
 
 
 async def refusal(*arguments, **settings):
@@ -98,7 +101,9 @@ async def test_a_host_that_never_answers_meets_a_deadline(monkeypatch):
     async with silent:
         address = f"127.0.0.1:{silent.socket.getsockname()[1]}"
         with pytest.raises(Problem, match="did not answer within"):
-            await remote.resolve(BuildSettings(), AllowList([address]), "acme", f"http://{address}/a", "HEAD")
+            await remote.resolve(
+                Outbound(), BuildSettings(), AllowList([address]), "acme", f"http://{address}/a", "HEAD"
+            )
 
 
 async def test_a_certificate_must_come_from_a_trusted_authority(tmp_path):

@@ -8,6 +8,7 @@ import trio
 
 from pinfold.daemon.config.agents import Budgets
 from pinfold.daemon.services.gateway.usage import Caller, UsageRecorder
+from pinfold.daemon.services.outbound import Outbound
 from pinfold.isolation.net.http_server import serve_http
 from pinfold.protocols.acp.pins import Dialect, Pins
 from pinfold.protocols.api.agents import CallQuery
@@ -23,7 +24,7 @@ class Gateway:
     def start(self, routes=None, servers=None, **budgets):
         self.servers = servers or {}
         self.ledger = UsageRecorder(
-            self.store, lambda: routes or {}, lambda: self.servers, lambda: Budgets(**budgets)
+            self.store, Outbound(), lambda: routes or {}, lambda: self.servers, lambda: Budgets(**budgets)
         )
         self._stack.push_async_callback(self.ledger.aclose)
 

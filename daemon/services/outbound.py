@@ -1,0 +1,43 @@
+"""The daemon's own connections to other hosts, all of which follow `[network]`."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import httpx
+import trio
+
+from pinfold.daemon.config.network import NetworkSettings
+from pinfold.isolation.net import trust
+from pinfold.isolation.net.dialer import CheckedTransport
+from pinfold.protocols.addresses import AllowList, AnyEndpoint
+from pinfold.protocols.proxies import Proxy
+
+
+class Outbound(httpx.AsyncBaseTransport):
+    """As a transport it checks no address, so use it as one only for URLs that the operator wrote."""
+
+    def __init__(self, settings: Callable[[], NetworkSettings] = NetworkSettings) -> None:
+        self._settings = settings
+        #: One that a reload has outdated may still carry a reply.
+        self._shared: dict[tuple[Proxy | None, bytes], CheckedTransport] = {}
+
+    async def transport(self, listed: AllowList, ca_file: Path | None = None) -> CheckedTransport:
+        """With connections of its own. `ca_file` stands in for the host's authorities, and may raise OSError."""
+        settings = self._settings()
+        context = await trio.to_thread.run_sync(trust.bundle_context, ca_file, settings.authorities)
+        return CheckedTransport(listed, context, settings.upstream)
+
+    async def bundle(self, ca_file: Path) -> bytes:
+        """For a guest whose section has a `ca_file` of its own. Raises OSError."""
+        return await trio.to_thread.run_sync(trust.read_bundle, ca_file) + self._settings().authorities
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        settings = self._settings()
+        if (key := (settings.upstream, settings.authorities)) not in self._shared:
+            context = await trio.to_thread.run_sync(trust.bundle_context, None, settings.authorities)
+            self._shared.setdefault(key, CheckedTransport(AnyEndpoint(), context, settings.upstream, None))
+        return await self._shared[key].handle_async_request(request)
+
+    async def aclose(self) -> None:
+        while self._shared:
+            await self._shared.popitem()[1].aclose()
