@@ -24,7 +24,7 @@ from typing import NoReturn
 
 import trio
 
-from pinfold.daemon import listeners, logs, systemd
+from pinfold.daemon import listeners, logs, signals, systemd
 from pinfold.daemon.app import App, open_app, worker_settings
 from pinfold.daemon.config import BadConfig, Config, load_to_serve
 from pinfold.daemon.http.server import Server
@@ -47,9 +47,6 @@ GIL_SWITCH_SECONDS = 0.0002
 GC_ALLOCATIONS = 10_000
 #: Not 2, which says that the daemon cannot start, and so tells systemd not to try again.
 ESSENTIAL_TASK_DIED = os.EX_SOFTWARE
-RESTART_SIGNAL = signal.SIGUSR2
-#: An essential task raises this in its own process.
-_FAILURE_SIGNAL = signal.SIGUSR1
 
 
 class _End(Enum):
@@ -111,9 +108,8 @@ async def _live(
     wanted = WorkerOptions(
         state.blobs, state.images, state.cache, state.scratch, sandbox.runtime, sandbox.min_free_mb
     )
-    fail = partial(signal.raise_signal, _FAILURE_SIGNAL)
-    heard = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, RESTART_SIGNAL, _FAILURE_SIGNAL)
-    with trio.open_signal_receiver(*heard) as signals:
+    fail = partial(signal.raise_signal, signals.FAILURE)
+    with signals.open_receiver() as received:
         async with (
             open_store(state.database) as store,
             open_local_worker(
@@ -140,7 +136,7 @@ async def _live(
                 )
                 systemd.notify(f"READY=1\n{_status('Serving since')}")
 
-                end = await _await_end(signals, app, options.config)
+                end = await _await_end(received, app, options.config)
                 if end is _End.STOP:
                     systemd.notify("STOPPING=1")
                     log.info("draining", extra={"fields": {"seconds": app.config.server.drain_seconds}})
@@ -160,12 +156,12 @@ def _status(words: str) -> str:
     return f"STATUS={words} {timestamp(datetime.now(UTC))}"
 
 
-async def _await_end(signals: AsyncIterator[int], app: App, config: Path | None) -> _End:
+async def _await_end(received: AsyncIterator[int], app: App, config: Path | None) -> _End:
     while True:
-        number = await anext(signals)
+        number = await anext(received)
         if number == signal.SIGHUP:
             await _reload(app, config)
-        elif number == RESTART_SIGNAL:
+        elif number == signals.RESTART:
             try:
                 await _prepare_restart(config)
                 systemd.notify("RELOADING=1")
@@ -174,7 +170,7 @@ async def _await_end(signals: AsyncIterator[int], app: App, config: Path | None)
                 log.error("the daemon was not restarted", extra={"fields": {"cause": problem}})
                 systemd.notify(_status("Serving, but refused to restart at"))
         else:
-            return _End.FAIL if number == _FAILURE_SIGNAL else _End.STOP
+            return _End.FAIL if number == signals.FAILURE else _End.STOP
 
 
 async def _prepare_restart(config: Path | None) -> Callable[[], object]:
@@ -183,7 +179,7 @@ async def _prepare_restart(config: Path | None) -> Callable[[], object]:
         await trio.to_thread.run_sync(load_to_serve, config)
     except BadConfig as error:
         raise Problem(409, "bad_config", f"{error} The daemon goes on as it is.") from None
-    return partial(signal.raise_signal, RESTART_SIGNAL)
+    return partial(signal.raise_signal, signals.RESTART)
 
 
 def _become_new_daemon(sockets: list[socket.socket]) -> NoReturn:

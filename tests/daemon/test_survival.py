@@ -197,6 +197,29 @@ def test_a_clean_stop_saves_workspaces_keeps_the_queue_and_leaves_nothing(daemon
     assert_lost_with_its_work(talk)
 
 
+def test_a_signal_during_a_restart_waits_for_the_new_daemon(daemon):
+    client, before = daemon.client(), len(daemon.log())
+
+    def hang_up_until_ready():
+        assert daemon.process.poll() is None
+        daemon.process.send_signal(signal.SIGHUP)
+        return "message=ready" in daemon.log()[before:]
+
+    daemon.process.send_signal(signal.SIGUSR2)
+    eventually(hang_up_until_ready)
+    eventually(lambda: "message=reloaded" in daemon.log().rpartition("message=ready")[2])
+    daemon.kill_worker()
+    worker = eventually(daemon.worker_pid)
+    guest(client, "60146")
+    assert f"SigBlk:\t{0:016}\n" in Path(f"/proc/{worker}/status").read_text()
+
+    before = len(daemon.log())
+    daemon.process.send_signal(signal.SIGUSR2)
+    eventually(lambda: "message=restarting" in daemon.log()[before:])
+    assert daemon.stop() == 0
+    assert (processes("60146"), Path(f"/proc/{worker}").exists()) == ([], False)
+
+
 @pytest.mark.system
 @pytest.mark.parametrize("command", ["reset", "restore"])
 def test_reset_and_restore_first_stop_the_worker_that_a_killed_daemon_left(daemon, command):
