@@ -25,8 +25,8 @@ fsetxattr fstat fstatfs fsync ftruncate futimesat getcwd getdents getdents64 get
 inotify_init inotify_init1 inotify_rm_watch lchown lgetxattr link linkat listxattr llistxattr lremovexattr
 lseek lsetxattr lstat mkdir mkdirat mknod mknodat newfstatat open openat openat2 pipe pipe2 pread64 preadv
 preadv2 pwrite64 pwritev pwritev2 read readahead readlink readlinkat readv removexattr rename renameat
-renameat2 rmdir sendfile setxattr splice stat statfs statx symlink symlinkat sync sync_file_range syncfs tee
-truncate umask unlink unlinkat utime utimensat utimes write writev
+renameat2 rmdir setxattr stat statfs statx symlink symlinkat sync sync_file_range syncfs tee truncate
+umask unlink unlinkat utime utimensat utimes write writev
 """
 _MEMORY = """
 brk get_mempolicy madvise membarrier memfd_create mincore mlock mlock2 mlockall mmap mprotect mremap msync
@@ -87,6 +87,12 @@ class Rule:
     error: int | None = None
     #: (argument, mask, value): the rule holds only if each `argument & mask == value`.
     when: tuple[tuple[int, int, int], ...] = ()
+    #: The rule holds only if this argument is not 0.
+    nonzero: int | None = None
+
+    def comparisons(self) -> list[tuple[int, str, int, int]]:
+        tests = [(index, "SCMP_CMP_MASKED_EQ", mask, value) for index, mask, value in self.when]
+        return tests if self.nonzero is None else [*tests, (self.nonzero, "SCMP_CMP_NE", 0, 0)]
 
 
 def _other_than(argument: int, mask: int, *values: int) -> list[tuple[int, int, int]]:
@@ -127,6 +133,11 @@ def _rules(profile: SecurityProfile) -> Iterator[Rule]:
     yield from _refuse_one("ioctl", errno.ENOTTY, 1, 0xFF00, ord("X") << 8)
     # A guest that lowered the init's limits could make its own ending look like the machinery's fault.
     yield from _refuse_one("prlimit64", errno.EPERM, 0, _PID_BITS, 1)
+    # These wait on a socket with a pipe's lock held, and the worker would hang on its end of that pipe. With an
+    # offset, sendfile reads only files. Programs take EINVAL to mean that they must read and write instead.
+    yield Rule(("splice",), errno.EINVAL)
+    yield Rule(("sendfile",), errno.EINVAL, ((2, (1 << 64) - 1, 0),))
+    yield Rule(("sendfile",), nonzero=2)
     for personality in _PERSONALITIES:
         yield Rule(("personality",), when=((0, _ALL_BITS, personality),))
     yield from _socket_rules()
@@ -147,18 +158,15 @@ def document(profile: SecurityProfile) -> dict[str, Any]:
         entry: dict[str, Any] = {"names": rule.names, "action": "SCMP_ACT_ALLOW"}
         if rule.error:
             entry |= {"action": "SCMP_ACT_ERRNO", "errnoRet": rule.error}
-        if rule.when:
-            entry["args"] = [
-                {"index": index, "op": "SCMP_CMP_MASKED_EQ", "value": mask, "valueTwo": value}
-                for index, mask, value in rule.when
-            ]
+        if tests := rule.comparisons():
+            entry["args"] = [dict(zip(("index", "op", "value", "valueTwo"), t, strict=True)) for t in tests]
         entries.append(entry)
     return {"defaultAction": "SCMP_ACT_ERRNO", "defaultErrnoRet": errno.ENOSYS, "syscalls": entries}
 
 
 _SCMP_ACT_ALLOW = 0x7FFF0000
 _SCMP_ACT_ERRNO = 0x00050000
-_SCMP_CMP_MASKED_EQ = 7
+_OPERATORS = {"SCMP_CMP_NE": 1, "SCMP_CMP_MASKED_EQ": 7}
 _SCMP_FLTATR_CTL_OPTIMIZE, _BINARY_TREE = 8, 2
 
 
@@ -198,7 +206,7 @@ def compiled(profile: SecurityProfile) -> str | None:
 def _add_rules(library: ctypes.CDLL, context: ctypes.c_void_p, rules: Iterable[Rule]) -> None:
     for rule in rules:
         action = _SCMP_ACT_ERRNO | rule.error if rule.error else _SCMP_ACT_ALLOW
-        tests = [_Comparison(index, _SCMP_CMP_MASKED_EQ, mask, value) for index, mask, value in rule.when]
+        tests = [_Comparison(index, _OPERATORS[op], a, b) for index, op, a, b in rule.comparisons()]
         array = (_Comparison * len(tests))(*tests)
         for name in rule.names:
             number = library.seccomp_syscall_resolve_name(name.encode())

@@ -116,3 +116,22 @@ def test_a_guest_cannot_kill_or_read_the_init_that_reports_on_it(client):
 def test_the_memory_limit_holds(client):
     run, _ = shell(client, "dd if=/dev/zero of=/dev/null bs=1500M count=1")
     assert run.outcome.ending == "out_of_memory"
+
+
+def test_a_guest_cannot_hold_the_lock_of_a_pipe_that_the_worker_reads(client):
+    script = """
+import errno, os, socket
+silent, other = socket.socketpair()
+silent.setblocking(False)
+for wait in (
+    lambda: os.splice(silent.fileno(), 1, 1),
+    lambda: os.splice(os.pipe()[0], silent.fileno(), 1, flags=os.SPLICE_F_NONBLOCK),
+    lambda: os.sendfile(1, silent.fileno(), None, 1),
+    lambda: os.sendfile(1, silent.fileno(), 0, 1),
+):
+    try: wait()
+    except OSError as error: print(errno.errorcode[error.errno], flush=True)
+open("file", "w").write("sent")
+os.sendfile(1, os.open("file", os.O_RDONLY), 0, 4)
+"""
+    assert output(python(client, script)).split() == ["EINVAL", "EINVAL", "EINVAL", "ESPIPE", "sent"]

@@ -16,8 +16,8 @@ ALLOW, ERRNO = 0x7FFF0000, 0x00050000
 LOAD, AND, JUMP, RETURN = 0x20, 0x54, 0x05, 0x06
 TESTS = {0x15: int.__eq__, 0x25: int.__gt__, 0x35: int.__ge__}
 LIBRARY = ctypes.CDLL("libseccomp.so.2")
-#: Address families, netlink protocols, and a flag of clone.
-ARGUMENTS = [(0, 0, 0), (2, 0, 0), (16, 0, 0), (16, 0, 9), (40, 0, 0), (0x10000000, 0, 0)]
+#: Address families, netlink protocols, a flag of clone, and a pointer.
+ARGUMENTS = [(0, 0, 1 << 32), (0, 0, 0), (2, 0, 0), (16, 0, 0), (16, 0, 9), (40, 0, 0), (0x10000000, 0, 0)]
 
 
 def by_program(program, number, arguments):
@@ -38,10 +38,17 @@ def by_program(program, number, arguments):
             place += if_true if TESTS[code](value, constant) else if_false
 
 
+def holds(test, arguments):
+    value = arguments[test["index"]]
+    return (
+        value != test["value"] if test["op"] == "SCMP_CMP_NE" else value & test["value"] == test["valueTwo"]
+    )
+
+
 def by_document(document, numbers, number, arguments):
     for entry, named in zip(document["syscalls"], numbers, strict=True):
         tests = entry.get("args", ())
-        if number in named and all(arguments[t["index"]] & t["value"] == t["valueTwo"] for t in tests):
+        if number in named and all(holds(test, arguments) for test in tests):
             return ERRNO | entry["errnoRet"] if "errnoRet" in entry else ALLOW
     return ERRNO | document["defaultErrnoRet"]
 
