@@ -73,7 +73,8 @@ class Process:
 
     async def status(self) -> ProcessStatus:
         spent = time.monotonic() - self._started_at
-        return ProcessStatus(spent, max(0, self._wall_seconds - spent), self._stdin.offset)
+        left = max(0, self._wall_seconds - spent)
+        return ProcessStatus(spent, left, self._stdin.offset, self._spools[Output.STDOUT].end)
 
     async def wait(self) -> Exit:
         await self._ended.wait()

@@ -73,6 +73,8 @@ class ProcessStatus(Struct, frozen=True):
     seconds_left: float
     #: How much of its standard input has been written.
     stdin_offset: int
+    #: How much of its standard output there is so far.
+    stdout_offset: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -44,7 +44,8 @@ for n in itertools.count():
 def shared():
     with Daemon(CONFIG) as daemon:
         client = daemon.start().client()
-        daemon.agent = published(client, verified_profile(client, release_of(SCRIPTED_AGENT)))
+        daemon.profile = verified_profile(client, release_of(SCRIPTED_AGENT))
+        daemon.agent = published(client, daemon.profile)
         yield daemon
 
 
@@ -141,6 +142,9 @@ def test_a_restart_answers_each_wait_with_the_state_as_it_is(daemon):
 
 def test_a_pause_of_the_daemon_makes_no_timeout(daemon):
     client = daemon.client()
+    talk = Talk(client, published(client, daemon.profile, turn_seconds=3))
+    talk.start("import sys, time; say('begun'); sys.stdout.flush(); time.sleep(2.5); say('x' * 200_000)")
+    next(event for event in client.sessions.events(talk.id) if said([event]))
     run = running(client, "sleep 1", limits={"timeout_seconds": 3})
     daemon.process.send_signal(signal.SIGSTOP)
     time.sleep(4)
@@ -148,6 +152,8 @@ def test_a_pause_of_the_daemon_makes_no_timeout(daemon):
     outcome = client.runs.get(run.id, wait=60).outcome
     assert (outcome.ending, outcome.exit_code) == ("exited", 0)
     assert 1000 <= outcome.usage.wall_ms < 3000
+    assert talk.until("turn.ended")[-1].data["outcome"] == "completed"
+    talk.close()
 
 
 def test_a_lease_that_runs_out_ends_the_guest_and_a_workspace_waits(daemon):

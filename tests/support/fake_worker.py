@@ -200,7 +200,8 @@ class FakeProcess:
     async def status(self):
         await self._box.reach()
         spent = trio.current_time() - self._started
-        return ProcessStatus(spent, max(0, self.spec.wall_seconds - spent), len(self._stdin))
+        left = max(0, self.spec.wall_seconds - spent)
+        return ProcessStatus(spent, left, len(self._stdin), len(self._spools[Output.STDOUT].data))
 
     async def wait(self):
         await self._answer_when(lambda: self.exit)

@@ -1,5 +1,6 @@
 """A session as a run: one sandbox, from its workspace going in to its workspace coming out."""
 
+import logging
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
@@ -14,7 +15,7 @@ from pinfold.daemon.areas.sessions.registry import STOPPING, LiveSessions
 from pinfold.daemon.config.egress import EgressSettings
 from pinfold.daemon.config.sessions import SessionSettings
 from pinfold.daemon.engine.attempt import Attempt
-from pinfold.daemon.engine.drivers import Blob, Driver, NewRun, Report, RunRecord
+from pinfold.daemon.engine.drivers import Blob, Driver, NewRun, Report, RunRecord, StorageUnavailable
 from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.events import EventLog
 from pinfold.daemon.services.gateway.gateway import Gateway
@@ -33,12 +34,16 @@ from pinfold.protocols.worker.interface import Process, Sandbox
 from pinfold.protocols.worker.specs import Pipe, ProcessSpec, SandboxSpec, Scratch
 from pinfold.scheduler import shapes
 
+log = logging.getLogger(__name__)
+
 _MOUNTS = (Scratch(WORKSPACE), Scratch("/tmp", mode=0o1777), Scratch(HOME, mode=0o700))
 _LAUNCH_KEY = "launch"
 #: The conversation keeps the session's time. The sandbox's own limit is this much later, as a backstop.
 BACKSTOP_SECONDS = 10
 #: For `run_script` to read what a dead agent wrote last.
 LAST_WORD_SECONDS = 1
+#: Between tries at saving a workspace on a full disk.
+RETRY_SECONDS = 1
 _BROKEN = End(Reason.LOST, "The session could not go on.", TurnOutcome.LOST)
 
 
@@ -148,7 +153,7 @@ class SessionDriver(Driver[SessionSpec]):
                 async with endpoints.open(live, resumed=bool(process)) as env, trio.open_nursery() as company:
                     process = process or await attempt.spawn(box, _agent(pins, bounds, env))
                     await process.status()  # The log begins only once the agent has surely been spawned.
-                    logger.start_soon(live.keep_log)
+                    logger.start_soon(live.keep_log, process)
                     self._live_sessions.add(live)
                     attempt.resumed.set()
                     if self._readiness.draining:
@@ -185,15 +190,21 @@ class SessionDriver(Driver[SessionSpec]):
     async def _keep_workspace(
         self, attempt: Attempt, box: Sandbox, data: dict[str, Any]
     ) -> tuple[Evidence, ...]:
-        try:
-            return (
-                attempt.keep(
-                    workspaces.KEPT_NAME, await workspaces.keep(self._blobs, box, attempt.run.shape)
-                ),
+        """If the disk is full, it waits one step's time for room: the sandbox has the only copy."""
+        last_try = attempt.deadline - 2 * RETRY_SECONDS
+        while True:
+            try:
+                kept = await workspaces.keep(self._blobs, box, attempt.run.shape)
+                return (attempt.keep(workspaces.KEPT_NAME, kept),)
+            except Problem as problem:
+                if not isinstance(problem, StorageUnavailable) or trio.current_time() > last_try:
+                    data["workspace_error"] = problem.detail.encode(errors="replace").decode()
+                    return ()
+            log.warning(
+                "waiting for the disk, to save a workspace", extra={"fields": {"run": attempt.run.id}}
             )
-        except Problem as problem:
-            data["workspace_error"] = problem.detail.encode(errors="replace").decode()
-            return ()
+            attempt.allow(0)
+            await trio.sleep(RETRY_SECONDS)
 
 
 def _agent(pins: Pins, bounds: Bounds, env: dict[str, str]) -> ProcessSpec:

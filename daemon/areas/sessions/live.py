@@ -5,6 +5,7 @@ the log never waits for a reader. Each commit also stores the conversation's sta
 output is accounted for, so the next daemon goes on with no line lost or repeated.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -101,14 +102,21 @@ class LiveSession:
         if write in self._writes:
             raise Problem(409, "session_ended", "The session has ended. Open a new session.")
 
-    async def keep_log(self) -> None:
+    async def keep_log(self, process: Process) -> None:
         """Runs until cancelled, which must come after the last `commit`."""
         talk, writing = self.talk, self._logged
+        # How much the agent had written when a deadline was found to have passed. The daemon may have been
+        # paused, so that is heard before the agent is called late.
+        owed: int | None = None
         try:
             while True:
-                with trio.move_on_at(talk.deadline):
+                with trio.move_on_at(talk.deadline if owed is None else math.inf):
                     await self._news.wait()
-                talk.tick(trio.current_time())
+                if owed is None and (due := trio.current_time()) >= talk.deadline:
+                    owed = (await process.status()).stdout_offset
+                if owed is not None and self._read[Output.STDOUT] >= owed:
+                    talk.tick(due)
+                    owed = None
                 writing, self._logged, self._news = self._logged, trio.Event(), trio.Event()
                 cleared, end, kill = self.position.stdin, talk.end, talk.kill
                 await self._store()

@@ -3,11 +3,13 @@
 import os
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from pinfold import Problem
+from tests.support.agents import SCRIPTED_AGENT, Talk, published, release_of, verified_profile
 from tests.support.daemon import Daemon, eventually
 from tests.support.guests import output, processes, request, running, shell
 
@@ -73,3 +75,18 @@ def test_a_full_disk_refuses_new_work_keeps_outcomes_and_recovers(floor):
         assert client.runs.log(run.id).split()[1:] == [b"%d" % n for n in range(1, 20001)]
         assert output(shell(client, "echo again")) == "again"
         assert len(client.runs.list().items) == 2
+
+
+@pytest.mark.slow
+def test_a_workspace_waits_for_room_on_a_full_disk():
+    with OnSmallDisk("[sandbox]\nmin_free_mb = 0") as daemon:
+        client = daemon.start().client()
+        talk = Talk(client, published(client, verified_profile(client, release_of(SCRIPTED_AGENT))))
+        talk.turn("open('work', 'wb').write(bytes(8 << 20))")
+        filler = daemon.fill()
+        os.truncate(filler, filler.stat().st_size - (4 << 20))
+        with ThreadPoolExecutor() as pool:
+            pool.submit(talk.close)
+            eventually(lambda: "to save a workspace" in daemon.log())
+            filler.unlink()
+        assert client.runs.get(talk.id, wait=60).evidence[0].size_bytes > 8 << 20
