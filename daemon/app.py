@@ -67,6 +67,7 @@ from pinfold.daemon.services.gateway.gateway import Gateway
 from pinfold.daemon.services.gateway.usage import UsageRecorder
 from pinfold.daemon.services.images.blob_store import ImageBlobStore
 from pinfold.daemon.services.images.catalog import Images
+from pinfold.daemon.services.images.logins import Logins
 from pinfold.daemon.services.outbound import Outbound
 from pinfold.daemon.services.readiness import Readiness
 from pinfold.daemon.services.retention import Retention
@@ -139,7 +140,18 @@ class App:
         secrets = Secrets(store, state.secrets_key())
         outbound = Outbound(section(lambda c: c.network))
         blob_store = ImageBlobStore(state.images)
-        images = Images(store, tenants, readiness, tasks, outbound, image_settings, blob_store, worker, floor)
+        images = Images(
+            store,
+            tenants,
+            readiness,
+            tasks,
+            outbound,
+            image_settings,
+            blob_store,
+            worker,
+            floor,
+            Logins(secrets),
+        )
         usage = UsageRecorder(store, outbound, models, tools, budgets)
         exits.push_async_callback(usage.aclose)
         gateway = Gateway(store, usage, retention_settings)
@@ -225,7 +237,7 @@ class App:
             ),
             check_routes.routes(signer),
             console_routes.routes(),
-            run_routes.routes(engine, blobs, uploads, event_streams),
+            run_routes.routes(engine, blobs, images, uploads, event_streams),
             authoring.routes(jobs, images, tenants, packages),
             submitting.routes(jobs, blobs, uploads, signer, event_streams),
             gate_routes.routes(engine, jobs, blobs, images, event_streams, gate_settings),

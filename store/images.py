@@ -1,19 +1,20 @@
 """Images, and the per-tenant references through which they are reached."""
 
 import sqlite3
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from pinfold.protocols.api.images import ImageState, ImageView, Source
 from pinfold.protocols.ids import new_id
-from pinfold.protocols.oci.references import BUILTIN, LOCAL, Reference
-from pinfold.store import tenants
+from pinfold.protocols.oci.references import BUILTIN, DEFAULT_TAG, LOCAL, Reference, names_meant, parse_name
+from pinfold.store import image_names, tenants
 from pinfold.store.db import Db
 
 #: Every name that tenant ?1 can see. Built-in images sort after its own.
 _VISIBLE = """
     SELECT * FROM (
-        SELECT id, name, digest AS pinned, image, source, created_at FROM image_references WHERE tenant = ?1
-        UNION ALL SELECT name, name, image, image, 'builtin', created_at FROM builtin_images
+        SELECT id, name, digest AS pinned, image, source, login, created_at FROM image_references
+        WHERE tenant = ?1
+        UNION ALL SELECT name, name, image, image, 'builtin', 0, created_at FROM builtin_images
         WHERE stamp IS NOT NULL OR ?2
     ) JOIN images ON images.digest = image
 """
@@ -22,11 +23,13 @@ _NEEDED = """
 """
 
 
-def _view(row: sqlite3.Row) -> ImageView:
+def _view(db: Db, row: sqlite3.Row) -> ImageView:
     return ImageView(
         image=f"{row['name']}@{row['pinned']}",
         runtime_digest=row["image"],
+        names=image_names.of(db, row["id"]),
         source=row["source"],
+        login=row["login"],
         state=row["state"],
         state_reason=row["state_reason"],
         size_bytes=row["size"],
@@ -37,41 +40,51 @@ def _view(row: sqlite3.Row) -> ImageView:
 def page(db: Db, tenant: str, cursor: str | None, limit: int) -> tuple[list[ImageView], str | None]:
     sql = f"{_VISIBLE} WHERE ?3 IS NULL OR id < ?3 ORDER BY id DESC LIMIT ?4"
     rows = db.all(sql, tenant, False, cursor, limit + 1)
-    return [_view(row) for row in rows[:limit]], rows[limit - 1]["id"] if len(rows) > limit else None
+    return [_view(db, row) for row in rows[:limit]], rows[limit - 1]["id"] if len(rows) > limit else None
 
 
 def by_digest(db: Db, tenant: str, digest: str) -> list[ImageView]:
     """The tenant's names for a pinned or runtime digest, newest first."""
     return [
-        _view(r)
+        _view(db, r)
         for r in db.all(f"{_VISIBLE} WHERE ?3 IN (pinned, image) ORDER BY id DESC", tenant, True, digest)
     ]
 
 
-def has(db: Db, tenant: str, image: str) -> bool:
+def has(db: Db, tenant: str, image: str, *, by_login: bool = True) -> bool:
     """Whether the tenant has any name for a runtime digest."""
     sql = (
         "SELECT 1 FROM image_references WHERE image = ?1 AND +tenant = ?2 "  # The + picks the image's index.
+        "AND login <= ?3 "
         "UNION ALL SELECT 1 FROM builtin_images WHERE image = ?1 LIMIT 1"
     )
-    return db.one(sql, image, tenant) is not None
+    return db.one(sql, image, tenant, by_login) is not None
 
 
 def find(db: Db, tenant: str, reference: Reference) -> ImageView | None:
     """With no digest, the newest image of that name."""
     sql = f"{_VISIBLE} WHERE name = ?3 AND (?4 IS NULL OR pinned = ?4) ORDER BY id DESC LIMIT 1"
     if row := db.one(sql, tenant, reference.digest is not None, reference.name, reference.digest):
-        return _view(row)
+        return _view(db, row)
     if reference.digest is None or reference.registry in (BUILTIN, LOCAL):
         return None
     # A host with no network runs `docker.io/…@digest` from an archive of that very digest.
     return next((view for view in by_digest(db, tenant, reference.digest) if view.source != "registry"), None)
 
 
+def named(db: Db, tenant: str, text: str) -> ImageView | None:
+    """What NAME[:TAG] means now. With no tag and no `latest`, it is the newest of the tenant's own of that name."""
+    names, written = names_meant(text), parse_name(text)
+    if reference := image_names.meaning(db, tenant, names):
+        return _view(db, db.all(f"{_VISIBLE} WHERE id = ?3", tenant, False, reference)[0])
+    any_tag = written.tag is None or (written.registry, written.tag) == (LOCAL, DEFAULT_TAG)
+    return find(db, tenant, names[-1]) if any_tag and names[-1].registry == LOCAL else None
+
+
 def resolved(db: Db, reference: Reference) -> str | None:
-    """The runtime digest, if the registry has been asked about this reference before, for anyone."""
-    sql = "SELECT image FROM image_references WHERE digest = ? AND name = ? AND source = 'registry' LIMIT 1"
-    found: str | None = db.value(sql, reference.digest, reference.name)
+    """The runtime digest, if the registry has shown this reference to a stranger before, for anyone."""
+    sql = "SELECT image FROM image_references WHERE digest = ? AND name = ? AND source = 'registry'"
+    found: str | None = db.value(f"{sql} AND NOT login LIMIT 1", reference.digest, reference.name)
     return found
 
 
@@ -151,6 +164,7 @@ def succeed(db: Db, digest: str, unpacked: Mapping[str, int]) -> None:
     db.run("UPDATE images SET state = 'available', state_reason = NULL WHERE digest = ?", digest)
     for blob, size in unpacked.items():
         db.run("UPDATE image_blobs SET unpacked = ? WHERE image = ? AND digest = ?", size, digest, blob)
+    image_names.settle(db, digest)
     _charge_users(db, digest)
 
 
@@ -173,7 +187,7 @@ def is_public(db: Db, blob: str, size: int) -> bool:
 
 
 def is_private(db: Db, digest: str) -> bool:
-    """Whether the image is here only because someone imported or built it."""
+    """Whether the image is here only because someone imported it, built it, or pulled it with a login."""
     sql = "SELECT 1 FROM images JOIN image_blobs ON image = images.digest WHERE image = ? AND state = 'available'"
     return db.one(f"{sql} AND NOT public LIMIT 1", digest) is not None
 
@@ -185,13 +199,25 @@ def usable_blobs(db: Db, tenant: str) -> dict[str, int]:
     return {row[0]: row[1] for row in db.all(sql, tenant, True)}
 
 
-def refer(db: Db, tenant: str, reference: Reference, image: str, source: Source) -> None:
+def refer(
+    db: Db,
+    tenant: str,
+    reference: Reference,
+    image: str,
+    source: Source,
+    names: Sequence[Reference] = (),
+    *,
+    login: bool = False,
+) -> None:
     # A new id each time, so that importing an older image again makes it the newest of its name.
+    row = new_id("img")
     db.run(
-        "INSERT INTO image_references VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?7) "
-        "ON CONFLICT (digest, name, tenant) DO UPDATE SET id = ?1, used_at = ?7",
-        *(new_id("img"), tenant, reference.name, reference.digest, image, source, db.now),
+        "INSERT INTO image_references VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?7, ?8) "
+        "ON CONFLICT (digest, name, tenant) DO UPDATE SET id = ?1, used_at = ?7, login = login AND ?8",
+        *(row, tenant, reference.name, reference.digest, image, source, db.now, login),
     )
+    image_names.give(db, tenant, row, names)
+    image_names.settle(db, image)
     _charge(db, tenant)
 
 

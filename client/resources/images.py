@@ -1,9 +1,9 @@
-"""Routes for images. An `image` is a pinned reference, a built-in name, or (but for `pull`) a bare digest."""
+"""Routes for images. An `image` is a pinned reference, NAME[:TAG], a built-in name, or (but for `pull`) a digest."""
 
 from typing import IO
 
 from pinfold.asks import Ask, path
-from pinfold.protocols.api.images import ImageView, Pushed, Retried
+from pinfold.protocols.api.images import ImageView, Pushed, RegistryLogin, Retried
 from pinfold.protocols.api.pages import Page
 from pinfold.resource import Resource, W, download, endpoint
 
@@ -11,7 +11,7 @@ from pinfold.resource import Resource, W, download, endpoint
 class Images(Resource[W]):
     @endpoint
     def pull(self, image: str, *, wait: float | None = None) -> Ask[ImageView]:
-        """Register the reference, and wait up to `wait` seconds for it to be available or to fail."""
+        """Pull a reference or what a tag means now. Waits up to `wait` seconds for it to be available or to fail."""
         return Ask("POST", path("images"), ImageView, {"image": image}, {"wait": wait})
 
     @endpoint
@@ -47,3 +47,13 @@ class Images(Resource[W]):
     def retry(self, image: str) -> Ask[Retried]:
         """For an operator: enqueue a failed image again."""
         return Ask("POST", path("images", image, "retry"), Retried)
+
+    @endpoint
+    def login(self, registry: str, username: str, password: str) -> Ask[RegistryLogin]:
+        """Try the login, and keep it for this tenant's pulls and pushes."""
+        body = {"username": username, "password": password}
+        return Ask("PUT", path("registry-logins", registry), RegistryLogin, body)
+
+    @endpoint
+    def logout(self, registry: str) -> Ask[RegistryLogin]:
+        return Ask("DELETE", path("registry-logins", registry), RegistryLogin)

@@ -10,6 +10,7 @@ from pinfold.protocols.tolerance import Open
 
 Source = Literal["builtin", "registry", "import", "build"]
 ImageText = Annotated[str, Field(min_length=1, max_length=512)]
+MAX_IMAGE_NAMES = 100
 
 
 class ImageState(StrEnum):
@@ -35,7 +36,11 @@ class ImageView(Reply):
     image: str
     #: The digest of the manifest that runs. It differs from the reference's for a multi-platform image.
     runtime_digest: Digest
+    names: list[str] = Field(default=[], description="Each NAME:TAG that means this image in a command.")
     source: Open[Source]
+    login: bool = Field(
+        default=False, description="It was pulled with the tenant's login, so it is no checker."
+    )
     state: Open[ImageState]
     state_reason: str | None = None
     size_bytes: int
@@ -45,6 +50,16 @@ class ImageView(Reply):
 
 class NewImage(Model):
     image: ImageText
+
+
+class LoginRequest(Model):
+    username: Annotated[str, Field(pattern=r"^[^:]+$", max_length=1024)]
+    password: Annotated[str, Field(min_length=1, max_length=16384, repr=False)]
+
+
+class RegistryLogin(Reply):
+    registry: str
+    secret: str = Field(description="The name under which the tenant's secrets list it.")
 
 
 class ImportQuery(Model):
@@ -61,7 +76,7 @@ class Retried(Reply):
 class Push(Model):
     #: `registry/repository:tag`
     destination: ImageText
-    #: Used for this one push and never stored.
+    #: Used for this one push and never stored. By default, the tenant's login.
     username: Annotated[str, Field(max_length=1024)] | None = None
     password: Annotated[str, Field(max_length=16384, repr=False)] | None = None
 

@@ -3,16 +3,19 @@
 [REGISTRY/]REPOSITORY@sha256:HEX    in a registry; docker.io unless another is named
 localhost/NAME@sha256:HEX           imported or built here; no registry is ever asked
 builtin:NAME                        assembled from the host; may be pinned too
+NAME[:TAG]                          whichever of these the tenant last pulled, imported or built under that name
 """
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from pinfold.protocols.problems import Problem
+from pinfold.protocols.problems import Problem, invalid
 
 DOCKER_HUB = "docker.io"
 LOCAL = "localhost"
 BUILTIN = "builtin"
+DEFAULT_TAG = "latest"
 MAX_NAME_LENGTH = 255
 MAX_REFERENCE_LENGTH = 512
 
@@ -38,7 +41,12 @@ class Reference:
     @property
     def version(self) -> str:
         """What to ask a registry for."""
-        return self.digest or self.tag or "latest"
+        return self.digest or self.tag or DEFAULT_TAG
+
+    @property
+    def movable(self) -> bool:
+        """Whether it is a name with a tag, written or not."""
+        return not self.digest and self.registry != BUILTIN
 
     def pinned(self, digest: str) -> "Reference":
         return replace(self, tag=None, digest=digest)
@@ -55,10 +63,15 @@ def _invalid(text: str, reason: str) -> Problem:
     return Problem(422, "invalid_reference", f"{text[:MAX_REFERENCE_LENGTH]!r} is not an image: {reason}.")
 
 
+def _has_registry(name: str) -> bool:
+    first, slash, _ = name.partition("/")
+    return bool(slash) and ("." in first or ":" in first or first == LOCAL)
+
+
 def _split_registry(text: str, name: str) -> tuple[str, str]:
-    first, slash, rest = name.partition("/")
-    if not slash or not ("." in first or ":" in first or first == LOCAL):
+    if not _has_registry(name):
         return DOCKER_HUB, name
+    first, _, rest = name.partition("/")
     match = _REGISTRY.fullmatch(first.lower()) if first.isascii() else None
     if not match or not 0 < int(match[1] or 443) < 65536:
         raise _invalid(text, "the registry must be a host or host:port, with no scheme")
@@ -97,7 +110,7 @@ def parse_name(text: str) -> Reference:
 def parse_reference(text: str) -> Reference:
     """An image that work may run on: built in, or pinned by its digest."""
     reference = parse_name(text)
-    if reference.digest or reference.registry == BUILTIN:
+    if not reference.movable:
         return reference
     finder = f"docker buildx imagetools inspect {reference}"
     raise Problem(
@@ -115,3 +128,27 @@ def local_name(text: str) -> Reference:
     if reference.registry == DOCKER_HUB:
         repository = repository.removeprefix("library/")
     return Reference(LOCAL, repository)
+
+
+def names_given(text: str) -> list[Reference]:
+    """The names of an image that is imported or built as `text`. It keeps a registry's name only if that is spelt."""
+    written = parse_name(text)
+    names = [local_name(text), *([written] if _has_registry(text) and written.registry != LOCAL else [])]
+    return [replace(name, tag=written.tag or DEFAULT_TAG, digest=None) for name in names]
+
+
+def names_meant(text: str) -> list[Reference]:
+    """What a name may stand for. With no registry, it is either Docker Hub's or the tenant's own."""
+    written = parse_name(text)
+    names = [written, *([] if _has_registry(text) else [local_name(text)])]
+    return [replace(name, tag=written.tag or DEFAULT_TAG) for name in names]
+
+
+def parse_registry(text: str) -> str:
+    """A registry's host, in the spelling that references have."""
+    with suppress(Problem):
+        if (reference := parse_name(f"{text}/a/b")).repository == "a/b" and reference.registry != LOCAL:
+            return reference.registry
+    raise invalid(
+        "registry", "must be a host or host:port, such as ghcr.io or docker.io, with no scheme or path"
+    )

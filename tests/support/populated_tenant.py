@@ -53,6 +53,7 @@ def furnish(client):
     )
     own.blob = client.blobs.upload(b"private").blob
     own.secret = client.secrets.set("private-token", "private").name
+    own.registry = "127.0.0.1:19"  # The daemon may not dial it, so no login is kept.
     own.image = client.images.upload(pack({"/private": "yes"}, base="builtin:sh").archive()).image
     own.folder = client.blobs.upload(tar(entry("Dockerfile", b"FROM scratch\nCOPY Dockerfile /\n"))).blob
     own.build = client.builds.submit({"folder": own.folder, "shape": "basic"}).id

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import tarfile
+from http import HTTPStatus
 from pathlib import Path
 from typing import IO, Annotated
 
@@ -10,14 +11,18 @@ import typer
 
 from pinfold.cli import private
 from pinfold.cli.packing import packed
+from pinfold.cli.secret import read_value
 from pinfold.cli.terminal import Json, Limit, moment, print_facts, print_json, print_list, progress, size
 from pinfold.client import Client
 from pinfold.protocols.api.images import ImageState, ImageView
+from pinfold.protocols.oci.references import BUILTIN, LOCAL, is_digest, parse_name, parse_registry
 from pinfold.protocols.problems import Problem, invalid
+from pinfold.protocols.text import Unreadable, decode_text
 
 app = typer.Typer()
 
-Image = Annotated[str, typer.Argument(help="A pinned reference, a built-in image, or a digest.")]
+Image = Annotated[str, typer.Argument(help="NAME:TAG, a pinned reference, a built-in image, or a digest.")]
+Registry = Annotated[str, typer.Argument(help="Its host, such as ghcr.io or docker.io.")]
 POLL_SECONDS = 0.5
 
 
@@ -43,7 +48,9 @@ def import_(
     path: Annotated[
         Path, typer.Argument(help="An OCI layout, OCI archive or `docker save` file; - is stdin.")
     ],
-    name: Annotated[str | None, typer.Option(help="What to call it. Also picks one of several.")] = None,
+    name: Annotated[
+        str | None, typer.Option(help="What to call it: NAME[:TAG]. Also picks one of several.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Import an image, and print the reference to run it by."""
@@ -69,12 +76,34 @@ def settled(client: Client, view: ImageView) -> ImageView:
     return view
 
 
+def _pull(client: Client, image: str) -> ImageView:
+    with progress(f"Pulling {image}"):  # With a login, the whole pull is in this call.
+        view = client.images.pull(image)
+    return settled(client, view)
+
+
+def obtain(client: Client, image: str) -> str:
+    """Pull an image if the tenant lacks it, and give the pinned reference to run it by."""
+    if (name := parse_name(image)).registry == BUILTIN:
+        return image
+    try:
+        view = client.images.get(image)
+    except Problem as problem:
+        if problem.status != HTTPStatus.NOT_FOUND:
+            raise
+        view = client.images.pull(image) if name.registry == LOCAL else _pull(client, image)
+    if view.state is not ImageState.AVAILABLE:
+        settled(client, client.images.pull(view.image))  # After a registry's fault, this tries again.
+    return view.image if name.movable else image
+
+
 def _show(view: ImageView, as_json: bool) -> None:
     if as_json:
         print_json(view)
     else:
         print_facts(
             image=view.image,
+            names=", ".join(view.names) or None,
             runtime_digest=view.runtime_digest,
             source=view.source,
             size=size(view.size_bytes),
@@ -87,10 +116,40 @@ def _show(view: ImageView, as_json: bool) -> None:
 
 
 @app.command()
-def pull(image: Annotated[str, typer.Argument(help="NAME@sha256:…")], as_json: Json = False) -> None:
-    """Pull a public image by its digest. Exit 1 if it cannot be provisioned."""
+def pull(
+    image: Annotated[str, typer.Argument(help="NAME:TAG or NAME@sha256:…")], as_json: Json = False
+) -> None:
+    """Pull an image. A tag then means that image until you pull it again. Exit 1 if it cannot be provisioned."""
     with private.connect() as client:
-        _show(settled(client, client.images.pull(image)), as_json)
+        _show(_pull(client, image), as_json)
+
+
+@app.command()
+def login(
+    registry: Registry,
+    username: Annotated[str, typer.Option("--username", "-u")],
+    password_stdin: Annotated[
+        bool, typer.Option("--password-stdin", help="As in Docker; it changes nothing.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Keep a login for your pulls and pushes. The password or token is read from stdin."""
+    host = parse_registry(registry)
+    try:
+        password = decode_text(read_value(f"Password of {username} at {host}"))
+    except Unreadable as error:
+        raise invalid("password", str(error)) from None
+    with private.connect() as client:
+        kept = client.images.login(host, username, password)
+    print_json(kept) if as_json else print(f"Logged in to {kept.registry}")
+
+
+@app.command()
+def logout(registry: Registry, as_json: Json = False) -> None:
+    """Forget a login. The images that it pulled stay."""
+    with private.connect() as client:
+        gone = client.images.logout(parse_registry(registry))
+    print_json(gone) if as_json else print(f"Logged out of {gone.registry}")
 
 
 @app.command()
@@ -113,6 +172,7 @@ def list_(limit: Limit = 100, as_json: Json = False) -> None:
             state=lambda view: view.state,
             size=lambda view: size(view.size_bytes),
             created=lambda view: moment(view.created_at),
+            names=lambda view: ",".join(view.names) or None,
         )
 
 
@@ -148,10 +208,13 @@ def export(
 
 @app.command()
 def remove(image: Image, as_json: Json = False) -> None:
-    """Remove one of your images. One that a contract or a harness uses stays."""
+    """Remove one of your images. One that a contract or a harness uses stays.
+
+    Given one of its several tags, it removes only that tag.
+    """
     with private.connect() as client:
         view = client.images.remove(image)
-    print_json(view) if as_json else print(f"Removed {view.image}")
+    print_json(view) if as_json else print(f"Removed {view.image if is_digest(image) else image}")
 
 
 @app.command()

@@ -32,7 +32,9 @@ QUIET_SECONDS = 1
 
 
 def run(
-    image: Annotated[str, typer.Argument(help="builtin:python, builtin:node, or NAME@sha256:DIGEST.")],
+    image: Annotated[
+        str, typer.Argument(help="builtin:python, builtin:node, NAME:TAG or NAME@sha256:DIGEST.")
+    ],
     command: Annotated[
         list[str] | None, typer.Argument(help="After --. By default, the image's own.")
     ] = None,
@@ -70,9 +72,9 @@ def run(
         request["labels"] = labels.parse(label)
     with private.connect() as client:
         if not image.startswith("builtin:"):
-            from pinfold.cli.images.image import settled
+            from pinfold.cli.images.image import obtain
 
-            settled(client, client.images.pull(image))
+            request["image"] = obtain(client, image)
         for path in file or ():
             with path.open("rb") as content:
                 request["files"].append({"filename": path.name, "blob": client.blobs.upload(content).blob})

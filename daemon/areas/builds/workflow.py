@@ -155,9 +155,8 @@ class BuildWorkflow(Workflow[BuildSpec]):
             return await catalog.register(tenant, name)
         if reference.registry != LOCAL:
             return await catalog.pull(tenant, reference)
-        view = await self._store.read(lambda db: images.find(db, tenant, reference))
-        if view is None or reference.version != "latest":
-            advice = "Your own images have no tags; `pinfold image list` shows their names and digests."
+        if (view := await self._store.read(lambda db: images.named(db, tenant, name))) is None:
+            advice = "`pinfold image list` shows your images' names and digests."
             raise Problem(422, "image_not_found", f"You have no such image. {advice}")
         return view
 

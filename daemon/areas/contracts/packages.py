@@ -91,7 +91,9 @@ class Packages:
         for stage in contract.sandbox_stages:
             checker = Checker.of(stage, files)
             try:
-                image = await self._images.register(tenant, image_of(checker.implementation, checker.script))
+                image = await self._images.register(
+                    tenant, image_of(checker.implementation, checker.script), checker=True
+                )
             except Problem as problem:
                 problem.detail = f"stages[{contract.stages.index(stage)}].implementation: {problem.detail}"
                 raise

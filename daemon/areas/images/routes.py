@@ -14,10 +14,20 @@ from pinfold.daemon.services.images.catalog import Images
 from pinfold.daemon.services.images.chunk_file import as_file
 from pinfold.daemon.services.images.provisioner import as_problems
 from pinfold.daemon.services.outbound import Outbound
-from pinfold.protocols.api.images import ImageState, ImageView, ImportQuery, NewImage, Push, Pushed, Retried
+from pinfold.protocols.api.images import (
+    ImageState,
+    ImageView,
+    ImportQuery,
+    LoginRequest,
+    NewImage,
+    Push,
+    Pushed,
+    RegistryLogin,
+    Retried,
+)
 from pinfold.protocols.api.pages import Page, PageQuery, WaitQuery
 from pinfold.protocols.limits import MB
-from pinfold.protocols.oci.references import BUILTIN, LOCAL, is_digest, parse_name
+from pinfold.protocols.oci.references import BUILTIN, LOCAL, is_digest, parse_name, parse_registry
 from pinfold.protocols.problems import Problem, invalid, not_found
 from pinfold.store import images as image_rows
 from pinfold.store.db import Db
@@ -39,8 +49,15 @@ def routes(images: Images, outbound: Outbound, settings: Callable[[], ImagesConf
 
     @api.post("/v1/images", refresh=_await_image)
     async def register_image(call: Call, body: NewImage, query: WaitQuery) -> ImageView:
-        """Register a pinned reference, and start to pull it."""
-        view = await images.register(call.tenant, body.image)
+        """Start to pull a pinned reference or a tag. The tag then means that image until it is pulled again.
+
+        A pull that needs the tenant's login is finished before the reply.
+        """
+        name = parse_name(body.image)
+        if name.movable and name.registry != LOCAL:
+            view = await images.pull(call.tenant, name, keep_name=True)
+        else:
+            view = await images.register(call.tenant, await images.pin(call.tenant, body.image))
         return await _await_image(call, await call.commit(lambda db: view), query)
 
     @api.post("/v1/images/import", upload=streams.OCTET_STREAM)
@@ -63,16 +80,19 @@ def routes(images: Images, outbound: Outbound, settings: Callable[[], ImagesConf
 
     @api.get("/v1/images/<path:image>")
     async def get_image(call: Call, image: str, query: WaitQuery) -> ImageView:
-        """Get an image by its pinned reference or its digest."""
+        """Get an image by its pinned reference, a name or its digest."""
         return await images.status(call.tenant, image, query.wait)
 
     @api.delete("/v1/images/<path:image>")
     async def remove_image(call: Call, image: str) -> ImageView:
-        """Remove a reference. The layers go once no tenant and no unfinished run needs them."""
+        """Remove a reference, or one of its several tags.
+
+        The layers go once no tenant and no unfinished run needs them.
+        """
         view = await images.status(call.tenant, image)
 
         def remove(db: Db) -> ImageView:
-            images.remove(db, call.tenant, view)
+            images.remove(db, call.tenant, view, image)
             return view
 
         return await call.commit(remove)
@@ -96,12 +116,13 @@ def routes(images: Images, outbound: Outbound, settings: Callable[[], ImagesConf
 
     @api.post("/v1/images/<path:image>/push", status=200)
     async def push_image(call: Call, image: str, body: Push) -> Pushed:
-        """Push an image to a registry. The password is used for this push and never stored."""
+        """Push an image to a registry, with the tenant's login or with a password that is never stored."""
         digest = (await _available(call, image)).runtime_digest
         target = parse_name(body.destination)
         if target.registry in (BUILTIN, LOCAL) or target.digest:
             raise invalid("destination", "must be REGISTRY/REPOSITORY or REGISTRY/REPOSITORY:TAG")
-        login = (body.username, body.password or "") if body.username else None
+        given = (body.username, body.password or "") if body.username else None
+        login = given or await call.read(lambda db: images.logins.find(db, call.tenant, target.registry))
         with as_problems():
             manifest = images.blob_store.manifest(digest)
             async with (
@@ -125,6 +146,7 @@ def routes(images: Images, outbound: Outbound, settings: Callable[[], ImagesConf
     async def retry_image(call: Call, image: str) -> Retried:
         """Enqueue a failed image again, whichever tenants name it."""
         digest = image if is_digest(image) else parse_name(image).digest
+        digest = digest or (await images.status(call.tenant, image)).runtime_digest
 
         def retry(db: Db) -> Retried:
             if not (runtime := digest and image_rows.runtime_digest(db, digest)):
@@ -135,5 +157,19 @@ def routes(images: Images, outbound: Outbound, settings: Callable[[], ImagesConf
             return Retried(runtime_digest=runtime, state=row["state"])
 
         return await call.commit(retry)
+
+    # Not a POST, for the reason that setting a secret is none.
+    @api.put("/v1/registry-logins/<path:registry>")
+    async def log_in(call: Call, registry: str, body: LoginRequest) -> RegistryLogin:
+        """Try a login at a registry, and keep it as a secret for the tenant's pulls and pushes."""
+        host, login = parse_registry(registry), (body.username, body.password)
+        await registries.check_login(outbound, settings(), host, login)
+        return await call.commit(lambda db: images.logins.set(db, call.tenant, host, login))
+
+    @api.delete("/v1/registry-logins/<path:registry>")
+    async def log_out(call: Call, registry: str) -> RegistryLogin:
+        """Forget a login. The images that it pulled stay."""
+        host = parse_registry(registry)
+        return await call.commit(lambda db: images.logins.remove(db, call.tenant, host))
 
     return api

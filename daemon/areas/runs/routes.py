@@ -15,6 +15,7 @@ from pinfold.daemon.http.call import Call
 from pinfold.daemon.http.routes import Routes
 from pinfold.daemon.http.streams import EventStreams
 from pinfold.daemon.services.blobs import Blobs
+from pinfold.daemon.services.images.catalog import Images
 from pinfold.protocols.api import labels
 from pinfold.protocols.api.files import StoredBlob
 from pinfold.protocols.api.pages import EventQuery, Page, WaitQuery
@@ -43,7 +44,9 @@ CANCEL_SECONDS = 10
 CANCEL_BATCH = 50
 
 
-def routes(engine: Engine, blobs: Blobs, uploads: Uploads, event_streams: EventStreams) -> Routes:
+def routes(
+    engine: Engine, blobs: Blobs, images: Images, uploads: Uploads, event_streams: EventStreams
+) -> Routes:
     api = Routes("Runs")
 
     def _view(run: RunRecord) -> Run:
@@ -53,6 +56,10 @@ def routes(engine: Engine, blobs: Blobs, uploads: Uploads, event_streams: EventS
         engine.check_room(call.tenant)
         try:
             new = await engine.drivers[request.kind].plan(call.tenant, request)
+            if isinstance(request, CommandRequest):
+                new = replace(new, image=await images.pin(call.tenant, new.image))
+            else:
+                await images.admit(call.tenant, new.image, checker=True)
             return await engine.admit(call.tenant, replace(new, labels=request.labels))
         except Problem as problem:
             if not problem.errors and problem.code.startswith(

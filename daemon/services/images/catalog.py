@@ -1,13 +1,14 @@
 """The images that each tenant may run, and the ways that they get there: built in, pulled, or brought.
 
 Knowing a digest proves nothing. A tenant gains an image only by showing its bytes, or a registry that
-shows them to everyone.
+shows them to everyone or to that tenant's login.
 """
 
 import contextlib
 import io
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
@@ -15,10 +16,12 @@ import trio
 
 from pinfold.daemon.config.images import ImagesConfig
 from pinfold.daemon.services.images import builtin, registries
-from pinfold.daemon.services.images.archive import ArchivedImage, ArchiveReader
+from pinfold.daemon.services.images.archive import ArchiveReader
 from pinfold.daemon.services.images.blob_store import ImageBlobStore
 from pinfold.daemon.services.images.loader import ImageLoader
-from pinfold.daemon.services.images.provisioner import Progress, as_problems
+from pinfold.daemon.services.images.logins import Logins
+from pinfold.daemon.services.images.provisioner import Origin, Progress, as_problems
+from pinfold.daemon.services.images.repository import NOT_FOUND, NOT_PUBLIC, UNAVAILABLE, Login
 from pinfold.daemon.services.outbound import Outbound
 from pinfold.daemon.services.readiness import Readiness
 from pinfold.daemon.services.tasks import Tasks
@@ -34,12 +37,14 @@ from pinfold.protocols.oci.manifests import Manifest
 from pinfold.protocols.oci.references import BUILTIN, LOCAL, Reference
 from pinfold.protocols.problems import Problem, invalid, not_found
 from pinfold.protocols.worker.interface import Worker
-from pinfold.store import images
+from pinfold.store import image_names, images
 from pinfold.store.db import Db
 from pinfold.store.store import Store
 
 #: The runs of a failed pull end within a commit or two.
 AWAITED_PAUSE_SECONDS = 0.05
+#: A registry hides a private repository in either of the first two ways, and limits strangers sooner.
+_WORTH_A_LOGIN = (NOT_PUBLIC, NOT_FOUND, UNAVAILABLE)
 
 
 class Images:
@@ -54,6 +59,7 @@ class Images:
         blob_store: ImageBlobStore,
         worker: Worker,
         floor: DiskFloor,
+        logins: Logins,
     ) -> None:
         self._store = store
         self._tenants = tenants
@@ -62,27 +68,38 @@ class Images:
         self._outbound = outbound
         self._settings = settings
         self.blob_store = blob_store
+        self.logins = logins
         # What a failed pull has written counts against no quota, so it goes at once.
         tidy = partial(tasks.spawn, self.collect)
         self.loader = ImageLoader(outbound, settings, store, blob_store, worker, floor, tidy)
         self._builtins: dict[str, str] = {}
-        #: Runtime digests. An entry is made and dropped as its row is committed.
-        self._known: dict[tuple[str, Reference], str] = {}
+        #: Runtime digests, and whether a login opened each. An entry is made and dropped as its row is committed.
+        self._known: dict[tuple[str, Reference], tuple[str, bool]] = {}
         #: (tenant, runtime digest) since the last collection.
         self._used: set[tuple[str, str]] = set()
         self._assembling = ByKey[str, trio.Lock](trio.Lock)
         self._pulling = ByKey[tuple[str, Reference], trio.Lock](trio.Lock)
         self._arriving: Counter[str] = Counter()
 
-    async def admit(self, tenant: str, reference: str) -> str:
+    async def pin(self, tenant: str, text: str) -> str:
+        """For work that may use names: the reference that `text` means now. No registry is asked."""
+        if not (name := references.parse_name(text)).movable:
+            return text
+        if view := await self._store.read(lambda db: images.named(db, tenant, text)):
+            return view.image
+        how = "Import or build it" if name.registry == LOCAL else f"Get it with `pinfold image pull {text}`"
+        detail = f"You have no image named {text!r}. {how}, or pin an image by its digest."
+        raise Problem(422, "image_not_pinned", detail)
+
+    async def admit(self, tenant: str, reference: str, *, checker: bool = False) -> str:
         """The runtime digest of a reference that the tenant may use. A known one costs no I/O."""
         if digest := self._builtins.get(reference):
             return digest
-        digest = self._known.get((tenant, references.parse_reference(reference)))
-        if digest and (self.get(digest) or self.loader.progress(digest)):
+        digest, login = self._known.get((tenant, references.parse_reference(reference)), ("", False))
+        if digest and not (checker and login) and (self.get(digest) or self.loader.progress(digest)):
             self._used.add((tenant, digest))
             return digest
-        return (await self.register(tenant, reference)).runtime_digest
+        return (await self.register(tenant, reference, checker=checker)).runtime_digest
 
     def confirm(self, db: Db, tenant: str, reference: str, digest: str) -> None:
         """Inside the transaction that stores a use: what `admit` gave may have been taken away since.
@@ -105,13 +122,15 @@ class Images:
         return view.model_copy(update={"progress": progress.view()}) if progress else view
 
     async def status(self, tenant: str, text: str, wait: float = 0) -> ImageView:
-        """By a pinned reference or a bare digest. Waits up to `wait` seconds for it to settle."""
+        """By a pinned reference, a name or a bare digest. Waits up to `wait` seconds for it to settle."""
 
         def look(db: Db) -> ImageView:
             if references.is_digest(text):
                 view = next(iter(images.by_digest(db, tenant, text)), None)
+            elif (reference := references.parse_name(text)).movable:
+                view = images.named(db, tenant, text)
             else:
-                view = images.find(db, tenant, references.parse_reference(text))
+                view = images.find(db, tenant, reference)
             if view is None:
                 raise not_found("image", text)
             return view
@@ -154,8 +173,11 @@ class Images:
         finally:
             self._arriving[tenant] -= 1
 
-    async def register(self, tenant: str, text: str) -> ImageView:
-        """Give the tenant a pinned reference. This resolves it, once ever, and leaves the pull running."""
+    async def register(self, tenant: str, text: str, *, checker: bool = False) -> ImageView:
+        """Give the tenant a pinned reference. This resolves it, once ever, and leaves the pull running.
+
+        Others must be able to repeat a verdict, so a `checker` is never an image that only a login opens.
+        """
         reference = references.parse_reference(text)
         if reference.registry == BUILTIN:
             await self._builtin(reference.name)
@@ -163,7 +185,7 @@ class Images:
 
         def recall(db: Db) -> ImageView | None:
             view = images.find(db, tenant, reference)
-            if view and not images.worth_retrying(db, view.runtime_digest):
+            if view and not (checker and view.login) and not images.worth_retrying(db, view.runtime_digest):
                 images.touch(db, tenant, view.runtime_digest)
                 db.on_commit(partial(self._remember, tenant, reference, view))
                 return view
@@ -173,54 +195,100 @@ class Images:
             return self.with_progress(view)
         if reference.registry in (BUILTIN, LOCAL):
             raise _missing(str(reference))
-        return await self.pull(tenant, reference)
+        async with self._pulling[tenant, reference]:
+            view = await store.write(recall) or await self._pull(tenant, reference, (), checker)
+        return self.with_progress(view)
 
     def _remember(self, tenant: str, reference: Reference, view: ImageView) -> None:
-        self._known[tenant, reference] = view.runtime_digest
+        self._known[tenant, reference] = view.runtime_digest, view.login
         if view.state is not ImageState.PROVISIONING_FAILED:
             self.loader.start(view.runtime_digest)
 
-    async def _resolve(self, reference: Reference) -> tuple[Reference, bytes, Manifest]:
+    async def _resolve(self, reference: Reference, login: Login | None) -> tuple[Reference, bytes, Manifest]:
         if known := await self._store.read(lambda db: images.resolved(db, reference)):
             with contextlib.suppress(FileNotFoundError):  # It was collected just now.
                 return reference, self.blob_store.blob(known).read_bytes(), self.blob_store.manifest(known)
-        async with registries.for_pull(self._outbound, self._settings(), reference) as repository:
-            digest, text, manifest = await repository.resolve()
+        async with registries.for_pull(
+            self._outbound, self._settings(), reference, login, known_public=bool(known)
+        ) as source:
+            digest, text, manifest = await source.resolve()
         return reference.pinned(digest), text, manifest
 
-    async def pull(self, tenant: str, named: Reference) -> ImageView:
-        """As `register`, for an image in a registry. A tag is pinned to what it means now."""
+    async def pull(self, tenant: str, named: Reference, *, keep_name: bool = False) -> ImageView:
+        """As `register`, for a tag in a registry, which is pinned to what it means now.
+
+        Only with `keep_name` does the tag come to mean that in the tenant's commands.
+        """
+        names = [replace(named, tag=named.version)] if keep_name else []
+        async with self._pulling[tenant, named]:
+            return self.with_progress(await self._pull(tenant, named, names))
+
+    async def _pull(
+        self, tenant: str, named: Reference, names: Sequence[Reference], checker: bool = False
+    ) -> ImageView:
+        """A stranger asks first, so that a public image is shared, and can be a checker, whoever is logged in."""
+        unsettled = await self._store.read(lambda db: images.count_unsettled(db, tenant, but=named.digest))
+        with self._arrival(tenant, unsettled), as_problems():
+            try:
+                return await self._pull_public(tenant, named, names)
+            except Problem as problem:
+                if checker and problem.code == NOT_PUBLIC:
+                    problem.detail = (
+                        f"The registry {named.registry} does not show {named.repository} to everyone. A checker "
+                        "is never pulled with a login; publish it, or use `pinfold image import`."
+                    )
+                if checker or problem.code not in _WORTH_A_LOGIN:
+                    raise
+                if not (
+                    login := await self._store.read(lambda db: self.logins.find(db, tenant, named.registry))
+                ):
+                    raise
+            return await self._pull_private(tenant, named, names, login)
+
+    async def _pull_public(self, tenant: str, named: Reference, names: Sequence[Reference]) -> ImageView:
         loader = self.loader
 
         def refer(db: Db) -> ImageView | None:
-            if images.is_private(db, digest) and not images.has(db, tenant, digest):
+            if images.is_private(db, digest) and not images.has(db, tenant, digest, by_login=False):
                 return None
             images.enqueue(db, digest, manifest.blobs)
-            images.refer(db, tenant, reference, digest, "registry")
+            images.refer(db, tenant, reference, digest, "registry", names)
             self._tenants.check_storage(db, tenant)
             view = images.find(db, tenant, reference)
             assert view is not None
             db.on_commit(partial(self._remember, tenant, reference, view))
             return view
 
-        async with self._pulling[tenant, named]:
-            unsettled = await self._store.read(
-                lambda db: images.count_unsettled(db, tenant, but=named.digest)
-            )
-            with self._arrival(tenant, unsettled), as_problems():
-                reference, text, manifest = await self._resolve(named)
-                loader.provisioner.check_size(manifest)
-                digest = manifests.digest_of(text)
-                async with loader.pinned([digest, *manifest.blobs]):
-                    await trio.to_thread.run_sync(self.blob_store.put, text)
-                    while (view := await self._store.write(refer)) is None:
-                        await loader.provisioner.provision(digest, manifest, reference, Progress())
-        return self.with_progress(view)
+        reference, text, manifest = await self._resolve(named, None)
+        loader.provisioner.check_size(manifest)
+        digest = manifests.digest_of(text)
+        async with loader.pinned([digest, *manifest.blobs]):
+            await trio.to_thread.run_sync(self.blob_store.put, text)
+            while (view := await self._store.write(refer)) is None:
+                await loader.provisioner.provision(digest, manifest, Origin(reference), Progress())
+        return view
+
+    async def _pull_private(
+        self, tenant: str, named: Reference, names: Sequence[Reference], login: Login
+    ) -> ImageView:
+        """It is finished here, as an import is. Whoever named the digest meanwhile could join the loader's pull."""
+        reference, text, manifest = await self._resolve(named, login)
+        self.loader.provisioner.check_size(manifest)
+        owned, room = await self._store.read(
+            lambda db: (images.usable_blobs(db, tenant), self._tenants.storage_left(db, tenant))
+        )
+        if sum(size for blob, size in manifest.blobs.items() if blob not in owned) > room:
+            raise self._tenants.storage_full()
+        digest = manifests.digest_of(text)
+        async with self._arriving_files(digest, manifest):
+            await trio.to_thread.run_sync(self.blob_store.put, text)
+            origin = Origin(reference, login, owned)
+            return await self._keep(tenant, reference, names, digest, manifest, "registry", origin)
 
     async def add(
         self, tenant: str, source: io.BufferedReader, name: str | None, origin: Source = "import"
     ) -> ImageView:
-        """Take an archive. The image is available when this returns."""
+        """Take an archive, as NAME[:TAG] or else under its own name. The image is available when this returns."""
         unsettled, owned, room = await self._store.read(
             lambda db: (
                 images.count_unsettled(db, tenant),
@@ -245,41 +313,64 @@ class Images:
                 found = await trio.to_thread.run_sync(
                     contents.read, source, name, limiter=trio.CapacityLimiter(1)
                 )
-                return await self._keep(tenant, found, _local_name(name or found.name), origin)
+                names, digest = _names(name or found.name), found.runtime_digest
+                async with self._arriving_files(digest, found.manifest):
+                    for draft in found.drafts:
+                        await trio.to_thread.run_sync(draft.keep)
+                    reference = names[0].pinned(found.digest)
+                    return await self._keep(tenant, reference, names, digest, found.manifest, origin)
             finally:
                 with trio.CancelScope(shield=True):
                     await trio.to_thread.run_sync(contents.close)
 
-    async def _keep(self, tenant: str, found: ArchivedImage, name: Reference, origin: Source) -> ImageView:
-        digest, reference = found.runtime_digest, name.pinned(found.digest)
+    @contextlib.asynccontextmanager
+    async def _arriving_files(self, digest: str, manifest: Manifest) -> AsyncIterator[None]:
+        """Keep the files of an image that has no row yet, and delete them if it gets none."""
+        try:
+            async with self.loader.pinned([digest, *manifest.blobs]):
+                yield
+        except BaseException:
+            self._tasks.spawn(self.collect)
+            raise
+
+    async def _keep(
+        self,
+        tenant: str,
+        reference: Reference,
+        names: Sequence[Reference],
+        digest: str,
+        manifest: Manifest,
+        source: Source,
+        private: Origin | None = None,
+    ) -> ImageView:
+        """Provision an image whose bytes only this tenant has shown, and then record it."""
 
         def refer(db: Db) -> ImageView | None:
             if images.is_awaited(db, digest):
                 return None  # Whoever waits for that pull must get its outcome, not this tenant's bytes.
             if images.drop_unproven(db, digest):
                 db.on_commit(self._known.clear)
-            images.enqueue(db, digest, found.manifest.blobs)
+            images.enqueue(db, digest, manifest.blobs)
             images.succeed(db, digest, done.sizes)
-            images.refer(db, tenant, reference, digest, origin)
+            images.refer(db, tenant, reference, digest, source, names, login=private is not None)
             self._tenants.check_storage(db, tenant)
             db.on_commit(partial(self.loader.loaded.setdefault, digest, done.image))
             return images.find(db, tenant, reference)
 
-        try:
-            async with self.loader.pinned([digest, *found.manifest.blobs]):
-                for draft in found.drafts:
-                    await trio.to_thread.run_sync(draft.keep)
-                done = await self.loader.provisioner.provision(digest, found.manifest, None, Progress())
-                while (view := await self._store.write(refer)) is None:
-                    await trio.sleep(AWAITED_PAUSE_SECONDS)
-                    await self.loader.idle(digest)
-        except BaseException:
-            self._tasks.spawn(self.collect)
-            raise
+        done = await self.loader.provisioner.provision(digest, manifest, private, Progress())
+        while (view := await self._store.write(refer)) is None:
+            await trio.sleep(AWAITED_PAUSE_SECONDS)
+            await self.loader.idle(digest)
         return view
 
-    def remove(self, db: Db, tenant: str, view: ImageView) -> None:
-        """Inside the caller's transaction. Runs that are queued already keep the image."""
+    def remove(self, db: Db, tenant: str, view: ImageView, text: str) -> None:
+        """Inside the caller's transaction. Runs that are queued already keep the image.
+
+        If `text`, which it was found by, is one of its several tags, only that tag goes.
+        """
+        by_name = not references.is_digest(text) and references.parse_name(text).movable
+        if by_name and image_names.take_away(db, tenant, references.names_meant(text)):
+            return
         if view.source == "builtin":
             raise Problem(409, "image_in_use", "A built-in image cannot be removed.")
         if holders := images.holders(db, tenant, view.runtime_digest):
@@ -314,9 +405,9 @@ def _missing(reference: str) -> Problem:
     return Problem(422, "image_not_found", detail)
 
 
-def _local_name(text: str | None) -> Reference:
+def _names(text: str | None) -> list[Reference]:
     # A layout's own name is often only a tag, or not a name at all.
     if text and text != "latest":
         with contextlib.suppress(Problem):
-            return references.local_name(text)
-    return Reference(LOCAL, "image")
+            return references.names_given(text)
+    return references.names_given("image")

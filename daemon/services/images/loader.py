@@ -20,7 +20,7 @@ import trio
 
 from pinfold.daemon.config.images import ImagesConfig
 from pinfold.daemon.services.images.blob_store import ImageBlobStore
-from pinfold.daemon.services.images.provisioner import Progress, Provisioner, as_problems
+from pinfold.daemon.services.images.provisioner import Origin, Progress, Provisioner, as_problems
 from pinfold.daemon.services.outbound import Outbound
 from pinfold.isolation.files.space import DiskFloor
 from pinfold.protocols.api.images import ImageState
@@ -205,12 +205,12 @@ class ImageLoader:
                 turn.cancel()
 
     async def _try(self, digest: str, manifest: Manifest, source: str, work: _Work) -> bool:
-        reference, done = parse_reference(source) if source else None, None
+        origin, done = Origin(parse_reference(source)) if source else None, None
         async with trio.open_nursery() as turn:
             if source:
                 turn.start_soon(self._give_way, digest, work, turn.cancel_scope)
             try:
-                done = await self.provisioner.provision(digest, manifest, reference, work.progress)
+                done = await self.provisioner.provision(digest, manifest, origin, work.progress)
             except Problem as problem:
                 work.tried[source] = problem
             turn.cancel_scope.cancel()

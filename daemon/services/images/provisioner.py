@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import os
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -12,7 +12,7 @@ import trio
 from pinfold.daemon.config.images import ImagesConfig
 from pinfold.daemon.services.images import registries
 from pinfold.daemon.services.images.blob_store import ImageBlobStore
-from pinfold.daemon.services.images.repository import Repository
+from pinfold.daemon.services.images.repository import Login, Repository
 from pinfold.daemon.services.outbound import Outbound
 from pinfold.isolation.files.faults import host_fault
 from pinfold.isolation.files.space import DiskFloor
@@ -49,6 +49,17 @@ class Progress:
         return ImageProgress(
             downloaded_bytes=sum(self.downloaded.values()), unpacked_bytes=sum(self.unpacked.values())
         )
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Where an image's blobs come from. Without a login, the registry has shown the reference to a stranger."""
+
+    reference: Reference
+    #: A tenant's. What it fetches is shared with nobody.
+    login: Login | None = field(default=None, repr=False)
+    #: The sizes of the blobs which that tenant has already.
+    owned: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,13 +132,17 @@ class Provisioner:
             limit = f"images.max_size_mb is {self._config().max_size_mb}"
             raise Problem(413, "image_too_large", f"The image is {-(-size // MB)} MB packed, and {limit}.")
 
-    async def _fetch(self, source: Repository, image: str, blob: Descriptor, progress: Progress) -> None:
+    async def _fetch(
+        self, source: Repository, origin: Origin, image: str, blob: Descriptor, progress: Progress
+    ) -> None:
         def report(size: int) -> None:
             progress.downloaded[blob.digest] = size
             self.check_room()
 
         # A private blob is fetched even if it is here: the registry must prove that it has it too.
-        shared = await self._store.read(lambda db: images.is_public(db, blob.digest, blob.size))
+        shared = origin.owned.get(blob.digest) == blob.size or await self._store.read(
+            lambda db: images.is_public(db, blob.digest, blob.size)
+        )
         if not (shared and self._blob_store.blob(blob.digest).exists()):
             draft = self._blob_store.draft()
             try:
@@ -136,21 +151,25 @@ class Provisioner:
             finally:
                 with trio.CancelScope(shield=True):
                     await trio.to_thread.run_sync(draft.close)
-        await self._store.write(lambda db: images.mark_public(db, image, blob.digest))
+        if origin.login is None:
+            await self._store.write(lambda db: images.mark_public(db, image, blob.digest))
 
     async def provision(
-        self, digest: str, manifest: Manifest, source: Reference | None, progress: Progress
+        self, digest: str, manifest: Manifest, origin: Origin | None, progress: Progress
     ) -> Provisioned:
-        """With no `source`, the blobs are all here. Raises only Problem."""
+        """With no `origin`, the blobs are all here. Raises only Problem."""
         with as_problems():
             async with contextlib.AsyncExitStack() as stack:
-                repository = None
-                if source:
+                download = None
+                if origin:
                     self.check_size(manifest)
                     repository = await stack.enter_async_context(
-                        registries.for_pull(self._outbound, self._config(), source)
+                        registries.for_pull(
+                            self._outbound, self._config(), origin.reference, origin.login, known_public=True
+                        )
                     )
-                return await self._provision(digest, manifest, repository, progress)
+                    download = partial(self._fetch, repository, origin, digest, progress=progress)
+                return await self._provision(digest, manifest, download, progress)
 
     async def _follow_unpacking(self, digest: str, progress: Progress) -> None:
         while True:
@@ -160,7 +179,11 @@ class Provisioner:
             )
 
     async def _provision(
-        self, digest: str, manifest: Manifest, source: Repository | None, progress: Progress
+        self,
+        digest: str,
+        manifest: Manifest,
+        download: Callable[[Descriptor], Awaitable[None]] | None,
+        progress: Progress,
     ) -> Provisioned:
         downloads, unpacking = trio.Semaphore(MAX_DOWNLOADS), trio.Semaphore(MAX_UNPACKING)
         sizes: dict[str, TreeSize] = {}
@@ -173,9 +196,9 @@ class Provisioner:
             )
 
         async def fetch(blob: Descriptor) -> None:
-            if source:
+            if download:
                 async with downloads:
-                    await self._fetch(source, digest, blob, progress)
+                    await download(blob)
             progress.downloaded[blob.digest] = blob.size
             missing.discard(blob.digest)
             if not missing:

@@ -1,25 +1,28 @@
 """How the daemon reaches registries: the operator's lists, and the operator's pull credentials."""
 
 import contextlib
+import logging
 from collections.abc import AsyncIterator
 
 import trio
 
 from pinfold.daemon.config.images import ImagesConfig, PullCredential
-from pinfold.daemon.services.images.repository import UNAVAILABLE, Login, Repository
+from pinfold.daemon.services.images.repository import Login, Repository
 from pinfold.daemon.services.outbound import Outbound
 from pinfold.protocols.addresses import AllowList
 from pinfold.protocols.oci.references import Reference
-from pinfold.protocols.problems import Problem
 from pinfold.protocols.text import Unreadable, decode_text
 
+log = logging.getLogger(__name__)
 
-def _login(credential: PullCredential) -> Login:
+
+def _operators_login(credential: PullCredential) -> Login | None:
     try:
         return credential.username, decode_text(credential.password_file.read_bytes()).strip()
-    except (OSError, Unreadable):
-        detail = "The daemon cannot read its password_file for this registry. Tell the operator."
-        raise Problem(503, UNAVAILABLE, detail) from None
+    except (OSError, Unreadable) as error:
+        cause = error.strerror if isinstance(error, OSError) else f"it {error}"
+        log.warning("%s cannot be read (%s), so the pull goes on without it", credential.password_file, cause)
+        return None
 
 
 @contextlib.asynccontextmanager
@@ -35,12 +38,27 @@ async def _open(
 
 @contextlib.asynccontextmanager
 async def for_pull(
-    outbound: Outbound, config: ImagesConfig, reference: Reference
+    outbound: Outbound,
+    config: ImagesConfig,
+    reference: Reference,
+    login: Login | None = None,
+    *,
+    known_public: bool = False,
 ) -> AsyncIterator[Repository]:
-    async with _open(outbound, config, reference, None, "pull") as repository:
-        if credential := config.credentials.get(reference.registry):
-            await repository.log_in_if_public(await trio.to_thread.run_sync(_login, credential))
+    """With a tenant's `login`, or else for a public image.
+
+    `known_public` is of this digest in this very repository. Anyone can show a private image's manifest elsewhere.
+    """
+    async with _open(outbound, config, reference, login, "pull") as repository:
+        credential = None if login else config.credentials.get(reference.registry)
+        if credential and (operators := await trio.to_thread.run_sync(_operators_login, credential)):
+            await repository.log_in_if_public(operators, known=known_public)
         yield repository
+
+
+async def check_login(outbound: Outbound, config: ImagesConfig, registry: str, login: Login) -> None:
+    async with _open(outbound, config, Reference(registry, "any"), login, "") as repository:
+        await repository.check_login()
 
 
 def for_push(

@@ -7,6 +7,7 @@ the origin that it is meant for.
 
 import base64
 import contextlib
+import logging
 import re
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -31,6 +32,7 @@ from pinfold.protocols.problems import Problem
 from pinfold.protocols.text import Unreadable, parse_json
 
 T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 #: The pauses before the second, third and last try.
 BACKOFF_SECONDS = (0.2, 0.6, 1.8)
@@ -39,7 +41,10 @@ MAX_PAUSE_SECONDS = 5
 MAX_REDIRECTS = 5
 MAX_TOKEN_BYTES = 64 * 1024
 UNAVAILABLE = "registry_unavailable"
+NOT_PUBLIC = "image_not_public"
+NOT_FOUND = "image_not_found"
 
+_DENIED = (401, 403)
 _HUB_HOST = "registry-1.docker.io"
 _ACCEPT = {"accept": ", ".join(manifests.MANIFEST_TYPES)}
 _TOKEN = re.compile(r"[!-~]+")
@@ -83,6 +88,8 @@ class Repository:
         self._plain_http = plain_http
         self._stall_seconds = stall_seconds
         self._login = login
+        #: The login is the operator's, and the image is public, so the pull can do without it.
+        self._login_is_optional = False
         self._actions = actions
         self._authorization: str | None = None
         host = _HUB_HOST if reference.registry == DOCKER_HUB else reference.registry
@@ -185,7 +192,7 @@ class Repository:
         basic = _basic(self._login) if self._login else None
         if scheme != "bearer" or "realm" not in parameters:
             return basic
-        query = {"scope": f"repository:{self._reference.repository}:{self._actions}"}
+        query = {"scope": f"repository:{self._reference.repository}:{self._actions}"} if self._actions else {}
         query |= {key: parameters[key] for key in ("service",) if key in parameters}
         realm = httpx.URL(parameters["realm"]).copy_merge_params(query)
         response, _ = await self._send("GET", realm, {}, None, (realm, basic))
@@ -200,48 +207,91 @@ class Repository:
                 return f"Bearer {token}"
         raise self._problem("registry_error", "gave no usable token")
 
-    @contextlib.asynccontextmanager
-    async def _request(
-        self, method: str, path: str, headers: Mapping[str, str], body: Body = None
-    ) -> AsyncIterator[httpx.Response]:
-        url = self._base.join(path)
+    async def _send_authorized(
+        self, method: str, url: httpx.URL, headers: Mapping[str, str], body: Body
+    ) -> httpx.Response:
         response, source = await self._send(method, url, headers, body, (self._base, self._authorization))
         if response.status_code == 401 and _origin(source) == _origin(self._base):
             await response.aclose()
             self._authorization = await self._authorize(response.headers.get("www-authenticate", ""))
             if self._authorization:
                 response, _ = await self._send(method, url, headers, body, (self._base, self._authorization))
+        return response
+
+    @contextlib.asynccontextmanager
+    async def _request(
+        self, method: str, path: str, headers: Mapping[str, str], body: Body = None
+    ) -> AsyncIterator[httpx.Response]:
+        url, optional = self._base.join(path), self._login_is_optional
+        response = await self._send_authorized(method, url, headers, body)
+        if optional and response.status_code in _DENIED:
+            await response.aclose()
+            self._give_up_login()
+            response = await self._send_authorized(method, url, headers, body)
         async with contextlib.aclosing(response):
             yield response
+
+    def _give_up_login(self) -> None:
+        if self._login_is_optional:
+            log.warning(
+                "%s refused the credential in images.credentials, so the pull goes on without it. Renew it",
+                self._reference.registry,
+            )
+        self._login, self._authorization, self._login_is_optional = None, None, False
+
+    def _denial(self) -> Problem:
+        repository, log_in = self._reference.repository, f"`pinfold image login {self._reference.registry}`"
+        if not self._actions:
+            return self._problem("login_refused", "refused the login. Check the user name and password")
+        if self._actions != "pull":
+            return self._problem(
+                "push_denied", "refused the push. Check the user name, password and repository"
+            )
+        if self._login:
+            return self._problem(
+                "login_refused",
+                f"does not show {repository} to your login, or has no such repository. Check the name, "
+                f"or renew the login with {log_in}",
+            )
+        return self._problem(
+            NOT_PUBLIC,
+            f"does not show {repository} to everyone, or has no such repository. Without a login, Pinfold "
+            f"pulls public images only; publish it, or use {log_in} or `pinfold image import`",
+        )
 
     def _expect(self, response: httpx.Response, what: str) -> None:
         if response.is_success:
             return
         status = response.status_code
-        if status in (401, 403) and self._actions != "pull":
-            raise self._problem(
-                "push_denied", "refused the push. Check the user name, password and repository"
-            )
-        if status in (401, 403):
-            raise self._problem(
-                "image_not_public",
-                f"does not show {self._reference.repository} to everyone, or has no such repository. Pinfold "
-                "pulls public images only; publish it, or use `pinfold image import`",
-            )
+        if status in _DENIED:
+            raise self._denial()
         if status == 404:
-            raise self._problem("image_not_found", f"has no {what} in {self._reference.repository}")
+            raise self._problem(NOT_FOUND, f"has no {what} in {self._reference.repository}")
         raise self._problem("registry_error", f"answered {status} for {what}")
 
-    async def log_in_if_public(self, login: Login) -> None:
-        """Use `login` from here on, but only for an image that the registry shows to a stranger."""
+    async def check_login(self) -> None:
+        async def attempt() -> None:
+            async with self._request("GET", "/v2/", {}) as response:
+                if response.status_code == 404:
+                    raise self._problem("registry_error", "has no /v2/, so it is no registry. Check the host")
+                self._expect(response, "the login")
+
+        await self._retrying(attempt)
+
+    async def log_in_if_public(self, login: Login, *, known: bool) -> None:
+        """Use `login` from here on, but only for an image that the registry shows to a stranger.
+
+        If it is `known` to have done so before, a registry that is too busy for strangers need not say so again.
+        """
 
         async def attempt() -> None:
             # Docker Hub does not count a HEAD against anyone's allowance.
-            async with self._request("HEAD", f"manifests/{self._reference.version}", _ACCEPT) as response:
-                self._expect(response, self._reference.version)
+            with contextlib.suppress(*([_Busy] if known else [])):
+                async with self._request("HEAD", f"manifests/{self._reference.version}", _ACCEPT) as response:
+                    self._expect(response, self._reference.version)
 
         await self._retrying(attempt)
-        self._login, self._authorization = login, None
+        self._login, self._authorization, self._login_is_optional = login, None, True
 
     async def _manifest(self, version: str) -> bytes:
         async def attempt() -> bytes:

@@ -30,7 +30,7 @@ def test_run_passes_files_variables_and_input_and_returns_the_status(daemon, tmp
         ((*RUN, "--", "sh", "-c", "kill $$"), 143, "signaled"),
         ((*RUN, "nothing"), 2, "Could not run 'nothing'"),
         ((*RUN, "-f", "/missing", "true"), 2, "/missing: No such file"),
-        (("run", "python:3", "true"), 2, "digest"),
+        (("run", "localhost/python:3", "true"), 2, "no image named"),
         (("runs", "show", "missing", "--json"), 2, '"code": "not_found"'),
     ],
 )

@@ -20,7 +20,7 @@ NOUNS = {
     "gates": "gate", "harness-conformances": "harness_conformance", "harness-profiles": "profile",
     "harness-releases": "release", "images": "image", "implementations": "implementation", "organizations": "tenant",
     "runs": "run", "sessions": "session", "tenants": "tenant", "tokens": "token", "verifications": "verification",
-    "secrets": "secret", "webhooks": "webhook",
+    "registry-logins": "registry", "secrets": "secret", "webhooks": "webhook",
 }  # fmt: skip
 #: Valid bodies, so that a request gets as far as the thing that its path names.
 BODIES = {
@@ -111,7 +111,7 @@ def test_an_operators_routes_are_refused_to_a_tenant_and_writes_to_a_reader(daem
 def test_another_tenants_thing_looks_like_none_on_every_route(daemon, client, owner, own, routes):
     stranger, checked = daemon.http(client.link.token), 0
     for route in (route for route in routes if "{" in route.path and route.security and not route.operator):
-        if route.operationId == "set_secret":
+        if route.operationId in ("set_secret", "log_in"):
             continue  # It makes the caller one of that name.
         real = getattr(own, NOUNS[route.path.split("/")[2]])
         unreal = real[:-1] + ("0" if real[-1] != "0" else "1")
@@ -184,6 +184,12 @@ def schemathesis_config(own, routes, ended_session):
     """Aim each route at a real thing, so that what is generated gets past the lookup."""
     # A registry that cannot be reached is rightly a 503, so a push goes to an address that is refused.
     lines = ["[parameters]", '"query.wait" = 0', '"body.destination" = "127.0.0.1:9/a:b"']
+    # So does a pull, since almost any word is a name at Docker Hub.
+    lines += [
+        "[[operations]]",
+        'include-operation-id = "register_image"',
+        'parameters = { "body.image" = "127.0.0.1:9/a:b" }',
+    ]
     for route in routes:
         # What would take a thing from the other routes gets only generated names.
         if (

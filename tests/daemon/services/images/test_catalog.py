@@ -62,12 +62,6 @@ def test_an_index_without_this_platform_is_refused_with_those_that_it_has(client
     assert (problem.code, "linux/s390x" in problem.detail) == ("wrong_platform", True)
 
 
-def test_a_tag_is_refused_with_the_way_to_find_its_digest(daemon):
-    done = daemon.cli("image", "pull", "me/checker:v3")
-    assert done.returncode == 2
-    assert "docker buildx imagetools inspect docker.io/me/checker:v3" in done.stderr
-
-
 @pytest.mark.parametrize("compression", ["", "+gzip", "+zstd"])
 def test_owners_links_and_whiteouts_come_out_right(client, registry, compression):
     lower = tar(entry("d/old", b"1"), entry("gone", b"1"), entry("far", b"far", uid=172761424, gid=172761424))
