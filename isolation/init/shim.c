@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/rtnetlink.h>
 #include <linux/sched.h>
 #include <signal.h>
 #include <stdbool.h>
@@ -75,12 +76,40 @@ static pid_t read_pid(const char *path)
     return fd >= 0 && read(fd, text, sizeof text - 1) > 0 ? atoi(text) : -1;
 }
 
-/* /proc/sys/user shows the limits of the writer's own user namespace, and runtimes refuse to set them. */
-static bool cap_counters(char **options, pid_t init_pid)
+static bool join_sandbox(pid_t init_pid)
 {
     int pidfd = syscall(SYS_pidfd_open, init_pid, 0);
-    if (pidfd < 0 || syscall(SYS_setns, pidfd, CLONE_NEWUSER) < 0)
-        return false;
+    return pidfd >= 0 && syscall(SYS_setns, pidfd, CLONE_NEWUSER | CLONE_NEWNET) == 0;
+}
+
+/* The kernel has done it when `send` returns. Errors are ignored, since a host may lack IPv6. */
+static void add_to_loopback(int family, const uint8_t *address, size_t size)
+{
+    enum { LOOPBACK = 1 };
+    struct { struct nlmsghdr header; struct ifaddrmsg what; struct rtattr key; uint8_t value[16]; } request = {
+        {NLMSG_LENGTH(sizeof request.what + RTA_LENGTH(size)), RTM_NEWADDR, NLM_F_REQUEST | NLM_F_CREATE, 0, 0},
+        {family, 8 * size, IFA_F_NODAD, RT_SCOPE_HOST, LOOPBACK},
+        {RTA_LENGTH(size), IFA_LOCAL},
+        {0}};
+    memcpy(request.value, address, size);
+    int fd = socket(AF_NETLINK, SOCK_RAW, NETLINK_ROUTE);
+    send(fd, &request, request.header.nlmsg_len, 0);
+    close(fd);
+}
+
+/*
+ * With AI_ADDRCONFIG, glibc resolves no name in a family, not even localhost, unless the machine has an address
+ * there besides 127.0.0.1 or ::1. These lead nowhere.
+ */
+static void add_addresses(void)
+{
+    add_to_loopback(AF_INET, (uint8_t[]){127, 0, 0, 2}, 4);
+    add_to_loopback(AF_INET6, (uint8_t[16]){0xfd, [15] = 1}, 16);
+}
+
+/* /proc/sys/user shows the limits of the writer's own user namespace, and runtimes refuse to set them. */
+static bool cap_counters(char **options)
+{
     int folder = open("/proc/sys/user", O_DIRECTORY | O_CLOEXEC);
     for (char *setting; (setting = next_option(&options, "counter"));) {
         char *name = strsep(&setting, "=");
@@ -113,7 +142,8 @@ int shim(char **options)
     int status;
     bool created = waitpid(runtime, &status, 0) == runtime && status == 0;
     pid_t init_pid = read_pid(option(options, "pid-file"));
-    if (created && cap_counters(options, init_pid)) {
+    if (created && join_sandbox(init_pid) && cap_counters(options)) {
+        add_addresses();
         send_message((struct message){.kind = CREATED, .value = init_pid});
     } else {
         if (created)

@@ -113,7 +113,6 @@ class DiskQuota:
         try:
             for count, size in enumerate(_sizes(self._folders, self._pids() if alive else ()), 1):
                 used += size
-                # Not `>`: RLIMIT_FSIZE stops a single file at exactly the limit.
                 if used >= self._limit_mb * MB:
                     return f"It used all of its {self._limit_mb} MB of disk."
                 if count - self._excused_files > MAX_FILES:
@@ -124,13 +123,6 @@ class DiskQuota:
             return f"It nested folders more than {MAX_DEPTH} deep."
         self._used = used
         return None
-
-    def holds_full_file(self) -> bool:
-        """Whether a file has reached RLIMIT_FSIZE, however much of it is holes. Blocks."""
-        entries = (
-            entry for top in self._folders for entry in safe_paths.walk(top, "", sys.maxsize, ordered=False)
-        )
-        return any(entry.status.st_size >= self._limit_mb * MB for entry in entries)
 
     def room(self) -> int:
         """How many more bytes it may hold. Blocks."""

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from pinfold.isolation.linux.accounts import Account
+
 
 @dataclass(frozen=True, slots=True)
 class Image:
@@ -13,3 +15,5 @@ class Image:
     #: `NAME=value` entries.
     env: tuple[str, ...] = ()
     workdir: str = "/"
+    #: Its `USER`, unless that is root.
+    account: Account | None = None

@@ -15,21 +15,30 @@ from pathlib import Path, PurePosixPath
 
 from pinfold.isolation.files import safe_paths
 from pinfold.isolation.files.ids import host_id
-from pinfold.isolation.linux import syscalls
+from pinfold.isolation.linux import accounts, syscalls
+from pinfold.isolation.linux.accounts import Account
 from pinfold.isolation.linux.bootstrap import INIT
 from pinfold.isolation.linux.image import Image
-from pinfold.protocols.limits import MB
 from pinfold.protocols.worker.specs import GUEST_HOME
 
 #: Every mount of the daemon's is copied into each new sandbox and torn down again, so few are kept.
 MAX_IDLE_ROOTS = 16
-#: An image's passwd or group file that is larger is replaced rather than extended.
-MAX_ACCOUNTS_BYTES = MB
 GUEST_INIT = "/.pinfold-init"
 HOSTNAME = "sandbox"
 
-#: All that a guest sees of sysfs. Maths libraries and browsers fail without them.
-_CPU_LISTS = [f"/sys/devices/system/cpu/{name}" for name in ("online", "possible", "present")]
+#: On cgroup v1, a JVM reads none of its limits unless it finds this controller mounted too. One file will do.
+CPUSET = "/sys/fs/cgroup/cpuset/cpuset.cpus"
+
+#: With the cgroups, all that a guest sees of sysfs. Maths libraries and browsers fail without it.
+_CPUS = "/sys/devices/system/cpu"
+_NAMES = {
+    "/etc/hostname": f"{HOSTNAME}\n",
+    "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost ip6-loopback\n",
+    "/etc/host.conf": "multi on\n",
+    # IPv4 comes first, since many a server listens only there and many a client tries only one address.
+    "/etc/gai.conf": "precedence ::ffff:0:0/96 100\n",
+    "/etc/resolv.conf": "",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +47,9 @@ class RootKey:
     tenant: str
     image: Image
     mount_points: frozenset[str]
-    users: frozenset[int]
+    accounts: frozenset[Account]
+    #: How many processors programs should count.
+    cpus: int
 
 
 @dataclass(slots=True)
@@ -131,17 +142,18 @@ def _give_to_root(path: Path, mode: int) -> None:
 def _write_top(top: Path, key: RootKey) -> None:
     for path in ("/proc", "/dev", *key.mount_points):
         _make_folder(top, path)
-    names = {user: "root" if user == 0 else f"guest{user}" for user in sorted(key.users | {0})}
-    passwd = {user: f"{name}:x:{user}:{user}::{GUEST_HOME}:/bin/sh" for user, name in names.items()}
-    group = {user: f"{name}:x:{user}:" for user, name in names.items()}
+    ids = sorted({(0, 0), *((account.user, account.group) for account in key.accounts)})
+    passwd = {uid: f"{_name(uid)}:x:{uid}:{gid}::{GUEST_HOME}:/bin/sh" for uid, gid in ids}
+    group = {gid: f"{_name(gid)}:x:{gid}:" for _, gid in ids}
     files = {
         "/etc/passwd": b"".join(_accounts(key.image, "etc/passwd", passwd)),
         "/etc/group": b"".join(_accounts(key.image, "etc/group", group)),
-        "/etc/hostname": f"{HOSTNAME}\n".encode(),
-        "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 ip6-localhost ip6-loopback\n".encode(),
-        "/etc/resolv.conf": b"",
+        f"{_CPUS}/online": b"0\n" if key.cpus == 1 else b"0-%d\n" % (key.cpus - 1),
     }
-    files |= {path: Path(path).read_bytes() for path in _CPU_LISTS if os.path.exists(path)}
+    files |= {path: text.encode() for path, text in _NAMES.items()}
+    # These stay the host's: a guest runs on any processor, and programs size tables by them to index by its number.
+    copied = (f"{_CPUS}/possible", f"{_CPUS}/present", CPUSET)
+    files |= {path: Path(path).read_bytes() for path in copied if os.path.exists(path)}
     for path, content in files.items():
         folder, name = os.path.split(path)
         file = _make_folder(top, folder) / name
@@ -149,14 +161,13 @@ def _write_top(top: Path, key: RootKey) -> None:
         _give_to_root(file, 0o644)
 
 
+def _name(number: int) -> str:
+    return f"guest{number}" if number else "root"
+
+
 def _accounts(image: Image, path: str, wanted: dict[int, str]) -> Iterator[bytes]:
     """The image's own entries, then those of `wanted` whose id it lacks."""
-    lines: list[bytes] = []
-    for layer in reversed(image.layers):
-        with suppress(FileNotFoundError):
-            with suppress(safe_paths.UnsafePath):
-                lines = safe_paths.read_file(layer, path, MAX_ACCOUNTS_BYTES).splitlines()
-            break
+    lines = accounts.read_lines(image.layers, path)
     known = {field for line in lines for field in line.split(b":")[2:3]}
     lines += [entry.encode() for number, entry in wanted.items() if b"%d" % number not in known]
     return (line + b"\n" for line in lines)

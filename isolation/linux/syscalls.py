@@ -20,6 +20,9 @@ MS_REC = 1 << 14
 MS_SLAVE = 1 << 19
 MNT_DETACH = 2
 
+_SYS_OPENAT2 = 437
+_RESOLVE_NO_MAGICLINKS, _RESOLVE_IN_ROOT = 0x02, 0x10
+
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -44,3 +47,11 @@ def mount(source: str | Path, target: Path, fstype: str = "", flags: int = 0, da
 
 def umount2(target: Path, flags: int) -> None:
     _check(_libc.umount2(os.fsencode(target), flags), "umount", target)
+
+
+def open_in_root(root: int, path: str) -> int:
+    """An O_PATH descriptor. Links are followed, but as if `root` were the top of everything."""
+    how = (ctypes.c_uint64 * 3)(os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_IN_ROOT | _RESOLVE_NO_MAGICLINKS)
+    fd: int = _libc.syscall(_SYS_OPENAT2, root, os.fsencode(path), how, ctypes.c_size_t(ctypes.sizeof(how)))
+    _check(fd, "openat2")
+    return fd

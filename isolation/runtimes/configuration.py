@@ -10,6 +10,7 @@ from typing import Any
 
 from pinfold.isolation.files.ids import FIRST_GUEST_ID, GUEST_IDS
 from pinfold.isolation.linux import cgroups, seccomp
+from pinfold.isolation.linux.accounts import Account
 from pinfold.isolation.linux.rootfs import GUEST_INIT, HOSTNAME
 from pinfold.protocols.limits import MB, Shape
 from pinfold.protocols.worker.specs import SandboxSpec, SecurityProfile
@@ -24,6 +25,7 @@ CAPABILITIES = {
 }
 
 # The kernel counts these for the daemon's whole account, so one guest could use up everyone's.
+# FSIZE is not among them: it counts holes and files in memory, and .NET starts by making one of 2 TB.
 RLIMITS = {"NOFILE": 16384, "SIGPENDING": 1024, "MSGQUEUE": 64 * 1024, "MEMLOCK": MB, "CORE": 0}
 MAX_TERMINALS = 64
 #: What /proc would show of the host, or of other guests with the same id, to an unprivileged reader.
@@ -38,7 +40,7 @@ class Mount:
     writable: bool = False
 
 
-def configuration(root: str, spec: SandboxSpec, mounts: Iterable[Mount]) -> str:
+def configuration(root: str, spec: SandboxSpec, account: Account, mounts: Iterable[Mount]) -> str:
     """The text of config.json."""
     own = {
         "ociVersion": "1.0.2",
@@ -46,14 +48,15 @@ def configuration(root: str, spec: SandboxSpec, mounts: Iterable[Mount]) -> str:
         "root": {"path": root, "readonly": True},
         "mounts": [*_kernel_mounts(spec.profile, spec.shape), *map(_bind, mounts)],
     }
-    return f"{json.dumps(own)[:-1]}, {_confinement(spec.profile, spec.user, spec.shape)[1:]}"
+    return f"{json.dumps(own)[:-1]}, {_confinement(spec.profile, account)[1:]}"
 
 
-def _process(profile: SecurityProfile, user: int, shape: Shape) -> dict[str, Any]:
-    user = 0 if profile is SecurityProfile.STEPS else user
+def _process(profile: SecurityProfile, account: Account) -> dict[str, Any]:
+    # A step takes its user and group as it starts, and inherits the other groups.
+    user, group = (0, 0) if profile is SecurityProfile.STEPS else (account.user, account.group)
     names = [f"CAP_{name}" for name in CAPABILITIES[profile].split() if user == 0]
     rlimits = []
-    for name, wanted in {**RLIMITS, "FSIZE": shape.disk_mb * MB}.items():
+    for name, wanted in RLIMITS.items():
         _, ceiling = resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))
         value = wanted if ceiling == resource.RLIM_INFINITY else min(wanted, ceiling)
         rlimits.append({"type": f"RLIMIT_{name}", "soft": value, "hard": value})
@@ -61,7 +64,7 @@ def _process(profile: SecurityProfile, user: int, shape: Shape) -> dict[str, Any
         "args": [GUEST_INIT],
         "env": ["HOME=/"],
         "cwd": "/",
-        "user": {"uid": user, "gid": user},
+        "user": {"uid": user, "gid": group, "additionalGids": account.other_groups},
         "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), names),
         "noNewPrivileges": True,
         "rlimits": rlimits,
@@ -93,7 +96,7 @@ def _bind(mount: Mount) -> dict[str, Any]:
 
 
 @lru_cache
-def _confinement(profile: SecurityProfile, user: int, shape: Shape) -> str:
+def _confinement(profile: SecurityProfile, account: Account) -> str:
     """The larger part of the configuration, which many sandboxes share."""
     ids = [{"containerID": 0, "hostID": FIRST_GUEST_ID, "size": GUEST_IDS}]
     linux = {
@@ -107,5 +110,5 @@ def _confinement(profile: SecurityProfile, user: int, shape: Shape) -> str:
     }
     program = seccomp.compiled(profile)
     annotations = {"run.oci.seccomp_bpf_data": program} if program else {}
-    shared = {"process": _process(profile, user, shape), "linux": linux, "annotations": annotations}
+    shared = {"process": _process(profile, account), "linux": linux, "annotations": annotations}
     return json.dumps(shared, separators=(",", ":"))

@@ -1,6 +1,7 @@
 """What one sandbox takes from the kernel and the disk, from its waiting init until it is all given back."""
 
 import errno
+import math
 import os
 import signal
 from collections.abc import Callable
@@ -14,9 +15,11 @@ import trio
 from pinfold.isolation.files import safe_paths
 from pinfold.isolation.files.ids import host_id
 from pinfold.isolation.linux import syscalls
+from pinfold.isolation.linux.accounts import Account
 from pinfold.isolation.linux.bootstrap import INIT, HostEnvironment
+from pinfold.isolation.linux.cgroups import CgroupV1
 from pinfold.isolation.linux.image import Image
-from pinfold.isolation.linux.rootfs import Root, RootfsCache, RootKey
+from pinfold.isolation.linux.rootfs import CPUSET, Root, RootfsCache, RootKey
 from pinfold.isolation.runtimes.configuration import Mount, configuration
 from pinfold.isolation.runtimes.runtime import CONTROL_FD, PROGRAM_FD, Runtime
 from pinfold.isolation.worker.cache import FolderCache
@@ -76,6 +79,9 @@ class Container:
         self.checkouts: dict[str, Path] = {}
         self.init_pid = 0
         self.vcpu = min(spec.shape.vcpu, maker.host.vcpu)
+        #: How many processors its programs should count.
+        self.cpus = math.ceil(self.vcpu)
+        self.account = (image.account if spec.as_image_user else None) or Account(spec.user, spec.user)
         self._maker = maker
         self._control: Control | None = None
         self._bundle = f"{maker.host.mount_dir}/bundles/{name}"
@@ -89,6 +95,13 @@ class Container:
     def control(self) -> Control:
         assert self._control is not None, "the container was not created"
         return self._control
+
+    def account_for(self, user: int) -> Account:
+        """Who stands for a user that the daemon names. No two of those become one."""
+        if user == self.spec.user:
+            return self.account
+        user = self.spec.user if user == self.account.user else user
+        return Account(user, user)
 
     async def create(self) -> None:
         """Returns once the init is waiting under its limits. Raises StartError. Call `remove` either way."""
@@ -134,17 +147,20 @@ class Container:
         mounts += [Mount(source, path) for path, source in self.cgroup.guest_mounts().items()]
         mounts.sort(key=lambda mount: mount.path)
         users = {spec.user, *(mount.owner or 0 for mount in spec.mounts if isinstance(mount, Scratch))}
-        key = RootKey(spec.tenant, self.image, _make_mount_points(mounts), frozenset(users))
+        accounts = frozenset(map(self.account_for, users))
+        key = RootKey(spec.tenant, self.image, _make_mount_points(mounts), accounts, self.cpus)
+        if isinstance(self.cgroup, CgroupV1) and os.path.exists(CPUSET):
+            mounts.append(Mount(CPUSET, CPUSET))
         self._root = self._maker.roots.hold(key)
         with open(f"{self._bundle}/config.json", "xb", buffering=0) as file:
-            file.write(configuration(str(self._root.path), spec, mounts).encode())
+            file.write(configuration(str(self._root.path), spec, self.account, mounts).encode())
         self._spawn(control_fd)
 
     def _make(self, scratch: Scratch) -> Mount | None:
         path = self.folders[scratch.path]
-        owner = host_id(self.spec.user if scratch.owner is None else scratch.owner)
+        owner = self.account_for(self.spec.user if scratch.owner is None else scratch.owner)
         os.mkdir(path)
-        os.chown(path, owner, owner)
+        os.chown(path, host_id(owner.user), host_id(owner.group))
         os.chmod(path, scratch.mode)
         shown = f"{self._maker.host.mount_dir}/sandboxes/{os.path.basename(path)}"
         return None if scratch.hidden else Mount(shown, scratch.path, scratch.writable)
@@ -152,7 +168,9 @@ class Container:
     def _bind(self, mount: CacheMount) -> Mount:
         cache = self._maker.cache
         if mount.writable:
-            source = self.checkouts[mount.path] = cache.checkout(mount.key, self.spec.user, fresh=mount.fresh)
+            source = self.checkouts[mount.path] = cache.checkout(
+                mount.key, self.account.user, fresh=mount.fresh
+            )
         else:
             source = cache.hold(mount.key)
             self._held.append(mount)

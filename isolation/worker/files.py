@@ -68,6 +68,9 @@ class SandboxFiles:
             raise WorkerError(f"The sandbox has no folder {folder!r} of its own.")
         return Path(self._folders[folder])
 
+    def _owner(self, named: int) -> int:
+        return named
+
     async def _in_thread(self, work: Callable[[], T]) -> T:
         async with self._in_use:
             try:
@@ -106,7 +109,9 @@ class SandboxFiles:
             for file in files:
                 with self._open(file.content) as source:
                     content = _Checked(source, check) if check else source
-                    Tree(self._folder(file.folder), file.owner).write(file.path, content, file.mode)
+                    Tree(self._folder(file.folder), self._owner(file.owner)).write(
+                        file.path, content, file.mode
+                    )
 
         small = (isinstance(file.content, bytes) and len(file.content) <= SMALL_BYTES for file in files)
         if len(files) <= FEW_FILES and all(small):
@@ -173,7 +178,7 @@ class SandboxFiles:
                 replaced = _check_room(tar, Tree(target), max_bytes, self._quota) if self._quota else 0
                 # A file is whole beside the one that it replaces, for a moment.
                 with self._quota.excusing(replaced) if self._quota else nullcontext():
-                    trees.unpack(tar, target, owner=owner, max_bytes=max_bytes, skip=is_covered)
+                    trees.unpack(tar, target, owner=self._owner(owner), max_bytes=max_bytes, skip=is_covered)
             for steps in filled:
                 _move_content(target, "/".join(steps), self._folder(nested[steps].path))
 

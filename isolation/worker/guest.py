@@ -18,7 +18,7 @@ import trio
 
 from pinfold.isolation.files.ids import host_id
 from pinfold.isolation.files.space import DiskFloor
-from pinfold.isolation.linux import cgroups
+from pinfold.isolation.linux import cgroups, programs
 from pinfold.isolation.linux.cgroups import CgroupStats
 from pinfold.isolation.linux.disk import POLL_SECONDS, DiskQuota
 from pinfold.isolation.worker import endings
@@ -34,6 +34,10 @@ from pinfold.protocols.worker.specs import DEFAULT_ENV, ProcessSpec, SecurityPro
 #: An init that has not killed a late process by then is starved by its guest, and is killed with it.
 KILL_SECONDS = 1
 EMPTY_POLL_SECONDS = 0.001
+#: How `env` and `sh` exit when they are handed a file that they cannot run.
+_NOT_RUN_CODES = (2, 126, 127)
+#: Go, OpenMP, the maths libraries and `nproc` would count every processor that they may be scheduled on.
+_CPU_VARIABLES = ("GOMAXPROCS", "OMP_NUM_THREADS", "PYTHON_CPU_COUNT")
 _NOTHING_USED = CgroupStats(0, None, 0, own_oom=False)
 
 
@@ -107,6 +111,7 @@ class Guest:
             self._busy = bool(self._running) or not launch.spec.kill_others_on_exit
         else:
             launch.exit = endings.failed_launch(launch.spec, message)
+            launch.exec_failed = message.kind == Kind.NO_PROGRAM
 
     def spawn(self, spec: ProcessSpec, input: BinaryIO | None) -> PipedProcess:
         """Raises OSError if the worker has no descriptors left."""
@@ -171,22 +176,27 @@ class Guest:
             raise
         return part
 
+    def _environment(self, spec: ProcessSpec) -> dict[str, str]:
+        counts = dict.fromkeys(_CPU_VARIABLES, str(self._container.cpus))
+        inherited = dict(entry.partition("=")[::2] for entry in self._container.image.env)
+        return DEFAULT_ENV | counts | inherited | spec.env
+
     def _tell_init(self, launch: Launch, stdio: Sequence[int]) -> None:
         container, spec, own = self._container, launch.spec, launch.own
-        inherited = dict(entry.partition("=")[::2] for entry in container.image.env)
+        account = container.account_for(own.user) if own else None
         join_files: list[int] = []
         try:
             join_files.extend(launch.cgroup.open_join_files(host_id(0)) if own else ())
             container.control.launch(
                 launch.number,
                 spec.argv,
-                DEFAULT_ENV | inherited | spec.env,
+                self._environment(spec),
                 spec.cwd,
                 stdio,
                 umask=own.umask if own else 0 if container.spec.profile is SecurityProfile.GATE else 0o022,
                 kill_others=spec.kill_others_on_exit,
-                user=own.user if own else 0,
-                group=own.user if own else 0,
+                user=account.user if account else 0,
+                group=account.group if account else 0,
                 cgroups=join_files,
             )
         finally:
@@ -255,7 +265,7 @@ class Guest:
     async def _conclude(self, launch: Launch) -> Exit:
         end, spec = launch.end, launch.spec
         if launch.exit and launch.exit.ending is Ending.FAILED_TO_START:
-            return launch.exit
+            return await self._explain(launch.exit, spec) if launch.exec_failed else launch.exit
         try:
             stats = launch.cgroup.read()
             usage = launch.usage(stats)
@@ -275,25 +285,24 @@ class Guest:
                 found = endings.timeout(spec.wall_seconds)
             elif end and found.ending in (Ending.EXITED, Ending.SIGNALED):
                 found = await self._check_disk(found, launch)
+            if found.ending is Ending.EXITED and found.exit_code in _NOT_RUN_CODES:
+                found = await self._explain(found, spec)
             return replace(found, usage=usage)
         except OSError as error:
             return Exit(Ending.LOST, detail=f"Could not read how the sandbox ended: {error}")
+
+    async def _explain(self, exit: Exit, spec: ProcessSpec) -> Exit:
+        path, program = self._environment(spec)["PATH"], spec.argv[0]
+        fault = await trio.to_thread.run_sync(
+            programs.explain, self._container.init_pid, spec.cwd, path, program
+        )
+        # The pid of an init that has died may be another's by now.
+        return replace(exit, detail=f"Could not run {program!r}. {fault}") if fault and self.alive else exit
 
     async def _check_disk(self, found: Exit, launch: Launch) -> Exit:
         # A walk after each of a thousand steps would take longer than the steps, and most write nothing.
         if (launch.written_bytes or not launch.own) and (reason := await self._quota.check_remains()):
             return replace(found, ending=Ending.OUT_OF_DISK, detail=reason)
-        if found.signal == signal.SIGXFSZ:
-            # Anyone can send that signal, so a file must show it too, or else the writes to a deleted one.
-            disk_mb = self._container.spec.shape.disk_mb
-            wrote_it = launch.written_bytes >= disk_mb * MB
-            if wrote_it or await trio.to_thread.run_sync(self._quota.holds_full_file):
-                return replace(
-                    found, ending=Ending.OUT_OF_DISK, detail="It made a file larger than its disk."
-                )
-            return replace(
-                found, detail=f"The kernel sends SIGXFSZ if a file would be over the disk's {disk_mb} MB."
-            )
         if found.exit_code and self._floor.reached(self._scratch):
             return replace(found, host_fault=True)
         return found

@@ -13,6 +13,7 @@ from pinfold.isolation.files.faults import host_fault
 from pinfold.isolation.files.space import DiskFloor
 from pinfold.isolation.images.layer_cache import LayerCache
 from pinfold.isolation.images.unpacker import Unpacker
+from pinfold.isolation.linux import accounts
 from pinfold.isolation.linux.image import Image
 from pinfold.isolation.worker.blobs import LocalBlobs
 from pinfold.protocols.oci import manifests
@@ -65,8 +66,9 @@ class Images:
             for layer in digests:
                 await self._unpacker.unpack(layer, _UNLIMITED)
             layers = await trio.to_thread.run_sync(self._cache.stack, digests, config.rootfs.diff_ids)
+            account = await trio.to_thread.run_sync(accounts.of_image, config.process.user or "", layers)
         defaults = ImageDefaults.of(config)
-        return self._loaded.setdefault(digest, Image(digest, layers, defaults.env, defaults.workdir))
+        return self._loaded.setdefault(digest, Image(digest, layers, defaults.env, defaults.workdir, account))
 
     def _read(self, digest: str) -> tuple[Manifest, Config]:
         manifest = manifests.parse_manifest(self._blobs.image(digest).read_bytes())

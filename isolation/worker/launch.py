@@ -47,6 +47,7 @@ class Launch:
     end: Message | None = None
     #: Why it never ran, or why the worker killed it.
     exit: Exit | None = None
+    exec_failed: bool = False
     sampled_bytes: int = 0
 
     @property

@@ -59,6 +59,9 @@ class LiveSandbox(SandboxFiles):
         #: While this file exists, the sandbox's folders outlast the worker.
         self.record: Path | None = None
 
+    def _owner(self, named: int) -> int:
+        return self._container.account_for(named).user
+
     async def excuse_checkouts(self) -> None:
         """Before it is handed out. What a cache held already is not the guest's doing."""
         if checkouts := [str(folder) for folder in self._container.checkouts.values()]:
@@ -126,7 +129,7 @@ class LiveSandbox(SandboxFiles):
                     pass
             except safe_paths.UnsafePath:
                 raise BadFiles(f"It left a {path} that is not a folder.") from None
-            return self._cache.save(top / path, key, self._container.spec.user, limit)
+            return self._cache.save(top / path, key, self._container.account.user, limit)
 
         self.stop(Ending.CANCELLED, None)
         await self.guest.dead.wait()

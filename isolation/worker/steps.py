@@ -154,8 +154,11 @@ class Steps:
     ) -> list[_Program]:
         """The worker holds both pipes open until one side has ended, so that there is no doubt which that was."""
         shape, user = self._container.spec.shape, interactor_user(limits.user)
-        folder = Path(self._container.folders[INTERACTOR_FOLDER])
-        await trio.to_thread.run_sync(self._fill, Tree(folder, user), interactor)
+        folder, owner = (
+            Path(self._container.folders[INTERACTOR_FOLDER]),
+            self._container.account_for(user).user,
+        )
+        await trio.to_thread.run_sync(self._fill, Tree(folder, owner), interactor)
         home = {"HOME": INTERACTOR_FOLDER, "TMPDIR": INTERACTOR_FOLDER}
         its_spec = ProcessSpec(
             interactor.argv,

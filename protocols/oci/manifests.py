@@ -73,6 +73,7 @@ class Process(Reply):
     cmd: Words = Field(default=(), alias="Cmd")
     env: Words = Field(default=(), alias="Env")
     workdir: Argument | None = Field(default=None, alias="WorkingDir")
+    user: Argument | None = Field(default=None, alias="User")
 
 
 class RootFilesystem(Reply):

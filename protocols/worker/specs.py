@@ -88,6 +88,8 @@ class SandboxSpec(Struct, frozen=True):
     user: int = GUEST_USER
     #: Once it has run something, its files outlast its lease and the worker, until it is destroyed.
     keep_files: bool = False
+    #: The image's `USER`, unless that is root, trades places with `user`: in what runs, and as an owner of files.
+    as_image_user: bool = False
 
 
 # Files

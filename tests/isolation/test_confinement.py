@@ -76,7 +76,15 @@ def test_a_guest_sees_no_file_variable_descriptor_or_process_of_the_host(daemon,
     """
     fds, files, variables, pids, own = json.loads(output(python(client, source, env={"GIVEN": "1"})))
     assert (fds, files, pids) == ([], [], ["1", str(own)])
-    assert set(variables) - {"PWD"} == {"GIVEN", "HOME", "LANG", "PATH"}
+    assert set(variables) - {"PWD"} == {
+        "GIVEN",
+        "HOME",
+        "LANG",
+        "PATH",
+        "GOMAXPROCS",
+        "OMP_NUM_THREADS",
+        "PYTHON_CPU_COUNT",
+    }
 
 
 def test_nothing_is_left_from_the_previous_run(client):

@@ -79,7 +79,8 @@ def test_scratch_is_disk_so_a_guest_may_write_more_than_its_memory(client):
 @pytest.mark.parametrize(
     "script",
     [
-        pytest.param("exec dd if=/dev/zero of=big bs=1M seek=64 count=1", id="in one file"),
+        pytest.param(f"{write('big', 2000)}; sleep 100", id="in one file"),
+        pytest.param(f"truncate -s 2T a; {write('a conv=notrunc', 70)}; sleep 100", id="in a sparse file"),
         pytest.param(f"{write('/tmp/a', 40)}; {write('b', 40)}; sleep 100", id="across folders"),
         pytest.param(f"{write('/tmp/a', 40)}; {write('b', 25)}", id="just before the exit"),
         pytest.param(

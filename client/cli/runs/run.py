@@ -133,6 +133,8 @@ def _status(outcome: Outcome) -> int:
     if outcome.log_truncated:
         terminal.note("pinfold: the output was cut at 256 KB")
     if outcome.ending is Ending.EXITED:
+        if outcome.detail:
+            terminal.note(f"pinfold: {outcome.detail}")
         return outcome.exit_code or 0
     terminal.note(f"pinfold: {outcome.ending}. {outcome.detail or ''}".strip())
     return (

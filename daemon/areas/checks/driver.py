@@ -153,7 +153,7 @@ class CheckDriver(Driver[CheckSpec]):
             program.append(Scratch(bundle.GUEST_PATH, writable=False, owner=0))
         elif spec.check.implementation in BUILTINS:
             program.append(CacheMount(bundle.GUEST_PATH, self._bundle.key(run.tenant)))
-        return SandboxSpec(run.tenant, run.runner, run.shape, (*_MOUNTS, *program))
+        return SandboxSpec(run.tenant, run.runner, run.shape, (*_MOUNTS, *program), as_image_user=True)
 
     async def run(self, attempt: Attempt, box: Sandbox, spec: CheckSpec) -> Report:
         check, image = spec.check, attempt.image

@@ -75,7 +75,7 @@ class CommandDriver(Driver[CommandSpec]):
         )
 
     def sandbox(self, run: RunRecord, spec: CommandSpec) -> SandboxSpec:
-        return SandboxSpec(run.tenant, run.runner, run.shape, _MOUNTS)
+        return SandboxSpec(run.tenant, run.runner, run.shape, _MOUNTS, as_image_user=True)
 
     async def run(self, attempt: Attempt, box: Sandbox, spec: CommandSpec) -> Report:
         image = attempt.image

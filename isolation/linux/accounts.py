@@ -1,0 +1,67 @@
+"""An image's users and groups. Its files are hostile, and may be missing."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pinfold.isolation.files import safe_paths
+from pinfold.isolation.files.ids import GUEST_IDS, NOBODY
+from pinfold.protocols.limits import MB
+
+#: A passwd or group file that is larger counts as empty.
+MAX_FILE_BYTES = MB
+MAX_GROUPS = 256
+_MAX_ID_DIGITS = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Account:
+    user: int
+    group: int
+    other_groups: tuple[int, ...] = ()
+
+
+def read_lines(layers: Sequence[Path], path: str) -> list[bytes]:
+    """Of the highest layer that has the file. Blocks."""
+    for layer in reversed(layers):
+        with suppress(FileNotFoundError):
+            with suppress(safe_paths.UnsafePath):
+                return safe_paths.read_file(layer, path, MAX_FILE_BYTES).splitlines()
+            break
+    return []
+
+
+def _number(field: bytes) -> int | None:
+    """As for the owners of a layer's files, an id that no sandbox has becomes nobody's."""
+    if not field.isdigit() or len(field) > _MAX_ID_DIGITS:
+        return None
+    return int(field) if int(field) < GUEST_IDS else NOBODY
+
+
+def _table(lines: Sequence[bytes]) -> list[list[bytes]]:
+    rows = (line.strip().split(b":") for line in lines)
+    return [row for row in rows if len(row) >= 4 and _number(row[2]) is not None]
+
+
+def resolve(named: str, passwd: Sequence[bytes], group: Sequence[bytes]) -> Account | None:
+    """What `USER` means to Docker: `user` or `user:group`, each a name or an id. None for root or a stranger."""
+    user_name, _, group_name = named.encode().partition(b":")
+    row = next((row for row in _table(passwd) if row[2 if user_name.isdigit() else 0] == user_name), None)
+    if not (user := _number(row[2] if row else user_name)):
+        return None
+    groups = _table(group)
+    if group_name:
+        found = _number(next((row[2] for row in groups if row[0] == group_name), group_name))
+        return Account(user, user if found is None else found)
+    if row is None:
+        return Account(user, 0)
+    others = {_number(each[2]) or 0 for each in groups if row[0] in each[3].split(b",")}
+    return Account(user, _number(row[3]) or 0, tuple(sorted(others)[:MAX_GROUPS]))
+
+
+def of_image(named: str, layers: Sequence[Path]) -> Account | None:
+    """Blocks."""
+    return (
+        resolve(named, read_lines(layers, "etc/passwd"), read_lines(layers, "etc/group")) if named else None
+    )
