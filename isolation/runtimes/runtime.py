@@ -56,7 +56,9 @@ class Runtime(ABC):
             *("pid-file", f"{bundle}/pid", *_counters(profile), *for_shim, "--"),
             *(self.path, *for_runtime, f"--root={bundle}/state"),
             *("run", "--detach", "--no-new-keyring", "--preserve-fds=1"),
-            *(f"--bundle={bundle}", f"--pid-file={bundle}/pid", name),
+            *(f"--bundle={bundle}", f"--pid-file={bundle}/pid"),
+            # Not the cgroup's name. On v2 runc would take that cgroup for its own, and fail to write to it.
+            f"{name}-container",
         ]
 
 
