@@ -40,6 +40,14 @@ class Signer:
         return Signed(type=type, payload=payload, public_key=self.public_key, signature=signature)
 
 
+def is_public_key(text: str) -> bool:
+    try:
+        Ed25519PublicKey.from_public_bytes(base64.b64decode(text, validate=True))
+    except ValueError:
+        return False
+    return True
+
+
 def verify(signed: Signed, type: str, public_key: str) -> dict[str, Any]:
     """The payload, if `public_key` signed it. The envelope's own key proves nothing about who did."""
     if signed.type != type:

@@ -1,7 +1,6 @@
 """`pinfold receipt`."""
 
 import hashlib
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,6 +17,8 @@ from pinfold.protocols.text import Unreadable, decode_text, parse_json
 from pinfold.protocols.tfp import receipts
 
 app = typer.Typer()
+
+MAX_KEY_FILE_BYTES = 4096
 
 Key = Annotated[
     str | None,
@@ -61,10 +62,20 @@ def public_key(given: str | None) -> str:
                 return client.host.signing_key().public_key
         except Problem as problem:
             raise invalid("--key", f"is needed, because no daemon gave its key. {problem.detail}") from None
+    if signatures.is_public_key(given.strip()):
+        return given.strip()
     try:
-        return (decode_text(Path(given).read_bytes()) if os.path.isfile(given) else given).strip()
-    except Unreadable as fault:
-        raise invalid("--key", f"{given} {fault}") from None
+        with open(given, "rb") as file:
+            found = decode_text(file.read(MAX_KEY_FILE_BYTES)).strip()
+    except OSError as error:
+        fault = f"is neither a key nor a file that can be read ({error.strerror})"
+    except Unreadable as error:
+        fault = str(error)
+    else:
+        if signatures.is_public_key(found):
+            return found
+        fault = "holds no key, or more than the key"
+    raise invalid("--key", f"{given!r} {fault}; give the one line that `pinfold receipt key` prints")
 
 
 def _checked(signed: Signed, public_key: str, files: list[Path]) -> dict[str, Any]:

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from pinfold.protocols.signatures import Signer
+from pinfold.protocols.tfp import receipts
+
 EXAMPLES = Path(__file__).parents[4] / "examples" / "checkers"
 NO_DAEMON = {"PINFOLD_URL": "unix:/nonexistent/socket"}
 
@@ -76,7 +79,22 @@ def test_a_participant_submits_and_checks_the_receipt_offline(cli, tmp_path):
     (tmp_path / "forged").write_text(receipt.replace('"verified"', '"refuted"'))
     verify = partial(cli, "receipt", "verify", env=NO_DAEMON)
     assert verify("real", "--key", "key", "--file", right).returncode == 0
+    assert verify("real", "--key", "/dev/stdin", input=(tmp_path / "key").read_text()).returncode == 0
     assert verify("real", "--key", "key", "--file", wrong).returncode == 1
     assert verify("forged", "--key", "key").returncode == 1
     assert verify("real", "--key", "A" * 43 + "=").returncode == 1
     assert verify("real").returncode == verify("key", "--key", "key").returncode == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", [("receipt", "verify"), ("harness", "check")], ids=" ".join)
+def test_what_is_no_key_is_blamed_on_the_option_and_not_on_the_signed_file(cli, tmp_path, command):
+    signer = Signer(bytes(32))
+    (tmp_path / "signed").write_text(signer.sign(receipts.TYPE, {}).model_dump_json())
+    (tmp_path / "empty").touch()
+    (tmp_path / "cut").write_text(signer.public_key[:40])
+    for key, cause in (("empty", "holds no"), ("cut", "holds no"), ("missing", "neither")):
+        done = cli(*command, "signed", "--key", key, env=NO_DAEMON)
+        assert (done.returncode, done.stdout) == (2, "")
+        assert "--key" in done.stderr
+        assert cause in done.stderr
