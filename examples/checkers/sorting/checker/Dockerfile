@@ -1,4 +1,4 @@
-# Any image with a shell, sort and cmp will do.
+# Any image with a shell and the POSIX utilities will do.
 ARG BASE=docker.io/library/busybox:stable
 FROM $BASE
 COPY check.sh /checker/check.sh
