@@ -4,6 +4,7 @@ import base64
 import bisect
 import hashlib
 import os
+import re
 import string
 import zlib
 from collections import Counter
@@ -135,3 +136,12 @@ def diff(path: str, old: Version | None, new: Version | None) -> Iterator[bytes]
     else:
         yield b"--- %s\n+++ %s\n" % (a if old else b"/dev/null", b if new else b"/dev/null")
         yield from _hunks(_lines(before), _lines(after))
+
+
+def parts(patch: bytes) -> list[bytes]:
+    """Each with its own header. No line of content can pass for one."""
+    return re.split(rb"(?m)^(?=diff --git )", patch)[1:]
+
+
+def makes_link(part: bytes) -> bool:
+    return bool(re.search(rb"(?m)^(new file mode|index \S+) %s$" % LINK.encode(), part))

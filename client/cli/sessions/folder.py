@@ -4,7 +4,7 @@ import itertools
 import os
 import stat
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import IO
 
@@ -76,6 +76,11 @@ class Folder:
         """As of the last listing."""
         trail = itertools.accumulate(path.split("/"), "{}/{}".format)
         return path not in self._tracked and not self._hidden.isdisjoint(trail)
+
+    def ignored_among(self, paths: Collection[str]) -> set[str]:
+        """Whether or not they exist."""
+        self.listing()
+        return {*filter(self.hides, paths), *self.git.matching(set(paths) - self._tracked)}
 
     def listing(self) -> dict[str, str]:
         ignored, self._tracked = projects.ignored(self._tree), self.git.tracked()

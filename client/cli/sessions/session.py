@@ -12,6 +12,7 @@ from pinfold.cli import terminal
 from pinfold.cli.sessions import chat
 from pinfold.cli.sessions.chat import Chat, Screen
 from pinfold.cli.sessions.mirror import Mirror, open_session
+from pinfold.cli.sessions.patching import apply_patch
 from pinfold.cli.terminal import Json, Limit
 from pinfold.client import Client
 from pinfold.protocols.acp.events import TurnOutcome
@@ -229,9 +230,26 @@ def _save(chunks: Iterator[bytes], output: Path | None, as_json: bool) -> None:
 
 @app.command()
 def patch(session_id: SessionId, output: Output = None, as_json: Json = False) -> None:
-    """Print what has changed in the workspace, for `git apply`."""
+    """Print what has changed in the workspace, in git's format. `session apply` applies it."""
     with Client() as client:
         _save(client.sessions.patch(session_id), output, as_json)
+
+
+@app.command()
+def apply(session_id: SessionId, folder: Path, as_json: Json = False) -> None:
+    """Make the workspace's changes in a folder, or none if one does not fit. Exit 1 if any was left out."""
+    with Client() as client:
+        changed, left_out = apply_patch(b"".join(client.sessions.patch(session_id)), folder)
+    if as_json:
+        terminal.print_json({"changed": changed, "left_out": left_out})
+    else:
+        for path in changed:
+            print(terminal.one_line(path))
+        for path, why in left_out.items():
+            terminal.note(f"pinfold: {terminal.one_line(path)} was left out: {why}.")
+        if not changed and not left_out:
+            terminal.note("The workspace has no changes.")
+    raise typer.Exit(1 if left_out else 0)
 
 
 @app.command()

@@ -75,3 +75,15 @@ def test_an_open_session_can_be_joined_in_the_middle_of_a_turn(tenant, cli):
     eventually(lambda: tenant.sessions.get(session).questions)
     assert cli("attach", session, "--yes", "-p", "say('third')").stdout == "allow\nthird\n"
     assert json.loads(cli("close", session, "--json").stdout)["turns"] == 3
+
+
+@pytest.mark.slow
+def test_apply_changes_a_folder_below_a_repositorys_top_or_says_why_not(tenant, cli, tmp_path):
+    subprocess.run(["git", "init", "-q", tmp_path], check=True)
+    (project := tmp_path / "project").mkdir()
+    (project / "a.txt").write_text("one\n")
+    cli("chat", "reference", "--workspace", project, "--yes", "-p", "!echo two >> a.txt", check=True)
+    [session] = tenant.sessions.list(limit=1).items
+    done, again = cli("apply", session.id, project), cli("apply", session.id, project)
+    assert (done.returncode, done.stdout, (project / "a.txt").read_text()) == (0, "a.txt\n", "one\ntwo\n")
+    assert (again.returncode, "a.txt: patch does not apply" in again.stderr) == (2, True)
