@@ -7,16 +7,21 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from pinfold.protocols.limits import Kind
+from pinfold.protocols.limits import EXACT, Kind, Shape
 from pinfold.scheduler.leases import Ticket
 from pinfold.scheduler.machine import Scheduler
 from pinfold.scheduler.policy import Policy, Pool, Share
+from pinfold.scheduler.queue import MAX_LANES
 from pinfold.scheduler.shapes import DEFAULT_SHAPES
 
 TENANTS = ["tenant-a", "tenant-b", "tenant-c"]
 LONG = {Kind.SESSION, Kind.BUILD}
 tenants = st.sampled_from(TENANTS)
 caps = st.none() | st.integers(1, 4)
+
+
+def is_long(ticket):
+    return ticket.kind in LONG or (ticket.kind is Kind.COMMAND and ticket.timeout_seconds == 601)
 
 
 def pools(name):
@@ -42,6 +47,7 @@ tickets = st.builds(
     shape=st.sampled_from([DEFAULT_SHAPES[1], DEFAULT_SHAPES[4], *DEFAULT_SHAPES]),
     priority=st.integers(0, 2),
     pool=st.sampled_from([None, None, None, "q", "missing"]),
+    timeout_seconds=st.sampled_from([600, 601]),
 )
 
 
@@ -61,12 +67,12 @@ class Histories(RuleBasedStateMachine):
 
     def allowed(self, ticket, pool):
         held = list(self.leases.values())
-        long = [lease for lease in held if lease.ticket.kind in LONG]
+        long = [lease for lease in held if is_long(lease.ticket)]
 
         def under(cap, counts, keep_one):
             if cap is None:
                 return True
-            if keep_one and ticket.kind in LONG and sum(map(counts, long)) >= max(1, cap - 1):
+            if keep_one and is_long(ticket) and sum(map(counts, long)) >= max(1, cap - 1):
                 return False
             return sum(map(counts, held)) < cap
 
@@ -76,7 +82,7 @@ class Histories(RuleBasedStateMachine):
             and ticket.kind in pool.kinds
             and (pool.tenants is None or ticket.tenant in pool.tenants)
             and self.fits([ticket.shape, *(lease.ticket.shape for lease in held)])
-            and (ticket.kind not in LONG or not long or self.fits(long_shapes, 0.75))
+            and (not is_long(ticket) or not long or self.fits(long_shapes, 0.75))
             and under(pool.max_leases, lambda lease: lease.pool == pool.name, pool.kinds - LONG)
             and under(self.policy.max_leases_per_runner, lambda x: x.ticket.runner == ticket.runner, True)
             and under(self.caps.get(ticket.tenant), lambda x: x.ticket.tenant == ticket.tenant, False)
@@ -94,6 +100,11 @@ class Histories(RuleBasedStateMachine):
         if then_schedule:
             self.schedule(0)
 
+    @rule(template=tickets, step=st.sampled_from([400, -400, 1]))
+    def enqueue_many_sizes(self, template, step):
+        sizes = [Shape(EXACT, 0.125, (number * step) % 9000 + 8, 1) for number in range(MAX_LANES + 4)]
+        self.enqueue([replace(template, shape=size) for size in sizes], then_schedule=True)
+
     @rule(seconds=st.sampled_from([3, 0, 0.5, 10]))
     def schedule(self, seconds):
         self.now += seconds
@@ -102,17 +113,19 @@ class Histories(RuleBasedStateMachine):
             assert self.allowed(lease.ticket, pool), "a cap was exceeded"
             ticket = lease.ticket
             alike = [t for t in self.queue.values() if replace(t, run_id=ticket.run_id) == ticket]
-            assert alike[0] == ticket, "equal tickets start in order of arrival"
+            if ticket.shape.name != EXACT:
+                assert alike[0] == ticket, "equal tickets start in order of arrival"
             assert lease.expires_at == self.now + self.policy.lease_seconds
             self.leases[self.queue.pop(ticket.run_id).run_id] = lease
         reserved = self.scheduler.statistics().reserved_for
         for ticket in self.queue.values():
             wait = self.scheduler.waiting_for(ticket.run_id)
-            assert (wait.code == "reservation") == self.runnable(ticket)
+            assert (wait.code in ("reservation", "order")) == self.runnable(ticket)
+            assert wait.code != "order" or ticket.shape.name == EXACT
             assert not any(name in wait.detail for name in TENANTS)
-            if self.runnable(ticket):
+            if wait.code == "reservation":
                 large = self.queue[reserved]
-                long = [x.ticket.shape for x in self.leases.values() if x.ticket.kind in LONG]
+                long = [x.ticket.shape for x in self.leases.values() if is_long(x.ticket)]
                 assert not self.runnable(large)
                 assert self.fits([large.shape, *long]), "the reservation waits on short runs only"
 

@@ -6,11 +6,13 @@ from dataclasses import replace
 
 import pytest
 
-from pinfold.protocols.limits import Kind, Shape
+from pinfold.protocols.limits import EXACT, Kind, Shape
 from pinfold.protocols.problems import Problem
 from pinfold.scheduler.leases import Ticket
+from pinfold.scheduler.ledger import Ledger
 from pinfold.scheduler.machine import PATIENCE_SECONDS, Scheduler
 from pinfold.scheduler.policy import Policy, Pool, Share
+from pinfold.scheduler.queue import MAX_LANES
 from pinfold.scheduler.shapes import DEFAULT_SHAPES, named
 from pinfold.scheduler.statistics import Load
 
@@ -287,3 +289,62 @@ def test_statistics_count_by_pool_runner_and_tenant():
     assert seen.pools == {"default": Load(3, 3)}
     assert seen.runners == {"x": Load(2, 3), "y": Load(1, 0)}
     assert seen.tenants == {"a": Load(2, 3), "b": Load(1, 0)}
+
+
+def exact(memory_mb, vcpu=0.01):
+    return Shape(EXACT, vcpu, memory_mb, 100)
+
+
+@pytest.mark.parametrize("pool_at_first", [EVERYTHING, Pool("default", frozenset())])
+def test_a_decision_looks_at_few_of_many_distinct_sizes(monkeypatch, pool_at_first):
+    host = Host(pools=(pool_at_first,))
+    for number in range(2000):
+        host.submit(shape=exact(4100 + number))
+    host.scheduler.set_policy(replace(TWO_CORES, max_leases=15))
+    looks, look = [], Ledger.runner_has_room
+    monkeypatch.setattr(Ledger, "runner_has_room", lambda *given: looks.append(1) or look(*given))
+    host.finish(10)
+    assert host.order == [f"a{number}" for number in range(11)]
+    assert len(looks) < 11 * 6 * MAX_LANES
+
+
+def test_sizes_that_share_a_lane_keep_priority_and_arrival():
+    host = Host(max_leases=1)
+    runs = [host.submit(shape=exact(100 + number * 7 % 50), runner="xy"[number % 2]) for number in range(100)]
+    urgent = host.submit(shape=exact(999), priority=1)
+    assert host.scheduler.withdraw(runs.pop(70))
+    host.finish(100)
+    assert host.order == [urgent, *runs]
+
+
+def test_a_small_size_waits_behind_a_blocked_one_only_while_every_lane_is_taken():
+    host = Host()
+    host.submit(kind=Kind.SESSION, shape=exact(5000))
+    host.schedule()
+    blocked = [host.submit(shape=exact(4000 + number)) for number in range(MAX_LANES + 1)]
+    small = host.submit(shape=exact(64))
+    of_a_shape, of_another = host.submit(), host.submit("b", shape=exact(64))
+    assert set(host.schedule()) == {of_a_shape, of_another}
+    assert (host.reason(blocked[-1]), host.reason(small)) == ("memory", "order")
+    for run_id in blocked[:2]:
+        host.scheduler.withdraw(run_id)
+    assert host.schedule() == [small]
+
+
+def test_sizes_that_the_host_has_shrunk_below_block_nobody():
+    host = Host()
+    large = [host.submit(shape=exact(5000 + number)) for number in range(3 * MAX_LANES)]
+    small = host.submit(shape=exact(64))
+    host.scheduler.set_policy(replace(TWO_CORES, memory_mb=4096))
+    assert host.schedule() == [small]
+    assert {host.reason(run_id) for run_id in large} == {"shape_too_large"}
+
+
+@pytest.mark.parametrize(("timeout", "started"), [(600, 8), (601, 6)])
+def test_long_commands_leave_a_quarter_of_the_host_to_short_runs(timeout, started):
+    host = Host()
+    last = host.submit(count=9, kind=Kind.COMMAND, timeout_seconds=timeout)
+    assert len(host.schedule()) == started
+    assert host.reason(last) == ("memory" if started == 8 else "long_lived_share")
+    short = host.submit(kind=Kind.COMMAND, timeout_seconds=5)
+    assert host.schedule() == ([] if started == 8 else [short])

@@ -1,8 +1,8 @@
 import pytest
 
-from pinfold.protocols.limits import Limits, Shape
+from pinfold.protocols.limits import CommandLimits, Limits, Shape
 from pinfold.protocols.problems import Problem
-from pinfold.scheduler.shapes import DEFAULT_SHAPES, named, smallest_covering
+from pinfold.scheduler.shapes import DEFAULT_SHAPES, for_command, named, smallest_covering
 
 
 @pytest.mark.parametrize(
@@ -36,3 +36,26 @@ def test_standard_is_an_alias_unless_the_operator_defines_it():
 def test_an_unknown_shape_is_refused_with_the_choices():
     with pytest.raises(Problem, match=r"no shape 'huge'.*lite"):
         named(DEFAULT_SHAPES, "huge")
+
+
+def test_an_exact_size_is_the_ask_with_the_processes_of_the_shape_that_covers_it():
+    shapes = [Shape("large", 4, 4096, 4000, pids=900), Shape("small", 1, 1024, 4000, pids=50)]
+    ask = CommandLimits(vcpu=1, memory_mb=256, disk_mb=10, exact=True)
+    assert for_command(shapes, ask) == Shape("exact", 1, 256, 10, pids=50)
+    assert for_command(shapes, ask.model_copy(update={"exact": False})).name == "small"
+
+
+@pytest.mark.parametrize(
+    ("ask", "field"),
+    [
+        ({"vcpu": 0.009}, "limits.vcpu"),
+        ({"memory_mb": 7}, "limits.memory_mb"),
+        ({"memory_mb": 2049}, "limits"),
+        ({"vcpu": 2, "memory_mb": 2048}, "limits"),
+    ],
+)
+def test_an_exact_size_is_neither_below_the_smallest_sandbox_nor_above_every_shape(ask, field):
+    shapes = [Shape("wide", 2, 1024, 4000), Shape("deep", 1, 2048, 4000)]
+    with pytest.raises(Problem) as refusal:
+        for_command(shapes, CommandLimits(**ask, exact=True))
+    assert [error.field for error in refusal.value.errors] == [field]
