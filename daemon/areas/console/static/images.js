@@ -6,6 +6,7 @@ import { listing, log, watch } from "./live.js";
 
 export const images = (signal) => listing(signal, null, v1`images`, {
   Image: (found) => code(found.image),
+  Names: (found) => found.names.join(", "),
   Source: (found) => found.source,
   Size: (found) => size(found.size_bytes),
   State: (found) => badge(found.state),

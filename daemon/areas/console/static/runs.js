@@ -6,6 +6,8 @@ import { listing, log, watch } from "./live.js";
 
 const FILTERS = { kind: ["command", "check", "session", "gate", "build"], state: ["queued", "running", "finished"] };
 const seconds = (ms) => `${+(ms / 1000).toFixed(3)} s`;
+const word = (text) => (/^[\w./=:-]+$/.test(text) ? text : JSON.stringify(text));
+const labels = (run) => Object.entries(run.labels).map(([key, value]) => `${key}=${word(value)}`).join(" ") || null;
 
 function result({ verdict, outcome, state }) {
   return badge(verdict?.result ?? (outcome?.ending === "exited" ? `exit ${outcome.exit_code}` : (outcome?.ending ?? state)));
@@ -23,6 +25,7 @@ export function runs(signal) {
       Kind: (run) => run.kind,
       Result: (run) => [result(run), " ", run.sealed && badge("sealed")],
       Shape: (run) => run.shape,
+      Labels: labels,
       Time: (run) => run.outcome && seconds(run.outcome.usage.wall_ms),
       Created: (run) => time(run.created_at),
     }, filters));
@@ -58,6 +61,9 @@ export function run(signal, id) {
         "Waits for": found.waiting_for?.detail,
         Kind: found.kind === "session" ? link("sessions", id, "session") : found.kind,
         Image: code(found.image),
+        Command: found.command && code(found.command.map(word).join(" ")),
+        Job: code(found.job),
+        Labels: labels(found),
         Shape: `${found.shape}: ${found.resources.vcpu} vCPU, ${found.resources.memory_mb} MB of memory, ${found.resources.disk_mb} MB of disk`,
         Attempts: found.attempts.map((attempt) => attempt.ending ?? "running").join(", ") || null,
         Log: outcome?.log_truncated && "Only its start was kept.",

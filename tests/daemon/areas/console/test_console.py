@@ -148,8 +148,10 @@ def test_a_run_is_found_by_filter_and_keyboard_and_what_its_guest_wrote_stays_te
 
 
 def test_a_log_is_live_and_a_run_can_be_cancelled(client, visit):
-    run = running(client, "n=0; while :; do echo line $((n += 1)); sleep 0.1; done")
+    run = running(client, "n=0; while :; do echo line $((n += 1)); sleep 0.1; done", labels={"a": "<b>"})
     page = visit(client.link.token, f"runs/{run.id}")
+    expect(page.locator("dl")).to_contain_text('sh -c "echo started; n=0;')
+    expect(page.locator("dl")).to_contain_text('a="<b>"')
     expect(page.get_by_role("log")).to_contain_text("started")
     expect(page.get_by_role("log")).to_contain_text(f"line {len(client.runs.log(run.id).splitlines()) + 3}")
     page.get_by_role("button", name="Cancel").click()
