@@ -223,7 +223,7 @@ class CgroupV1(Cgroup):
         return [word for folder in self._distinct for word in ("tasks", f"{folder}/tasks")]
 
     def guest_mounts(self) -> dict[str, str]:
-        return {f"{MOUNT}/{name}": self.folders[name] for name in ("memory", "cpu", "pids")}
+        return {f"{MOUNT}/{name}": self.folders[name] for name in ("memory", "cpu", "cpuacct", "pids")}
 
     def limit(self, vcpu: float, memory_bytes: int, pids: int) -> None:
         self._memory.limit_in_bytes = memory_bytes
