@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import shlex
 import shutil
 import sys
 from contextlib import suppress
@@ -77,10 +78,16 @@ class Hierarchy:
         own = self.own["memory"]
         return not _is_top(own) and _words(own, "cgroup.procs") not in ([], [str(os.getpid())])
 
+    def grants(self) -> list[Path]:
+        """On v1, the cgroups that root must give this account. They lie beneath its own, whose limits still hold."""
+        closed = {own for own in self.own.values() if self.version == 1 and not os.access(own, os.W_OK)}
+        return sorted(own / f"pinfold-user-{os.geteuid()}" for own in closed)
+
     def _v1_fix(self) -> str:
+        folders = shlex.join(map(str, self.grants()))
         return (
-            f"On cgroup v1, root must make a cgroup for this account in each of {', '.join(self.own)}, "
-            "`chown -R` it, and start the daemon inside. Or run the daemon as root, "
+            f"On cgroup v1, root must give it some: `sudo mkdir -p {folders} && "
+            f"sudo chown -R {os.geteuid()} {folders}`. Or run the daemon as root, "
             "or boot with systemd.unified_cgroup_hierarchy=1."
         )
 
@@ -151,13 +158,16 @@ def current() -> Hierarchy:
 
 
 def delegate() -> None:
-    """Re-execute in a delegated systemd scope if that is needed and possible. Otherwise `enter` explains."""
+    """Move to a delegated systemd scope, or to v1's grants, if needed and possible. Otherwise `enter` explains."""
     if os.environ.pop(_DELEGATED, None):
         return
     hierarchy = None
     with suppress(UnsupportedHost):
         hierarchy = current()
         return hierarchy.check()
+    for folder in hierarchy.grants() if hierarchy else ():
+        with suppress(OSError):
+            (folder / "cgroup.procs").write_text("0")
     systemd_run = shutil.which("systemd-run")
     if not hierarchy or hierarchy.version == 1 or not systemd_run:
         return

@@ -1,6 +1,7 @@
 """Pinfold as it reaches users: installed outside the checkout, with only the dependencies that it declares."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,11 +11,23 @@ from pathlib import Path
 
 import pytest
 
-from tests.system.wheels import CHECKOUT, CONSTRAINTS, build_wheel, call, setup_step
+from tests.support.daemon import ACCOUNT, Daemon
+from tests.system.wheels import CHECKOUT, CONSTRAINTS, build_wheel, call, pip, setup_step
 
 pytestmark = pytest.mark.system
 
 NEWER_PYTHON = "3.13"
+#: Quick tests that between them use every dependency.
+SMOKE = (
+    "tests/client/test_client.py",
+    "tests/client/cli/test_commands.py::test_every_command_takes_json_and_has_help",
+    "tests/client/cli/test_commands.py::test_run_passes_files_variables_and_input_and_returns_the_status",
+    "tests/client/cli/contracts/test_verifier.py::test_a_sealed_fixture_explains_itself_only_when_asked",
+    "tests/daemon/areas/admin/test_operating.py::test_metrics_count_runs_and_leases",
+    "tests/isolation/images/test_layer.py::test_every_compression_gives_the_same_files_and_diff_id",
+    "tests/isolation/net/test_upstream.py",
+    "tests/protocols/test_schemas.py",
+)
 
 
 def newer_pythons():
@@ -79,10 +92,55 @@ def test_the_wheel_holds_every_module_and_data_file_and_nothing_else(wheel, repo
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
 
 
-def test_the_demo_installs_a_wheel_and_shows_three_verdicts_and_a_session(tmp_path):
-    output = call(CHECKOUT / "scripts/demo", **outside(tmp_path, PINFOLD_VENV=str(tmp_path / "venv")))
+@pytest.fixture
+def place():
+    """A folder and a cgroup for the unprivileged account. Its daemon is not started."""
+    with Daemon() as own:
+        own.account.give(own.folder)
+        yield own
+
+
+def test_a_user_with_sudo_runs_the_demo_and_then_the_command_that_it_suggests(place, tmp_path):
+    account, home = place.account, place.folder
+    for folder in account.cgroups:
+        call("chown", "-R", "0:0", folder)  # As a login's are on cgroup v1.
+    setup_step("copy_source", home / "checkout")
+    (rule := tmp_path / "pinfold-test").write_text(f"{ACCOUNT} ALL=(ALL) NOPASSWD: ALL\n")
+    with_sudo = [
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        'mount --bind "$0" /etc/sudoers.d && exec "$@"',
+        rule.parent,
+    ]
+    options = outside(home, HOME=str(home), XDG_CACHE_HOME=str(home), PINFOLD_VENV=str(home / "venv"))
+
+    # The answer is for a host with AppArmor.
+    demo = account.command("sh", "-c", "echo y | checkout/scripts/demo 2>&1")
+    output = call(*with_sudo, *demo, **options)
     assert_three_verdicts(output)
     assert "The tool returned: 42\n65532\n" in output
+    suggested = output.rpartition("Next: ")[2]
+    assert call(*account.command("sh", "-c", suggested), **options) == "42\n"
+
+
+def floors():
+    for text in tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]:
+        found = re.match(r"([\w-]+)>=([\w.]+)", text)
+        assert found, f"{text} needs a floor"
+        yield f"{found[1]}=={found[2]}"
+
+
+def test_it_works_with_every_dependency_at_its_floor(wheel, place):
+    venv = place.folder / "venv"
+    call(sys.executable, "-m", "venv", "--without-pip", venv)
+    pip("--python", venv / "bin/python", "install", "--no-compile", wheel, *floors())
+    # pytest and its plugins are borrowed. They come last on the path, so the floors win.
+    [packages] = venv.glob("lib/*/site-packages")
+    (packages / "tools.pth").write_text(f"{Path(pytest.__file__).parents[1]}\n")
+    options = ["-x", "-Wignore", "-pno:cacheprovider", "-m", "not system"]
+    call(venv / "bin/python", "-m", "pytest", *options, *SMOKE, **outside(CHECKOUT))
 
 
 @pytest.mark.parametrize("python", newer_pythons() or [pytest.param(sys.executable, id="this-python")])
