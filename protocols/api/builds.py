@@ -61,7 +61,8 @@ class NewBuild(Recipe):
     ref: Ref = "HEAD"
     folder: Digest | None = Field(default=None, description="A tar or tar.gz from `POST /v1/blobs`.")
     name: Annotated[str, Field(max_length=255)] | None = Field(
-        default=None, description="The image is called `localhost/NAME`. By default, after the repository."
+        default=None,
+        description="`NAME[:TAG]`, which commands may then use. By default, after the repository.",
     )
 
     @model_validator(mode="after")

@@ -28,7 +28,7 @@ from pinfold.protocols.api.harnesses import ReleaseContract
 from pinfold.protocols.api.pages import EventQuery, Page, PageQuery, WaitQuery
 from pinfold.protocols.api.runs import Failure, RunState
 from pinfold.protocols.limits import Kind, Shape
-from pinfold.protocols.oci.references import local_name
+from pinfold.protocols.oci.references import local_name, names_given
 from pinfold.protocols.problems import Problem, invalid, not_found
 from pinfold.scheduler import shapes
 from pinfold.store import jobs as job_rows
@@ -88,7 +88,7 @@ def _shape(engine: Engine, table: Sequence[Shape], name: str | None) -> Shape:
 
 def _name(given: str | None, repository: str | None) -> str:
     if given is not None:
-        return local_name(given).name
+        return str(names_given(given)[-1])
     with contextlib.suppress(Problem):
         return local_name((repository or "").rpartition("/")[2].removesuffix(".git").lower()).name
     return "localhost/build"

@@ -90,9 +90,13 @@ def test_a_multi_stage_build_mints_a_release_once_with_its_provenance(builder, h
 @pytest.mark.slow
 def test_the_layer_cache_and_own_images_are_one_tenants(daemon, builder, registry):
     dockerfile = f"FROM {registry.address}/base:v1\nRUN head -c 9 /dev/urandom > /random"
-    mine, other = built(builder, dockerfile, name="cached"), daemon.tenant()
+    mine, other = built(builder, dockerfile, name="registry.invalid/cached:v2"), daemon.tenant()
     assert built(other, dockerfile).runtime_digest != mine.runtime_digest
     assert built(builder, dockerfile).runtime_digest == mine.runtime_digest
+    for name in ("cached:v2", "registry.invalid/cached:v2"):
+        assert output(builder, name, "cat", "/base") == "from the registry"
+    assert build(builder, "FROM localhost/cached:v2\nLABEL a=b").state == "succeeded"
+    assert build(builder, "FROM localhost/cached:v3").failure.code == "image_not_found"
     assert build(other, f"FROM {mine.image}").failure.code == "image_not_found"
     assert refusal(other.builds.get, mine.id).status == refusal(other.builds.log, mine.id).status == 404
     request = {"repository": "https://host/name", "entrypoint": "a"}
