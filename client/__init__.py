@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pinfold.client import AsyncClient, Client
     from pinfold.link import Unreachable
+    from pinfold.programs import Completed, Program
     from pinfold.protocols.api.files import Content, File
     from pinfold.protocols.api.runs import Artifact, CheckRequest, CommandRequest, ReferenceInput, Run
+    from pinfold.protocols.api.steps import Interactor, Step, StepResult
     from pinfold.protocols.limits import CommandLimits, Limits
     from pinfold.protocols.problems import Problem
 
@@ -18,12 +20,17 @@ __all__ = [
     "Client",
     "CommandLimits",
     "CommandRequest",
+    "Completed",
     "Content",
     "File",
+    "Interactor",
     "Limits",
     "Problem",
+    "Program",
     "ReferenceInput",
     "Run",
+    "Step",
+    "StepResult",
     "Unreachable",
 ]
 _HOMES = {
@@ -31,6 +38,8 @@ _HOMES = {
     "link": ("Unreachable",),
     "protocols.api.files": ("Content", "File"),
     "protocols.api.runs": ("Artifact", "CheckRequest", "CommandRequest", "ReferenceInput", "Run"),
+    "programs": ("Completed", "Program"),
+    "protocols.api.steps": ("Interactor", "Step", "StepResult"),
     "protocols.limits": ("CommandLimits", "Limits"),
     "protocols.problems": ("Problem",),
 }

@@ -1,7 +1,7 @@
 """Requests as values, and what their replies mean. No I/O, so the sync and async clients share it all."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field
 from typing import IO, Any, Generic, TypeVar
 from urllib.parse import quote
@@ -48,6 +48,14 @@ class Ask(Generic[T]):
         except ValidationError:
             detail = f"The reply to {self.method} {self.path} is not Pinfold's. Check PINFOLD_URL."
             raise Problem(502, "bad_reply", detail) from None
+
+
+class Chunks(Ask[bytes]):
+    """The caller gets an iterator of the reply's pieces."""
+
+
+#: Several requests as one call: it yields each, and is sent its reply or thrown its fault. A number is a pause.
+Exchange = Generator[Ask[Any] | float, Any, T]
 
 
 def _plain(value: object) -> object:

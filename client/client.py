@@ -2,13 +2,15 @@
 
 import copy
 import importlib
-from typing import TYPE_CHECKING, Any, Generic, Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Self, Unpack
 
 from pinfold.link import Link, require
 from pinfold.resource import W
 from pinfold.wire import AsyncWire, SyncWire
 
 if TYPE_CHECKING:
+    from pinfold.programs import Completed, Options, Program
     from pinfold.resources.agents import Agents
     from pinfold.resources.builds import Builds
     from pinfold.resources.contracts import Contracts, Verifications
@@ -88,6 +90,21 @@ class Client(_Client[SyncWire]):
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
         self._wire = SyncWire(require(url, token))
 
+    def run(self, command: Sequence[str], **options: "Unpack[Options]") -> "Completed":
+        """Run one program to its end."""
+        return self.run_many([{"command": command, **options}])[0]
+
+    def run_many(
+        self, programs: "Iterable[Program]", *, progress: "Callable[[int, Completed], object] | None" = None
+    ) -> "list[Completed]":
+        """Run each in its own sandbox, as many at once as the daemon allows. An error cancels the unfinished ones.
+
+        The results are in the programs' order. `progress` gets each in turn, after the count so far.
+        """
+        from pinfold.programs import run_all
+
+        return self._wire.exchange(run_all(programs, progress))
+
     def close(self) -> None:
         self._wire.transport.close()
 
@@ -103,6 +120,16 @@ class AsyncClient(_Client[AsyncWire]):
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
         self._wire = AsyncWire(require(url, token))
+
+    async def run(self, command: Sequence[str], **options: "Unpack[Options]") -> "Completed":
+        return (await self.run_many([{"command": command, **options}]))[0]
+
+    async def run_many(
+        self, programs: "Iterable[Program]", *, progress: "Callable[[int, Completed], object] | None" = None
+    ) -> "list[Completed]":
+        from pinfold.programs import run_all
+
+        return await self._wire.exchange(run_all(programs, progress))
 
     async def aclose(self) -> None:
         await self._wire.transport.aclose()

@@ -6,11 +6,12 @@ class Things(Resource[W]):
         return Ask("GET", path("things", name), Thing)
 """
 
+import inspect
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from functools import wraps
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
+from functools import cache, wraps
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, get_args, overload
 
-from pinfold.asks import Ask
+from pinfold.asks import Ask, Chunks
 from pinfold.protocols.api.pages import Event
 from pinfold.wire import AsyncWire, SyncWire
 
@@ -24,6 +25,23 @@ Awaited = TypeVar("Awaited")
 class Resource(Generic[W]):
     def __init__(self, wire: W) -> None:
         self._wire: W = wire
+
+
+@cache
+def _method(describe: Callable[..., Ask[Any]], how: str, is_async: bool) -> Callable[..., Any]:
+    @wraps(describe)
+    def method(this: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(this._wire, how)(describe(this, *args, **kwargs))
+
+    # `help` and a shell's hints must name what the caller gets, and not the request.
+    written = inspect.signature(describe)
+    reply = next(iter(get_args(written.return_annotation)), bytes)
+    whole: Any = Coroutine[Any, Any, reply] if is_async else reply  # type: ignore[valid-type]
+    pieces: Any = AsyncIterator if is_async else Iterator
+    gives = whole if how == "send" else pieces[reply]
+    method.__annotations__ = describe.__annotations__ | {"return": gives}
+    vars(method)["__signature__"] = written.replace(return_annotation=gives)
+    return method
 
 
 class _Method(Generic[P, Blocking, Awaited]):
@@ -42,11 +60,8 @@ class _Method(Generic[P, Blocking, Awaited]):
     else:
 
         def __get__(self, resource: Any, owner: type) -> Any:
-            @wraps(self._describe)
-            def method(this: Any, *args: Any, **kwargs: Any) -> Any:
-                return getattr(this._wire, self._how)(self._describe(this, *args, **kwargs))
-
-            return method.__get__(resource, owner)
+            is_async = resource is not None and isinstance(resource._wire, AsyncWire)
+            return _method(self._describe, self._how, is_async).__get__(resource, owner)
 
 
 def endpoint(describe: Callable[Concatenate[Any, P], Ask[T]]) -> _Method[P, T, Coroutine[Any, Any, T]]:
@@ -62,7 +77,7 @@ def stream(
 
 
 def download(
-    describe: Callable[Concatenate[Any, P], Ask[bytes]],
+    describe: Callable[Concatenate[Any, P], Chunks],
 ) -> _Method[P, Iterator[bytes], AsyncIterator[bytes]]:
     """Gives the reply piece by piece."""
     return _Method(describe, "chunks")

@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import IO, Any, TypeVar
+from typing import IO, Any, TypeVar, cast
 
 import httpx
 
-from pinfold.asks import Ask, EventReader, refusal
+from pinfold.asks import Ask, EventReader, Exchange, refusal
 from pinfold.link import Link, Unreachable
 from pinfold.protocols.api.pages import Event
 
@@ -23,6 +23,7 @@ STREAM_TIMEOUT = httpx.Timeout(60, connect=10)
 #: A broken event stream is resumed for this long, which covers a restart of the daemon.
 RESUME_SECONDS = 60
 RESUME_PAUSE_SECONDS = 0.25
+CLEAN_UP_SECONDS = 30
 _UPLOAD_BYTES = 1 << 20
 
 
@@ -105,6 +106,24 @@ class SyncWire(_Wire):
     def send(self, ask: Ask[T]) -> T:
         return ask.read(b"".join(self.chunks(ask)))
 
+    def _carry_out(self, ask: Ask[Any] | float) -> Any:
+        if isinstance(ask, Ask):
+            return self.send(ask)
+        time.sleep(ask)
+
+    def exchange(self, exchange: Exchange[T]) -> T:
+        try:
+            ask = next(exchange)
+            while True:
+                try:
+                    reply = self._carry_out(ask)
+                except BaseException as error:
+                    ask = exchange.throw(error)
+                else:
+                    ask = exchange.send(reply)
+        except StopIteration as end:
+            return cast(T, end.value)
+
     def events(self, ask: Ask[Event]) -> Iterator[Event]:
         place = _Resumption(ask)
         while True:
@@ -145,6 +164,25 @@ class AsyncWire(_Wire):
     async def send(self, ask: Ask[T]) -> T:
         with self._reaching():
             return ask.read(await (await self._open(ask)).aread())
+
+    async def exchange(self, exchange: Exchange[T]) -> T:
+        import anyio
+
+        failed = False
+        try:
+            ask = next(exchange)
+            while True:
+                try:
+                    # After a cancellation, the exchange still gets to clean up.
+                    with anyio.fail_after(CLEAN_UP_SECONDS if failed else None, shield=failed):
+                        reply = await (self.send(ask) if isinstance(ask, Ask) else anyio.sleep(ask))
+                except BaseException as error:
+                    failed = failed or not isinstance(error, Exception)
+                    ask = exchange.throw(error)
+                else:
+                    ask = exchange.send(reply)
+        except StopIteration as end:
+            return cast(T, end.value)
 
     async def events(self, ask: Ask[Event]) -> AsyncIterator[Event]:
         import anyio

@@ -6,6 +6,8 @@ from typing import Annotated
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer
 
 MAX_FILENAME_BYTES = 255
+MAX_PATH_BYTES = 1024
+MAX_PATH_DEPTH = 64
 
 
 class Model(BaseModel):
@@ -36,6 +38,20 @@ def check_filename(name: str) -> str:
     return name
 
 
+def check_path(path: str) -> str:
+    """Gives it with no `./` and no doubled slash."""
+    names = [name for name in path.split("/") if name not in ("", ".")]
+    if path.startswith("/") or ".." in names:
+        raise ValueError("leaves its folder; use a relative path without '..'")
+    if "\\" in path:
+        raise ValueError("must not hold a backslash; put / between folders")
+    if not names:
+        raise ValueError("must name a file, such as src/main.c")
+    if len(path.encode()) > MAX_PATH_BYTES or len(names) > MAX_PATH_DEPTH:
+        raise ValueError(f"must be at most {MAX_PATH_BYTES} bytes long, and {MAX_PATH_DEPTH} names deep")
+    return "/".join(map(check_filename, names))
+
+
 def _check_argument(text: str) -> str:
     if "\0" in text:
         raise ValueError("must not hold a NUL character, which no program can receive")
@@ -51,6 +67,8 @@ Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
 #: One component of a path. Spaces and any script are fine.
 Filename = Annotated[str, AfterValidator(check_filename)]
+#: A path beneath a folder.
+RelativePath = Annotated[str, AfterValidator(check_path)]
 #: A command-line argument or the value of an environment variable.
 Argument = Annotated[str, AfterValidator(_check_argument)]
 #: Written as `120`, not `120.0`, for readers that expect an integer.

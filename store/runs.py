@@ -9,7 +9,8 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from pinfold.protocols.api.runs import AttemptSummary, Evidence, RunState, Verdict
+from pinfold.protocols.api.runs import AttemptSummary, Evidence, MissingOutput, RunState, Verdict
+from pinfold.protocols.api.steps import StepResult
 from pinfold.protocols.endings import Exit
 from pinfold.protocols.limits import Kind, Shape
 from pinfold.protocols.problems import not_found
@@ -28,6 +29,10 @@ class Report:
     #: JSON values for the driver's own job to read. Never shown with the run.
     data: Any = None
     log_truncated: bool = False
+    missing_outputs: tuple[MissingOutput, ...] = ()
+    steps: tuple[StepResult, ...] = ()
+    #: The digest of a tar of the steps' streams that are too long for their results.
+    streams: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

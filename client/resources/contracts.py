@@ -2,7 +2,7 @@
 
 from typing import IO
 
-from pinfold.asks import Ask, Body, path
+from pinfold.asks import Ask, Body, Chunks, path
 from pinfold.protocols.api.contracts import (
     Brief,
     Conformance,
@@ -140,9 +140,9 @@ class Verifications(Resource[W]):
         return Ask("GET", path("verifications", verification_id, "stages", stage, "log"), bytes)
 
     @download
-    def evidence(self, verification_id: str, stage: str, evidence_path: str) -> Ask[bytes]:
+    def evidence(self, verification_id: str, stage: str, evidence_path: str) -> Chunks:
         steps = ("verifications", verification_id, "stages", stage, "evidence", *evidence_path.split("/"))
-        return Ask("GET", path(*steps), bytes)
+        return Chunks("GET", path(*steps), bytes)
 
     @endpoint
     def receipt(self, verification_id: str, stage: str) -> Ask[Signed]:

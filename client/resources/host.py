@@ -1,6 +1,6 @@
 """Routes for the daemon itself."""
 
-from pinfold.asks import Ask, path
+from pinfold.asks import Ask, Chunks, path
 from pinfold.protocols.api.host import Health, HeldLease, Restarting, SigningKey, Status
 from pinfold.protocols.api.pages import Page
 from pinfold.protocols.api.tenants import AuditEntry
@@ -38,6 +38,6 @@ class Host(Resource[W]):
         return Ask("POST", path("restart"), Restarting)
 
     @download
-    def backup(self) -> Ask[bytes]:
+    def backup(self) -> Chunks:
         """A tar of the data folder as it is now."""
-        return Ask("POST", path("backup"), bytes)
+        return Chunks("POST", path("backup"), bytes)

@@ -2,7 +2,7 @@
 
 from typing import IO
 
-from pinfold.asks import Ask, path
+from pinfold.asks import Ask, Chunks, path
 from pinfold.protocols.api.images import ImageView, Pushed, RegistryLogin, Retried
 from pinfold.protocols.api.pages import Page
 from pinfold.resource import Resource, W, download, endpoint
@@ -32,9 +32,9 @@ class Images(Resource[W]):
         return Ask("DELETE", path("images", image), ImageView)
 
     @download
-    def export(self, image: str) -> Ask[bytes]:
+    def export(self, image: str) -> Chunks:
         """As an OCI archive."""
-        return Ask("GET", path("images", image, "archive"), bytes)
+        return Chunks("GET", path("images", image, "archive"), bytes)
 
     @endpoint
     def push(

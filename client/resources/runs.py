@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import IO
 
-from pinfold.asks import Ask, Body, path
+from pinfold.asks import Ask, Body, Chunks, path
 from pinfold.protocols.api.files import StoredBlob
 from pinfold.protocols.api.pages import Event, Page
 from pinfold.protocols.api.runs import Batch, Cancelled, Run
@@ -15,6 +15,11 @@ from pinfold.resource import Resource, W, download, endpoint, stream
 def _moment(time: datetime | str | None) -> str | None:
     """A datetime without a zone is local, as everywhere in Python."""
     return timestamp(time) if isinstance(time, datetime) else time
+
+
+def _step_stream(run_id: str, step: int, name: str, *, interactor: bool = False) -> Ask[bytes]:
+    whose = ["interactor"] if interactor else []
+    return Ask("GET", path("runs", run_id, "steps", str(step), *whose, name), bytes)
 
 
 class Runs(Resource[W]):
@@ -74,8 +79,17 @@ class Runs(Resource[W]):
         return Ask("GET", path("runs", run_id, "log"), bytes)
 
     @download
-    def evidence(self, run_id: str, evidence_path: str) -> Ask[bytes]:
-        return Ask("GET", path("runs", run_id, "evidence", *evidence_path.split("/")), bytes)
+    def evidence(self, run_id: str, evidence_path: str) -> Chunks:
+        return Chunks("GET", path("runs", run_id, "evidence", *evidence_path.split("/")), bytes)
+
+    @endpoint
+    def stdout(self, run_id: str, step: int, *, interactor: bool = False) -> Ask[bytes]:
+        """Every byte of a step's. Steps count from 0."""
+        return _step_stream(run_id, step, "stdout", interactor=interactor)
+
+    @endpoint
+    def stderr(self, run_id: str, step: int, *, interactor: bool = False) -> Ask[bytes]:
+        return _step_stream(run_id, step, "stderr", interactor=interactor)
 
     @stream
     def events(self, run_id: str, *, after: int = 0) -> Ask[Event]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
-from pinfold.asks import Ask, Body, path
+from pinfold.asks import Ask, Body, Chunks, path
 from pinfold.protocols.api.pages import Event, Page
 from pinfold.protocols.api.sessions import Listing, SentRequest, Session, Turn
 from pinfold.resource import Resource, W, download, endpoint, stream
@@ -54,23 +54,23 @@ class Sessions(Resource[W]):
         return Ask("POST", path("sessions", session_id, "close"), Session)
 
     @download
-    def workspace(self, session_id: str) -> Ask[bytes]:
+    def workspace(self, session_id: str) -> Chunks:
         """A tar."""
-        return Ask("GET", path("sessions", session_id, "workspace"), bytes)
+        return Chunks("GET", path("sessions", session_id, "workspace"), bytes)
 
     @download
-    def patch(self, session_id: str) -> Ask[bytes]:
+    def patch(self, session_id: str) -> Chunks:
         """The changes since the session opened, for `git apply`."""
-        return Ask("GET", path("sessions", session_id, "patch"), bytes)
+        return Chunks("GET", path("sessions", session_id, "patch"), bytes)
 
     @endpoint
     def list_files(self, session_id: str, also: Sequence[str] = ()) -> Ask[Listing]:
         return Ask("POST", path("sessions", session_id, "workspace", "list"), Listing, {"paths": also})
 
     @download
-    def read_files(self, session_id: str, paths: Sequence[str]) -> Ask[bytes]:
+    def read_files(self, session_id: str, paths: Sequence[str]) -> Chunks:
         """A tar."""
-        return Ask("POST", path("sessions", session_id, "workspace", "read"), bytes, {"paths": paths})
+        return Chunks("POST", path("sessions", session_id, "workspace", "read"), bytes, {"paths": paths})
 
     @endpoint
     def write_files(self, session_id: str, tar: bytes | IO[bytes]) -> Ask[Session]:

@@ -14,6 +14,7 @@ from pinfold.protocols.limits import MB
 from pinfold.protocols.oci.images import ImageDefaults
 from pinfold.protocols.worker.interface import Process, Sandbox
 from pinfold.protocols.worker.specs import File, ProcessSpec, StoredBlob
+from pinfold.protocols.worker.steps import Plan
 from pinfold.scheduler.leases import Lease
 from pinfold.store.blobs import Blob
 from pinfold.store.events import NewEvent
@@ -49,10 +50,12 @@ class Attempt:
         self._blobs = blobs
         self._checkpoints = checkpoints
         self._step_seconds = step_seconds
-        #: The run's inputs, if they are still in memory from its admission.
-        self.inputs: Sequence[Blob] = ()
+        #: The run's inputs, if they are still in memory from its admission. By digest.
+        self.inputs: Mapping[str, Blob] = {}
         #: What the guest left, to be referred to with the outcome.
         self.kept: list[Blob] = []
+        #: Events to share the commit of the outcome.
+        self.last_events: list[NewEvent] = []
         self.box: Sandbox | None = None
         self.creating = trio.Lock()
         self.process: Process | None = None
@@ -78,8 +81,7 @@ class Attempt:
 
     async def blob(self, digest: str) -> Blob:
         """An input, sealed or not."""
-        at_hand = next((blob for blob in self.inputs if blob.digest == digest), None)
-        return at_hand or await self._blobs.get(self.tenant, digest, sealed_too=True)
+        return self.inputs.get(digest) or await self._blobs.get(self.tenant, digest, sealed_too=True)
 
     async def source(self, digest: str) -> bytes | StoredBlob:
         """An input, in the form that a sandbox takes."""
@@ -98,7 +100,7 @@ class Attempt:
         if batch:
             await box.put(batch)
 
-    async def spawn(self, box: Sandbox, spec: ProcessSpec) -> Process:
+    async def spawn(self, box: Sandbox, spec: ProcessSpec | Plan) -> Process:
         await trio.lowlevel.checkpoint_if_cancelled()
         self.allow(spec.wall_seconds)
         self.launched = True

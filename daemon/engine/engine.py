@@ -207,7 +207,7 @@ class Engine:
                 self._queue.add(ticket_of(run))
                 self._dispatch()
             else:
-                admission.attempt, attempt.inputs = None, admission.inputs
+                admission.attempt, attempt.inputs = None, {blob.digest: blob for blob in admission.inputs}
                 self._tasks.spawn(self._run, attempt, self._executor.start(attempt, run))
 
         db.on_commit(begin)
@@ -341,7 +341,7 @@ class Engine:
     def _conclude(
         self, db: Db, run: RunRecord, attempt_id: str | None, report: Report, attempt: Attempt | None = None
     ) -> None:
-        left = (attempt.output.rest(), attempt.kept) if attempt else ()
+        left = ([*attempt.output.rest(), *attempt.last_events], attempt.kept) if attempt else ()
         db.on_commit(partial(self._concluded, self._transitions.conclude(db, run, attempt_id, report, *left)))
 
     def _concluded(self, run: RunRecord) -> None:

@@ -81,7 +81,10 @@ class Blobs:
             return blob.content
         return await trio.to_thread.run_sync(self.folder.path(blob.digest).read_bytes)
 
-    async def chunks(self, blob: Blob) -> AsyncIterator[bytes]:
+    async def chunks(self, blob: Blob, start: int = 0, size: int | None = None) -> AsyncIterator[bytes]:
+        left = blob.size - start if size is None else size
         with self.open(blob) as file:
-            while chunk := await trio.to_thread.run_sync(file.read, DOWNLOAD_BYTES):
+            file.seek(start)
+            while left and (chunk := await trio.to_thread.run_sync(file.read, min(left, DOWNLOAD_BYTES))):
+                left -= len(chunk)
                 yield chunk

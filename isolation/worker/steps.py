@@ -45,6 +45,7 @@ from pinfold.protocols.worker.steps import (
     Step,
     StepResult,
     interactor_user,
+    stream_name,
 )
 
 T = TypeVar("T")
@@ -213,13 +214,12 @@ class Steps:
         self, step: Step, spec: ProcessSpec, limits: OwnLimits, stdin: int, stdout: _Pipe, files: ExitStack
     ) -> _Program:
         def capture(stream: str, pipe: _Pipe) -> Capture:
-            path = self._streams / f"{self._reported}.{limits.user}.{stream}"
+            path = self._streams / stream_name(self._reported, stream, of_interactor=is_interactor)
             return Capture(pipe.reading, path, step.output_bytes, self._plan.head_bytes, self._storage.floor)
 
-        stderr = _Pipe(files)
+        is_interactor, stderr = limits.user != self._container.spec.user, _Pipe(files)
         launch = self._guest.launch(spec, [stdin, stdout.writing, stderr.writing], limits)
         files.callback(launch.cgroup.close)
-        is_interactor = limits.user != self._container.spec.user
         return _Program(is_interactor, launch, capture("stdout", stdout), capture("stderr", stderr))
 
     async def _follow(self, program: _Program, captures: Sequence[Capture]) -> None:
@@ -276,7 +276,7 @@ class Steps:
         if len(capture.head) < capture.size <= self._room:
             self._room -= capture.size
             await capture.flush()
-            return Captured(capture.head, capture.size, capture.path.name)
+            return Captured(capture.head, capture.size, in_file=True)
         await capture.discard()
         return Captured(capture.head, capture.size)
 

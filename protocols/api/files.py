@@ -2,11 +2,14 @@
 
 import base64
 import binascii
+from collections import Counter
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from pinfold.protocols.model import Digest, Filename, Model, Reply
+from pinfold.protocols.model import Digest, Filename, Model, RelativePath, Reply
+
+MAX_FILES = 1000
 
 
 def _decode(text: str) -> bytes:
@@ -40,8 +43,38 @@ class Content(Model):
         return None if self.base64 is None else _decode(self.base64)
 
 
-class File(Content):
+class NamedFile(Content):
     filename: Filename
+
+
+class File(Content):
+    filename: Filename | None = None
+    path: RelativePath | None = Field(default=None, description="In place of `filename`, with folders.")
+
+    @model_validator(mode="after")
+    def _one_name(self) -> Self:
+        if (self.filename is None) == (self.path is None):
+            raise ValueError("needs exactly one of path and filename")
+        return self
+
+    @property
+    def place(self) -> str:
+        return self.path or self.filename or ""
+
+
+def _check_places(files: list[File]) -> list[File]:
+    places = Counter(file.place for file in files)
+    for place, count in places.items():
+        if count > 1:
+            raise ValueError(f"has the filename {place!r} twice; give each its own")
+        names = place.split("/")
+        for folder in ("/".join(names[:depth]) for depth in range(1, len(names))):
+            if folder in places:
+                raise ValueError(f"has {folder!r} both as a file and as the folder of {place!r}; rename one")
+    return files
+
+
+Files = Annotated[list[File], Field(max_length=MAX_FILES), AfterValidator(_check_places)]
 
 
 class StoredBlob(Reply):

@@ -5,26 +5,35 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
-from pinfold.protocols.api.files import Content, File
+from pinfold.protocols.api.files import MAX_FILES as MAX_FILES
+from pinfold.protocols.api.files import Content, Files, NamedFile
 from pinfold.protocols.api.labels import Labels, Selectors
 from pinfold.protocols.api.pages import Moment, PageQuery
+from pinfold.protocols.api.steps import MAX_ARGUMENTS as MAX_ARGUMENTS
+from pinfold.protocols.api.steps import MAX_LAUNCH_BYTES as MAX_LAUNCH_BYTES
+from pinfold.protocols.api.steps import (
+    MAX_STEPS,
+    TOO_LONG,
+    Command,
+    Environment,
+    Step,
+    StepResult,
+    launch_bytes,
+)
+from pinfold.protocols.api.steps import Variable as Variable
 from pinfold.protocols.endings import Ending, Usage
 from pinfold.protocols.limits import AnyLimits, CommandLimits, Kind, Limits
-from pinfold.protocols.model import Argument, Digest, Filename, Model, Name, Number, Reply, Time
+from pinfold.protocols.model import Digest, Filename, Model, Name, Number, RelativePath, Reply, Time
 from pinfold.protocols.tolerance import Open
 
 PROTOCOL = "tfp.sandbox-harness/v0.1"
 DEFAULT_IMAGE = "builtin:python"
-MAX_FILES = 1000
-MAX_ARGUMENTS = 4096
-#: The kernel takes 128 KiB for one argument, and 2 MiB for all with the environment.
-MAX_LAUNCH_BYTES = 128 * 1024 - 1
+MAX_OUTPUT_PATTERNS = 100
 MAX_RETRIES = 5
 MAX_BATCH = 1000
 
 ImageReference = Annotated[str, Field(min_length=1, max_length=1024)]
 MediaType = Annotated[str, Field(min_length=1, max_length=255)]
-Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
 
 def _check_distinct(field: str, what: str, names: list[str]) -> None:
@@ -43,22 +52,23 @@ class CommandRequest(_Request):
     kind: Literal["command"] = "command"
     limits: AnyLimits = CommandLimits()
     image: ImageReference = DEFAULT_IMAGE
-    command: list[Argument] | None = Field(
-        default=None, min_length=1, max_length=MAX_ARGUMENTS, description="By default, the image's own."
+    command: Command | None = Field(default=None, description="By default, the image's own.")
+    steps: list[Step] | None = Field(
+        default=None, min_length=1, max_length=MAX_STEPS, description="In place of `command`."
     )
-    env: dict[Variable, Argument] = Field(default={}, json_schema_extra={"additionalProperties": False})
+    env: Environment = {}
     stdin: Content | None = None
-    files: list[File] = Field(default=[], max_length=MAX_FILES, description="Put in `/workspace`.")
+    workspace: Content | None = Field(default=None, description="A tar, to unpack in `/workspace`.")
+    files: Files = Field(default=[], description="Put in `/workspace`, over what the tar holds.")
+    outputs: list[RelativePath] = Field(
+        default=[], max_length=MAX_OUTPUT_PATTERNS, description="Patterns of files to keep as evidence."
+    )
     retries: int = Field(default=0, ge=0, le=MAX_RETRIES, description="New attempts to make if one is lost.")
 
     @model_validator(mode="after")
     def _launchable(self) -> Self:
-        _check_distinct("files", "filename", [file.filename for file in self.files])
-        words = [*(self.command or ()), *self.env, *self.env.values()]
-        if sum(len(word.encode()) + 1 for word in words) > MAX_LAUNCH_BYTES:
-            raise ValueError(
-                f"command and env are over {MAX_LAUNCH_BYTES} bytes together; pass the data in files"
-            )
+        if launch_bytes(self.command or (), self.env) > MAX_LAUNCH_BYTES:
+            raise ValueError(TOO_LONG)
         return self
 
 
@@ -67,12 +77,12 @@ class ResultKind(StrEnum):
     SCORE = "score"
 
 
-class Artifact(File):
+class Artifact(NamedFile):
     role: Filename
     media_type: MediaType | None = None
 
 
-class ReferenceInput(File):
+class ReferenceInput(NamedFile):
     key: Filename
     media_type: MediaType | None = None
 
@@ -131,6 +141,12 @@ class Evidence(Reply):
     size_bytes: int
 
 
+class MissingOutput(Reply):
+    path: str = Field(description="The file, or the pattern that found none.")
+    code: str = Field(description="`not_found`, `not_a_file`, `bad_name`, `too_large` or `too_many`.")
+    detail: str
+
+
 class Outcome(Reply):
     protocol: str = PROTOCOL
     ending: Open[Ending]
@@ -170,7 +186,9 @@ class Run(Reply):
     state: Open[RunState]
     image: str
     runtime_digest: Digest
-    command: list[str] | None = Field(default=None, description="Of a command run that gave one.")
+    command: list[str] | None = Field(
+        default=None, description="The one that was given, or the first step's."
+    )
     labels: dict[str, str] = {}
     shape: str
     resources: Resources
@@ -191,6 +209,8 @@ class Run(Reply):
     outcome: Outcome | None = None
     verdict: Verdict | None = None
     evidence: list[Evidence] = []
+    missing_outputs: list[MissingOutput] = []
+    steps: list[StepResult] = Field(default=[], description="Once it has finished, unless none could run.")
 
 
 class Batch(Reply):

@@ -24,6 +24,11 @@ def interactor_mount(user: int) -> Scratch:
     return Scratch(INTERACTOR_FOLDER, owner=interactor_user(user), mode=0o700)
 
 
+def stream_name(index: int, stream: str, *, of_interactor: bool) -> str:
+    """Of its file in `STREAMS`."""
+    return f"{index}.interactor.{stream}" if of_interactor else f"{index}.{stream}"
+
+
 class Interactor(Struct, frozen=True):
     argv: tuple[str, ...]
     env: dict[str, str]
@@ -65,8 +70,8 @@ class Plan(Struct, frozen=True, tag=True):
 class Captured(Struct, frozen=True):
     head: bytes = b""
     size: int = 0
-    #: The name in `STREAMS` of all of it. None if `head` is all, or if there was no room.
-    file: str | None = None
+    #: All of it is in `STREAMS`. Not so if `head` is all, or if there was no room.
+    in_file: bool = False
 
 
 class StepResult(Struct, frozen=True):

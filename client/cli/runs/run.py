@@ -14,14 +14,18 @@ import typer
 
 from pinfold.cli import labels, private, terminal
 from pinfold.cli.labels import Label
+from pinfold.cli.runs import files
 from pinfold.cli.terminal import Json
 from pinfold.client import Client
-from pinfold.protocols.api.runs import Outcome
-from pinfold.protocols.endings import Ending
-from pinfold.protocols.problems import Problem
+from pinfold.protocols.api.runs import Outcome, Run
+from pinfold.protocols.api.steps import MAX_STREAM_MB, StepResult
+from pinfold.protocols.endings import Ending, StepEnding
+from pinfold.protocols.problems import Problem, invalid
 
 #: As `timeout` and a shell report these. An ending that is not here means that the command could not run.
-_STATUSES = {
+_STATUSES: dict[str, int] = {
+    StepEnding.CPU_LIMIT: 128 + signal.SIGXCPU,
+    StepEnding.OUTPUT_LIMIT: 128 + signal.SIGXFSZ,
     Ending.TIMEOUT: 124,
     Ending.OUT_OF_MEMORY: 128 + signal.SIGKILL,
     Ending.OUT_OF_DISK: 128 + signal.SIGKILL,
@@ -54,6 +58,22 @@ def run(
         bool, typer.Option("--exact", help="Get this very size, and not the smallest shape that covers it.")
     ] = False,
     timeout: Annotated[float | None, typer.Option(metavar="SECONDS")] = None,
+    cpu_seconds: Annotated[
+        float | None, typer.Option(help="A limit on CPU time. It implies --separate-stderr.")
+    ] = None,
+    separate_stderr: Annotated[
+        bool, typer.Option("--separate-stderr", help="Keep the two streams apart, and print them at the end.")
+    ] = False,
+    workspace: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", exists=True, file_okay=False, help="Copy all of it into /workspace."),
+    ] = None,
+    output: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Keep these files of /workspace.")
+    ] = None,
+    output_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", file_okay=False, help="Download them into this folder.")
+    ] = None,
     label: Label = None,
     as_json: Json = False,
 ) -> None:
@@ -70,6 +90,16 @@ def run(
     }
     if label:
         request["labels"] = labels.parse(label)
+    if output:
+        request["outputs"] = output
+    elif output_dir:
+        raise invalid("--output-dir", "needs --output, to say which files go there")
+    reader = request
+    if separate_stderr or cpu_seconds is not None:
+        if not request.pop("command"):
+            raise invalid("COMMAND", "is needed with --separate-stderr and --cpu-seconds; give it after --")
+        reader = {"command": command, "cpu_seconds": cpu_seconds, "output_mb": MAX_STREAM_MB / 2}
+        request["steps"] = [reader]
     with private.connect() as client:
         if not image.startswith("builtin:"):
             from pinfold.cli.images.image import obtain
@@ -79,7 +109,9 @@ def run(
             with path.open("rb") as content:
                 request["files"].append({"filename": path.name, "blob": client.blobs.upload(content).blob})
         if stdin:
-            request["stdin"] = {"blob": client.blobs.upload(sys.stdin.buffer).blob}
+            reader["stdin"] = {"blob": client.blobs.upload(sys.stdin.buffer).blob}
+        if workspace:
+            request["workspace"] = {"blob": files.upload(client, workspace)}
         run_id = client.runs.submit(request).id
         with _cancelled_on_exit(client, run_id):
             _follow(client, run_id, echo=not as_json)
@@ -87,8 +119,12 @@ def run(
         if as_json:
             log = client.runs.log(run_id).decode(errors="replace")
             terminal.print_json(finished.model_dump(mode="json") | {"log": log})
-    assert finished.outcome is not None
-    raise typer.Exit(_status(finished.outcome))
+        elif finished.steps:
+            sys.stdout.buffer.write(client.runs.stdout(run_id, 0))
+            sys.stdout.buffer.flush()
+            sys.stderr.buffer.write(client.runs.stderr(run_id, 0))
+        files.deliver(client, finished, output_dir)
+    raise typer.Exit(_status(finished))
 
 
 def _variable(entry: str) -> tuple[str, str]:
@@ -129,14 +165,13 @@ def _explain_wait(client: Client, run_id: str, started: threading.Event) -> None
                 terminal.note(f"pinfold: queued. {(said := wait.detail)}")
 
 
-def _status(outcome: Outcome) -> int:
-    if outcome.log_truncated:
-        terminal.note("pinfold: the output was cut at 256 KB")
-    if outcome.ending is Ending.EXITED:
-        if outcome.detail:
-            terminal.note(f"pinfold: {outcome.detail}")
-        return outcome.exit_code or 0
-    terminal.note(f"pinfold: {outcome.ending}. {outcome.detail or ''}".strip())
-    return (
-        128 + (outcome.signal or 0) if outcome.ending is Ending.SIGNALED else _STATUSES.get(outcome.ending, 2)
-    )
+def _status(run: Run) -> int:
+    assert run.outcome is not None
+    if run.outcome.log_truncated:
+        terminal.note("pinfold: the output was cut at 256 KB. With --separate-stderr it is not.")
+    ran = [step for step in run.steps if step.ending is not StepEnding.SKIPPED]
+    end: Outcome | StepResult = ran[0] if ran else run.outcome
+    if end.ending == "exited":
+        return end.exit_code or 0
+    terminal.note(f"pinfold: {end.ending}. {end.detail or ''}".strip())
+    return 128 + (end.signal or 0) if end.ending == "signaled" else _STATUSES.get(end.ending, 2)

@@ -17,6 +17,7 @@ from pinfold.cli.terminal import Json, Limit, moment, size
 from pinfold.client import Client
 from pinfold.link import Unreachable
 from pinfold.protocols.api.runs import Result, Run, RunState
+from pinfold.protocols.api.steps import StepResult
 from pinfold.protocols.endings import Ending
 from pinfold.protocols.limits import Kind
 from pinfold.protocols.problems import Problem, invalid
@@ -83,7 +84,20 @@ def _show(run: Run, as_json: bool) -> None:
         usage=used
         and f"{used.wall_ms} ms, {used.cpu_ms} ms of CPU, {size(used.peak_memory_bytes)} at the peak",
         evidence=", ".join(item.path for item in run.evidence) or None,
+        missing=", ".join(f"{item.path} ({item.code})" for item in run.missing_outputs) or None,
     )
+    if run.steps and not as_json:
+        print()
+        terminal.print_table(
+            ("step", "name", "result", "matched", "wall", "cpu", "memory"),
+            ((index, *_step_row(step)) for index, step in enumerate(run.steps)),
+        )
+
+
+def _step_row(step: StepResult) -> tuple[object, ...]:
+    result = step.ending if step.exit_code is None else f"exit {step.exit_code}"
+    matched, used = {True: "yes", False: "no", None: None}[step.matched], step.usage
+    return step.name, result, matched, f"{used.wall_ms} ms", f"{used.cpu_ms} ms", size(used.peak_memory_bytes)
 
 
 def _look_again(client: Client, run_id: str) -> Run:

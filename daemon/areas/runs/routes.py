@@ -183,9 +183,19 @@ def routes(
         """Download one file of a run's evidence."""
         return await outputs.evidence(call, blobs, run_id, path)
 
+    @api.get("/v1/runs/<run_id>/steps/<index>/<stream>", download=streams.OCTET_STREAM)
+    async def get_step_stream(call: Call, run_id: str, index: str, stream: str) -> Response:
+        """Download every byte of a step's `stdout` or `stderr`. Steps count from 0."""
+        return await outputs.step_stream(call, blobs, run_id, index, stream)
+
+    @api.get("/v1/runs/<run_id>/steps/<index>/interactor/<stream>", download=streams.OCTET_STREAM)
+    async def get_interactor_stream(call: Call, run_id: str, index: str, stream: str) -> Response:
+        """Download every byte of an interactor's `stderr`, or of the `stdout` that came after its step ended."""
+        return await outputs.step_stream(call, blobs, run_id, index, stream, of_interactor=True)
+
     @api.get("/v1/runs/<run_id>/events", download=streams.EVENT_STREAM)
     async def follow_run(call: Call, run_id: str, query: EventQuery) -> Response:
-        """Follow a run: `queued`, `started`, `output`, `lost`, and last `finished`."""
+        """Follow a run: `queued`, `started`, `output` or `step`, `lost`, and last `finished`."""
         await call.read(lambda db: runs.get(db, call.tenant, run_id, spec=False))
         return event_streams.follow(call, run_id, query)
 

@@ -44,4 +44,5 @@ def show(run: RunRecord, waiting_for: Failure | None = None) -> Run:
             usage=exit.usage,
         )
         shown |= {"outcome": outcome, "verdict": report.verdict, "evidence": list(report.evidence)}
+        shown |= {"missing_outputs": list(report.missing_outputs), "steps": list(report.steps)}
     return public.model_copy(update=shown)

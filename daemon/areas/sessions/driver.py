@@ -20,6 +20,7 @@ from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.events import EventLog
 from pinfold.daemon.services.gateway.gateway import Gateway
 from pinfold.daemon.services.readiness import Readiness
+from pinfold.daemon.services.workspaces import lay_tar
 from pinfold.protocols.acp import events
 from pinfold.protocols.acp.conversation import Bounds, Conversation
 from pinfold.protocols.acp.events import End, Reason, TurnOutcome
@@ -109,7 +110,7 @@ class SessionDriver(Driver[SessionSpec]):
 
     async def run(self, attempt: Attempt, box: Sandbox, spec: SessionSpec) -> Report:
         if spec.workspace:
-            await workspaces.lay(box, await attempt.source(spec.workspace), attempt.run.shape)
+            await lay_tar(box, await attempt.source(spec.workspace), attempt.run.shape)
         launch = _Launch(
             token=f"pfs_{secrets.token_urlsafe(32)}",
             hosts=list(self._egress().session_for(attempt.tenant)),

@@ -16,12 +16,12 @@ from pinfold.daemon.areas.sessions.driver import SessionDriver
 from pinfold.daemon.areas.sessions.registry import LiveSessions
 from pinfold.daemon.areas.sessions.transfers import Transfers
 from pinfold.daemon.areas.sessions.views import Sessions
-from pinfold.daemon.areas.sessions.workspaces import blocking, max_bytes
 from pinfold.daemon.engine.engine import Engine
 from pinfold.daemon.http import streams
 from pinfold.daemon.http.call import Call
 from pinfold.daemon.http.routes import READ, Routes
 from pinfold.daemon.services.blobs import Blobs, source_of
+from pinfold.daemon.services.workspaces import as_problems, blocking, lay_tar, max_bytes
 from pinfold.daemon.workers.streams import uploaded
 from pinfold.isolation.files import trees
 from pinfold.protocols.acp.pins import WORKSPACE
@@ -86,7 +86,7 @@ def routes(
             if live.talk.end:
                 raise Problem(409, "session_ended", f"{live.talk.end.detail} Open a new session.")
             try:
-                with workspaces.as_problems():
+                with as_problems():
                     yield live.box
             except SandboxLost as loss:
                 raise Problem(409, "session_ended", f"{loss} Open a new session.") from None
@@ -135,7 +135,7 @@ def routes(
                 aclosing(_chunks(archive)) as chunks,
                 uploaded(box, chunks) as upload,
             ):
-                await workspaces.lay(box, upload, shape)
+                await lay_tar(box, upload, shape)
         return await sessions.show(call.tenant, session_id)
 
     @api.post("/v1/sessions/<session_id>/workspace/remove", status=200)

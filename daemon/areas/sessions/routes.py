@@ -7,7 +7,7 @@ from typing import TypeVar
 import trio
 from quart import Response
 
-from pinfold.daemon.areas.sessions import views, workspaces
+from pinfold.daemon.areas.sessions import views
 from pinfold.daemon.areas.sessions.driver import SessionDriver
 from pinfold.daemon.areas.sessions.live import LiveSession
 from pinfold.daemon.areas.sessions.registry import LiveSessions
@@ -19,6 +19,7 @@ from pinfold.daemon.http.call import Call
 from pinfold.daemon.http.routes import Routes
 from pinfold.daemon.http.streams import EventStreams
 from pinfold.daemon.services.blobs import Blobs
+from pinfold.daemon.services.workspaces import check_tar
 from pinfold.protocols.acp.pins import Pins
 from pinfold.protocols.api.pages import EventQuery, Page, PageQuery, WaitQuery
 from pinfold.protocols.api.sessions import (
@@ -78,7 +79,7 @@ def routes(
         [tar] = await blobs.take(call.tenant, {"workspace": body.workspace}) if body.workspace else [None]
         new = SessionDriver.new_run(shape_table(), pins, tar)
         if tar is not None:
-            await workspaces.check(blobs, tar, new.shape)
+            await check_tar(blobs, tar, new.shape)
         admission = await engine.admit(call.tenant, new)
         with engine.reserve_or_lease(admission):
             session = await call.commit(lambda db: views.stored(db, engine.add(db, admission)))

@@ -1,67 +1,28 @@
-"""A session's `/workspace`: filled from a tar, read while the agent lives, and kept when it ends."""
+"""A session's `/workspace`: read while the agent lives, and kept when it ends."""
 
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO
 
-import trio
-
-from pinfold.daemon.engine.drivers import Blob, RunRecord, StorageUnavailable
+from pinfold.daemon.engine.drivers import Blob, RunRecord
 from pinfold.daemon.services.blobs import Blobs
+from pinfold.daemon.services.workspaces import as_problems, blocking, max_bytes
 from pinfold.daemon.workers.streams import download
 from pinfold.isolation.files import trees
 from pinfold.isolation.files.exports import write_export
-from pinfold.isolation.files.faults import file_faults
 from pinfold.protocols.acp.pins import WORKSPACE
-from pinfold.protocols.limits import MB, Shape
+from pinfold.protocols.limits import Shape
 from pinfold.protocols.problems import Problem
-from pinfold.protocols.worker.errors import BadFiles, HostFault, OverQuota
 from pinfold.protocols.worker.interface import Sandbox
-from pinfold.protocols.worker.specs import GUEST_USER, Export, Source, Tar
-
-T = TypeVar("T")
+from pinfold.protocols.worker.specs import Export, Tar
 
 KEPT_NAME = "workspace.tar"
-
-
-def max_bytes(shape: Shape) -> int:
-    """Of what goes in."""
-    return shape.disk_mb * MB
 
 
 def max_bytes_out(shape: Shape) -> int:
     """An agent is stopped only once it is past its disk, and a tar holds a hard link's content again."""
     return 2 * max_bytes(shape)
-
-
-@contextmanager
-def as_problems() -> Iterator[None]:
-    try:
-        yield
-    except BadFiles as fault:
-        raise Problem(422, "bad_workspace", f"workspace: {fault}") from None
-    except OverQuota as fault:
-        raise Problem(413, "too_large", f"workspace: {fault}") from None
-    except HostFault as fault:
-        raise StorageUnavailable(fault) from None
-
-
-async def blocking(work: Callable[[], T]) -> T:
-    with as_problems(), file_faults():
-        return await trio.to_thread.run_sync(work)
-
-
-async def check(blobs: Blobs, tar: Blob, shape: Shape) -> None:
-    with blobs.open(tar) as archive:
-        await blocking(lambda: trees.check(archive, max_bytes=max_bytes(shape)))
-
-
-async def lay(box: Sandbox, archive: Source, shape: Shape) -> None:
-    with as_problems():
-        await box.unpack(WORKSPACE, archive, GUEST_USER, max_bytes(shape))
 
 
 async def keep(blobs: Blobs, box: Sandbox, shape: Shape) -> Blob:

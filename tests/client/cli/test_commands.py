@@ -23,9 +23,24 @@ def test_run_passes_files_variables_and_input_and_returns_the_status(daemon, tmp
 
 
 @pytest.mark.slow
+def test_run_keeps_streams_apart_and_takes_a_folder_in_and_files_out(daemon, tmp_path):
+    (tmp_path / "in/src").mkdir(parents=True)
+    (tmp_path / "in/src/a").write_text("file\n")
+    options = ("--separate-stderr", "-i", "--workspace", tmp_path / "in", "--output-dir", tmp_path / "out")
+    script = "seq 100000; cat >&2; mkdir p; cp src/a p/a.png; exit 7"
+    done = daemon.cli(
+        *RUN, *options, "--output", "p/*.png", "--output", "b", "--", "sh", "-c", script, input="in\n"
+    )
+    assert (done.returncode, done.stdout.split()) == (7, list(map(str, range(1, 100001))))
+    assert done.stderr == "in\npinfold: output b: No file matches it.\n"
+    assert (tmp_path / "out/p/a.png").read_text() == "file\n"
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "status", "said"),
     [
+        ((*RUN, "--cpu-seconds", "0.05", "--", "sh", "-c", "while :; do :; done"), 152, "cpu_limit"),
         ((*RUN, "--timeout", "0.1", "sleep", "9"), 124, "timeout"),
         ((*RUN, "--", "sh", "-c", "kill $$"), 143, "signaled"),
         ((*RUN, "nothing"), 2, "Could not run 'nothing'"),

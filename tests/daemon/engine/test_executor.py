@@ -1,6 +1,7 @@
 """Moments in the taking over of an attempt that are too short to hit with a real worker."""
 
-from pinfold.daemon.areas.runs.driver import CommandDriver, CommandSpec
+from pinfold.daemon.areas.runs.driver import CommandDriver
+from pinfold.daemon.areas.runs.specs import CommandSpec
 from pinfold.daemon.engine.attempt import MAIN_PROCESS, Attempt
 from pinfold.daemon.engine.executor import Executor
 from pinfold.protocols.limits import Kind, Shape

@@ -73,6 +73,8 @@ def aims(route, own, first=None):
         "permission": "1",
         "name": own.participant,
         "build_id": own.build,
+        "index": "0",
+        "stream": "stdout",
     }
     names = re.findall(r"{(\w+)}", route.path)
     return {

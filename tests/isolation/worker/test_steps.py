@@ -148,13 +148,13 @@ async def test_long_streams_are_compared_whole_and_kept_while_there_is_room(work
     ]
     box, process = await start(worker, *steps, inputs=inputs, kept_bytes=2 * len(answer))
     results, _ = await results_of(process)
-    assert [(r.matched, r.stdout.file is not None) for r in results] == [
+    assert [(r.matched, r.stdout.in_file) for r in results] == [
         (True, True),
         (False, True),
         (True, False),
     ]
     assert (results[2].stdout.head, results[2].stdout.size) == (answer[:1000], len(answer))
-    assert await box.read_file(STREAMS.path, results[0].stdout.file, 4 * MB) == answer
+    assert await box.read_file(STREAMS.path, "0.stdout", 4 * MB) == answer
     assert len(await box.list_files(STREAMS.path, "", 10)) == 2
 
 

@@ -1,0 +1,52 @@
+"""A tar that fills a sandbox's `/workspace`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import trio
+
+from pinfold.daemon.services.blobs import Blob, Blobs
+from pinfold.isolation.files import trees
+from pinfold.isolation.files.faults import file_faults
+from pinfold.protocols.acp.pins import WORKSPACE
+from pinfold.protocols.limits import MB, Shape
+from pinfold.protocols.problems import Problem, invalid
+from pinfold.protocols.worker.errors import BadFiles, HostFault, OverQuota
+from pinfold.protocols.worker.interface import Sandbox
+from pinfold.protocols.worker.specs import GUEST_USER, Source
+from pinfold.store.store import StorageUnavailable
+
+T = TypeVar("T")
+
+
+def max_bytes(shape: Shape) -> int:
+    """Of what goes in."""
+    return shape.disk_mb * MB
+
+
+@contextmanager
+def as_problems() -> Iterator[None]:
+    try:
+        yield
+    except BadFiles as fault:
+        raise invalid("workspace", str(fault), "bad_workspace") from None
+    except OverQuota as fault:
+        raise Problem(413, "too_large", f"workspace: {fault}") from None
+    except HostFault as fault:
+        raise StorageUnavailable(fault) from None
+
+
+async def blocking(work: Callable[[], T]) -> T:
+    with as_problems(), file_faults():
+        return await trio.to_thread.run_sync(work)
+
+
+async def check_tar(blobs: Blobs, tar: Blob, shape: Shape) -> None:
+    with blobs.open(tar) as archive:
+        await blocking(lambda: trees.check(archive, max_bytes=max_bytes(shape)))
+
+
+async def lay_tar(box: Sandbox, archive: Source, shape: Shape) -> None:
+    with as_problems():
+        await box.unpack(WORKSPACE, archive, GUEST_USER, max_bytes(shape))

@@ -1,0 +1,93 @@
+"""A step of a run: one program with streams and limits of its own, and what became of it."""
+
+from base64 import b64decode
+from collections.abc import Iterable, Mapping
+from typing import Annotated
+
+from pydantic import Field
+
+from pinfold.protocols.api.files import Content, Files
+from pinfold.protocols.endings import StepEnding, Usage
+from pinfold.protocols.limits import MAX_COMMAND_SECONDS
+from pinfold.protocols.model import Argument, Model, Number, Reply
+from pinfold.protocols.tolerance import Open
+
+MAX_STEPS = 1000
+MAX_ARGUMENTS = 4096
+#: The kernel takes 128 KiB for one argument, and 2 MiB for all with the environment.
+MAX_LAUNCH_BYTES = 128 * 1024 - 1
+TOO_LONG = f"command and env are over {MAX_LAUNCH_BYTES} bytes together; pass the data in files"
+#: In less, the kernel may not be able to start a program at all.
+MIN_STEP_MEMORY_MB = 4
+#: Of one stream, and of all that a run keeps.
+MAX_STREAM_MB = 256
+
+Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+Environment = Annotated[dict[Variable, Argument], Field(json_schema_extra={"additionalProperties": False})]
+Command = Annotated[list[Argument], Field(min_length=1, max_length=MAX_ARGUMENTS)]
+Seconds = Annotated[Number, Field(gt=0, le=MAX_COMMAND_SECONDS)]
+
+
+def launch_bytes(command: Iterable[str], env: Mapping[str, str]) -> int:
+    return sum(len(word.encode()) + 1 for word in (*command, *env, *env.values()))
+
+
+class Interactor(Model):
+    """A program that reads the step's stdout and writes its stdin. The step cannot reach it otherwise."""
+
+    command: Command
+    env: Environment = {}
+    files: Files = Field(default=[], description="Put in `/interactor`, where it runs.")
+
+
+class Step(Model):
+    command: Command
+    name: Annotated[str, Field(max_length=200)] | None = None
+    env: Environment = Field(default={}, description="Laid over the run's.")
+    cwd: Annotated[Argument, Field(max_length=4000)] = Field(default=".", description="From `/workspace`.")
+    stdin: Content | None = None
+    expect: Content | None = Field(default=None, description="Compared with stdout, token by token.")
+    interactor: Interactor | None = None
+    required: bool = Field(default=False, description="Unless it passes, the later steps are skipped.")
+    cpu_seconds: Seconds | None = Field(default=None, description="Of all its threads and children.")
+    timeout_seconds: Seconds | None = Field(default=None, description="By default, what the run has left.")
+    memory_mb: int | None = Field(
+        default=None, ge=MIN_STEP_MEMORY_MB, description="By default the run's, or half with an interactor."
+    )
+    output_mb: Number = Field(default=16, gt=0, le=MAX_STREAM_MB, description="Of stdout, and of stderr.")
+
+
+class Stream(Reply):
+    text: str = Field(default="", description="As UTF-8, with U+FFFD for what is not.")
+    size_bytes: int = 0
+    truncated: bool = Field(default=False, description="`text` is only the beginning.")
+    base64: str | None = Field(default=None, description="The bytes of `text`, if they are not UTF-8.")
+    kept: bool = Field(default=True, description="False if the run had no room left for all of it.")
+
+    def head(self) -> bytes:
+        """The bytes of `text`."""
+        return self.text.encode() if self.base64 is None else b64decode(self.base64)
+
+
+class StepResult(Reply):
+    name: str | None = None
+    ending: Open[StepEnding]
+    exit_code: int | None = None
+    signal: int | None = None
+    detail: str | None = None
+    matched: bool | None = Field(default=None, description="Null without `expect`.")
+    usage: Usage = Usage()
+    stdout: Stream = Stream()
+    stderr: Stream = Stream()
+    interactor: "StepResult | None" = None
+    interactor_ended_first: bool | None = None
+
+    @property
+    def passed(self) -> bool:
+        """It exited 0 and matched, and its interactor exited 0."""
+        return (
+            self.ending == StepEnding.EXITED
+            and self.exit_code == 0
+            and self.matched is not False
+            and (self.interactor is None or self.interactor.passed)
+        )
