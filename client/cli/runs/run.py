@@ -172,6 +172,8 @@ def _status(run: Run) -> int:
     ran = [step for step in run.steps if step.ending is not StepEnding.SKIPPED]
     end: Outcome | StepResult = ran[0] if ran else run.outcome
     if end.ending == "exited":
+        if end.detail:
+            terminal.note(f"pinfold: {end.detail}")
         return end.exit_code or 0
     terminal.note(f"pinfold: {end.ending}. {end.detail or ''}".strip())
     return 128 + (end.signal or 0) if end.ending == "signaled" else _STATUSES.get(end.ending, 2)
