@@ -7,7 +7,7 @@ import pickle
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from typing import get_args, get_type_hints
+from typing import get_type_hints
 
 import pytest
 from pydantic import BaseModel, ValidationError
@@ -15,7 +15,6 @@ from pydantic import BaseModel, ValidationError
 from pinfold import AsyncClient, Client, Problem, Run
 from pinfold.protocols.api.contracts import Conformance
 from pinfold.protocols.api.images import ImageView
-from pinfold.protocols.api.pages import Event
 from pinfold.protocols.api.runs import RunState
 from pinfold.protocols.api.tenants import Token
 from pinfold.protocols.endings import Ending
@@ -35,7 +34,7 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
-    do_GET = do_POST = do_PATCH = do_DELETE = answer
+    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = answer
 
     def log_message(self, *_):
         pass
@@ -61,17 +60,19 @@ def newer(model):
     """A reply with every field filled in, and `NEW` wherever the schema lists the values."""
     top = model.model_json_schema(mode="serialization")
 
-    def sample(schema):
+    def sample(schema, within=()):
         if "$ref" in schema:
-            return sample(top["$defs"][schema["$ref"].rpartition("/")[2]])
+            name = schema["$ref"].rpartition("/")[2]
+            # A model may hold one of its own kind, as a step's result holds its interactor's.
+            return None if within.count(name) > 1 else sample(top["$defs"][name], (*within, name))
         if "anyOf" in schema:
-            return sample(schema["anyOf"][0])
+            return sample(schema["anyOf"][0], within)
         if "enum" in schema or "const" in schema:
             return NEW
         if schema.get("type") == "array":
-            return [sample(schema["items"])]
+            return [sample(schema["items"], within)]
         if schema.get("type") == "object":
-            return {name: sample(field) for name, field in schema.get("properties", {}).items()}
+            return {name: sample(field, within) for name, field in schema.get("properties", {}).items()}
         return SAMPLES[schema.get("type", "null")]
 
     return sample(top)
@@ -81,8 +82,8 @@ def methods_that_give_a_model(client):
     for resource in (name for cls in Client.__mro__ for name in inspect.get_annotations(cls)):
         for name, method in inspect.getmembers(getattr(client, resource), inspect.ismethod):
             if not resource.startswith("_") and not name.startswith("_"):
-                (reply,) = get_args(get_type_hints(method)["return"])
-                if issubclass(reply, BaseModel) and reply is not Event:
+                reply = get_type_hints(method)["return"]
+                if inspect.isclass(reply) and issubclass(reply, BaseModel):
                     yield f"{resource}.{name}", method, reply
 
 
