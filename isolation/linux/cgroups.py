@@ -223,7 +223,10 @@ class CgroupV1(Cgroup):
         return [word for folder in self._distinct for word in ("tasks", f"{folder}/tasks")]
 
     def guest_mounts(self) -> dict[str, str]:
-        return {f"{MOUNT}/{name}": self.folders[name] for name in ("memory", "cpu", "cpuacct", "pids")}
+        own = {f"{MOUNT}/{name}": self.folders[name] for name in ("memory", "cpu", "cpuacct", "pids")}
+        # A JVM reads none of its limits unless it finds cpuset mounted too. One file of the host's will do.
+        cpuset = f"{MOUNT}/cpuset/cpuset.cpus"
+        return own | ({cpuset: cpuset} if os.path.exists(cpuset) else {})
 
     def limit(self, vcpu: float, memory_bytes: int, pids: int) -> None:
         self._memory.limit_in_bytes = memory_bytes

@@ -26,9 +26,6 @@ MAX_IDLE_ROOTS = 16
 GUEST_INIT = "/.pinfold-init"
 HOSTNAME = "sandbox"
 
-#: On cgroup v1, a JVM reads none of its limits unless it finds this controller mounted too. One file will do.
-CPUSET = "/sys/fs/cgroup/cpuset/cpuset.cpus"
-
 #: With the cgroups, all that a guest sees of sysfs. Maths libraries and browsers fail without it.
 _CPUS = "/sys/devices/system/cpu"
 _NAMES = {
@@ -140,7 +137,7 @@ def _give_to_root(path: Path, mode: int) -> None:
 
 
 def _write_top(top: Path, key: RootKey) -> None:
-    for path in ("/proc", "/dev", *key.mount_points):
+    for path in ("/proc", "/dev", "/sys/fs/cgroup", *key.mount_points):
         _make_folder(top, path)
     ids = sorted({(0, 0), *((account.user, account.group) for account in key.accounts)})
     passwd = {uid: f"{_name(uid)}:x:{uid}:{gid}::{GUEST_HOME}:/bin/sh" for uid, gid in ids}
@@ -152,7 +149,7 @@ def _write_top(top: Path, key: RootKey) -> None:
     }
     files |= {path: text.encode() for path, text in _NAMES.items()}
     # These stay the host's: a guest runs on any processor, and programs size tables by them to index by its number.
-    copied = (f"{_CPUS}/possible", f"{_CPUS}/present", CPUSET)
+    copied = (f"{_CPUS}/possible", f"{_CPUS}/present")
     files |= {path: Path(path).read_bytes() for path in copied if os.path.exists(path)}
     for path, content in files.items():
         folder, name = os.path.split(path)

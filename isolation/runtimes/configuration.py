@@ -3,7 +3,7 @@
 import json
 import os
 import resource
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -40,13 +40,14 @@ class Mount:
     writable: bool = False
 
 
-def configuration(root: str, spec: SandboxSpec, account: Account, mounts: Iterable[Mount]) -> str:
+def configuration(root: str, spec: SandboxSpec, account: Account, mounts: Sequence[Mount]) -> str:
     """The text of config.json."""
+    by_controller = any(mount.path.startswith(f"{cgroups.MOUNT}/") for mount in mounts)
     own = {
         "ociVersion": "1.0.2",
         "hostname": HOSTNAME,
         "root": {"path": root, "readonly": True},
-        "mounts": [*_kernel_mounts(spec.profile, spec.shape), *map(_bind, mounts)],
+        "mounts": [*_kernel_mounts(spec.profile, spec.shape, by_controller), *map(_bind, mounts)],
     }
     return f"{json.dumps(own)[:-1]}, {_confinement(spec.profile, account)[1:]}"
 
@@ -73,14 +74,17 @@ def _process(profile: SecurityProfile, account: Account) -> dict[str, Any]:
     }
 
 
-def _kernel_mounts(profile: SecurityProfile, shape: Shape) -> list[dict[str, Any]]:
-    table = (
+def _kernel_mounts(profile: SecurityProfile, shape: Shape, by_controller: bool) -> list[dict[str, Any]]:
+    table = [
         ("/proc", "proc", "nosuid nodev noexec" + (" hidepid=2" if profile is SecurityProfile.STEPS else "")),
         ("/dev", "tmpfs", "nosuid noexec mode=755 size=64k nr_inodes=64"),
         ("/dev/pts", "devpts", f"nosuid noexec newinstance ptmxmode=0666 mode=0620 max={MAX_TERMINALS}"),
         # Its pages count as the guest's memory, so that limit is the one that holds.
         ("/dev/shm", "tmpfs", f"nosuid nodev mode=1777 size={shape.memory_mb}m"),
-    )
+    ]
+    if by_controller:
+        # .NET knows cgroup v1 by the tmpfs that holds its controllers.
+        table.append((str(cgroups.MOUNT), "tmpfs", "ro nosuid nodev noexec mode=755 size=4k"))
     return [
         {"destination": path, "type": kind, "source": kind, "options": options.split()}
         for path, kind, options in table

@@ -17,9 +17,8 @@ from pinfold.isolation.files.ids import host_id
 from pinfold.isolation.linux import syscalls
 from pinfold.isolation.linux.accounts import Account
 from pinfold.isolation.linux.bootstrap import INIT, HostEnvironment
-from pinfold.isolation.linux.cgroups import CgroupV1
 from pinfold.isolation.linux.image import Image
-from pinfold.isolation.linux.rootfs import CPUSET, Root, RootfsCache, RootKey
+from pinfold.isolation.linux.rootfs import Root, RootfsCache, RootKey
 from pinfold.isolation.runtimes.configuration import Mount, configuration
 from pinfold.isolation.runtimes.runtime import CONTROL_FD, PROGRAM_FD, Runtime
 from pinfold.isolation.worker.cache import FolderCache
@@ -144,13 +143,11 @@ class Container:
             self._make(mount) if isinstance(mount, Scratch) else self._bind(mount) for mount in spec.mounts
         )
         mounts = [mount for mount in made if mount]
-        mounts += [Mount(source, path) for path, source in self.cgroup.guest_mounts().items()]
         mounts.sort(key=lambda mount: mount.path)
         users = {spec.user, *(mount.owner or 0 for mount in spec.mounts if isinstance(mount, Scratch))}
         accounts = frozenset(map(self.account_for, users))
         key = RootKey(spec.tenant, self.image, _make_mount_points(mounts), accounts, self.cpus)
-        if isinstance(self.cgroup, CgroupV1) and os.path.exists(CPUSET):
-            mounts.append(Mount(CPUSET, CPUSET))
+        mounts += [Mount(source, path) for path, source in self.cgroup.guest_mounts().items()]
         self._root = self._maker.roots.hold(key)
         with open(f"{self._bundle}/config.json", "xb", buffering=0) as file:
             file.write(configuration(str(self._root.path), spec, self.account, mounts).encode())

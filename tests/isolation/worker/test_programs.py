@@ -65,3 +65,14 @@ async def test_a_script_with_crlf_is_named_as_the_cause(worker):
     write = step(r"printf '#!/bin/sh\r\necho\r\n' > script; chmod +x script")
     _, result = await judge(worker, write, Step(("./script",), "/tmp", 64, MB))
     assert (result.ending, "(CRLF) line endings" in result.detail) == ("failed_to_start", True)
+
+
+async def test_a_step_finds_its_own_memory_limit_where_runtimes_look_for_it(worker):
+    # As .NET does: the kind of filesystem tells the version.
+    script = """cd /sys/fs/cgroup; touch new 2>/dev/null && echo writable
+        case $(stat -f -c %t .) in
+            1021994) cat memory$(sed -n 's/.*:memory://p' /proc/self/cgroup)/memory.limit_in_bytes ;;
+            63677270) cat .$(sed -n 's/^0:://p' /proc/self/cgroup)/memory.max ;;
+        esac"""
+    [result] = await judge(worker, step(script, memory_mb=48))
+    assert result.stdout.head == b"%d\n" % (48 * MB)
