@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from pinfold.protocols.decoding import Unreadable as Unreadable
+from pinfold.protocols.decoding import decode_text as decode_text
 from pinfold.protocols.problems import FieldError, Problem
 
 T = TypeVar("T")
@@ -16,20 +18,6 @@ MAX_FOUND_ERRORS = 1000
 MAX_LISTED_ERRORS = 20
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-class Unreadable(ValueError):
-    """The input is not text, or not JSON. The message reads on from the input's name."""
-
-
-def decode_text(data: bytes) -> str:
-    encoding = json.detect_encoding(data)
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        name = encoding.removesuffix("-sig").upper()
-        raise Unreadable(f"is not valid {name} on line {line}; save it as UTF-8") from None
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

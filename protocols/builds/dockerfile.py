@@ -5,6 +5,7 @@ Nothing rests on this being complete: buildah may pull nothing, so a name that i
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 from pinfold.protocols.problems import Problem
 from pinfold.protocols.text import Unreadable, decode_text
@@ -17,7 +18,8 @@ MAX_VALUE_LENGTH = 4096
 MAX_EXPANDED_LENGTH = 4 * MAX_DOCKERFILE_BYTES
 
 _DIRECTIVE = re.compile(r"#\s*(\w+)\s*=\s*(\S+)\s*")
-_HEREDOC = re.compile(r"""(?<!\S)\d?<<-?["']?([A-Za-z_]\w*)""")
+_HEREDOC = re.compile(r"\d*<<-?([^<]+)")
+_TAKES_HEREDOCS = re.compile(r"\s*(?:ONBUILD\s+)?(?:RUN|COPY|ADD)\s", re.IGNORECASE)
 _WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)(?:(:?[-+])((?:[^{}$]|\$\w|\$\{\w+\})*+))?\}")
 _FLAGS = re.compile(r"\s*\S+(?:\s+--\S+)*")
@@ -36,8 +38,23 @@ def _refusal(line: int, message: str) -> Problem:
     return Problem(422, "invalid_dockerfile", f"Line {line} of the Dockerfile {message}")
 
 
-def _instructions(lines: list[str]) -> Iterator[tuple[int, int, str]]:
-    """Each instruction's first line, the line after its last, and its text on one line."""
+class Instruction(NamedTuple):
+    #: The index of its first line, and of the line after its last.
+    start: int
+    end: int
+    #: On one line.
+    text: str
+    has_heredoc: bool
+
+
+def _terminators(text: str) -> list[str]:
+    if "<<" not in text or not _TAKES_HEREDOCS.match(text):
+        return []
+    words = _WORD.findall(re.sub(r"(?<!\S)(\d*<<-?)\s+", r"\1", text))
+    return [re.sub(r"""["'\\]""", "", found[1]) for word in words if (found := _HEREDOC.fullmatch(word))]
+
+
+def _instructions(lines: list[str]) -> Iterator[Instruction]:
     escape = "\\"
     for line in lines:
         if not (directive := _DIRECTIVE.fullmatch(line)):
@@ -54,14 +71,14 @@ def _instructions(lines: list[str]) -> Iterator[tuple[int, int, str]]:
         pieces.append(line.removesuffix(escape))
         if line.endswith(escape):
             continue
-        text, pieces = "".join(pieces), []
-        yield start, number, text
+        text, pieces, end = "".join(pieces), [], number
         # A here-document's lines are data, and Python's begin with `from` often enough.
-        for word in _HEREDOC.findall(text):
+        for word in _terminators(text):
             if last_seen.get(word, -1) >= number:
                 while lines[number].strip() != word:
                     number += 1
                 number += 1
+        yield Instruction(start, end, text, number > end)
 
 
 def _expand(word: str, values: Mapping[str, str]) -> str:
@@ -89,9 +106,10 @@ class _Reader:
         facts = {"PLATFORM": self._platform, "OS": "linux", "ARCH": architecture}
         self._heading = {side + key: value for side in ("BUILD", "TARGET") for key, value in facts.items()}
         self._scope = self._heading
-        self._stages = {"scratch"}
+        #: The number of each stage by its name, and the numbers of the stages that each one uses.
+        self.stages: dict[str, int] = {}
+        self.uses: list[set[int]] = []
         self._expanded = 0
-        self.begun = False
 
     def read(self, line: int, text: str) -> str:
         keyword = next(iter(text.split(maxsplit=1)), "").upper()
@@ -129,15 +147,19 @@ class _Reader:
                 raise _refusal(line, f"asks for {wanted[:50]!r}, and this host builds {self._platform}.")
         if len(words) != 1 and (len(words) != 3 or words[1].upper() != "AS"):
             raise _refusal(line, "must read FROM IMAGE, or FROM IMAGE AS NAME.")
+        self.uses.append(set())
         image = self._image(line, words[0])
-        self._stages.update(name.lower() for name in words[2:])
-        self._scope, self.begun = {}, True
+        self.stages |= {name.lower(): len(self.uses) - 1 for name in (*words[2:], str(len(self.uses) - 1))}
+        self._scope = {}
         return " ".join(["FROM", image, *words[1:]])
 
     def _image(self, line: int, word: str) -> str:
         if not (name := self._value(line, word)):
             raise _refusal(line, f"names no image: {word[:100]} is empty. Give that ARG a value.")
-        return name if name.isdigit() or name.lower() in self._stages else self._swap(name)
+        if name.lower() in self.stages:
+            self.uses[-1].add(self.stages[name.lower()])
+            return name
+        return name if name.isdigit() or name.lower() == "scratch" else self._swap(name)
 
 
 def swap_images(
@@ -147,11 +169,11 @@ def swap_images(
     lines = text.replace("\r\n", "\n").split("\n")
     reader = _Reader(arguments, architecture, swap)
     result = list(lines)
-    for start, end, instruction in _instructions(lines):
+    for start, end, instruction, _ in _instructions(lines):
         if (changed := reader.read(start + 1, instruction)) != instruction:
             # Blank lines keep the line numbers in buildah's messages right.
             result[start:end] = [""] * (end - start - 1) + [changed]
-    if not reader.begun:
+    if not reader.uses:
         raise Problem(422, "invalid_dockerfile", "The Dockerfile has no FROM line. Begin it with one.")
     return "\n".join(result)
 
@@ -162,3 +184,18 @@ def images(text: str, arguments: Mapping[str, str], architecture: str) -> list[s
     if len(found) > MAX_IMAGES:
         raise Problem(422, "invalid_dockerfile", f"The Dockerfile names more than {MAX_IMAGES} images.")
     return list(found)
+
+
+def instructions(
+    text: str, arguments: Mapping[str, str], architecture: str, target: str | None
+) -> list[tuple[Instruction, bool]]:
+    """Each, with whether a build of `target` comes to it."""
+    reader, found = _Reader(arguments, architecture, str), []
+    for instruction in _instructions(text.replace("\r\n", "\n").split("\n")):
+        reader.read(instruction.start + 1, instruction.text)
+        found.append((instruction, len(reader.uses) - 1))
+    needed = {reader.stages.get((target or "").lower(), len(reader.uses) - 1)}
+    for stage in reversed(range(len(reader.uses))):
+        if stage in needed:
+            needed |= reader.uses[stage]
+    return [(instruction, stage in needed) for instruction, stage in found]

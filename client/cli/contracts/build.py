@@ -3,7 +3,6 @@
 import os
 import secrets
 import shutil
-import tarfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,11 +10,10 @@ from typing import Annotated, Any
 import typer
 
 from pinfold.cli import private, terminal
-from pinfold.cli.images import building
-from pinfold.cli.packing import packed
+from pinfold.cli.images import building, folders
 from pinfold.cli.terminal import Json
 from pinfold.client import Client
-from pinfold.protocols.api.builds import Build, Recipe
+from pinfold.protocols.api.builds import Recipe
 from pinfold.protocols.builds import pinning
 from pinfold.protocols.limits import Limits
 from pinfold.protocols.oci.references import BUILTIN, DOCKER_HUB, LOCAL, Reference, local_name, parse_name
@@ -46,26 +44,6 @@ def _push(client: Client, image: str, target: Reference) -> str:
         detail = f"{pushed.image} was pushed, but needs a login to pull. Make the repository public."
         raise Problem(422, "image_not_public", detail)
     return pushed.image
-
-
-def _build_folder(client: Client, folder: Path, request: dict[str, Any]) -> Build:
-    def fill(archive: tarfile.TarFile) -> None:
-        archive.add(
-            folder.resolve(), ".", filter=lambda e: None if e.isdev() or e.name.endswith("/.git") else e
-        )
-
-    with packed(fill) as archive:
-        upload = client.blobs.upload(archive).blob
-    try:
-        build = client.builds.submit(request | {"folder": upload})
-    finally:
-        with suppress(Problem):
-            client.blobs.delete(upload)  # The build keeps it for as long as it needs it.
-    try:
-        return building.follow(client, build)
-    except KeyboardInterrupt:
-        client.builds.cancel(build.id)
-        raise
 
 
 def _pin(contract: Path, stage: str | None, image: str, limits: dict[str, float]) -> None:
@@ -99,11 +77,7 @@ def verifier_build(
     as_json: Json = False,
 ) -> None:
     """Build a folder into an image, and pin its digest in the contract."""
-    if not any(
-        (folder / name).is_file()
-        for name in ([dockerfile] if dockerfile else ["Dockerfile", "Containerfile"])
-    ):
-        raise invalid("DIR", f"{folder} has no {dockerfile or 'Dockerfile'}; name the checker's own folder")
+    source = folders.read(folder, dockerfile)
     beside = (folder / CONTRACT, folder.resolve().parent / CONTRACT)
     contract = contract or next((path for path in beside if path.is_file()), None)
     if contract is None and (stage or limits):
@@ -125,7 +99,7 @@ def verifier_build(
         }
     else:
         with private.connect() as client:
-            building.stop_unless_built(build := _build_folder(client, folder, request), as_json)
+            building.stop_unless_built(build := folders.build(client, source, request), as_json)
             assert build.image is not None
             image = _push(client, build.image, destination) if destination else build.image
         if contract:

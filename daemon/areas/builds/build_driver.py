@@ -18,7 +18,6 @@ from pinfold.daemon.services.events import EventLog
 from pinfold.daemon.services.images.catalog import Images
 from pinfold.daemon.services.images.chunk_file import as_file
 from pinfold.daemon.workers.streams import download
-from pinfold.protocols.api.builds import Recipe
 from pinfold.protocols.api.runs import Failure
 from pinfold.protocols.builds import dockerfile
 from pinfold.protocols.builds.transcript import Transcript
@@ -68,9 +67,14 @@ async def _loaded_bases(box: Sandbox) -> set[str]:
     return {mark.path.removeprefix(b"loaded/").decode(errors="replace") for mark in marks}
 
 
-def _options(recipe: Recipe) -> list[str]:
+def _options(spec: BakeSpec) -> list[str]:
+    recipe = spec.build.recipe
     options = [f"--build-arg={name}={value}" for name, value in recipe.build_args.items()]
-    return [*options, f"--target={recipe.target}"] if recipe.target else options
+    if recipe.target:
+        options.append(f"--target={recipe.target}")
+    if spec.filtered:
+        options.append("--ignorefile=/dev/null")
+    return options
 
 
 class BakeDriver(Driver[BakeSpec]):
@@ -113,7 +117,7 @@ class BakeDriver(Driver[BakeSpec]):
             raise
         order = {
             "load": [base.image_id for base in missing],
-            "options": _options(build.recipe),
+            "options": _options(spec),
             "authorities": bases.AUTHORITIES,
             "base_layers": {
                 diff_id: layer for base in described.values() for diff_id, layer in base.layers.items()

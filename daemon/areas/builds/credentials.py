@@ -4,7 +4,7 @@ import base64
 import json
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import httpx
 import trio
@@ -15,7 +15,7 @@ from pinfold.daemon.areas.builds import ca_bundle
 from pinfold.daemon.config.builds import Binding, BuildSettings, GitHubApp
 from pinfold.daemon.services.outbound import Outbound
 from pinfold.protocols.addresses import AnyEndpoint
-from pinfold.protocols.builds.git import identity
+from pinfold.protocols.builds.git import endpoint, identity
 from pinfold.protocols.problems import Problem
 from pinfold.protocols.text import decode_text
 
@@ -23,6 +23,7 @@ from pinfold.protocols.text import decode_text
 ASSERTION_SECONDS = 300
 CLOCK_DRIFT_SECONDS = 60
 GITHUB_TIMEOUT_SECONDS = 20
+GITHUB_HOSTS = ("github.com", "www.github.com")
 
 log = logging.getLogger(__name__)
 
@@ -38,14 +39,32 @@ class Credential:
         return base64.b64encode(f"{self.username}:{self.token}".encode()).decode()
 
 
+@dataclass(slots=True)
+class Access:
+    """What a fetch is given. git finds a credential only under the spelling that it is bound to."""
+
+    url: str | None
+    credentials: list[Credential] = field(default_factory=list)
+    #: The bound spelling of each repository on GitHub, by its lower case without `.git`.
+    spellings: dict[str, str] = field(default_factory=dict)
+    #: Other repositories, whose credentials failed. That matters only if one of them is a submodule.
+    unusable: list[str] = field(default_factory=list)
+
+
+def _folds_case(binding: Binding) -> bool:
+    """GitHub ignores the case of a path. Elsewhere two spellings may be two people's repositories."""
+    return binding.github_app is not None or endpoint(binding.repository)[0] in GITHUB_HOSTS
+
+
 def bound(settings: BuildSettings, tenant: str, url: str, *, whole_host: bool = False) -> list[Binding]:
     """The tenant's bindings for this repository or, for submodules, for any on the same host."""
     depth = 3 if whole_host else 4
-    return [
-        binding
-        for binding in settings.credentials
-        if binding.tenant == tenant and identity(binding.repository)[:depth] == identity(url)[:depth]
-    ]
+
+    def covers(binding: Binding) -> bool:
+        spell = str.lower if _folds_case(binding) else str
+        return identity(spell(binding.repository))[:depth] == identity(spell(url))[:depth]
+
+    return [binding for binding in settings.credentials if binding.tenant == tenant and covers(binding)]
 
 
 async def obtain(outbound: Outbound, binding: Binding, settings: BuildSettings) -> Credential:
@@ -67,12 +86,32 @@ async def obtain(outbound: Outbound, binding: Binding, settings: BuildSettings) 
     return Credential(binding.repository, binding.username, token)
 
 
+async def access(
+    outbound: Outbound, settings: BuildSettings, tenant: str, url: str, *, submodules: bool
+) -> Access:
+    own = bound(settings, tenant, url)
+    # A stranger's repository could name the tenant's private ones as submodules, and so read them.
+    bindings = bound(settings, tenant, url, whole_host=True) if own and submodules else own
+    given = Access(own[0].repository if own and _folds_case(own[0]) else url)
+    for binding in bindings:
+        try:
+            given.credentials.append(await obtain(outbound, binding, settings))
+        except Problem:
+            if binding in own:
+                raise
+            given.unusable.append(binding.repository)
+        if _folds_case(binding):
+            given.spellings[binding.repository.lower().removesuffix(".git")] = binding.repository
+    return given
+
+
 def _segment(data: bytes) -> bytes:
     return base64.urlsafe_b64encode(data).rstrip(b"=")
 
 
 def _assertion(app: GitHubApp) -> str:
-    key = serialization.load_pem_private_key(app.private_key_file.read_bytes(), password=None)
+    pem = decode_text(app.private_key_file.read_bytes())
+    key = serialization.load_pem_private_key(pem.encode(), password=None)
     if not isinstance(key, rsa.RSAPrivateKey):
         raise ValueError("a GitHub App's key is an RSA key")
     now = int(time.time())

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pydantic import ValidationError
 
 from pinfold.daemon.areas.builds import ca_bundle, credentials
-from pinfold.daemon.areas.builds.credentials import Credential
+from pinfold.daemon.areas.builds.credentials import Access, Credential
 from pinfold.daemon.areas.builds.guests import WORK, run_guest
 from pinfold.daemon.areas.builds.specs import BuildFailure, BuildSpec, Fetched
 from pinfold.daemon.config.builds import BuildSettings
@@ -87,18 +87,18 @@ class FetchDriver(Driver[BuildSpec]):
         return SandboxSpec(run.tenant, run.runner, run.shape, _MOUNTS)
 
     async def run(self, attempt: Attempt, box: Sandbox, spec: BuildSpec) -> Report:
-        settings, recipe, secrets = self._settings(), spec.recipe, []
+        settings, access = self._settings(), Access(spec.url)
         if spec.folder:
             await box.put([File(WORK, "source.tar", await attempt.source(spec.folder))])
         elif spec.url:
             await box.put([File(WORK, _AUTHORITIES, await ca_bundle.bundle(self._outbound, settings))])
-            bindings = credentials.bound(settings, attempt.tenant, spec.url)
-            # A stranger's repository could name the tenant's private ones as submodules, and so read them.
-            if bindings and recipe.submodules:
-                bindings = credentials.bound(settings, attempt.tenant, spec.url, whole_host=True)
-            secrets = [await credentials.obtain(self._outbound, binding, settings) for binding in bindings]
-        order = recipe.model_dump(include={"context", "dockerfile", "submodules"})
-        order |= {"url": spec.url, "commit": spec.commit, "max_mb": settings.max_source_mb}
+            access = await credentials.access(
+                self._outbound, settings, attempt.tenant, spec.url, submodules=spec.recipe.submodules
+            )
+        secrets = access.credentials
+        order = spec.recipe.model_dump(include={"context", "dockerfile", "submodules"})
+        order |= {"url": access.url, "spellings": access.spellings, "unusable": access.unusable}
+        order |= {"commit": spec.commit, "max_mb": settings.max_source_mb}
         transcript = Transcript({text: "[redacted]" for s in secrets for text in (s.encoded, s.token)})
         env, timeout = _git_environment(secrets), settings.fetch_timeout_seconds
         reachable = self._egress().build if spec.url else ()
@@ -123,6 +123,7 @@ class FetchDriver(Driver[BuildSpec]):
         return Report(exit, data=BuildFailure(failure=failure, output=transcript.output).model_dump())
 
     async def _collect(self, attempt: Attempt, box: Sandbox) -> Fetched:
+        buildah = (await box.read_file(WORK, "buildah-version", MAX_FAILURE_BYTES)).decode(errors="replace")
         room = await self._tenants.read_storage_left(attempt.tenant)
         dockerfile = await self._blobs.stage_bytes(
             await box.read_file(WORK, "Dockerfile", MAX_DOCKERFILE_BYTES)
@@ -134,4 +135,4 @@ class FetchDriver(Driver[BuildSpec]):
             raise self._tenants.storage_full() from None
         attempt.keep("Dockerfile", dockerfile)
         attempt.keep("context.tar", context)
-        return Fetched(dockerfile=dockerfile.digest, context=context.digest)
+        return Fetched(dockerfile=dockerfile.digest, context=context.digest, filtered=True, buildah=buildah)

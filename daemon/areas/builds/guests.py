@@ -23,6 +23,21 @@ PROXY_PORT = 3128
 READ_BYTES = 64 * 1024
 #: All output is scanned for the step that it is in. This keeps a flood from taking the event loop.
 FLOOD_PAUSE_SECONDS = 0.001
+#: What the guests import. None of it needs more than the standard library.
+_LIBRARY = (
+    "daemon/areas/builds/guest/streams.py",
+    "isolation/files/contexts.py",
+    "protocols/builds/dockerignore.py",
+    "protocols/decoding.py",
+)
+
+
+def _program(name: str) -> list[File]:
+    """A folder that Python can run."""
+    places = {f"pinfold/{path}": path for path in _LIBRARY}
+    places["__main__.py"] = f"daemon/areas/builds/guest/{name}.py"
+    package = resources.files("pinfold")
+    return [File(WORK, f"guest/{place}", (package / path).read_bytes()) for place, path in places.items()]
 
 
 async def run_guest(
@@ -39,8 +54,7 @@ async def run_guest(
     """Run `guest/PROGRAM.py` to its end."""
     build = attempt.run.job
     assert build is not None
-    source = (resources.files(__package__) / "guest" / f"{program}.py").read_bytes()
-    await box.put([File(WORK, "order.json", json.dumps(order).encode()), File(WORK, "guest.py", source)])
+    await box.put([File(WORK, "order.json", json.dumps(order).encode()), *_program(program)])
     notes: list[str] = []
 
     def refused(endpoint: str) -> None:
@@ -53,7 +67,7 @@ async def run_guest(
             await events.emit(attempt.tenant, build, output_event(text.encode()))
 
     async with egress(box, reachable, refused, port=PROXY_PORT) as proxy:
-        guest = ProcessSpec(("python3", "-I", f"{WORK}/guest.py"), {**proxy, **env}, WORK, timeout)
+        guest = ProcessSpec(("python3", "-IB", f"{WORK}/guest"), {**proxy, **env}, WORK, timeout)
         process, offset, exit = await attempt.spawn(box, guest), 0, None
         while exit is None:
             chunk = await process.read(Output.STDOUT, offset, READ_BYTES, offset, GATHER_SECONDS)

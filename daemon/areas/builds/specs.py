@@ -22,10 +22,13 @@ class BuildSpec(Reply):
 
 
 class Fetched(Reply):
-    """Digests of blobs."""
-
+    #: Digests of blobs.
     dockerfile: str
     context: str
+    #: Whether ignored files are gone from the context. An earlier release left that to buildah.
+    filtered: bool = False
+    #: What `buildah --version` said.
+    buildah: str = ""
 
 
 class BakeSpec(Fetched):

@@ -17,9 +17,10 @@ from pinfold.daemon.engine.jobs import Job, Workflow
 from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.images.catalog import Images
 from pinfold.daemon.services.readiness import Readiness
+from pinfold.protocols.api.builds import Recipe
 from pinfold.protocols.api.harnesses import BaseImage, Provenance
 from pinfold.protocols.api.images import ImageView
-from pinfold.protocols.builds import dockerfile
+from pinfold.protocols.builds import dockerfile, features
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.oci.images import ARCHITECTURE
 from pinfold.protocols.oci.references import BUILTIN, LOCAL, parse_name
@@ -53,6 +54,14 @@ def _problem(step: str, exit: Exit, stop: BuildFailure) -> Problem:
     )
 
 
+def _read_dockerfile(data: bytes, recipe: Recipe, buildah: str) -> list[str]:
+    """Its images. What this buildah cannot build is refused before any of them is pulled."""
+    text = dockerfile.decode(data)
+    names = dockerfile.images(text, recipe.build_args, ARCHITECTURE)
+    features.check(dockerfile.instructions(text, recipe.build_args, ARCHITECTURE, recipe.target), buildah)
+    return names
+
+
 class BuildWorkflow(Workflow[BuildSpec]):
     name = "build"
     id_prefix = "hbld"
@@ -78,9 +87,7 @@ class BuildWorkflow(Workflow[BuildSpec]):
 
         fetched = Fetched.model_validate(await run("fetch", FetchDriver, spec))
         text = await self._blobs.read(await self._blobs.get(job.tenant, fetched.dockerfile))
-        names = await trio.to_thread.run_sync(
-            dockerfile.images, dockerfile.decode(text), spec.recipe.build_args, ARCHITECTURE
-        )
+        names = await trio.to_thread.run_sync(_read_dockerfile, text, spec.recipe, fetched.buildah)
         # Every download is begun before any is awaited.
         pinned = {name: await self._pin(job, name) for name in names}
         for name, view in pinned.items():

@@ -13,6 +13,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from pinfold.daemon.areas.builds.guest import streams
+
 WORK = Path("/work")
 CACHE = Path("/cache")
 #: An empty file for each base image that the storage already holds, named for its id.
@@ -87,6 +89,7 @@ def main() -> None:
     if unpacking.wait():
         sys.exit(1)
     (WORK / "context.tar").unlink()
+    streams.open_to_all()
     run(
         *BUILDAH,
         "bud",

@@ -1,8 +1,9 @@
 import pytest
+from cryptography.hazmat.primitives.asymmetric import rsa
 
 from tests.support import images
 from tests.support.daemon import Daemon
-from tests.support.git_host import git_host
+from tests.support.git_host import git_host, private_pem
 
 POOL = '[pools.builders]\nkinds = ["build"]\n'
 SHAPES = """
@@ -51,8 +52,19 @@ def daemon(host, plain_host, registry):
         token = own.write("token", "s3cret-token\n")
         credentials = ", ".join(
             f'{{tenant = "default", repository = "{host.url}/git/{name}", token_file = "{token}"}}'
-            for name in ("private", "product", "library")
+            for name in ("private", "product", "library", "service")
         )
+        credentials += (
+            f', {{tenant = "default", repository = "{host.url}/git/lapsed", token_file = "{token}.gone"}}'
+        )
+        key = own.write(
+            "app.pem", private_pem(rsa.generate_private_key(65537, 2048)).decode().encode("utf-16")
+        )
+        app = f'{{app_id = 1, installation_id = 7, private_key_file = "{key}", api_url = "{host.url}"}}'
+        for name in ("Outer", "Inner"):
+            credentials += (
+                f', {{tenant = "default", repository = "{host.url}/git/{name}", github_app = {app}}}'
+            )
         config = f"""
             {POOL}{SHAPES}
             [images]

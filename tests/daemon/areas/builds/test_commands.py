@@ -127,3 +127,14 @@ def test_a_failed_build_exits_1_and_leaves_the_contract_alone(daemon, package):
 def test_a_bad_flag_is_refused_before_anything_is_built(daemon, client, package, flag, said):
     done = daemon.cli("verifier", "build", package / "checker", BASE, flag, token=client.link.token)
     assert (done.returncode, said in done.stderr, client.builds.list().items) == (2, True, [])
+
+
+def test_ignored_files_are_never_uploaded(daemon, package):
+    folder = package / "checker"
+    with (folder / "huge.bin").open("wb") as huge:
+        huge.truncate(1200 << 20)
+    (folder / ".dockerignore").write_bytes("*.bin\r\nDockerfile\r\n.dockerignore\r\n".encode("utf-16"))
+    (folder / "Dockerfile").write_text("FROM builtin:python\nCOPY . /all\nRUN echo has $(ls -A /all)")
+    done = succeed(daemon, "verifier", "build", folder, token=daemon.tenant(max_stored_mb=200).link.token)
+    kept = {path.name for path in (EXAMPLES / "checkers/sorting/checker").iterdir()} - {"Dockerfile"}
+    assert f"has {' '.join(sorted(kept))}" in done.stderr.splitlines()

@@ -8,6 +8,7 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
 from pinfold.daemon.areas.builds import remote
+from pinfold.daemon.areas.builds.credentials import bound
 from pinfold.daemon.config.builds import BuildSettings
 from pinfold.daemon.services.outbound import Outbound
 from pinfold.protocols.addresses import AllowList
@@ -146,3 +147,12 @@ async def test_a_credential_that_cannot_be_read_keeps_its_path_from_the_tenant(h
     _, code, detail = await refusal(host, url, credentials=credentials)
     assert code == "credential_unavailable"
     assert str(tmp_path) not in detail
+
+
+@pytest.mark.parametrize(("host_name", "is_bound"), [("github.com", True), ("git.example.org", False)])
+def test_only_github_ignores_the_case_of_a_path(host_name, is_bound):
+    binding = {"tenant": "acme", "repository": f"https://{host_name}/Acme/Agent", "token_file": "token"}
+    settings = BuildSettings(credentials=[binding])
+    assert bool(bound(settings, "acme", f"https://{host_name}/acme/AGENT.git")) is is_bound
+    assert not bound(settings, "acme", f"https://{host_name}/acme/agent2")
+    assert not bound(settings, "other", f"https://{host_name}/Acme/Agent")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from pinfold.daemon.services.images.layer_builder import LayerBuilder
 from tests.daemon.areas.builds.conftest import POOL
 from tests.support.daemon import eventually
 from tests.support.images import entry, output, pack, refusal, tar
@@ -210,6 +211,31 @@ def test_a_private_submodule_is_fetched_only_for_a_repository_that_is_bound_too(
 
 
 @pytest.mark.slow
+def test_another_repositorys_broken_credential_stops_only_a_build_that_needs_it(builder, host):
+    public, lapsed = repository(host, {"note": ""}), host.repository("lapsed", {"note": ""}, token="new")
+    source = with_submodule(host, public.url, public.head)
+    source.folder = source.folder.rename(host.folder / "service")
+    source.url = f"{host.url}/git/service"
+    built(builder, source, submodules=True)
+    source.commit({".gitmodules": f'[submodule "sub"]\npath = sub\nurl = {lapsed.url}\n'})
+    assert f"credential for {lapsed.url}" in build(builder, source, submodules=True).failure.detail
+
+
+@pytest.mark.slow
+def test_a_github_credential_serves_any_spelling_of_a_repository_or_a_submodule(builder, host):
+    host.pages["/app/installations/7/access_tokens"] = lambda request: request.reply(201, b'{"token": "ghs"}')
+    inner = host.repository("Inner", {"note": "inner"}, token="ghs")
+    middle = with_submodule(host, "../INNER.git", inner.head)
+    outer = with_submodule(host, middle.url, middle.git("rev-parse", "HEAD"))
+    outer.commit({"Dockerfile": "FROM scratch\nCOPY sub/sub/note /note"})
+    outer.folder.rename(host.folder / "Outer")
+    (host.folder / "outer").symlink_to("Outer")
+    host.tokens |= {"Outer": "ghs", "outer": "ghs"}
+    outer.url = f"{host.url}/git/outer"
+    built(builder, outer, submodules=True)
+
+
+@pytest.mark.slow
 def test_a_context_counts_against_the_storage_quota(daemon, host):
     source = repository(host, {"Dockerfile": SCRATCH, "note": bytes(3 << 19)})
     assert build(daemon.tenant(max_stored_mb=1), source).failure.code == "storage_quota"
@@ -253,6 +279,30 @@ def test_users_owners_deletions_and_the_images_own_command_survive_a_build(build
 
 
 @pytest.mark.slow
+def test_a_step_makes_a_user_who_can_open_the_standard_streams(builder):
+    programs = LayerBuilder()
+    programs.programs(["useradd"], required=True)
+    programs.add_libraries(below=[])
+    base = builder.images.upload(pack(base="builtin:sh", layers=[b"".join(programs.chunks())]).archive())
+    dockerfile = f"""
+        FROM {base.image}
+        RUN useradd app
+        USER app
+        RUN cat /dev/stdin && id -un > /dev/stdout && echo $((6 * 7)) > /dev/stderr
+    """
+    assert {"app", "42"} <= set(log(builder, built(builder, dockerfile)).splitlines())
+
+
+@pytest.mark.slow
+def test_no_step_sees_what_an_ignore_file_in_utf_16_lists(builder, host):
+    look = "RUN --mount=type=bind,target=/bound echo $(ls -A /copied) and $(ls -A /bound)"
+    files = {"Dockerfile": f"FROM builtin:python\nCOPY . /copied\n{look}", "secret.env": "", "note": ""}
+    files[".dockerignore"] = "secret.env\r\nDockerfile\r\n".encode("utf-16")
+    lines = log(builder, built(builder, repository(host, files))).splitlines()
+    assert ".dockerignore note and .dockerignore note" in lines
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("encoding", "end"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")])
 def test_a_dockerfile_builds_however_it_was_saved(builder, host, encoding, end):
     text = f"FROM scratch{end}COPY \\{end}  é /note{end}"
@@ -292,7 +342,9 @@ def test_a_bad_request_is_refused_by_its_field_and_stores_nothing(client, host, 
         ({"Dockerfile": Path("/proc/self/environ")}, {}, "path_leaves_source"),
         ({"Dockerfile": SCRATCH, "note": bytes(3 << 20)}, {}, "source_too_large"),
         ({"Dockerfile": "#" * (1 << 20) + "\n"}, {}, "invalid_dockerfile"),
+        ({"Dockerfile": SCRATCH, ".dockerignore": "[a"}, {}, "invalid_source"),
         ({"Dockerfile": "RUN true"}, {}, "invalid_dockerfile"),
+        ({"Dockerfile": "FROM localhost/none\nCOPY --link a b"}, {}, "buildah_too_old"),
         ({"Dockerfile": "FROM localhost/none"}, {}, "image_not_found"),
     ],
 )
