@@ -140,6 +140,7 @@ class App:
         secrets = Secrets(store, state.secrets_key())
         outbound = Outbound(section(lambda c: c.network))
         blob_store = ImageBlobStore(state.images)
+        programs = {"buildah": config.builds.buildah} if config.builds.buildah else {}
         images = Images(
             store,
             tenants,
@@ -151,6 +152,7 @@ class App:
             worker,
             floor,
             Logins(secrets),
+            programs,
         )
         usage = UsageRecorder(store, outbound, models, tools, budgets)
         exits.push_async_callback(usage.aclose)

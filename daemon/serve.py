@@ -199,6 +199,8 @@ async def _reload(app: App, path: Path | None) -> None:
         include=fixed
     ):
         log.warning("changes to [sandbox] and to TLS take a restart, and to listeners a stop and a start")
+    if config.builds.buildah != old.builds.buildah:
+        log.warning("a change to [builds] buildah takes a restart")
     logs.set_level(config.server.log_level)
     app.reload(config.model_copy(update={"sandbox": old.sandbox}), path)
     log.info("reloaded")

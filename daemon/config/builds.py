@@ -1,13 +1,19 @@
 """`[builds]`: the size of a build, and the credentials for private repositories."""
 
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from pinfold.daemon.config.network import CaFile
 from pinfold.protocols.api.builds import RepositoryUrl
 from pinfold.protocols.model import Model, Name
+
+
+def _check_absolute(path: Path) -> Path:
+    if not path.is_absolute():
+        raise ValueError("must be a whole path, such as /opt/buildah/bin/buildah")
+    return path
 
 
 class GitHubApp(Model):
@@ -44,4 +50,6 @@ class BuildSettings(Model):
     cache_days: float = Field(default=14, gt=0)
     #: Authorities that git hosts are checked against. None is the host's own.
     ca_file: CaFile | None = None
+    #: The program that builds. None is the host's own. A change takes a restart.
+    buildah: Annotated[Path, AfterValidator(_check_absolute)] | None = None
     credentials: tuple[Binding, ...] = ()

@@ -8,6 +8,7 @@ import contextlib
 import importlib.util
 import inspect
 import marshal
+import os
 import shutil
 import site
 import struct
@@ -16,11 +17,11 @@ import sys
 import sysconfig
 import warnings
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from pinfold.daemon.services.images.blob_store import ImageBlobStore
-from pinfold.daemon.services.images.layer_builder import LayerBuilder, find_program
+from pinfold.daemon.services.images.layer_builder import LayerBuilder, find_program, is_elf, list_libraries
 from pinfold.isolation.net import trust
 from pinfold.protocols.oci import manifests
 from pinfold.protocols.oci.images import ARCHITECTURE
@@ -179,11 +180,24 @@ def _node(builder: LayerBuilder) -> None:
         builder.link("usr/bin/npx", f"/{home}/bin/npx-cli.js")
 
 
+def _check_buildah(program: Path) -> None:
+    """Only it and its libraries are copied, so a script that starts another program would not work."""
+    with contextlib.suppress(OSError):
+        if is_elf(program) and os.access(program, os.X_OK) and " not found" not in list_libraries([program]):
+            return
+    raise BadImage("[builds] buildah must name buildah's own binary, and one that runs on this host")
+
+
 def _buildah(builder: LayerBuilder) -> None:
+    if chosen := builder.chosen.get("buildah"):
+        _check_buildah(chosen)
     builder.programs(["buildah"], required=True)
     # Fetches go to the operator's own git hosts, so this image trusts whom the host trusts.
     if authorities := trust.host_bundle():
         builder.file("etc/ssl/certs/ca-certificates.crt", authorities)
+    # Newer versions do not start without this helper, though a build that only changes root never runs it.
+    builder.link("usr/libexec/podman/netavark", "/usr/bin/false")
+    builder.data("etc/containers/containers.conf", b'[network]\nnetwork_config_dir = "/run/networks"\n')
     builder.data("etc/subuid", b"")
     builder.data("etc/subgid", b"")
     builder.data("etc/containers/policy.json", b'{"default": [{"type": "insecureAcceptAnything"}]}\n')
@@ -197,22 +211,22 @@ RECIPES: dict[str, tuple[str, tuple[Callable[[LayerBuilder], None], ...]]] = {
 }
 
 
-def stamp() -> str:
+def stamp(chosen: Mapping[str, Path] | None = None) -> str:
     """Changes when the host's programs do. Every upgrade of a library rewrites the loader's cache."""
     programs = [sys.executable, *map(shutil.which, ("node", "npm", "git", "buildah", "sh"))]
     others = [__file__, inspect.getfile(LayerBuilder), "/etc/ld.so.cache", str(_ZONES)]
-    files = [Path(name) for name in (*programs, *others) if name]
-    facts = [(str(file.resolve()), file.stat().st_mtime_ns) for file in files if file.exists()]
-    return manifests.digest_of(repr(facts).encode())
+    files = [Path(name) for name in (*programs, *others, *(chosen or {}).values()) if name]
+    facts = [(str(file.resolve()), file.stat().st_mtime_ns) for file in files if os.path.exists(file)]
+    return manifests.digest_of(repr((facts, chosen or {})).encode())
 
 
-def pack(name: str, blob_store: ImageBlobStore) -> str:
+def pack(name: str, blob_store: ImageBlobStore, chosen: Mapping[str, Path] | None = None) -> str:
     """Write the image's blobs, and give its digest."""
     command, recipes = RECIPES[name]
     builders: list[LayerBuilder] = []
     layers = []
     for recipe in recipes:
-        recipe(builder := LayerBuilder())
+        recipe(builder := LayerBuilder(chosen))
         builder.add_libraries(below=builders[:1])
         builders.append(builder)
         # Not compressed: that would take longer than all the rest, and zlib's output varies by version.

@@ -7,10 +7,11 @@ shows them to everyone or to that tenant's login.
 import contextlib
 import io
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from pathlib import Path
 
 import trio
 
@@ -60,6 +61,7 @@ class Images:
         worker: Worker,
         floor: DiskFloor,
         logins: Logins,
+        programs: Mapping[str, Path],
     ) -> None:
         self._store = store
         self._tenants = tenants
@@ -67,6 +69,7 @@ class Images:
         self._tasks = tasks
         self._outbound = outbound
         self._settings = settings
+        self._programs = programs
         self.blob_store = blob_store
         self.logins = logins
         # What a failed pull has written counts against no quota, so it goes at once.
@@ -152,10 +155,12 @@ class Images:
             if name in self._builtins:
                 return
             with as_problems():
-                stamp = await trio.to_thread.run_sync(builtin.stamp)
+                stamp = await trio.to_thread.run_sync(builtin.stamp, self._programs)
                 if not (digest := await store.read(lambda db: images.builtin(db, name, stamp))):
                     async with self.loader.lock:
-                        made = digest = await trio.to_thread.run_sync(builtin.pack, name, self.blob_store)
+                        made = digest = await trio.to_thread.run_sync(
+                            builtin.pack, name, self.blob_store, self._programs
+                        )
                         blobs = self.blob_store.manifest(made).blobs
                         await store.write(lambda db: images.set_builtin(db, name, stamp, made, blobs))
             await self.ready(digest)

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sysconfig
 import tarfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,15 +39,28 @@ def find_program(name: str) -> Path | None:
     return Path(found).resolve() if found else None
 
 
-def _is_elf(path: Path) -> bool:
+def is_elf(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(4) == b"\x7fELF"
+
+
+def list_libraries(binaries: Iterable[Path]) -> str:
+    return subprocess.run(
+        ["ldd", *map(str, binaries)],
+        env={"PATH": SYSTEM_PATH, "LC_ALL": "C"},
+        capture_output=True,
+        text=True,
+        timeout=LDD_TIMEOUT_SECONDS,
+        check=False,  # It fails for a static binary, which needs nothing.
+    ).stdout
 
 
 class LayerBuilder:
     """Paths are the image's, with no leading slash. Owners and times are never the host's."""
 
-    def __init__(self) -> None:
+    def __init__(self, chosen: Mapping[str, Path] | None = None) -> None:
+        #: Programs that the operator has named in place of the host's.
+        self.chosen = chosen or {}
         self.entries: dict[str, _Entry] = {}
         self._binaries: dict[Path, str] = {}
 
@@ -67,7 +80,7 @@ class LayerBuilder:
 
     def file(self, path: str, source: Path) -> None:
         executable = source.stat().st_mode & 0o100
-        if (executable or source.suffix == ".so") and _is_elf(source):
+        if (executable or source.suffix == ".so") and is_elf(source):
             # One binary often has many names: git's commands, or all of busybox.
             first = self._binaries.setdefault(source.resolve(), path)
             if first != path:
@@ -77,7 +90,7 @@ class LayerBuilder:
 
     def programs(self, names: Iterable[str], *, required: bool = False) -> None:
         for name in names:
-            if source := find_program(name):
+            if source := self.chosen.get(name) or find_program(name):
                 self.file(f"usr/bin/{name}", source)
             elif required:
                 raise BadImage(f"this host has no {name}; install it")
@@ -110,14 +123,7 @@ class LayerBuilder:
         """Add what the binaries load and the lower layers lack, all in the one folder that loaders search."""
         if not self._binaries:
             return
-        listing = subprocess.run(
-            ["ldd", *map(str, self._binaries)],
-            env={"PATH": SYSTEM_PATH, "LC_ALL": "C"},
-            capture_output=True,
-            text=True,
-            timeout=LDD_TIMEOUT_SECONDS,
-            check=False,  # It fails for a static binary, which needs nothing.
-        ).stdout
+        listing = list_libraries(self._binaries)
         lower = {path: entry.content for builder in below for path, entry in builder.entries.items()}
         for name, found in sorted(set(_LIBRARY.findall(listing))):
             libraries = {posixpath.basename(name or found): Path(found).resolve()}

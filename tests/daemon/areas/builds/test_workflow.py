@@ -294,6 +294,14 @@ def test_a_step_makes_a_user_who_can_open_the_standard_streams(builder):
 
 
 @pytest.mark.slow
+def test_what_the_hosts_buildah_cannot_build_is_refused_before_any_image_is_looked_for(builder):
+    # Debian 12 and 13 and Ubuntu 24.04 all have a buildah before 1.41.
+    failure = build(builder, "FROM localhost/none\nRUN <<EOF\necho a\nEOF\nCOPY --link a b").failure
+    assert failure.code == "buildah_too_old"
+    assert "line 5 uses COPY --link, which needs buildah 1.41" in failure.detail
+
+
+@pytest.mark.slow
 def test_no_step_sees_what_an_ignore_file_in_utf_16_lists(builder, host):
     look = "RUN --mount=type=bind,target=/bound echo $(ls -A /copied) and $(ls -A /bound)"
     files = {"Dockerfile": f"FROM builtin:python\nCOPY . /copied\n{look}", "secret.env": "", "note": ""}
@@ -344,7 +352,6 @@ def test_a_bad_request_is_refused_by_its_field_and_stores_nothing(client, host, 
         ({"Dockerfile": "#" * (1 << 20) + "\n"}, {}, "invalid_dockerfile"),
         ({"Dockerfile": SCRATCH, ".dockerignore": "[a"}, {}, "invalid_source"),
         ({"Dockerfile": "RUN true"}, {}, "invalid_dockerfile"),
-        ({"Dockerfile": "FROM localhost/none\nCOPY --link a b"}, {}, "buildah_too_old"),
         ({"Dockerfile": "FROM localhost/none"}, {}, "image_not_found"),
     ],
 )
