@@ -1,0 +1,3 @@
+from pathlib import Path
+
+print(Path("/interactor/in").read_text())

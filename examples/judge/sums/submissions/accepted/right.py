@@ -1,0 +1,4 @@
+from itertools import accumulate
+
+input()
+print(*accumulate(map(int, input().split())))

@@ -1,0 +1,6 @@
+#include <cstdio>
+
+int main() {
+    long long *volatile count = nullptr;
+    scanf("%lld", count);
+}

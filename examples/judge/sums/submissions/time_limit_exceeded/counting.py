@@ -1,0 +1,5 @@
+input()
+total = 0
+for number in input().split():
+    total += sum(1 for _ in range(int(number)))
+    print(total)

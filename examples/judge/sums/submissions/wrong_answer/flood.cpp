@@ -1,0 +1,5 @@
+#include <cstdio>
+
+int main() {
+    while (true) puts("1");
+}
