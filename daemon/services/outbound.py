@@ -9,8 +9,18 @@ import trio
 from pinfold.daemon.config.network import NetworkSettings
 from pinfold.isolation.net import trust
 from pinfold.isolation.net.dialer import CheckedTransport
+from pinfold.isolation.net.upstream import proxy_failure_reason
 from pinfold.protocols.addresses import AllowList, AnyEndpoint
 from pinfold.protocols.proxies import Proxy
+
+
+def failure_reason(error: BaseException) -> str | None:
+    """What the operator can mend in `[network]`, if that is why a connection failed. A tenant may see it."""
+    if why := trust.tls_failure_reason(error):
+        return (
+            f"its certificate is not trusted: {why}; the operator can name its authority in network.ca_file"
+        )
+    return proxy_failure_reason(error)
 
 
 class Outbound(httpx.AsyncBaseTransport):

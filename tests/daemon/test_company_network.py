@@ -1,6 +1,7 @@
 """A daemon behind a real proxy, whose servers have a private authority that only `[network]` names."""
 
 import json
+import ssl
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -29,7 +30,10 @@ def company(tmp_path_factory):
         start = stack.enter_context
         own.proxy, own.git = start(tinyproxy(folder)), start(git_host(folder / "git", tls=True))
         own.registry = start(images.registry(folder / "registry", certificate=own.git.ca_file))
-        own.provider, own.tools, own.npm = start(Provider()), start(McpServer()), npm.Registry()
+        own.provider, own.tools, own.npm = Provider(), start(McpServer()), npm.Registry()
+        own.provider.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        own.provider.tls.load_cert_chain(own.git.ca_file, own.git.ca_file.with_suffix(".key"))
+        start(own.provider)
         authorities = own.git.ca_file.read_bytes() + own.npm.serve_tls(folder).read_bytes()
         start(npm.serving(own.npm))
         own.daemon, own.packages = start(Daemon()), f"localhost:{own.npm.server_port}"
@@ -79,6 +83,19 @@ def test_a_webhook_goes_through_it(company, asked):
     assert asked() == [f"CONNECT {company.git.address}"]
 
 
+def test_a_webhook_names_an_authority_that_is_missing(company):
+    try:
+        assert company.daemon.reload(company.config.replace("ca_file", "#"))
+        with company.daemon.tenant() as client:
+            hook = client.webhooks.create({"url": f"{company.git.url}/hook"})
+            shell(client, "true")
+            [tried] = eventually(lambda: [d for d in client.webhooks.deliveries(hook.id).items if d.tries])
+            client.webhooks.delete(hook.id)
+    finally:
+        assert company.daemon.reload(company.config)
+    assert "network.ca_file" in tried.error
+
+
 def test_a_sessions_model_tools_and_egress_go_through_it_and_follow_a_reload(company, asked):
     client, page = company.client, f"{company.git.url}/page"
     company.git.pages["/page"] = lambda request: request.reply(200, b"inside")
@@ -90,7 +107,7 @@ def test_a_sessions_model_tools_and_egress_go_through_it_and_follow_a_reload(com
     get = f"!no_proxy= NO_PROXY= python3 -c \"import urllib.request as u; print(u.urlopen('{page}').read())\""
     assert "b'inside'" in agents.said(talk.turn(get))
     assert set(asked()) >= {
-        f"POST {company.provider.base_url}/chat/completions",
+        f"CONNECT {company.provider.origin.removeprefix('https://')}",
         f"POST {company.tools.url}",
         f"CONNECT {company.git.address}",
     }
@@ -102,7 +119,9 @@ def test_a_sessions_model_tools_and_egress_go_through_it_and_follow_a_reload(com
         with pytest.raises(Problem, match="wants another user and password"):
             client.builds.submit({"repository": f"{company.git.url}/git/any"})
         before = len(company.provider.requests)
-        talk.turn("hello")
+        assert "wants another user and password" in str(talk.turn("hello"))
+        assert company.daemon.reload(company.config.replace("ca_file", "#"))
+        assert "network.ca_file" in str(talk.turn("hello"))
         assert len(company.provider.requests) == before
     finally:
         assert company.daemon.reload(company.config)

@@ -64,11 +64,16 @@ class _Server(ThreadingHTTPServer):
 class Upstream:
     """Replace `answer` to change it. It gives (status, headers, chunks); a chunk of None breaks off."""
 
+    #: Set it to an SSL context, before entering, to serve HTTPS.
+    tls = None
+
     def __enter__(self):
         self.requests = []
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.upstream = self
-        self.origin = f"http://127.0.0.1:{self._server.server_port}"
+        if self.tls:
+            self._server.socket = self.tls.wrap_socket(self._server.socket, server_side=True)
+        self.origin = f"{'https' if self.tls else 'http'}://127.0.0.1:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
         return self
 

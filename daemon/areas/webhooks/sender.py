@@ -11,10 +11,9 @@ import trio
 
 from pinfold.daemon.areas.runs.views import show
 from pinfold.daemon.config.webhooks import WebhookSettings
-from pinfold.daemon.services.outbound import Outbound
+from pinfold.daemon.services.outbound import Outbound, failure_reason
 from pinfold.daemon.services.tasks import Tasks
 from pinfold.isolation.net.dialer import PrivateAddress
-from pinfold.isolation.net.upstream import proxy_failure_reason
 from pinfold.protocols.addresses import AllowList
 from pinfold.protocols.api.webhooks import Delivery, NewWebhook, Topic, endpoint_of, sign
 from pinfold.protocols.model import timestamp
@@ -113,6 +112,4 @@ class WebhookSender:
         except PrivateAddress as refusal:
             return f"{refusal}."
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-            return (
-                f"The receiver could not be reached ({proxy_failure_reason(error) or type(error).__name__})."
-            )
+            return f"The receiver could not be reached ({failure_reason(error) or type(error).__name__})."

@@ -10,6 +10,7 @@ import trio
 from pinfold.daemon.config.agents import ModelRoute
 from pinfold.daemon.services.gateway.upstreams import chunks_of, permitted, read_key
 from pinfold.daemon.services.gateway.usage import MAX_PARALLEL_CALLS, Caller, UsageRecorder
+from pinfold.daemon.services.outbound import failure_reason
 from pinfold.isolation.net.http_server import Exchange
 from pinfold.protocols.acp.pins import SCRIPTED_ROUTE, Dialect
 from pinfold.protocols.api.agents import ModelCall
@@ -140,9 +141,10 @@ class ModelProxy:
                     # Such a body tends to quote part of the key, and only the operator can act on it.
                     raise _fault(name, 502, f"answered HTTP {reply.status_code}; check its key and base_url")
                 await _pass_on(exchange, reply, bill.meter, key)
-        except (httpx.ConnectError, httpx.ConnectTimeout):
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
             bill.payable = False
-            raise _fault(name, 502, "cannot be reached; check its base_url") from None
+            why = failure_reason(error) or "check its base_url"
+            raise _fault(name, 502, f"cannot be reached; {why}") from None
         except httpx.TimeoutException:
             raise _fault(name, 504, f"was silent for {route.timeout_seconds:g} s") from None
         except httpx.HTTPError as error:

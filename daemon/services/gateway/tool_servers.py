@@ -9,6 +9,7 @@ import trio
 
 from pinfold.daemon.config.agents import ToolServer
 from pinfold.daemon.services.gateway.upstreams import chunks_of, read_key
+from pinfold.daemon.services.outbound import failure_reason
 from pinfold.protocols.acp.framing import Json
 from pinfold.protocols.gateway import mcp
 from pinfold.protocols.gateway.redaction import Redactor
@@ -107,7 +108,9 @@ class RemoteTools:
                     self._session["mcp-session-id"] = session
                 return await self._result(reply, message["id"], Redactor(key)) if "id" in message else {}
         except httpx.HTTPError as error:
-            raise self._trouble(f"could not be reached ({type(error).__name__})") from None
+            raise self._trouble(
+                f"could not be reached ({failure_reason(error) or type(error).__name__})"
+            ) from None
 
     async def _result(self, reply: httpx.Response, request_id: int, redactor: Redactor) -> Json:
         streamed = reply.headers.get("content-type", "").startswith("text/event-stream")
