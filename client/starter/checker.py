@@ -13,7 +13,10 @@ def judge(answer_file: Path, target_file: Path) -> tuple[str, str]:
     match answer:
         case [int(a), int(b)] if a > 1 and b > 1 and a * b == target:
             return "verified", f"{a} times {b} is {target}."
-    return "refuted", f"The answer is not two whole numbers above 1 whose product is {target}."
+        case [int(), int()]:
+            return "refuted", f"The answer is not two whole numbers above 1 whose product is {target}."
+    # Refute only what you could read. This may be a right answer in another form.
+    return "inconclusive", "Write two whole numbers with no quotes and no point, such as [3, 5]."
 
 
 if __name__ == "__main__":

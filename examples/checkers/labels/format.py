@@ -1,6 +1,7 @@
 """A public stage: is there one prediction for each photo? Its reasons reach the participant at once."""
 
 import json
+import re
 from pathlib import Path
 
 
@@ -14,6 +15,10 @@ def judge(manifest):
         return {"result": "refuted", "reason": "The predictions must be an object, from photo to animal."}
     if missing := [photo for photo in photos if photo not in predictions]:
         return {"result": "refuted", "reason": f"There is no prediction for {missing[0]}."}
+    # The score is sealed, so a name that could never match must be pointed out here.
+    for photo in photos:
+        if not (isinstance(name := predictions[photo], str) and re.fullmatch("[A-Za-z]+", name.strip())):
+            return {"result": "refuted", "reason": f"The prediction for {photo} must be one word, in A to Z."}
     return {"result": "verified", "reason": "There is a prediction for each photo."}
 
 

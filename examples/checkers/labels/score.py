@@ -7,7 +7,7 @@ manifest = json.loads(Path("/input/manifest.json").read_bytes())
 predictions = json.loads(Path(manifest["artifacts"][0]["path"]).read_bytes())
 labels = json.loads(Path(manifest["reference"][0]["path"]).read_bytes())
 
-wrong = {photo: animal for photo, animal in labels.items() if predictions[photo] != animal}
+wrong = {photo: animal for photo, animal in labels.items() if predictions[photo].strip().lower() != animal}
 for photo, animal in wrong.items():
     print(f"{photo}: expected {animal}")
 

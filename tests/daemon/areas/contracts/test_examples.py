@@ -1,7 +1,12 @@
 """People copy the example checkers, so each must judge an answer however an editor saved it."""
 
+import json
+import shutil
+
 import pytest
 
+from pinfold.packages import STARTER
+from tests.daemon.areas.contracts.conftest import Package
 from tests.support import images
 
 pytestmark = pytest.mark.slow
@@ -45,3 +50,24 @@ def test_sorting_judges_the_numbers_and_not_how_they_were_saved(client, example)
         "no numbers": (b"4\n7\n3\x000\n100\n", "inconclusive"),
     }
     assert misjudged(client, package, answers) == []
+
+
+def test_the_starter_refutes_no_right_answer(client, tmp_path):
+    shutil.copytree(STARTER, tmp_path / "starter")
+    answers = {name: (content, "verified") for name, content in saved("[83,\n97]\n").items()}
+    answers |= {"points": (b"[83.0, 97.0]", "inconclusive"), "text": (b'["83", "97"]', "inconclusive")}
+    assert misjudged(client, Package(tmp_path / "starter"), answers) == []
+
+
+def test_labels_scores_no_right_answer_as_wrong(client, example):
+    example("labels").upload(client)
+
+    def judged(name):
+        predictions = {"a.png": name, "b.png": "heron", "c.png": "cat", "d.png": "otter"}
+        artifact = {"role": "predictions", "filename": "p.json", "text": json.dumps(predictions)}
+        return client.verifications.submit({"contract": "labels", "artifacts": [artifact]}, wait=120)
+
+    assert judged(" Cat ").score == 1
+    for name in ("cat.", None):
+        [stage, *_] = judged(name).stages
+        assert (stage.result, "a.png" in stage.reason) == ("refuted", True)
