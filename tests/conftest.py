@@ -11,10 +11,18 @@ from tests.support.daemon import Daemon
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+#: How those begin that would lead a child to the repository, service manager or daemon of whoever started pytest.
+STARTERS_VARIABLES = (
+    *("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_AUTHOR_", "GIT_COMMITTER_"),
+    *("NOTIFY_SOCKET", "LISTEN_", "WATCHDOG_", "PINFOLD_URL", "PINFOLD_TOKEN"),
+)
+
 
 def pytest_configure():
     """Children start alike, even if a shell's `&` or `nohup` started pytest with some signals ignored."""
     os.umask(0o022)
+    for name in [name for name in os.environ if name.startswith(STARTERS_VARIABLES)]:
+        del os.environ[name]
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     # Python ignores these two itself, and `subprocess` restores them.
     for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
