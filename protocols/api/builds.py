@@ -15,6 +15,7 @@ from pinfold.protocols.tolerance import Open
 MAX_PATH_LENGTH = 1024
 MAX_BUILD_ARGUMENTS = 256
 MAX_BUILD_ARGUMENT_BYTES = 64 * 1024
+MAX_BUILD_SECRETS = 32
 
 
 def _check_path(path: str) -> str:
@@ -42,6 +43,12 @@ class Recipe(Model):
     target: Name | None = Field(default=None, description="The stage to stop at.")
     build_args: dict[Variable, Argument] = Field(
         default={}, max_length=MAX_BUILD_ARGUMENTS, json_schema_extra={"additionalProperties": False}
+    )
+    secrets: dict[Name, Name] = Field(
+        default={},
+        max_length=MAX_BUILD_SECRETS,
+        json_schema_extra={"additionalProperties": False},
+        description="For each id in a `RUN --mount=type=secret,id=…`, the name of one of the tenant's secrets.",
     )
     submodules: bool = False
     no_cache: bool = Field(default=False, description="Throw the tenant's layer cache away first.")

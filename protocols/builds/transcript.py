@@ -27,18 +27,25 @@ class Transcript:
     def feed(self, data: bytes) -> str:
         """What can be shown now. Empty `data` is the end."""
         text = self._pending + self._decoder.decode(data, final=not data)
-        for old, new in self._replacements.items():
-            text = text.replace(old, new)
         cut = max(text.rfind("\n"), text.rfind("\r")) + 1 if data else len(text)
         if len(text) - cut > MAX_LINE_CHARACTERS + self._held_back:
             # What stays could be the first half of a secret.
-            cut = len(text) - self._held_back
-        text, self._pending = text[:cut], text[cut:]
+            text = self._replace(text)
+            cut = max(len(text) - self._held_back, 0)
+            text, self._pending = text[:cut], text[cut:]
+        else:
+            # A line is searched only when it is whole, since one secret may begin another.
+            text, self._pending = self._replace(text[:cut]), text[cut:]
         self._follow(text)
         if self._room < 0:
             return ""
         shown, self._room = text[: self._room], self._room - len(text)
         return shown if self._room >= 0 else f"{shown}\n[The rest of the output is left out.]\n"
+
+    def _replace(self, text: str) -> str:
+        for old, new in self._replacements.items():
+            text = text.replace(old, new)
+        return text
 
     def _follow(self, text: str) -> None:
         for match in list(_STEP.finditer(text))[-1:]:

@@ -69,6 +69,7 @@ def verifier_build(
     dockerfile: building.Dockerfile = None,
     target: building.Target = None,
     build_arg: building.BuildArgs = None,
+    secret: building.Secrets = None,
     no_cache: building.NoCache = False,
     pool: building.Pool = None,
     shape: building.Shape = None,
@@ -85,7 +86,7 @@ def verifier_build(
     stage = pinning.choose_stage(contract.read_bytes(), stage)[1] if contract else None
     asked, destination = _limits(limits), _destination(repository, tag) if repository else None
     options = {"dockerfile": dockerfile, "target": target, "no_cache": no_cache, "pool": pool, "shape": shape}
-    request = building.recipe(build_arg, **options, timeout_seconds=timeout)
+    request = building.recipe(build_arg, secret, **options, timeout_seconds=timeout)
     Recipe.model_validate(request)
     with suppress(Problem):  # A folder may have a name that no image can.
         request["name"] = local_name(folder.resolve().name.lower()).name

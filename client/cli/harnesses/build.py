@@ -96,6 +96,7 @@ def from_repository(
     dockerfile: building.Dockerfile = None,
     target: building.Target = None,
     build_arg: building.BuildArgs = None,
+    secret: building.Secrets = None,
     submodules: Annotated[bool, typer.Option("--submodules", help="Fetch them too.")] = False,
     no_cache: building.NoCache = False,
     pool: building.Pool = None,
@@ -125,6 +126,7 @@ def from_repository(
     request = releases.terms(entrypoint, args, working_directory, platform, schema, model_wires, mcp)
     request |= building.recipe(
         build_arg,
+        secret,
         repository=repository,
         ref=ref,
         context=context,

@@ -1,6 +1,7 @@
 """What the commands that build share: the recipe's options, and following a build to its end."""
 
 import os
+import re
 import sys
 from typing import Annotated, Any
 
@@ -16,6 +17,12 @@ Target = Annotated[str | None, typer.Option(help="The Dockerfile's stage to stop
 BuildArgs = Annotated[
     list[str] | None, typer.Option("--build-arg", metavar="NAME[=VALUE]", help="An ARG's value. No secrets.")
 ]
+Secrets = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--secret", metavar="[ID=]NAME", help="One of your secrets, for RUN --mount=type=secret,id=ID."
+    ),
+]
 NoCache = Annotated[bool, typer.Option("--no-cache", help="Throw your layer cache away first.")]
 Pool = Annotated[str | None, typer.Option("--pool", "--runner-pool", help="By default, any that builds.")]
 Shape = Annotated[str | None, typer.Option("--build-shape", help="The size of the build's sandbox.")]
@@ -24,7 +31,16 @@ Timeout = Annotated[float | None, typer.Option("--build-timeout", metavar="SECON
 POLL_SECONDS = 0.5
 
 
-def recipe(build_args: list[str] | None, **fields: Any) -> dict[str, Any]:
+def _secret(argument: str) -> tuple[str, str]:
+    """Docker's `id=NAME` works too."""
+    if re.search(r"(^|,)(src|source|env|type)=", argument):
+        advice = "store it with `pinfold secret set NAME < FILE`, and write --secret ID=NAME"
+        raise invalid("--secret", f"takes no file or variable; {advice}")
+    mount, has_id, name = argument.removeprefix("id=").partition("=")
+    return mount, name if has_id else mount
+
+
+def recipe(build_args: list[str] | None, secrets: list[str] | None, **fields: Any) -> dict[str, Any]:
     """The fields of a `Recipe` that were given."""
     values = {}
     for argument in build_args or ():
@@ -33,6 +49,7 @@ def recipe(build_args: list[str] | None, **fields: Any) -> dict[str, Any]:
             raise invalid("--build-arg", f"{name} is not in the environment; write {name}=VALUE")
         values[name] = value if has_value else os.environ[name]
     fields["build_args"] = values or None
+    fields["secrets"] = dict(map(_secret, secrets or ())) or None
     return {name: value for name, value in fields.items() if value is not None and value is not False}
 
 

@@ -10,12 +10,21 @@ from typing import IO, Annotated
 import typer
 
 from pinfold.cli import private
+from pinfold.cli.images import building, folders
 from pinfold.cli.packing import packed
 from pinfold.cli.secret import read_value
 from pinfold.cli.terminal import Json, Limit, moment, print_facts, print_json, print_list, progress, size
 from pinfold.client import Client
+from pinfold.protocols.api.builds import Recipe
 from pinfold.protocols.api.images import ImageState, ImageView
-from pinfold.protocols.oci.references import BUILTIN, LOCAL, is_digest, parse_name, parse_registry
+from pinfold.protocols.oci.references import (
+    BUILTIN,
+    LOCAL,
+    is_digest,
+    names_given,
+    parse_name,
+    parse_registry,
+)
 from pinfold.protocols.problems import Problem, invalid
 from pinfold.protocols.text import Unreadable, decode_text
 
@@ -57,6 +66,31 @@ def import_(
     with _open(path) as archive, private.connect() as client, progress(f"Importing {path}"):
         view = client.images.upload(archive, name=name)
     print_json(view) if as_json else print(view.image)
+
+
+@app.command()
+def build(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The context, with its Dockerfile.")],
+    name: Annotated[str, typer.Option("--name", "--tag", "-t", help="What to call it: NAME[:TAG].")],
+    dockerfile: building.Dockerfile = None,
+    target: building.Target = None,
+    build_arg: building.BuildArgs = None,
+    secret: building.Secrets = None,
+    no_cache: building.NoCache = False,
+    pool: building.Pool = None,
+    shape: building.Shape = None,
+    timeout: building.Timeout = None,
+    as_json: Json = False,
+) -> None:
+    """Build a folder into an image, which then runs by its name. Exit 1 if the build fails."""
+    source = folders.read(folder, dockerfile)
+    options = {"dockerfile": dockerfile, "target": target, "no_cache": no_cache, "pool": pool, "shape": shape}
+    request = building.recipe(build_arg, secret, **options, timeout_seconds=timeout)
+    Recipe.model_validate(request)
+    names_given(name)
+    with private.connect() as client:
+        building.stop_unless_built(made := folders.build(client, source, request | {"name": name}), as_json)
+    print_json(made) if as_json else print(made.image)
 
 
 def _progress(view: ImageView) -> str | None:

@@ -17,9 +17,11 @@ from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.events import EventLog
 from pinfold.daemon.services.images.catalog import Images
 from pinfold.daemon.services.images.chunk_file import as_file
+from pinfold.daemon.services.secrets import Secrets
 from pinfold.daemon.workers.streams import download
 from pinfold.protocols.api.runs import Failure
 from pinfold.protocols.builds import dockerfile
+from pinfold.protocols.builds.masks import masks
 from pinfold.protocols.builds.transcript import Transcript
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.limits import MB, Kind
@@ -70,6 +72,7 @@ async def _loaded_bases(box: Sandbox) -> set[str]:
 def _options(spec: BakeSpec) -> list[str]:
     recipe = spec.build.recipe
     options = [f"--build-arg={name}={value}" for name, value in recipe.build_args.items()]
+    options += [f"--secret=id={mount},src={WORK}/secrets/{mount}" for mount in recipe.secrets]
     if recipe.target:
         options.append(f"--target={recipe.target}")
     if spec.filtered:
@@ -87,11 +90,13 @@ class BakeDriver(Driver[BakeSpec]):
         blobs: Blobs,
         images: Images,
         events: EventLog,
+        secrets: Secrets,
         egress: Callable[[], EgressSettings],
     ) -> None:
         self._blobs = blobs
         self._images = images
         self._events = events
+        self._secrets = secrets
         self._egress = egress
 
     def sandbox(self, run: RunRecord, spec: BakeSpec) -> SandboxSpec:
@@ -105,6 +110,11 @@ class BakeDriver(Driver[BakeSpec]):
         cache_limit = TreeSize(int(disk_bytes * MAX_CACHE_FRACTION), MAX_CACHE_ENTRIES)
         attempt.allow(build.timeout_seconds)
         reachable = self._egress().build
+        secrets = {
+            mount: await self._secrets.read(attempt.tenant, name)
+            for mount, name in build.recipe.secrets.items()
+        }
+        hidden = masks(secrets.values())
         try:
             described, missing = await self._describe_bases(box, spec, bool(reachable))
             # No quota is watched before the guest starts, and many bases may share one large layer.
@@ -115,6 +125,7 @@ class BakeDriver(Driver[BakeSpec]):
         except (FileNotFoundError, HostFault):
             await self._await_bases(spec)  # A base that was refused has lost its files, and says why.
             raise
+        await box.put([File(WORK, f"secrets/{mount}", value, 0o400) for mount, value in secrets.items()])
         order = {
             "load": [base.image_id for base in missing],
             "options": _options(spec),
@@ -123,7 +134,7 @@ class BakeDriver(Driver[BakeSpec]):
                 diff_id: layer for base in described.values() for diff_id, layer in base.layers.items()
             },
         }
-        transcript = Transcript({base.image_id: name for name, base in described.items()})
+        transcript = Transcript(hidden | {base.image_id: name for name, base in described.items()})
         exit = await run_guest(
             attempt, box, self._events, "build", order, {}, build.timeout_seconds, transcript, reachable
         )

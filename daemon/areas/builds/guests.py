@@ -72,7 +72,8 @@ async def run_guest(
         while exit is None:
             chunk = await process.read(Output.STDOUT, offset, READ_BYTES, offset, GATHER_SECONDS)
             offset, exit = offset + len(chunk.data), chunk.exit
-            text = transcript.feed(chunk.data) if chunk.data else ""
+            # It is searched for each line of each secret.
+            text = await trio.to_thread.run_sync(transcript.feed, chunk.data) if chunk.data else ""
             await show(text)
             await trio.sleep(GATHER_SECONDS if text and not exit else FLOOD_PAUSE_SECONDS)
     await show(transcript.feed(b""))

@@ -22,11 +22,13 @@ from pinfold.daemon.http.streams import EventStreams
 from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.outbound import Outbound
 from pinfold.daemon.services.schemas import SchemaValidator
+from pinfold.daemon.services.secrets import Secrets
 from pinfold.protocols.addresses import AllowList
 from pinfold.protocols.api.builds import Build, BuildFailure, BuildState, NewBuild, NewHarnessBuild, Recipe
 from pinfold.protocols.api.harnesses import ReleaseContract
 from pinfold.protocols.api.pages import EventQuery, Page, PageQuery, WaitQuery
 from pinfold.protocols.api.runs import Failure, RunState
+from pinfold.protocols.builds.masks import masks
 from pinfold.protocols.limits import Kind, Shape
 from pinfold.protocols.oci.references import local_name, names_given
 from pinfold.protocols.problems import Problem, invalid, not_found
@@ -104,6 +106,7 @@ def routes(
     jobs: Jobs,
     blobs: Blobs,
     schemas: SchemaValidator,
+    secrets: Secrets,
     event_streams: EventStreams,
     outbound: Outbound,
     build_settings: Callable[[], BuildSettings],
@@ -133,6 +136,8 @@ def routes(
             folder=body.folder,
             terms=terms,
         )
+        # Refused now, and not after the fetch.
+        masks([await secrets.read(call.tenant, name) for name in body.secrets.values()])
         inputs = [await blobs.named(call.tenant, body.folder, "folder")] if body.folder else []
         if body.repository:
             listed = AllowList(egress().build)

@@ -1,4 +1,4 @@
-"""What a build stores, and what its runs report to it. No branch, tag or secret is among it."""
+"""What a build stores, and what its runs report to it. No branch, tag or secret's value is among it."""
 
 from pinfold.protocols.api.builds import Recipe
 from pinfold.protocols.api.harnesses import BaseImage, ReleaseContract

@@ -161,11 +161,21 @@ class BuildWorkflow(Workflow[BuildSpec]):
         if reference.digest or reference.registry == BUILTIN:
             return await catalog.register(tenant, name)
         if reference.registry != LOCAL:
-            return await catalog.pull(tenant, reference)
+            return await self._pull(tenant, name)
         if (view := await self._store.read(lambda db: images.named(db, tenant, name))) is None:
             advice = "`pinfold image list` shows your images' names and digests."
             raise Problem(422, "image_not_found", f"You have no such image. {advice}")
         return view
+
+    async def _pull(self, tenant: str, name: str) -> ImageView:
+        """A short name is Docker Hub's, or a folder that was once built could stand in for `python`."""
+        try:
+            return await self._images.pull(tenant, parse_name(name))
+        except Problem as problem:
+            own = await self._store.read(lambda db: images.named(db, tenant, name))
+            if own and own.source != "registry":
+                problem.detail += f" For your own image of that name, write {own.image}."
+            raise
 
     def on_finish(self, db: Db, job: JobRecord) -> None:
         holds.let_go(db, job.tenant, job.id)

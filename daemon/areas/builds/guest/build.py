@@ -1,6 +1,7 @@
 """Runs buildah on a context. Reads /work/order.json, and leaves an OCI layout in /work/image.
 
-A RUN step can take this process over, so it holds no secret and the daemon trusts nothing that it leaves.
+A RUN step can take this process over, so it holds only the secrets that steps may mount, and the daemon trusts
+nothing that it leaves.
 """
 
 import hashlib
@@ -8,6 +9,7 @@ import json
 import os
 import resource
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -26,6 +28,15 @@ def run(*argv: str | Path, quiet: bool = False) -> None:
     status = subprocess.run(argv, stdout=subprocess.DEVNULL if quiet else None, check=False).returncode
     if status:
         sys.exit(1)
+
+
+def bud(*arguments: str | Path) -> None:
+    if not subprocess.run([*BUILDAH, "bud", *arguments], check=False).returncode:
+        return
+    # A buildah that dies leaves its step's container in the cache, with a copy of each secret that was mounted.
+    if subprocess.run([*BUILDAH, "rm", "--all"], stdout=subprocess.DEVNULL, check=False).returncode:
+        signal.raise_signal(signal.SIGKILL)  # The daemon keeps the cache only of a guest that exits.
+    sys.exit(1)
 
 
 def ulimits() -> list[str]:
@@ -90,9 +101,7 @@ def main() -> None:
         sys.exit(1)
     (WORK / "context.tar").unlink()
     streams.open_to_all()
-    run(
-        *BUILDAH,
-        "bud",
+    bud(
         "--isolation=chroot",
         "--layers",
         "--force-rm",

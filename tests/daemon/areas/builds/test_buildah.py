@@ -7,7 +7,7 @@ from tests.daemon.areas.builds.test_workflow import build, built, log
 from tests.support.images import output
 from tests.system.wheels import CACHE, call
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.system
 
 VERSION = "1.43.0"
 MODERN = """\
@@ -37,7 +37,6 @@ def newer():
     return folder / "bin/buildah"
 
 
-@pytest.mark.system
 def test_a_newer_buildah_builds_here_documents_and_linked_copies(start_daemon, newer):
     client = start_daemon(f'{POOL}[builds]\nbuildah = "{newer}"').client()
     made = built(client, MODERN)

@@ -129,12 +129,36 @@ def test_a_bad_flag_is_refused_before_anything_is_built(daemon, client, package,
     assert (done.returncode, said in done.stderr, client.builds.list().items) == (2, True, [])
 
 
-def test_ignored_files_are_never_uploaded(daemon, package):
-    folder = package / "checker"
-    with (folder / "huge.bin").open("wb") as huge:
+def test_ignored_files_are_never_uploaded(daemon, tmp_path):
+    with (tmp_path / "huge.bin").open("wb") as huge:
         huge.truncate(1200 << 20)
-    (folder / ".dockerignore").write_bytes("*.bin\r\nDockerfile\r\n.dockerignore\r\n".encode("utf-16"))
-    (folder / "Dockerfile").write_text("FROM builtin:python\nCOPY . /all\nRUN echo has $(ls -A /all)")
-    done = succeed(daemon, "verifier", "build", folder, token=daemon.tenant(max_stored_mb=200).link.token)
-    kept = {path.name for path in (EXAMPLES / "checkers/sorting/checker").iterdir()} - {"Dockerfile"}
-    assert f"has {' '.join(sorted(kept))}" in done.stderr.splitlines()
+    (tmp_path / ".dockerignore").write_bytes("*.bin\r\nDockerfile\r\n.dockerignore\r\n".encode("utf-16"))
+    (tmp_path / "Dockerfile").write_text("FROM scratch\nCOPY note /")
+    (tmp_path / "note").touch()
+    succeed(daemon, "verifier", "build", tmp_path, token=daemon.tenant(max_stored_mb=1).link.token)
+
+
+def test_an_image_is_built_with_a_secret_and_runs_by_its_name(daemon, builder, tmp_path):
+    builder.secrets.set("registry-token", "0123456789")
+    step = "RUN --mount=type=secret,id=npm wc -c < /run/secrets/npm > /length"
+    (tmp_path / "Dockerfile").write_text(f"FROM builtin:python\n{step}")
+    done = succeed(daemon, "image", "build", tmp_path, "--name=team/tool:v1", "--secret=npm=registry-token")
+    assert done.stdout.startswith("localhost/team/tool@sha256:")
+    assert succeed(daemon, "run", "team/tool:v1", "--", "cat", "/length").stdout == "10\n"
+    assert builder.images.get(done.stdout.strip()).names == ["localhost/team/tool:v1"]
+
+
+@pytest.mark.parametrize(
+    ("flag", "said"),
+    [
+        ("--secret=id=npm,src=.npmrc", "pinfold secret set NAME"),
+        ("--secret=id=unset", "pinfold secret set unset"),
+        ("--secret=a=login:docker.io", "secrets"),
+        ("--secret=../a=b", "secrets"),
+        ("--name=Two Words", "Two Words"),
+    ],
+)
+def test_a_bad_secret_or_name_is_refused_before_anything_is_built(daemon, client, tmp_path, flag, said):
+    (tmp_path / "Dockerfile").write_text("FROM scratch")
+    done = daemon.cli("image", "build", tmp_path, "--name=tool", flag, token=client.link.token)
+    assert (done.returncode, said in done.stderr, client.builds.list().items) == (2, True, []), done.stderr

@@ -4,6 +4,7 @@ import base64
 import json
 import secrets
 import socket
+import subprocess
 import tarfile
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from tests.support.daemon import eventually
 from tests.support.images import entry, output, pack, refusal, tar
 
 SCRATCH = "FROM scratch\nCOPY note /note\n"
+SECRET_LINES = ("first-line-of-the-key", "second-line-of-the-key")
+MOUNT = "RUN --mount=type=secret,id=key"
 
 
 def repository(host, files, **options):
@@ -181,6 +184,46 @@ def test_a_credential_fetches_for_its_tenant_and_reaches_no_step_layer_or_log(da
         assert secret.encode() not in database
     assert not {".git", "[redacted]"} & set(seen.split())
     assert refusal(build, daemon.tenant(), source).code == "repository_not_found"
+
+
+def holders(daemon):
+    """The files of the daemon's state, with its layers, caches and database, that hold any of the secret."""
+    search = ["grep", "-rlsF", "--devices=skip", *(f"-e{line}" for line in SECRET_LINES), daemon.state_dir]
+    return subprocess.run(search, capture_output=True, text=True).stdout.split()
+
+
+@pytest.fixture
+def given(builder):
+    builder.secrets.set("deploy", "\n".join(SECRET_LINES))
+    return {"secrets": {"key": "deploy"}}
+
+
+@pytest.mark.slow
+def test_a_secret_reaches_the_steps_that_mount_it_and_no_layer_cache_or_log(daemon, builder, given):
+    dockerfile = f"""
+        FROM builtin:python
+        {MOUNT} cat /run/secrets/key && echo && wc -c < /run/secrets/key > /length
+        USER 1000
+        {MOUNT},uid=1000,target=/tmp/key echo last is $(tail -n1 /tmp/key)
+        RUN echo unmounted $(cat /run/secrets/key /tmp/key 2>&- | wc -c)
+    """
+    made = built(builder, dockerfile, **given)
+    assert {"***", "last is ***", "unmounted 0"} <= set(log(builder, made).splitlines())
+    assert output(builder, made.image, "sh", "-c", "cat /length /run/secrets/* /tmp/key 2>&-; true") == "44\n"
+    assert not any(line in log(builder, made) + daemon.log() for line in SECRET_LINES)
+    eventually(lambda: not holders(daemon))
+    assert refusal(build, daemon.tenant(), dockerfile, **given).code == "secret_not_found"
+
+
+@pytest.mark.slow
+def test_a_buildah_that_dies_leaves_no_secret_in_the_cache(daemon, builder, given):
+    crash = "for p in /proc/[0-9]*; do if grep -qa iid[f]ile $p/cmdline; then kill -9 ${p#/proc/}; fi; done"
+    failure = build(
+        builder, f"FROM builtin:python\n{MOUNT} cat /run/secrets/key; echo; {crash}", **given
+    ).failure
+    assert failure.code == "build_failed"
+    assert not any(line in failure.output for line in SECRET_LINES)
+    eventually(lambda: not holders(daemon))
 
 
 def with_submodule(host, url, commit):

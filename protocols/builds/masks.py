@@ -1,0 +1,25 @@
+"""What a build's output must not show of its secrets."""
+
+import base64
+from collections.abc import Iterable
+
+from pinfold.protocols.problems import invalid
+
+#: Shorter than all that it replaces, so that no secret is found in it.
+MASK = "***"
+#: All of the output is searched for each.
+MAX_SECRET_LINES = 2048
+
+
+def masks(values: Iterable[bytes]) -> dict[str, str]:
+    """For a `Transcript`, which shows each line as it ends. So a value is hidden line by line."""
+    lines: set[str] = set()
+    encoded: set[str] = set()
+    for value in values:
+        lines |= {line.strip().decode(errors="replace") for line in value.splitlines()}
+        encoded.add(base64.b64encode(value).decode())
+    if len(lines) > MAX_SECRET_LINES:
+        raise invalid("secrets", f"have over {MAX_SECRET_LINES} lines together; give the build fewer")
+    texts = lines | {text.rstrip("=") for text in encoded}
+    # The longest first, since one may hold another.
+    return {text: MASK for text in sorted(texts, key=len, reverse=True) if len(text) > len(MASK)}
