@@ -6,6 +6,10 @@ from collections.abc import Iterable, Iterator
 from pinfold.protocols.builds.dockerfile import Instruction
 from pinfold.protocols.problems import Problem
 
+_VERSION = re.compile(r"version ((\d+)\.(\d+)\S*)")
+#: Before this, a step that binds files can be taken from the cache though they have changed.
+_WATCHES_BINDS = (1, 44)
+_BIND = "a bind mount"
 _HEREDOC = "a here-document (<<)"
 _SECRET_VARIABLE = "a secret mount with env="
 _BARE_REQUIRED = "a secret mount with `required` in place of `required=true`"
@@ -33,7 +37,12 @@ def _flags(text: str) -> Iterator[str]:
             return
         flag, _, value = word.partition("=")
         yield f"{keyword.upper()} {flag}"
-        if flag == "--mount" and "type=secret" in (options := value.split(",")):
+        options = value.split(",")
+        if flag == "--mount" and all(
+            option == "type=bind" for option in options if option.startswith("type=")
+        ):
+            yield _BIND
+        if flag == "--mount" and "type=secret" in options:
             if "required" in options:
                 yield _BARE_REQUIRED
             if any(option.startswith("env=") for option in options):
@@ -42,7 +51,7 @@ def _flags(text: str) -> Iterator[str]:
 
 def check(instructions: Iterable[tuple[Instruction, bool]], buildah: str) -> None:
     """`buildah` is what its `--version` printed."""
-    if not (version := re.search(r"version ((\d+)\.(\d+)\S*)", buildah)):
+    if not (version := _VERSION.search(buildah)):
         return
     used: dict[str, int] = {}
     for instruction, is_built in instructions:
@@ -61,3 +70,10 @@ def check(instructions: Iterable[tuple[Instruction, bool]], buildah: str) -> Non
             f"This host has buildah {version[1]}, and in the Dockerfile {needs}. "
             "Do without that, or ask the operator to name a newer one in [builds] buildah.",
         )
+
+
+def cache_is_safe(instructions: Iterable[tuple[Instruction, bool]], buildah: str) -> bool:
+    version = _VERSION.search(buildah)
+    if version and (int(version[2]), int(version[3])) >= _WATCHES_BINDS:
+        return True
+    return not any(is_built and _BIND in _flags(instruction.text) for instruction, is_built in instructions)

@@ -10,7 +10,8 @@ MAX_LINE_CHARACTERS = 16 * 1024
 TAIL_CHARACTERS = 4096
 MAX_STEP_CHARACTERS = 500
 
-_STEP = re.compile(r"^(?:\[\d+/\d+\] )?STEP \d+/\d+: .*\n", re.MULTILINE)
+#: It follows on the same line if the step before printed no line ending.
+_STEP = re.compile(r"(?:\[\d+/\d+\] )?STEP \d+/\d+: .*\n?")
 
 
 class Transcript:

@@ -75,6 +75,8 @@ def _options(spec: BakeSpec) -> list[str]:
     options += [f"--secret=id={mount},src={WORK}/secrets/{mount}" for mount in recipe.secrets]
     if recipe.target:
         options.append(f"--target={recipe.target}")
+    if not spec.use_cached_steps:
+        options.append("--no-cache")
     if spec.filtered:
         options.append("--ignorefile=/dev/null")
     return options

@@ -35,6 +35,7 @@ class BakeSpec(Fetched):
     build: BuildSpec
     #: The runtime digest of each image, by the name that the Dockerfile gives it.
     bases: dict[str, str]
+    use_cached_steps: bool = True
 
 
 class BuildFailure(Reply):

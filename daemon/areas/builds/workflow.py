@@ -54,12 +54,13 @@ def _problem(step: str, exit: Exit, stop: BuildFailure) -> Problem:
     )
 
 
-def _read_dockerfile(data: bytes, recipe: Recipe, buildah: str) -> list[str]:
-    """Its images. What this buildah cannot build is refused before any of them is pulled."""
+def _read_dockerfile(data: bytes, recipe: Recipe, buildah: str) -> tuple[list[str], bool]:
+    """Its images, and whether cached steps may be used. What this buildah cannot build is refused."""
     text = dockerfile.decode(data)
     names = dockerfile.images(text, recipe.build_args, ARCHITECTURE)
-    features.check(dockerfile.instructions(text, recipe.build_args, ARCHITECTURE, recipe.target), buildah)
-    return names
+    instructions = dockerfile.instructions(text, recipe.build_args, ARCHITECTURE, recipe.target)
+    features.check(instructions, buildah)
+    return names, features.cache_is_safe(instructions, buildah)
 
 
 class BuildWorkflow(Workflow[BuildSpec]):
@@ -87,12 +88,13 @@ class BuildWorkflow(Workflow[BuildSpec]):
 
         fetched = Fetched.model_validate(await run("fetch", FetchDriver, spec))
         text = await self._blobs.read(await self._blobs.get(job.tenant, fetched.dockerfile))
-        names = await trio.to_thread.run_sync(_read_dockerfile, text, spec.recipe, fetched.buildah)
+        names, cached = await trio.to_thread.run_sync(_read_dockerfile, text, spec.recipe, fetched.buildah)
         # Every download is begun before any is awaited.
         pinned = {name: await self._pin(job, name) for name in names}
         for name, view in pinned.items():
             await self._await_base(job, name, view)
-        order = BakeSpec(**dict(fetched), build=spec, bases={n: v.runtime_digest for n, v in pinned.items()})
+        digests = {name: view.runtime_digest for name, view in pinned.items()}
+        order = BakeSpec(**dict(fetched), build=spec, bases=digests, use_cached_steps=cached)
         # Ahead of the tenant's other fetches, or all of their contexts would be stored at once.
         built = Built.model_validate(await run("build", BakeDriver, order, priority=1))
         bases = [BaseImage(reference=n, digest=view.image.partition("@")[2]) for n, view in pinned.items()]

@@ -54,3 +54,17 @@ def test_what_only_looks_like_it_passes(line):
 def test_a_flag_counts_only_in_a_stage_that_is_built():
     text = "FROM a AS new\nCOPY --link a b\nFROM a AS copy\nCOPY --from=0 a b\nFROM copy AS child\nFROM a"
     assert [bool(check(text, target=name)) for name in ("new", "copy", "child", None)] == [True] * 3 + [False]
+
+
+@pytest.mark.parametrize(
+    ("mount", "version", "is_safe"),
+    [
+        ("type=bind,source=a,target=/a", "1.28.2", False),
+        ("from=0,target=/a", "1.43.0", False),
+        ("type=bind,source=a,target=/a", "1.44.0", True),
+        ("target=/a,type=cache", "1.28.2", True),
+    ],
+)
+def test_cached_steps_are_not_used_where_buildah_would_miss_a_bound_files_change(mount, version, is_safe):
+    instructions = dockerfile.instructions(f"FROM a\nFROM a\nRUN --mount={mount} true", {}, "amd64", None)
+    assert features.cache_is_safe(instructions, f"buildah version {version}") is is_safe

@@ -23,7 +23,7 @@ def test_a_line_is_shown_as_soon_as_it_ends():
 @pytest.mark.parametrize("size", [1, 4096])
 def test_the_last_step_is_kept_with_its_own_output(size):
     transcript = Transcript({})
-    feed(transcript, b"[1/2] STEP 1/2: FROM a\nfine\n[1/2] STEP 2/2: RUN make\nno rule\n", size)
+    feed(transcript, b"[1/2] STEP 1/2: FROM a\nno line ending[1/2] STEP 2/2: RUN make\nno rule\n", size)
     assert (transcript.step, transcript.output) == ("[1/2] STEP 2/2: RUN make", "no rule\n")
 
 

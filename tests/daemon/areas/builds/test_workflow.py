@@ -345,12 +345,15 @@ def test_what_the_hosts_buildah_cannot_build_is_refused_before_any_image_is_look
 
 
 @pytest.mark.slow
-def test_no_step_sees_what_an_ignore_file_in_utf_16_lists(builder, host):
-    look = "RUN --mount=type=bind,target=/bound echo $(ls -A /copied) and $(ls -A /bound)"
-    files = {"Dockerfile": f"FROM builtin:python\nCOPY . /copied\n{look}", "secret.env": "", "note": ""}
-    files[".dockerignore"] = "secret.env\r\nDockerfile\r\n".encode("utf-16")
-    lines = log(builder, built(builder, repository(host, files))).splitlines()
-    assert ".dockerignore note and .dockerignore note" in lines
+def test_steps_see_todays_files_and_none_that_an_ignore_file_in_utf_16_lists(builder, host):
+    steps = (
+        "RUN --mount=type=bind,target=/bound echo bound $(ls /bound)\nCOPY . /all\nRUN echo copied $(ls /all)"
+    )
+    files = {"Dockerfile": f"FROM builtin:python\n{steps}", "secret.env": "", "a": ""}
+    source = repository(host, files | {".dockerignore": "secret.env\r\nDockerfile\r\n".encode("utf-16")})
+    assert {"bound a", "copied a"} <= set(log(builder, built(builder, source)).splitlines())
+    source.commit({"b": ""})
+    assert {"bound a b", "copied a b"} <= set(log(builder, built(builder, source)).splitlines())
 
 
 @pytest.mark.slow
