@@ -63,7 +63,7 @@ def with_user(client, user):
     return client.images.upload(packed.archive()).image
 
 
-def test_commands_and_checks_run_as_the_images_user_with_its_groups(client):
+def test_commands_steps_and_checks_run_as_the_images_user_with_its_groups(client):
     image = with_user(client, "app")
     script = "/home/app/tool; echo more >> given && touch new /tmp/new && grep CapEff /proc/self/status"
     done = shell(client, script, image=image, files=[{"filename": "given", "text": ""}])
@@ -71,6 +71,9 @@ def test_commands_and_checks_run_as_the_images_user_with_its_groups(client):
         "uid=1500(app) gid=1600(app) groups=1600(app),44(tools)",
         "CapEff:\t0000000000000000",
     ]
+    request = {"kind": "command", "image": image, "steps": [{"command": ["sh", "-c", script]}]}
+    (step,) = client.runs.submit(request, wait=120).steps
+    assert step.stdout.text.strip() == output(done)
     check = client.runs.submit({"kind": "check", "implementation": image}, wait=120)
     assert check.verdict.result == "verified"
 
