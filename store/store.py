@@ -1,13 +1,17 @@
-"""Transactions from trio, on aiosqlite's threads: one writer with group commit, and two readers.
+"""Transactions from trio, on aiosqlite's threads: one writer with group commit, and a few readers.
 
 A transaction is a plain function of a `Db`. It crosses to its thread once, and is never cancelled half
 way. Writes that arrive during a commit share the next one, each inside its own savepoint.
+
+Each transaction is the current tenant's. Tenants take turns at the writer, and none can occupy every reader.
 """
 
 import asyncio
 import logging
 import sqlite3
-from collections import deque
+import threading
+import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -20,6 +24,7 @@ import trio
 
 from pinfold.protocols.model import timestamp
 from pinfold.protocols.problems import Problem
+from pinfold.protocols.sharing import SLICE_SECONDS, FairQueue, Pace, activity, current_tenant
 from pinfold.store.db import Db
 from pinfold.store.schema import migrate
 from pinfold.store.sqlite_thread import run_on_thread
@@ -27,10 +32,13 @@ from pinfold.store.sqlite_thread import run_on_thread
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
-#: A long read, such as a backup's, leaves one reader for everyone else.
-READERS = 2
-#: Bounds how long the first write of a group waits for the last.
+READERS = 3
+READS_PER_TENANT = READERS - 1
+#: A group takes no more writes once it has this many, or has changed so many rows, or has used so much CPU.
+#: That bounds how long the first waits for the last, and how long another tenant waits for the next group.
 MAX_GROUP = 64
+MAX_GROUP_ROWS = 500
+MAX_GROUP_SECONDS = 0.01
 RETRY_SECONDS = 1.0
 _DISK_CODES = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN)
 
@@ -46,6 +54,9 @@ class StorageUnavailable(Problem):
 @dataclass(slots=True)
 class _Transaction:
     function: Callable[[Db], Any]
+    tenant: str = field(default_factory=current_tenant.get)
+    #: Of its thread, if it is a read.
+    cpu_seconds: float = 0
     done: trio.Event = field(default_factory=trio.Event)
     value: Any = None
     error: BaseException | None = None
@@ -56,7 +67,7 @@ class _Transaction:
             await self.done.wait()
         if self.error is None:
             return self.value
-        if (code := getattr(self.error, "sqlite_errorcode", 0) & 0xFF) in _DISK_CODES:
+        if (code := _code(self.error)) in _DISK_CODES:
             raise StorageUnavailable(self.error) from self.error
         if code == sqlite3.SQLITE_BUSY:
             raise StorageUnavailable("another program has locked the database") from self.error
@@ -78,11 +89,13 @@ class _Connection:
     def _finish(self, transactions: list[_Transaction]) -> None:
         self.load -= 1
         for transaction in transactions:
+            before = current_tenant.set(transaction.tenant)
             for hook in transaction.hooks if transaction.error is None else ():
                 try:
                     hook()
                 except Exception:
                     log.exception("a commit hook failed")
+            current_tenant.reset(before)
             transaction.done.set()
 
 
@@ -90,20 +103,37 @@ class Store:
     def __init__(self, writer: _Connection, readers: list[_Connection]) -> None:
         self._writer = writer
         self._readers = readers
-        self._pending: deque[_Transaction] = deque()
+        self._pending = FairQueue[_Transaction]()
+        self._pending_lock = threading.Lock()
+        self._reading: dict[str, trio.Semaphore] = defaultdict(lambda: trio.Semaphore(READS_PER_TENANT))
+        self._long_reads = Pace()
 
     async def read(self, function: Callable[[Db], T]) -> T:
         """Run `function` on one consistent snapshot."""
         await trio.lowlevel.checkpoint_if_cancelled()
         transaction = _Transaction(function)
-        min(self._readers, key=lambda connection: connection.load).send(lambda db: _snapshot(db, transaction))
-        return cast(T, await transaction.outcome())
+        tenant, place = transaction.tenant, self._reading[transaction.tenant]
+        try:
+            place.acquire_nowait()  # Which, unlike `acquire`, costs no round of the event loop.
+        except trio.WouldBlock:
+            await place.acquire()
+        try:
+            if seconds := self._long_reads.rest(tenant, time.monotonic()):
+                await trio.sleep(seconds)
+            min(self._readers, key=lambda reader: reader.load).send(lambda db: _snapshot(db, transaction))
+            return cast(T, await transaction.outcome())
+        finally:
+            if transaction.cpu_seconds > SLICE_SECONDS:
+                self._long_reads.charge(tenant, transaction.cpu_seconds, time.monotonic())
+            place.release()
 
     async def write(self, function: Callable[[Db], T]) -> T:
         """Run `function` and return once it is durable. If it raises, nothing of it is stored."""
         await trio.lowlevel.checkpoint_if_cancelled()
         transaction = _Transaction(function)
-        self._pending.append(transaction)
+        activity.note(transaction.tenant, time.monotonic())
+        with self._pending_lock:
+            self._pending.push(transaction.tenant, transaction)
         self._writer.send(self._commit_pending)
         return cast(T, await transaction.outcome())
 
@@ -117,14 +147,48 @@ class Store:
                 await trio.sleep(RETRY_SECONDS)
 
     def _commit_pending(self, db: Db) -> list[_Transaction]:
-        group = [self._pending.popleft() for _ in range(min(len(self._pending), MAX_GROUP))]
-        if group:
-            _commit(db, group)
+        """Called once for each write, so none is left behind by a group that was full."""
+        if not self._pending:
+            return []
+        group = [self._next_write()]
+        try:
+            try:
+                db.execute("BEGIN IMMEDIATE")
+                if self._pending:
+                    self._fill(db, group)
+                else:
+                    _perform(db, group[0])
+                db.execute("COMMIT")
+            finally:
+                db.rollback()
+        except BaseException as error:
+            # Each of those that wait would find the database locked too, after as long again.
+            while _code(error) == sqlite3.SQLITE_BUSY and self._pending:
+                group.append(self._next_write())
+            for transaction in group:
+                transaction.error = transaction.error or error
         return group
+
+    def _next_write(self) -> _Transaction:
+        with self._pending_lock:
+            return self._pending.pop()
+
+    def _fill(self, db: Db, group: list[_Transaction]) -> None:
+        most_rows, most_cpu = db.total_changes + MAX_GROUP_ROWS, time.thread_time() + MAX_GROUP_SECONDS
+        while True:
+            _attempt(db, group[-1])
+            full = len(group) == MAX_GROUP or db.total_changes >= most_rows or time.thread_time() >= most_cpu
+            if full or not self._pending:
+                return
+            group.append(self._next_write())
+
+
+def _code(error: BaseException) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
 def _snapshot(db: Db, transaction: _Transaction) -> list[_Transaction]:
-    db.now = timestamp(datetime.now(UTC))
+    db.now, cpu_before = timestamp(datetime.now(UTC)), time.thread_time()
     try:
         db.execute("BEGIN")
         try:
@@ -133,31 +197,19 @@ def _snapshot(db: Db, transaction: _Transaction) -> list[_Transaction]:
             db.rollback()
     except BaseException as error:
         transaction.error = error
+    transaction.cpu_seconds = time.thread_time() - cpu_before
     return [transaction]
 
 
-def _commit(db: Db, group: list[_Transaction]) -> None:
-    try:
-        try:
-            db.execute("BEGIN IMMEDIATE")
-            for transaction in group:
-                db.now, db.hooks = timestamp(datetime.now(UTC)), transaction.hooks
-                if len(group) == 1:
-                    transaction.value = transaction.function(db)
-                else:
-                    _attempt(db, transaction)
-            db.execute("COMMIT")
-        finally:
-            db.rollback()
-    except BaseException as error:
-        for transaction in group:
-            transaction.error = transaction.error or error
+def _perform(db: Db, transaction: _Transaction) -> None:
+    db.now, db.hooks = timestamp(datetime.now(UTC)), transaction.hooks
+    transaction.value = transaction.function(db)
 
 
 def _attempt(db: Db, transaction: _Transaction) -> None:
     db.execute("SAVEPOINT one")
     try:
-        transaction.value = transaction.function(db)
+        _perform(db, transaction)
     except Exception as error:
         if not db.in_transaction:
             raise  # SQLite gave up on the whole group, as it may when the disk is full.

@@ -213,7 +213,9 @@ class Engine:
         db.on_commit(begin)
         if attempt:
             # The event loop has nothing else to do for this run while the disk syncs.
-            self._trio.run_sync_soon(self._tasks.spawn, self._executor.create_ahead, attempt, run)
+            self._trio.run_sync_soon(
+                partial(self._tasks.spawn, tenant=run.tenant), self._executor.create_ahead, attempt, run
+            )
         return run
 
     # Leases
@@ -232,7 +234,7 @@ class Engine:
         for lease in () if self._readiness.draining else self.scheduler.schedule(trio.current_time()):
             attempt = self._new_attempt(new_id("att"), lease)
             if lease.ticket.run_id != but:
-                self._tasks.spawn(self._lease_and_run, attempt)
+                self._tasks.spawn(self._lease_and_run, attempt, tenant=attempt.tenant)
 
     def _new_attempt(self, attempt_id: str, lease: Lease) -> Attempt:
         attempt = Attempt(
@@ -379,7 +381,9 @@ class Engine:
         if attempt := self.attempts.get(run.id):
             attempt.stop(Ending.CANCELLED)
         elif self._queue.withdraw(run):
-            self._tasks.spawn(self._end_without_attempt, run.tenant, run.id, None, Exit(Ending.CANCELLED))
+            self._tasks.spawn(
+                self._end_without_attempt, run.tenant, run.id, None, Exit(Ending.CANCELLED), tenant=run.tenant
+            )
 
     # The daemon's start and stop
 
@@ -418,7 +422,7 @@ class Engine:
             else:
                 self._queue.add(Ticket(run_id, tenant, kind, runner, shape, priority, pool, timeout))
         for attempt, rest in work.items():
-            self._tasks.spawn(self._run, attempt, rest)
+            self._tasks.spawn(self._run, attempt, rest, tenant=attempt.tenant)
         self._dispatch()
         for attempt in work:
             await attempt.resumed.wait()

@@ -199,7 +199,7 @@ class Jobs:
         self._count.begun(record)
         if record.cancelled:
             job.scope.cancel()
-        self._tasks.spawn(self._run, job)
+        self._tasks.spawn(self._run, job, tenant=job.tenant)
 
     async def _run(self, job: Job) -> None:
         workflow = self._workflows.get(job.record.workflow)

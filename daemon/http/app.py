@@ -4,6 +4,7 @@ import logging
 import math
 import re
 import sys
+import time
 from collections.abc import Awaitable, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
@@ -22,11 +23,13 @@ from pinfold.daemon.http.connection import Connection
 from pinfold.daemon.http.routes import PUBLIC, Route
 from pinfold.daemon.http.streams import problem_document
 from pinfold.daemon.services.tenants import Tenants
+from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.api.pages import WaitQuery
 from pinfold.protocols.exception_groups import first_error
 from pinfold.protocols.keyed import ByKey
 from pinfold.protocols.limits import MB
 from pinfold.protocols.problems import Problem
+from pinfold.protocols.sharing import activity, current_tenant
 from pinfold.protocols.text import Unreadable, decode_text, field_errors, parse_json, refusal, validate
 from pinfold.store import idempotency
 from pinfold.store.store import Store
@@ -91,6 +94,8 @@ class HttpApp(QuartTrio):
             return await route.handler(**arguments)
         token = await self._tenants.authenticate(request.headers.get("Authorization"))
         self._tenants.check_rate(token)
+        current_tenant.set(token.tenant)
+        activity.note(token.tenant, time.monotonic())
         if route.scopes.isdisjoint(token.scopes):
             needed = " or ".join(sorted(route.scopes))
             raise Problem(403, "forbidden", f"This needs a token with the scope {needed}. Ask the operator.")
@@ -120,7 +125,7 @@ class HttpApp(QuartTrio):
                 data += chunk
             if len(data) <= SMALL_JSON_BYTES:
                 return _parse(call, bytes(data))
-            return await trio.to_thread.run_sync(_parse, call, bytes(data))
+            return await in_thread(_parse, call, bytes(data))
 
     async def _perform(self, call: Call, arguments: dict[str, Any]) -> Any:
         performing = call.route.handler(call, **arguments)

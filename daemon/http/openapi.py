@@ -16,6 +16,7 @@ from pydantic_core import core_schema
 from pinfold.daemon.http.call import MAX_KEY_CHARACTERS
 from pinfold.daemon.http.routes import PUBLIC, Route
 from pinfold.daemon.http.streams import EVENT_STREAM, OCTET_STREAM
+from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.problems import ProblemDocument
 from pinfold.protocols.version import VERSION
 
@@ -58,7 +59,7 @@ class ApiDocument:
     async def text(self) -> str:
         async with self._making:
             if self._text is None:
-                self._text = json.dumps(await trio.to_thread.run_sync(document, self._routes))
+                self._text = json.dumps(await in_thread(document, self._routes))
         return self._text
 
 

@@ -6,6 +6,7 @@ from typing import IO, BinaryIO
 
 import trio
 
+from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.api.files import Content
 from pinfold.protocols.problems import invalid, not_found
 from pinfold.protocols.worker.specs import StoredBlob
@@ -37,7 +38,7 @@ class Blobs:
         return await self.stage_file(io.BytesIO(content))
 
     async def stage_file(self, file: IO[bytes], max_bytes: int | None = None) -> Blob:
-        return await trio.to_thread.run_sync(self.folder.stage, file, max_bytes)
+        return await in_thread(self.folder.stage, file, max_bytes)
 
     async def stage_stream(self, chunks: AsyncIterable[bytes], max_bytes: int | None = None) -> Blob:
         writer = self.folder.writer(max_bytes)
@@ -46,13 +47,13 @@ class Blobs:
             async for chunk in chunks:
                 gathered += chunk
                 if len(gathered) >= CHUNK_BYTES:
-                    await trio.to_thread.run_sync(writer.write, bytes(gathered))
+                    await in_thread(writer.write, bytes(gathered))
                     gathered.clear()
-            await trio.to_thread.run_sync(writer.write, bytes(gathered))
-            return await trio.to_thread.run_sync(writer.finish)
+            await in_thread(writer.write, bytes(gathered))
+            return await in_thread(writer.finish)
         finally:
             with trio.CancelScope(shield=True):  # Unlinking a large file takes a while.
-                await trio.to_thread.run_sync(writer.__exit__)
+                await in_thread(writer.__exit__)
 
     async def named(self, tenant: str, digest: str, field: str) -> Blob:
         """The blob that a user named in `field`. Another tenant's and a sealed one look like none."""
@@ -79,12 +80,12 @@ class Blobs:
     async def read(self, blob: Blob) -> bytes:
         if blob.content is not None:
             return blob.content
-        return await trio.to_thread.run_sync(self.folder.path(blob.digest).read_bytes)
+        return await in_thread(self.folder.path(blob.digest).read_bytes)
 
     async def chunks(self, blob: Blob, start: int = 0, size: int | None = None) -> AsyncIterator[bytes]:
         left = blob.size - start if size is None else size
         with self.open(blob) as file:
             file.seek(start)
-            while left and (chunk := await trio.to_thread.run_sync(file.read, min(left, DOWNLOAD_BYTES))):
+            while left and (chunk := await in_thread(file.read, min(left, DOWNLOAD_BYTES))):
                 left -= len(chunk)
                 yield chunk

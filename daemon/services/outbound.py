@@ -4,12 +4,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 import httpx
-import trio
 
 from pinfold.daemon.config.network import NetworkSettings
 from pinfold.isolation.net import trust
 from pinfold.isolation.net.dialer import CheckedTransport
 from pinfold.isolation.net.upstream import proxy_failure_reason
+from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.addresses import AllowList, AnyEndpoint
 from pinfold.protocols.proxies import Proxy
 
@@ -34,17 +34,17 @@ class Outbound(httpx.AsyncBaseTransport):
     async def transport(self, listed: AllowList, ca_file: Path | None = None) -> CheckedTransport:
         """With connections of its own. `ca_file` stands in for the host's authorities, and may raise OSError."""
         settings = self._settings()
-        context = await trio.to_thread.run_sync(trust.bundle_context, ca_file, settings.authorities)
+        context = await in_thread(trust.bundle_context, ca_file, settings.authorities)
         return CheckedTransport(listed, context, settings.upstream)
 
     async def bundle(self, ca_file: Path) -> bytes:
         """For a guest whose section has a `ca_file` of its own. Raises OSError."""
-        return await trio.to_thread.run_sync(trust.read_bundle, ca_file) + self._settings().authorities
+        return await in_thread(trust.read_bundle, ca_file) + self._settings().authorities
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         settings = self._settings()
         if (key := (settings.upstream, settings.authorities)) not in self._shared:
-            context = await trio.to_thread.run_sync(trust.bundle_context, None, settings.authorities)
+            context = await in_thread(trust.bundle_context, None, settings.authorities)
             self._shared.setdefault(key, CheckedTransport(AnyEndpoint(), context, settings.upstream, None))
         return await self._shared[key].handle_async_request(request)
 

@@ -8,6 +8,7 @@ from functools import partial
 import trio
 
 from pinfold.daemon.config.host import RetentionSettings
+from pinfold.isolation.sharing.turns import in_bulk_thread
 from pinfold.protocols.model import timestamp
 from pinfold.store import blobs, retention
 from pinfold.store.blobs import BlobFolder
@@ -66,4 +67,4 @@ class Retention:
             while await self._store.write(step) == BATCH:
                 await trio.lowlevel.checkpoint()
         named = await self._store.read(blobs.file_digests)
-        await trio.to_thread.run_sync(folder.collect, named.__contains__)
+        await in_bulk_thread(folder.collect, named.__contains__)

@@ -13,6 +13,7 @@ from typing import Any
 
 import trio
 
+from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.keyed import ByKey
 from pinfold.protocols.limits import MB
 from pinfold.protocols.schemas import Unusable
@@ -89,8 +90,8 @@ class SchemaValidator:
 
     async def violations(self, tenant: str, schema: Any, document: Any) -> list[str]:
         """Where the document breaks the schema. Raises `Unusable` for a bad or too costly schema."""
-        async with self._turns[tenant]:
-            return await trio.to_thread.run_sync(self._ask, schema, document, limiter=self._limiter)
+        async with self._turns[tenant], self._limiter:
+            return await in_thread(self._ask, schema, document)
 
     async def faults(self, tenant: str, schema: Any) -> list[str]:
         """Why the schema is unusable, as far as that shows without a real document."""

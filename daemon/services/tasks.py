@@ -7,6 +7,7 @@ from typing import TypeVarTuple
 import trio
 
 from pinfold.protocols.exception_groups import first_error
+from pinfold.protocols.sharing import current_tenant
 
 Arguments = TypeVarTuple("Arguments")
 log = logging.getLogger(__name__)
@@ -17,10 +18,17 @@ class Tasks:
         self._nursery = nursery
         self._on_essential_death = on_essential_death
 
-    def spawn(self, task: Callable[[*Arguments], Awaitable[object]], *arguments: *Arguments) -> None:
-        """A fault in the task is logged, and stops nothing else."""
+    def spawn(
+        self,
+        task: Callable[[*Arguments], Awaitable[object]],
+        *arguments: *Arguments,
+        tenant: str | None = None,
+    ) -> None:
+        """A fault in the task is logged, and stops nothing else. `tenant` is by default the current one."""
 
         async def guarded() -> None:
+            if tenant is not None:
+                current_tenant.set(tenant)
             try:
                 await task(*arguments)
             except Exception:

@@ -6,11 +6,10 @@ from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
-import trio
-
 from pinfold.daemon.config.host import QuotaSettings, RetentionSettings, SchedulerSettings
 from pinfold.daemon.services.rates import Bucket
 from pinfold.daemon.state import write_secret
+from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.api.tenants import DEFAULT_TENANT, Scope, Tenant, Token, hashed
 from pinfold.protocols.limits import MB
 from pinfold.protocols.model import timestamp
@@ -57,7 +56,7 @@ class Tenants:
         if await store.read(lambda db: tokens.by_hash(db, hashed(written))) is None:
             secret = tokens.new_secret()
             await store.write(lambda db: _issue_admin(db, secret))
-            await trio.to_thread.run_sync(write_secret, admin_token, secret)
+            await in_thread(write_secret, admin_token, secret)
 
     def changed(self, db: Db, tenant: Tenant) -> None:
         db.on_commit(partial(self._note, tenant))

@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-import trio
-
 from pinfold.daemon.services.blobs import Blob, Blobs
 from pinfold.isolation.files import trees
 from pinfold.isolation.files.faults import file_faults
+from pinfold.isolation.sharing.turns import in_bulk_thread, in_thread
 from pinfold.protocols.acp.pins import WORKSPACE
 from pinfold.protocols.limits import MB, Shape
 from pinfold.protocols.problems import Problem, invalid
@@ -37,14 +36,14 @@ def as_problems() -> Iterator[None]:
         raise StorageUnavailable(fault) from None
 
 
-async def blocking(work: Callable[[], T]) -> T:
+async def blocking(work: Callable[[], T], *, bulk: bool = False) -> T:
     with as_problems(), file_faults():
-        return await trio.to_thread.run_sync(work)
+        return await (in_bulk_thread(work) if bulk else in_thread(work))
 
 
 async def check_tar(blobs: Blobs, tar: Blob, shape: Shape) -> None:
     with blobs.open(tar) as archive:
-        await blocking(lambda: trees.check(archive, max_bytes=max_bytes(shape)))
+        await blocking(lambda: trees.check(archive, max_bytes=max_bytes(shape)), bulk=True)
 
 
 async def lay_tar(box: Sandbox, archive: Source, shape: Shape) -> None:

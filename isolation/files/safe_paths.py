@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from pinfold.isolation.sharing.slices import give_way
+
 #: A walk holds two descriptors for each level. Real trees, node_modules included, stay far below this.
 MAX_DEPTH = 128
 MAX_ENTRIES = 1_000_000
@@ -177,6 +179,7 @@ def walk_with_parents(
                 if (found := next(levels[-1], None)) is None:
                     levels.pop()
                     continue
+                give_way()
                 parent, entry = found
                 if skip and skip(entry.path, entry.is_folder):
                     continue
@@ -230,6 +233,7 @@ def _unlink_files(folder: int) -> list[str]:
     folders = []
     with os.scandir(folder) as listing:
         for item in listing:
+            give_way()
             if item.is_dir(follow_symlinks=False):
                 folders.append(item.name)
             else:

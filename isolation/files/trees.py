@@ -22,6 +22,7 @@ from pinfold.isolation.files import safe_paths
 from pinfold.isolation.files.ids import host_id
 from pinfold.isolation.files.safe_paths import MAX_DEPTH, Skip, TooDeep, TooManyEntries, UnsafePath
 from pinfold.isolation.files.tar_memory import forget_entries
+from pinfold.isolation.sharing.slices import give_way
 
 MAX_ENTRIES = 500_000
 #: tarfile holds an entry's extended headers in memory. A longest path and link target fit in this.
@@ -133,6 +134,7 @@ class Tree:
     @contextmanager
     def look(self, path: str) -> Iterator[Entry | None]:
         """What is at `path`. None if that is nothing, a special file, or behind a link."""
+        give_way()
         *folders, name = parts(path) or ["."]
         entry = None
         with ExitStack() as files:
@@ -248,6 +250,7 @@ class FixedSizeReader:
         self._source, self._left = source, size
 
     def read(self, size: int = CHUNK, /) -> bytes:
+        give_way()
         size = min(size, self._left)
         self._left -= size
         return self._source.read(size).ljust(size, b"\0")
@@ -286,6 +289,7 @@ def members(archive: IO[bytes], budget: TreeLimits) -> Iterator[tuple[tarfile.Ta
     stream = _Metered(gzip.GzipFile(fileobj=archive, mode="rb") if compressed else archive)
     with _reading(), tarfile.TarFile(fileobj=cast(IO[bytes], stream), encoding="utf-8") as tar:
         while member := tar.next():
+            give_way()
             forget_entries(tar)
             if member.size < 0 or member.issparse():
                 raise tarfile.ReadError(f"{member.name[:200]!r} is sparse or has a negative size")

@@ -14,6 +14,7 @@ from pinfold.isolation.files import safe_paths
 from pinfold.isolation.files.ids import FIRST_GUEST_ID
 from pinfold.isolation.files.safe_paths import MAX_DEPTH, TooDeep
 from pinfold.isolation.files.space import DiskFloor
+from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.limits import MB
 
 POLL_SECONDS = 0.1
@@ -142,12 +143,12 @@ class DiskQuota:
         try:
             return self._measure(alive=False, give_up_after=FEW_FILES)
         except trio.WouldBlock:
-            return await trio.to_thread.run_sync(lambda: self._measure(alive=False))
+            return await in_thread(lambda: self._measure(alive=False))
 
     async def watch(self, scratch: Path, floor: DiskFloor, cpu_ns: Callable[[], int]) -> str:
         while True:
             began, cpu_before, free_before = time.monotonic(), cpu_ns(), floor.spare_bytes(scratch)
-            reason = await trio.to_thread.run_sync(lambda: self._measure(alive=True), abandon_on_cancel=True)
+            reason = await in_thread(lambda: self._measure(alive=True), abandon_on_cancel=True)
             if reason:
                 return reason
             taken, little = time.monotonic() - began, LITTLE_FRACTION * (self._limit_mb * MB - self._used)
@@ -168,7 +169,7 @@ class DiskQuota:
                     await trio.sleep(min(QUIET_SECONDS, spare / FASTEST_BYTES_PER_SECOND))
                     continue
             else:
-                now = self._used, await trio.to_thread.run_sync(lambda: _bytes_written(self._pids()))
+                now = self._used, await in_thread(lambda: _bytes_written(self._pids()))
                 before = before or now
                 if max(now[0] - before[0], now[1] - before[1]) >= WRITER_BYTES:
                     return f"It kept writing while the host had less than {floor.mb} MB of disk free."

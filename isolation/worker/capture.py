@@ -9,6 +9,7 @@ from pathlib import Path
 import trio
 
 from pinfold.isolation.files.space import DiskFloor
+from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.limits import MB
 from pinfold.protocols.worker.errors import HostDiskFull
 
@@ -72,7 +73,7 @@ class Capture:
                 file.write(self._buffer)
             self._buffer.clear()
 
-        await trio.to_thread.run_sync(write)
+        await in_thread(write)
 
     def pieces(self) -> Iterator[bytes]:
         """Blocks if there is a file."""
@@ -84,4 +85,4 @@ class Capture:
 
     async def discard(self) -> None:
         if self.size > len(self._buffer):
-            await trio.to_thread.run_sync(self.path.unlink)
+            await in_thread(self.path.unlink)

@@ -21,6 +21,7 @@ from pinfold.isolation.linux.image import Image
 from pinfold.isolation.linux.rootfs import Root, RootfsCache, RootKey
 from pinfold.isolation.runtimes.configuration import Mount, configuration
 from pinfold.isolation.runtimes.runtime import CONTROL_FD, PROGRAM_FD, Runtime
+from pinfold.isolation.sharing.slices import sliced
 from pinfold.isolation.worker.cache import FolderCache
 from pinfold.isolation.worker.control import Control, Kind
 from pinfold.protocols.limits import MB
@@ -264,8 +265,9 @@ class Container:
         safe_paths.remove(self._bundle)
         for checkout in self.checkouts.values():
             self._maker.cache.discard(checkout)
-        for folder in () if keep_files else self.folders.values():
-            safe_paths.remove(folder)
+        with sliced(self.spec.tenant):
+            for folder in () if keep_files else self.folders.values():
+                safe_paths.remove(folder)
 
     def _interrupt(self, shim: int) -> None:
         # A runtime that has not yet joined the cgroup finds it gone, and so never starts.

@@ -19,9 +19,11 @@ from pinfold.isolation.files.faults import file_faults
 from pinfold.isolation.files.space import DiskFloor
 from pinfold.isolation.files.trees import Tree, TreeLimits
 from pinfold.isolation.linux.disk import BLOCK_BYTES, DiskQuota
+from pinfold.isolation.sharing.turns import in_bulk_thread, in_thread
 from pinfold.isolation.worker.blobs import LocalBlobs
 from pinfold.isolation.worker.streams import Connection, Download
 from pinfold.protocols.limits import MB
+from pinfold.protocols.sharing import HOST
 from pinfold.protocols.worker.errors import HostDiskFull, OverQuota, SandboxLost, StartError, WorkerError
 from pinfold.protocols.worker.facts import FileInfo, FileKind
 from pinfold.protocols.worker.specs import CacheMount, Export, File, Scratch, Source, Upload
@@ -44,6 +46,9 @@ class Storage:
 
 
 class SandboxFiles:
+    #: Whose work it is. Of a dead worker's sandbox that is not known.
+    tenant = HOST
+
     def __init__(
         self, folders: Mapping[str, str | Path], mounts: Sequence[Scratch | CacheMount], storage: Storage
     ) -> None:
@@ -71,11 +76,11 @@ class SandboxFiles:
     def _owner(self, named: int) -> int:
         return named
 
-    async def _in_thread(self, work: Callable[[], T]) -> T:
+    async def _in_thread(self, work: Callable[[], T], *, bulk: bool = False) -> T:
         async with self._in_use:
             try:
                 with file_faults():
-                    return await trio.to_thread.run_sync(work)
+                    return await (in_bulk_thread(work) if bulk else in_thread(work))
             finally:
                 self._discarded.close()
 
@@ -182,10 +187,10 @@ class SandboxFiles:
             for steps in filled:
                 _move_content(target, "/".join(steps), self._folder(nested[steps].path))
 
-        await self._in_thread(lay)
+        await self._in_thread(lay, bulk=True)
 
     async def remove(self, folder: str, paths: Sequence[str]) -> None:
-        await self._in_thread(lambda: list(map(Tree(self._folder(folder)).remove, paths)))
+        await self._in_thread(lambda: list(map(Tree(self._folder(folder)).remove, paths)), bulk=True)
 
     # Out
 
@@ -193,7 +198,7 @@ class SandboxFiles:
         with file_faults(), safe_paths.open_file(self._folder(folder), path, max_bytes) as file:
             if os.fstat(file.fileno()).st_size <= SMALL_BYTES:
                 return file.read(min(max_bytes, SMALL_BYTES))
-            return await trio.to_thread.run_sync(file.read, max_bytes)
+            return await in_thread(file.read, max_bytes)
 
     async def list_files(self, folder: str, path: str, max_entries: int) -> list[FileInfo]:
         top = self._folder(folder)
@@ -219,7 +224,7 @@ class SandboxFiles:
             )
             return list(map(_info, islice(entries, most)))
 
-        return await self._in_thread(find)
+        return await self._in_thread(find, bulk=True)
 
     async def get(self, folder: str, export: Export, max_bytes: int) -> Download:
         top, storage = self._folder(folder), self._storage

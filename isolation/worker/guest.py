@@ -21,6 +21,7 @@ from pinfold.isolation.files.space import DiskFloor
 from pinfold.isolation.linux import cgroups, programs
 from pinfold.isolation.linux.cgroups import CgroupStats
 from pinfold.isolation.linux.disk import POLL_SECONDS, DiskQuota
+from pinfold.isolation.sharing.turns import in_thread
 from pinfold.isolation.worker import endings
 from pinfold.isolation.worker.container import Container
 from pinfold.isolation.worker.control import MAX_PROCESSES, Kind, Message
@@ -293,9 +294,7 @@ class Guest:
 
     async def _explain(self, exit: Exit, spec: ProcessSpec) -> Exit:
         path, program = self._environment(spec)["PATH"], spec.argv[0]
-        fault = await trio.to_thread.run_sync(
-            programs.explain, self._container.init_pid, spec.cwd, path, program
-        )
+        fault = await in_thread(programs.explain, self._container.init_pid, spec.cwd, path, program)
         # The pid of an init that has died may be another's by now.
         return replace(exit, detail=f"Could not run {program!r}. {fault}") if fault and self.alive else exit
 

@@ -20,6 +20,8 @@ from pinfold.isolation.worker.files import Storage
 from pinfold.isolation.worker.sandbox import LiveSandbox
 from pinfold.protocols.endings import Ending
 from pinfold.protocols.ids import new_id
+from pinfold.protocols.keyed import ByKey
+from pinfold.protocols.sharing import HOST, current_tenant
 from pinfold.protocols.worker.errors import StartError
 from pinfold.protocols.worker.facts import Statistics
 from pinfold.protocols.worker.specs import CacheMount, SandboxSpec, Settings
@@ -31,9 +33,9 @@ MAX_SPARES = 32
 SPARE_IDLE_SECONDS = 60
 #: Removal and replacement wait this long after a discard, so that the run's reply goes first.
 REPLY_SECONDS = 0.005
-#: Removal mostly waits for the disk. It has threads of its own, so that it never holds up a start.
+#: Removal mostly waits for the disk. Each tenant has threads for it alone, so that it never holds up a start.
 REMOVAL_THREADS = 16
-#: With this many sandboxes still to be removed, new ones wait. Otherwise a slow disk would fill without end.
+#: With this many of a tenant's sandboxes still to be removed, its new ones wait. Or a slow disk would fill up.
 MAX_UNREMOVED = 256
 UNREMOVED_PAUSE_SECONDS = 0.05
 
@@ -73,7 +75,7 @@ class Pool:
         self._spares: list[_SandboxEntry] = []
         #: The specs that deserve spares, and when each last came.
         self._busy: dict[SandboxSpec, float] = {}
-        self._removers = trio.CapacityLimiter(REMOVAL_THREADS)
+        self._removers = ByKey[str, trio.CapacityLimiter](partial(trio.CapacityLimiter, REMOVAL_THREADS))
 
     def keep_spares(self, count: int) -> None:
         """For each spec that is in demand."""
@@ -134,7 +136,7 @@ class Pool:
         return strays
 
     async def remove_traces(self, name: str) -> None:
-        await trio.to_thread.run_sync(self._remove_traces, name, limiter=self._removers)
+        await trio.to_thread.run_sync(self._remove_traces, name, limiter=self._removers[HOST])
 
     def statistics(self) -> Statistics:
         in_use = sum(entry.handed_out and not entry.discarded.is_set() for entry in self._entries.values())
@@ -162,9 +164,10 @@ class Pool:
         return entry.box
 
     async def _run(self, entry: _SandboxEntry) -> None:
-        container = entry.container
+        container, removers = entry.container, self._removers[entry.spec.tenant]
+        current_tenant.set(entry.spec.tenant)
         try:
-            while self._removers.statistics().tasks_waiting >= MAX_UNREMOVED:
+            while removers.statistics().tasks_waiting >= MAX_UNREMOVED:
                 await trio.sleep(UNREMOVED_PAUSE_SECONDS)
             await container.create()
             await self._serve(entry)
@@ -180,7 +183,7 @@ class Pool:
                 try:
                     if entry.box:
                         await entry.box.close()
-                    await container.remove(self._removers, keep_files=bool(entry.box and entry.box.record))
+                    await container.remove(removers, keep_files=bool(entry.box and entry.box.record))
                 except OSError as error:
                     log.warning("could not remove %s, so the sweep will try again: %s", container.name, error)
             del self._entries[container.name]

@@ -53,7 +53,7 @@ class LiveSandbox(SandboxFiles):
         self.guest = Guest(container, self._disk, storage.scratch_dir, storage.floor, nursery, on_lasting)
         self.processes: dict[str, Process] = {}
         self._nursery = nursery
-        self.name = container.name
+        self.name, self.tenant = container.name, spec.tenant
         #: The daemon's id for it, once it has been handed out.
         self.id = ""
         #: While this file exists, the sandbox's folders outlast the worker.

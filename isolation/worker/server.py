@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 import socket
+import time
 from typing import Any
 
 import msgspec
@@ -13,6 +14,7 @@ from msgspec import Raw
 from pinfold.isolation.net.frames import FrameSocket
 from pinfold.isolation.worker.worker import Worker
 from pinfold.protocols.exception_groups import first_error
+from pinfold.protocols.sharing import HOST, activity, current_tenant
 from pinfold.protocols.worker import wire
 from pinfold.protocols.worker.errors import ERRORS, BadFiles, SandboxLost, StreamBroken, WorkerError
 from pinfold.protocols.worker.interface import Process, Stream
@@ -52,6 +54,8 @@ class _Calls:
                 stream.close()
 
     def _find(self, target: tuple[str, ...] | int) -> Any:
+        """A call on a sandbox or its process is from here on that tenant's work."""
+        current_tenant.set(HOST)
         if isinstance(target, int):
             if target not in self._streams:
                 raise StreamBroken("The stream has been closed.")
@@ -59,6 +63,8 @@ class _Calls:
         if not target:
             return self._worker
         box = self._worker.find(target[0])
+        current_tenant.set(box.tenant)
+        activity.note(box.tenant, time.monotonic())
         if len(target) == 1:
             return box
         if target[1] not in box.processes:

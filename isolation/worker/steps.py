@@ -21,6 +21,7 @@ import trio
 from pinfold.isolation.files import safe_paths
 from pinfold.isolation.files.faults import file_faults
 from pinfold.isolation.files.trees import Tree
+from pinfold.isolation.sharing.turns import in_thread
 from pinfold.isolation.worker import endings
 from pinfold.isolation.worker.capture import PIECE_BYTES, Capture
 from pinfold.isolation.worker.container import Container
@@ -159,7 +160,7 @@ class Steps:
             Path(self._container.folders[INTERACTOR_FOLDER]),
             self._container.account_for(user).user,
         )
-        await trio.to_thread.run_sync(self._fill, Tree(folder, owner), interactor)
+        await in_thread(self._fill, Tree(folder, owner), interactor)
         home = {"HOME": INTERACTOR_FOLDER, "TMPDIR": INTERACTOR_FOLDER}
         its_spec = ProcessSpec(
             interactor.argv,
@@ -186,7 +187,7 @@ class Steps:
             solution = self._start(step, spec, limits, questions.reading, answers, files)
             nursery.start_soon(follow, judge, questions, solution)
             nursery.start_soon(follow, solution, answers, judge)
-        await trio.to_thread.run_sync(safe_paths.empty, folder)
+        await in_thread(safe_paths.empty, folder)
         return ended
 
     def _fill(self, folder: Tree, interactor: Interactor) -> None:
@@ -283,4 +284,4 @@ class Steps:
 
 async def _do(work: Callable[[], T], *, quick: bool) -> T:
     """Quick work is done sooner than a thread is woken."""
-    return work() if quick else await trio.to_thread.run_sync(work)
+    return work() if quick else await in_thread(work)

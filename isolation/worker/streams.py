@@ -10,6 +10,8 @@ from typing import IO, Any
 import trio
 
 from pinfold.isolation.files.faults import file_faults
+from pinfold.isolation.sharing.slices import sliced
+from pinfold.protocols.sharing import current_tenant
 from pinfold.protocols.worker.errors import SandboxLost, StreamBroken, WorkerError
 from pinfold.protocols.worker.interface import CHUNK_BYTES
 
@@ -69,10 +71,10 @@ class Download(Connection):
         near, far = socket.socketpair()
         super().__init__(trio.SocketStream(trio.socket.from_stdlib_socket(near)), open_streams)
         self._error: Exception | None = WorkerError("The download broke off.")
-        threading.Thread(target=self._produce, args=(write, far), daemon=True).start()
+        threading.Thread(target=self._produce, args=(write, far, current_tenant.get()), daemon=True).start()
 
-    def _produce(self, write: Callable[[IO[bytes]], None], far: socket.socket) -> None:
-        with far:
+    def _produce(self, write: Callable[[IO[bytes]], None], far: socket.socket, tenant: str) -> None:
+        with far, sliced(tenant):
             try:
                 with file_faults(), io.BufferedWriter(_Sender(far), CHUNK_BYTES // 2) as out:
                     write(out)

@@ -9,6 +9,7 @@ import trio
 import trio.testing
 
 from pinfold.protocols.problems import Problem
+from pinfold.protocols.sharing import current_tenant
 from pinfold.store import store as store_module
 from pinfold.store import tenants
 from pinfold.store.schema import MIGRATIONS, DatabaseOpenError, migrate
@@ -99,6 +100,54 @@ async def test_writes_that_arrive_during_a_commit_share_the_next(database):
         await trio.testing.wait_all_tasks_blocked()
         go.set()
     assert statements.count("COMMIT") == 2
+
+
+async def as_tenant(tenant, function, *arguments):
+    current_tenant.set(tenant)
+    return await function(*arguments)
+
+
+async def test_another_tenants_write_waits_for_one_short_commit_however_many_are_ahead(database):
+    order, busy, go = [], threading.Event(), threading.Event()
+
+    def block(db):
+        db.execute("CREATE TABLE filler (number)")
+        db.set_trace_callback(lambda statement: statement == "COMMIT" and order.append("commit"))
+        busy.set()
+        go.wait()
+
+    def fill(db):
+        order.append("busy")
+        db.executemany("INSERT INTO filler VALUES (?)", [(0,)] * (store_module.MAX_GROUP_ROWS // 2))
+
+    def small(db):
+        order.append("other")
+        db.on_commit(lambda: hooked.append(current_tenant.get()))
+
+    hooked = []
+    async with open_store(database) as store, trio.open_nursery() as nursery:
+        nursery.start_soon(store.write, block)
+        await trio.to_thread.run_sync(busy.wait)
+        for tenant, write, count in (("busy", fill, 20), ("other", small, 1)):
+            for _ in range(count):
+                nursery.start_soon(as_tenant, tenant, store.write, write)
+            await trio.testing.wait_all_tasks_blocked()
+        go.set()
+    assert [word for word in order if word != "commit"] == ["busy", "other", *["busy"] * 19]
+    assert max(group.count("busy") for group in " ".join(order).split("commit")) <= 2
+    assert hooked == ["other"]
+
+
+async def test_a_tenants_slow_reads_leave_a_reader_for_the_others(database):
+    go = threading.Event()
+    async with open_store(database) as store, trio.open_nursery() as nursery:
+        try:
+            for _ in range(20):
+                nursery.start_soon(as_tenant, "busy", store.read, lambda db: go.wait(60))
+            await trio.testing.wait_all_tasks_blocked()
+            assert await as_tenant("other", store.read, lambda db: go.is_set()) is False
+        finally:
+            go.set()
 
 
 async def test_an_outcome_waits_while_another_program_holds_the_database(database, monkeypatch):

@@ -9,11 +9,10 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import closing, suppress
 from pathlib import Path, PurePosixPath
 
-import trio
-
 from pinfold.daemon.services.secrets import decrypt
 from pinfold.daemon.state import DATABASE_NAME, CannotStart, StateDir, read_key
 from pinfold.daemon.workers.process import WorkerProcess
+from pinfold.isolation.sharing.turns import in_thread
 from pinfold.store import secrets
 from pinfold.store.blobs import CHUNK_BYTES
 from pinfold.store.store import StorageUnavailable
@@ -52,7 +51,7 @@ def take_snapshot(state: StateDir) -> Path:
 
 
 async def discard(snapshot: Path) -> None:
-    await trio.to_thread.run_sync(shutil.rmtree, snapshot)
+    await in_thread(shutil.rmtree, snapshot)
 
 
 def remove_snapshots(state: StateDir) -> None:
@@ -76,7 +75,7 @@ def _pieces(snapshot: Path) -> Iterator[bytes]:
 
 async def as_tar(snapshot: Path) -> AsyncIterator[bytes]:
     pieces = _pieces(snapshot)
-    while (piece := await trio.to_thread.run_sync(next, pieces, None)) is not None:
+    while (piece := await in_thread(next, pieces, None)) is not None:
         yield piece
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import UTC, datetime
 
-import trio
 from quart import Response
 
 from pinfold.daemon.areas.admin import backup
@@ -17,6 +16,7 @@ from pinfold.daemon.services.readiness import Readiness
 from pinfold.daemon.services.tasks import Tasks
 from pinfold.daemon.services.tenants import Tenants
 from pinfold.daemon.state import StateDir
+from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.api.host import (
     Health,
     HeldLease,
@@ -132,7 +132,7 @@ def routes(
     @api.post("/v1/backup", status=200, scopes=OPERATOR, download="application/x-tar")
     async def create_backup(call: Call) -> Response:
         """Download all that the daemon keeps, for every tenant, as it is now."""
-        snapshot = await trio.to_thread.run_sync(backup.take_snapshot, state)
+        snapshot = await in_thread(backup.take_snapshot, state)
         call.afterwards(lambda: tasks.spawn(backup.discard, snapshot))
         return streams.download(backup.as_tar(snapshot), "pinfold-backup.tar", "application/x-tar")
 

@@ -3,8 +3,6 @@
 import sys
 from collections.abc import Callable
 
-import trio
-
 from pinfold.daemon.areas.builds import bases
 from pinfold.daemon.areas.builds.bases import Base
 from pinfold.daemon.areas.builds.guests import WORK, run_guest
@@ -19,6 +17,7 @@ from pinfold.daemon.services.images.catalog import Images
 from pinfold.daemon.services.images.chunk_file import as_file
 from pinfold.daemon.services.secrets import Secrets
 from pinfold.daemon.workers.streams import download
+from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.api.runs import Failure
 from pinfold.protocols.builds import dockerfile
 from pinfold.protocols.builds.masks import masks
@@ -155,7 +154,7 @@ class BakeDriver(Driver[BakeSpec]):
         """Each by the name that the Dockerfile gives it, and those that buildah has yet to load."""
         store, loaded = self._images.blob_store, await _loaded_bases(box)
         described = {
-            name: await trio.to_thread.run_sync(bases.describe, store, digest, has_egress)
+            name: await in_thread(bases.describe, store, digest, has_egress)
             for name, digest in spec.bases.items()
         }
         return described, list(
@@ -166,7 +165,7 @@ class BakeDriver(Driver[BakeSpec]):
         self, attempt: Attempt, box: Sandbox, spec: BakeSpec, described: dict[str, Base], missing: list[Base]
     ) -> None:
         text = await self._blobs.read(await attempt.blob(spec.dockerfile))
-        swapped = await trio.to_thread.run_sync(
+        swapped = await in_thread(
             lambda: dockerfile.swap_images(
                 dockerfile.decode(text),
                 spec.build.recipe.build_args,

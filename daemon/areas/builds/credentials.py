@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import padding, rsa
 from pinfold.daemon.areas.builds import ca_bundle
 from pinfold.daemon.config.builds import Binding, BuildSettings, GitHubApp
 from pinfold.daemon.services.outbound import Outbound
+from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.addresses import AnyEndpoint
 from pinfold.protocols.builds.git import endpoint, identity
 from pinfold.protocols.problems import Problem
@@ -126,7 +127,7 @@ async def _installation_token(
     outbound: Outbound, app: GitHubApp, repository: str, settings: BuildSettings
 ) -> str:
     """A token that can only read this one repository, and lasts an hour."""
-    assertion = await trio.to_thread.run_sync(_assertion, app)
+    assertion = await in_thread(_assertion, app)
     transport = await ca_bundle.transport(outbound, settings, AnyEndpoint())
     async with httpx.AsyncClient(
         transport=transport, trust_env=False, timeout=GITHUB_TIMEOUT_SECONDS

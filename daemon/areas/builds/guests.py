@@ -11,6 +11,7 @@ from pinfold.daemon.engine.attempt import Attempt
 from pinfold.daemon.engine.output import GATHER_SECONDS, output_event
 from pinfold.daemon.services.events import EventLog
 from pinfold.daemon.workers.streams import egress
+from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.builds.transcript import Transcript
 from pinfold.protocols.endings import Exit
 from pinfold.protocols.worker.interface import Sandbox
@@ -73,7 +74,7 @@ async def run_guest(
             chunk = await process.read(Output.STDOUT, offset, READ_BYTES, offset, GATHER_SECONDS)
             offset, exit = offset + len(chunk.data), chunk.exit
             # It is searched for each line of each secret.
-            text = await trio.to_thread.run_sync(transcript.feed, chunk.data) if chunk.data else ""
+            text = await in_thread(transcript.feed, chunk.data) if chunk.data else ""
             await show(text)
             await trio.sleep(GATHER_SECONDS if text and not exit else FLOOD_PAUSE_SECONDS)
     await show(transcript.feed(b""))

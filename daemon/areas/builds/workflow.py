@@ -17,6 +17,7 @@ from pinfold.daemon.engine.jobs import Job, Workflow
 from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.images.catalog import Images
 from pinfold.daemon.services.readiness import Readiness
+from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.api.builds import Recipe
 from pinfold.protocols.api.harnesses import BaseImage, Provenance
 from pinfold.protocols.api.images import ImageView
@@ -88,7 +89,7 @@ class BuildWorkflow(Workflow[BuildSpec]):
 
         fetched = Fetched.model_validate(await run("fetch", FetchDriver, spec))
         text = await self._blobs.read(await self._blobs.get(job.tenant, fetched.dockerfile))
-        names, cached = await trio.to_thread.run_sync(_read_dockerfile, text, spec.recipe, fetched.buildah)
+        names, cached = await in_thread(_read_dockerfile, text, spec.recipe, fetched.buildah)
         # Every download is begun before any is awaited.
         pinned = {name: await self._pin(job, name) for name in names}
         for name, view in pinned.items():

@@ -16,6 +16,7 @@ from py_compile import PycInvalidationMode
 import trio
 
 from pinfold.isolation.files import trees
+from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.limits import MB
 from pinfold.protocols.worker.interface import Worker
 from pinfold.protocols.worker.specs import CacheKey, CacheLimits
@@ -96,9 +97,9 @@ class Bundle:
         if self._digest and await self._worker.has_cache(self.key(tenant)):
             return
         async with self._packing:
-            self._digest = self._digest or await trio.to_thread.run_sync(_digest)
+            self._digest = self._digest or await in_thread(_digest)
             if not await self._worker.has_cache(self.key(tenant)):
-                self._archive = self._archive or await trio.to_thread.run_sync(_pack)
+                self._archive = self._archive or await in_thread(_pack)
                 await self._worker.fill_cache(self.key(tenant), self._archive)
 
     async def sweep(self) -> None:

@@ -2,13 +2,12 @@
 
 import os
 
-import trio
-
 from pinfold.daemon.engine.attempt import Attempt
 from pinfold.daemon.engine.drivers import Blob, Report
 from pinfold.daemon.services.blobs import INLINE_BYTES, Blobs
 from pinfold.daemon.services.schemas import SchemaValidator
 from pinfold.daemon.workers.streams import download
+from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.api.runs import Result, ResultKind, Verdict
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.limits import MB
@@ -64,7 +63,7 @@ async def _result(box: Sandbox, kind: ResultKind) -> Verdict:
         return verdicts.error(f"The result cannot be read: {hostile}.")
     if len(content) <= INLINE_BYTES:
         return verdicts.from_result(content, kind)
-    return await trio.to_thread.run_sync(verdicts.from_result, content, kind)
+    return await in_thread(verdicts.from_result, content, kind)
 
 
 def _evidence_path(entry: FileInfo) -> str:
@@ -114,7 +113,7 @@ async def _summary_fault(
     if summary.size > MAX_SUMMARY_BYTES:
         return f"{name} is larger than {MAX_SUMMARY_BYTES} bytes."
     try:
-        document = await trio.to_thread.run_sync(parse_json, await blobs.read(summary))
+        document = await in_thread(parse_json, await blobs.read(summary))
         violations = await schemas.violations(attempt.tenant, check.evidence_schema, document)
     except Unreadable as fault:
         return f"{name} {fault}."

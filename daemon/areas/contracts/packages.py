@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import trio
-
 from pinfold.daemon.areas.checks.driver import image_of
 from pinfold.daemon.areas.contracts import conformance
 from pinfold.daemon.engine.engine import Engine
@@ -13,6 +11,7 @@ from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.images.catalog import Images
 from pinfold.daemon.services.schemas import SchemaValidator
 from pinfold.daemon.services.tenants import Tenants
+from pinfold.isolation.sharing.turns import in_bulk_thread
 from pinfold.protocols.api.contracts import PackageRequest
 from pinfold.protocols.limits import Shape
 from pinfold.protocols.problems import FieldError, Problem
@@ -68,12 +67,12 @@ class Packages:
 
     async def take(self, tenant: str, request: PackageRequest) -> StagedPackage:
         self._engine.check_room(tenant)
-        named = await trio.to_thread.run_sync(named_files, request.contract)
+        named = await in_bulk_thread(named_files, request.contract)
         paths = sorted({path for _, path in named} & request.files.keys())
         taken = await self._blobs.take(tenant, {f"files.{path}": request.files[path] for path in paths})
         staged = dict(zip(paths, taken, strict=True))
         files = {path: PackageFile(content_hash=b.digest, size_bytes=b.size) for path, b in staged.items()}
-        contract, findings = await trio.to_thread.run_sync(lint, request.contract, files)
+        contract, findings = await in_bulk_thread(lint, request.contract, files)
         for place, schema in named_schemas(request.contract):
             findings += [
                 FieldError(field=place, message=fault) for fault in await self._schemas.faults(tenant, schema)

@@ -11,10 +11,13 @@ import trio
 from pinfold.daemon.engine.drivers import Blob
 from pinfold.daemon.services.blobs import Blobs
 from pinfold.isolation.files import trees
+from pinfold.isolation.sharing.turns import in_bulk_thread
 from pinfold.protocols.gate.packages import PACKAGE_FILES, Package, Uninstallable, package_to_install
 from pinfold.protocols.gate.rounds import CHECKS_FOLDER, Check, harness_digest, select_checks
+from pinfold.protocols.keyed import ByKey
 from pinfold.protocols.limits import MB
 from pinfold.protocols.problems import invalid
+from pinfold.protocols.sharing import current_tenant
 
 T = TypeVar("T")
 
@@ -24,8 +27,9 @@ MAX_ENTRY_BYTES = 1024 * MB
 MAX_BASE_BYTES = 256 * MB
 MAX_PACKAGE_FILE_BYTES = 32 * MB
 
-#: Each reader may hold a whole base in memory.
+#: Each reader may hold a whole base in memory. A tenant has one at most.
 _readers = trio.CapacityLimiter(2)
+_reading = ByKey[str, trio.Lock](trio.Lock)
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,7 +109,8 @@ def _plan(blobs: Blobs, entry: Blob, base: Blob, current: int) -> Plan:
 
 async def read_plan(blobs: Blobs, entry: Blob, base: Blob, current: int) -> Plan:
     """What a gate of round `current` has to do. Raises Problem for a tar that cannot be used."""
-    return await trio.to_thread.run_sync(_plan, blobs, entry, base, current, limiter=_readers)
+    async with _reading[current_tenant.get()], _readers:
+        return await in_bulk_thread(_plan, blobs, entry, base, current)
 
 
 def _pack_checks(blobs: Blobs, base: Blob) -> bytes:
@@ -120,5 +125,5 @@ def _pack_checks(blobs: Blobs, base: Blob) -> bytes:
 
 async def checks_tar(blobs: Blobs, base: Blob) -> Blob:
     """A tar of what the harness digest covers, and no more: the checks' names and bytes, without their modes."""
-    async with _readers:
-        return await blobs.stage_bytes(await trio.to_thread.run_sync(_pack_checks, blobs, base))
+    async with _reading[current_tenant.get()], _readers:
+        return await blobs.stage_bytes(await in_bulk_thread(_pack_checks, blobs, base))

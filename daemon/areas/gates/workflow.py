@@ -20,6 +20,7 @@ from pinfold.daemon.engine.engine import Engine
 from pinfold.daemon.engine.jobs import CANCELLED, Job, Workflow
 from pinfold.daemon.engine.output import read_log
 from pinfold.daemon.services.blobs import Blobs
+from pinfold.isolation.sharing.turns import in_bulk_thread, in_thread
 from pinfold.protocols.api.gates import GateCheck, GateOutcome, GateRequest
 from pinfold.protocols.endings import Ending
 from pinfold.protocols.gate import transcript
@@ -155,7 +156,7 @@ class GateWorkflow(Workflow[GateSpec]):
             image=spec.image,
             checks=[checked for checked, _ in ordered],
         )
-        blob = await self._blobs.stage_bytes(await trio.to_thread.run_sync(written.encode))
+        blob = await self._blobs.stage_bytes(await in_thread(written.encode))
         await self._store.write_with_retry(lambda db: blobs.refer(db, job.tenant, blob, job.id))
         checks = [summary for _, summary in ordered]
         return GateOutcome(result=written.result, transcript=blob.digest, node_version=version, checks=checks)
@@ -205,7 +206,7 @@ class GateWorkflow(Workflow[GateSpec]):
         # After a restart, a step that succeeded may find its cache emptied. The next one fills it again.
         while not await self._cache.installed(job.tenant, key):
             step = f"install {key[:12]} {(number := number + 1)}"
-            lockfile = await trio.to_thread.run_sync(relocated, package.lockfile, registry)
+            lockfile = await in_bulk_thread(relocated, package.lockfile, registry)
             contents = {MANIFEST: package.manifest, package.lockfile_name: lockfile}
             files = {name: await self._blobs.stage_bytes(content) for name, content in contents.items()}
             asked = install.InstallSpec(
@@ -256,7 +257,7 @@ class GateWorkflow(Workflow[GateSpec]):
             blob = await self._blobs.get(job.tenant, file.content_hash)
             async with self._reading:
                 try:
-                    tests = await trio.to_thread.run_sync(read_report, await self._blobs.read(blob))
+                    tests = await in_bulk_thread(read_report, await self._blobs.read(blob))
                 except Unreadable as fault:
                     unreadable = f" (the report {fault})"
                 allowance.spend(tests)

@@ -4,14 +4,13 @@ import json
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 
-import trio
-
 from pinfold.daemon.areas.harnesses import launch
 from pinfold.daemon.areas.harnesses.driver import ExerciseDriver
 from pinfold.daemon.areas.sessions.driver import end_of
 from pinfold.daemon.engine.drivers import RETRIED_ATTEMPTS
 from pinfold.daemon.engine.jobs import Job, Workflow, read_spec
 from pinfold.daemon.services.events import EventLog
+from pinfold.isolation.sharing.turns import in_bulk_thread
 from pinfold.protocols.acp import capabilities, events, grammar
 from pinfold.protocols.acp.capabilities import Trial
 from pinfold.protocols.acp.events import Reason
@@ -101,7 +100,7 @@ class ConformanceWorkflow(Workflow[ConformanceSpec]):
         run = await self._session(job, spec)
         with self._events.follow(job.tenant, run.id) as follower:
             stored = [(event.type, event.data) async for batch in follower for event in batch]
-        findings = await trio.to_thread.run_sync(_findings, job, spec.subject, run, stored)
+        findings = await in_bulk_thread(_findings, job, spec.subject, run, stored)
         if not findings.passed:
             await self._blame_provider(run, spec.subject.model)
         return self._signer.sign(EVIDENCE_TYPE, findings.model_dump(mode="json"))

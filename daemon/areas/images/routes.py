@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Callable
 
-import trio
 from quart import Response
 
 from pinfold.daemon.config.images import ImagesConfig
@@ -14,6 +13,7 @@ from pinfold.daemon.services.images.catalog import Images
 from pinfold.daemon.services.images.chunk_file import as_file
 from pinfold.daemon.services.images.provisioner import as_problems
 from pinfold.daemon.services.outbound import Outbound
+from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.api.images import (
     ImageState,
     ImageView,
@@ -107,7 +107,7 @@ def routes(images: Images, outbound: Outbound, settings: Callable[[], ImagesConf
         async def pieces() -> AsyncIterator[bytes]:
             async with images.loader.pinned([digest, *blobs]):
                 archive = export.archive(images.blob_store, digest, f"{label}:latest")
-                while (piece := await trio.to_thread.run_sync(next, archive, None)) is not None:
+                while (piece := await in_thread(next, archive, None)) is not None:
                     yield piece
 
         with as_problems():

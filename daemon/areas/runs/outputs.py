@@ -3,13 +3,13 @@
 import tarfile
 from pathlib import PurePosixPath
 
-import trio
 from quart import Response
 
 from pinfold.daemon.engine.output import read_log
 from pinfold.daemon.http import streams
 from pinfold.daemon.http.call import Call
 from pinfold.daemon.services.blobs import Blobs
+from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.api.steps import MAX_STREAM_MB
 from pinfold.protocols.problems import Problem, not_found
 from pinfold.protocols.worker.steps import stream_name
@@ -63,7 +63,7 @@ async def step_stream(
         with blobs.open(archive) as file, tarfile.TarFile(fileobj=file) as tar:
             return next(entry.offset_data for entry in tar if entry.name == member)
 
-    start = await trio.to_thread.run_sync(find)
+    start = await in_thread(find)
     response = streams.download(blobs.chunks(archive, start, stream.size_bytes), member)
     response.content_length = stream.size_bytes
     return response

@@ -8,7 +8,6 @@ from contextlib import ExitStack, aclosing, asynccontextmanager, suppress
 from functools import partial
 from typing import IO
 
-import trio
 from quart import Response
 
 from pinfold.daemon.areas.sessions import views, workspaces
@@ -24,6 +23,7 @@ from pinfold.daemon.services.blobs import Blobs, source_of
 from pinfold.daemon.services.workspaces import as_problems, blocking, lay_tar, max_bytes
 from pinfold.daemon.workers.streams import uploaded
 from pinfold.isolation.files import trees
+from pinfold.isolation.sharing.turns import in_bulk_thread, in_thread
 from pinfold.protocols.acp.pins import WORKSPACE
 from pinfold.protocols.api.sessions import Listing, Paths, Session
 from pinfold.protocols.problems import Problem
@@ -39,7 +39,7 @@ PATCH = "text/x-diff"
 async def _chunks(file: IO[bytes]) -> AsyncGenerator[bytes, None]:
     """Of a spool, which is closed afterwards."""
     with file:
-        while chunk := await trio.to_thread.run_sync(file.read, trees.CHUNK):
+        while chunk := await in_thread(file.read, trees.CHUNK):
             yield chunk
 
 
@@ -114,7 +114,7 @@ def routes(
         await write_export(
             await sessions.find(call.tenant, session_id), Fingerprints(tuple(body.paths)), prints
         )
-        return await trio.to_thread.run_sync(lambda: Listing(files=json.loads(prints.getvalue())))
+        return await in_bulk_thread(lambda: Listing(files=json.loads(prints.getvalue())))
 
     @api.post("/v1/sessions/<session_id>/workspace/read", status=200, scopes=READ, download=TAR)
     async def read_files(call: Call, session_id: str, body: Paths) -> Response:

@@ -48,7 +48,7 @@ async def export_kept(blobs: Blobs, run: RunRecord, export: Export, out: IO[byte
                 trees.unpack(archive, Path(folder), owner=None, max_bytes=limit)
             write_export(Path(folder), export, out, limit, blobs.open_source, temporary)
 
-    await blocking(write)
+    await blocking(write, bulk=True)
 
 
 async def kept(blobs: Blobs, run: RunRecord) -> Blob:

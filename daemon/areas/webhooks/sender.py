@@ -49,7 +49,7 @@ class WebhookSender:
     def wake(self, tenant: str, webhook_id: str) -> None:
         if webhook_id not in self._news:
             self._news[webhook_id] = trio.Event()
-            self._tasks.spawn(self._serve, tenant, webhook_id)
+            self._tasks.spawn(self._serve, tenant, webhook_id, tenant=tenant)
         self._news[webhook_id].set()
 
     async def _serve(self, tenant: str, webhook_id: str) -> None:

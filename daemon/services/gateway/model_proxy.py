@@ -12,6 +12,7 @@ from pinfold.daemon.services.gateway.upstreams import chunks_of, permitted, read
 from pinfold.daemon.services.gateway.usage import MAX_PARALLEL_CALLS, Caller, UsageRecorder
 from pinfold.daemon.services.outbound import failure_reason
 from pinfold.isolation.net.http_server import Exchange
+from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.acp.pins import SCRIPTED_ROUTE, Dialect
 from pinfold.protocols.api.agents import ModelCall
 from pinfold.protocols.gateway import dialects
@@ -86,7 +87,7 @@ class ModelProxy:
             if len(body) <= MAX_INLINE_BYTES:
                 call = dialects.rewrite(endpoint, body, *terms)
             else:
-                call = await trio.to_thread.run_sync(dialects.rewrite, endpoint, body, *terms)
+                call = await in_thread(dialects.rewrite, endpoint, body, *terms)
             del body
             if tap := self._usage.taps.get(self._caller.session):
                 await tap(call.body)
@@ -172,7 +173,7 @@ async def _pass_on(exchange: Exchange, reply: httpx.Response, meter: Meter, key:
 
 
 async def _recite(exchange: Exchange, call: Call, bill: _CallCost, serial: str) -> None:
-    content_type, chunks = await trio.to_thread.run_sync(scripted_reply, call.endpoint, call.body, serial)
+    content_type, chunks = await in_thread(scripted_reply, call.endpoint, call.body, serial)
     bill.status, bill.payable = 200, True
     if content_type == "text/event-stream":
         bill.meter.expect_events()

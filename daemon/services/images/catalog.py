@@ -28,6 +28,7 @@ from pinfold.daemon.services.readiness import Readiness
 from pinfold.daemon.services.tasks import Tasks
 from pinfold.daemon.services.tenants import Tenants
 from pinfold.isolation.files.space import DiskFloor
+from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.api.images import ImageState, ImageView, Source
 from pinfold.protocols.keyed import ByKey
 from pinfold.protocols.limits import MB
@@ -155,12 +156,10 @@ class Images:
             if name in self._builtins:
                 return
             with as_problems():
-                stamp = await trio.to_thread.run_sync(builtin.stamp, self._programs)
+                stamp = await in_thread(builtin.stamp, self._programs)
                 if not (digest := await store.read(lambda db: images.builtin(db, name, stamp))):
                     async with self.loader.lock:
-                        made = digest = await trio.to_thread.run_sync(
-                            builtin.pack, name, self.blob_store, self._programs
-                        )
+                        made = digest = await in_thread(builtin.pack, name, self.blob_store, self._programs)
                         blobs = self.blob_store.manifest(made).blobs
                         await store.write(lambda db: images.set_builtin(db, name, stamp, made, blobs))
             await self.ready(digest)
@@ -268,7 +267,7 @@ class Images:
         loader.provisioner.check_size(manifest)
         digest = manifests.digest_of(text)
         async with loader.pinned([digest, *manifest.blobs]):
-            await trio.to_thread.run_sync(self.blob_store.put, text)
+            await in_thread(self.blob_store.put, text)
             while (view := await self._store.write(refer)) is None:
                 await loader.provisioner.provision(digest, manifest, Origin(reference), Progress())
         return view
@@ -286,7 +285,7 @@ class Images:
             raise self._tenants.storage_full()
         digest = manifests.digest_of(text)
         async with self._arriving_files(digest, manifest):
-            await trio.to_thread.run_sync(self.blob_store.put, text)
+            await in_thread(self.blob_store.put, text)
             origin = Origin(reference, login, owned)
             return await self._keep(tenant, reference, names, digest, manifest, "registry", origin)
 
@@ -315,18 +314,18 @@ class Images:
         with arrival, as_problems():
             try:
                 # A limiter of its own: a slow upload must not hold one of the threads that runs need.
-                found = await trio.to_thread.run_sync(
+                found = await trio.to_thread.run_sync(  # noqa: TID251
                     contents.read, source, name, limiter=trio.CapacityLimiter(1)
                 )
                 names, digest = _names(name or found.name), found.runtime_digest
                 async with self._arriving_files(digest, found.manifest):
                     for draft in found.drafts:
-                        await trio.to_thread.run_sync(draft.keep)
+                        await in_thread(draft.keep)
                     reference = names[0].pinned(found.digest)
                     return await self._keep(tenant, reference, names, digest, found.manifest, origin)
             finally:
                 with trio.CancelScope(shield=True):
-                    await trio.to_thread.run_sync(contents.close)
+                    await in_thread(contents.close)
 
     @contextlib.asynccontextmanager
     async def _arriving_files(self, digest: str, manifest: Manifest) -> AsyncIterator[None]:

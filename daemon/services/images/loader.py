@@ -23,6 +23,7 @@ from pinfold.daemon.services.images.blob_store import ImageBlobStore
 from pinfold.daemon.services.images.provisioner import Origin, Progress, Provisioner, as_problems
 from pinfold.daemon.services.outbound import Outbound
 from pinfold.isolation.files.space import DiskFloor
+from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.api.images import ImageState
 from pinfold.protocols.limits import MB
 from pinfold.protocols.oci.images import ImageDefaults
@@ -185,7 +186,7 @@ class ImageLoader:
 
         while (source := await self._store.write_with_retry(next_source)) is not None:
             with as_problems():
-                manifest = await trio.to_thread.run_sync(self._blob_store.manifest, digest)
+                manifest = await in_thread(self._blob_store.manifest, digest)
             async with self.pinned([digest, *manifest.blobs]):
                 if await self._try(digest, manifest, source, work):
                     return
@@ -226,7 +227,7 @@ class ImageLoader:
     async def _delete(self, paths: list[Path]) -> None:
         for path in paths:
             try:
-                await trio.to_thread.run_sync(path.unlink, True, abandon_on_cancel=True)
+                await in_thread(path.unlink, True, abandon_on_cancel=True)
             except OSError as error:
                 log.warning("could not delete %s: %s", path, error)
 
@@ -243,6 +244,6 @@ class ImageLoader:
             wanted = set(self._pins)
             wanted |= await self._store.read(images.files)
             await self._worker.prune_images(list(removed), list(wanted))
-            hidden = await trio.to_thread.run_sync(self._blob_store.move_to_trash, wanted)
+            hidden = await in_thread(self._blob_store.move_to_trash, wanted)
         with trio.CancelScope(shield=True):
             await self._delete(hidden)

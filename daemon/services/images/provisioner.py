@@ -16,6 +16,7 @@ from pinfold.daemon.services.images.repository import Login, Repository
 from pinfold.daemon.services.outbound import Outbound
 from pinfold.isolation.files.faults import host_fault
 from pinfold.isolation.files.space import DiskFloor
+from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.api.images import ImageProgress
 from pinfold.protocols.exception_groups import first_error
 from pinfold.protocols.limits import MB
@@ -147,10 +148,10 @@ class Provisioner:
             draft = self._blob_store.draft()
             try:
                 await source.download(blob, draft, report)
-                await trio.to_thread.run_sync(draft.keep)
+                await in_thread(draft.keep)
             finally:
                 with trio.CancelScope(shield=True):
-                    await trio.to_thread.run_sync(draft.close)
+                    await in_thread(draft.close)
         if origin.login is None:
             await self._store.write(lambda db: images.mark_public(db, image, blob.digest))
 
@@ -218,7 +219,7 @@ class Provisioner:
 
         # The config comes first: it may show that the image is for another platform.
         await fetch(manifest.config)
-        config = await trio.to_thread.run_sync(self._blob_store.config, manifest)
+        config = await in_thread(self._blob_store.config, manifest)
         progress.unpacked[manifest.config.digest] = manifest.config.size
         await _all(partial(layer, blob) for blob in {blob.digest: blob for blob in manifest.layers}.values())
         await self._worker.load_image(digest)

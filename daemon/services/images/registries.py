@@ -4,11 +4,10 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator
 
-import trio
-
 from pinfold.daemon.config.images import ImagesConfig, PullCredential
 from pinfold.daemon.services.images.repository import Login, Repository
 from pinfold.daemon.services.outbound import Outbound
+from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.addresses import AllowList
 from pinfold.protocols.oci.references import Reference
 from pinfold.protocols.text import Unreadable, decode_text
@@ -51,7 +50,7 @@ async def for_pull(
     """
     async with _open(outbound, config, reference, login, "pull") as repository:
         credential = None if login else config.credentials.get(reference.registry)
-        if credential and (operators := await trio.to_thread.run_sync(_operators_login, credential)):
+        if credential and (operators := await in_thread(_operators_login, credential)):
             await repository.log_in_if_public(operators, known=known_public)
         yield repository
 

@@ -22,6 +22,7 @@ from pinfold.daemon.services.images.blob_store import PendingBlob
 from pinfold.isolation.files.tar_stream import CHUNK_BYTES
 from pinfold.isolation.net.dialer import PrivateAddress
 from pinfold.isolation.net.trust import tls_failure_reason
+from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.addresses import AllowList
 from pinfold.protocols.oci import manifests
 from pinfold.protocols.oci.challenges import parse_challenge, parse_retry_after
@@ -309,7 +310,7 @@ class Repository:
         text = await self._manifest(self._reference.version)
         digest = manifests.digest_of(text)
         for _ in range(manifests.MAX_INDEX_DEPTH):
-            manifest = await trio.to_thread.run_sync(manifests.parse_manifest, text)
+            manifest = await in_thread(manifests.parse_manifest, text)
             if isinstance(manifest, Manifest):
                 return digest, text, manifest
             text = await self._manifest(manifests.choose(manifest, ARCHITECTURE).digest)
@@ -330,7 +331,7 @@ class Repository:
                     if (position := position + len(chunk)) > blob.size:
                         raise mismatch
                     if position > draft.size:  # A registry that ignores Range repeats what is here.
-                        await trio.to_thread.run_sync(draft.write, chunk[draft.size - position :])
+                        await in_thread(draft.write, chunk[draft.size - position :])
                         report(draft.size)
                     self._made_progress()
             if draft.size < blob.size:
@@ -343,7 +344,7 @@ class Repository:
     async def upload(self, digest: str, size: int, path: Path) -> None:
         async def body() -> AsyncIterator[bytes]:
             for offset in range(0, size, CHUNK_BYTES):
-                yield await trio.to_thread.run_sync(_read_chunk, path, offset)
+                yield await in_thread(_read_chunk, path, offset)
                 self._made_progress()
 
         async def attempt() -> None:

@@ -1,0 +1,83 @@
+"""The current tenant's threads, and its turns at the event loop. It waits only behind its own work."""
+
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import TypeVar, TypeVarTuple
+
+import trio
+
+from pinfold.isolation.sharing import slices
+from pinfold.protocols.keyed import ByKey
+from pinfold.protocols.sharing import Pace, current_tenant
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+#: For each tenant. Bulk work has threads apart, so that it never stands between a guest and its input.
+THREADS = 8
+BULK_THREADS = 2
+#: A turn that lasts longer is waiting for something, and the tenant's next begins beside it.
+TURN_SECONDS = 0.25
+
+
+class _Line:
+    """A tenant's tasks that want a turn."""
+
+    def __init__(self) -> None:
+        self.head = trio.Lock()
+        self.turn: trio.Event | None = None
+
+
+_threads = ByKey[str, trio.CapacityLimiter](partial(trio.CapacityLimiter, THREADS))
+_bulk_threads = ByKey[str, trio.CapacityLimiter](partial(trio.CapacityLimiter, BULK_THREADS))
+_lines = ByKey[str, _Line](_Line)
+_pace = Pace()
+
+
+async def in_thread(
+    work: Callable[[*Arguments], T], *arguments: *Arguments, abandon_on_cancel: bool = False
+) -> T:
+    """For a call that blocks briefly, or that a guest waits for."""
+    limiter = _threads[current_tenant.get()]
+    return await trio.to_thread.run_sync(
+        work, *arguments, limiter=limiter, abandon_on_cancel=abandon_on_cancel
+    )
+
+
+async def in_bulk_thread(work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+    """For work that grows with what a tenant sent, such as an archive. It rests wherever it calls `give_way`."""
+    tenant = current_tenant.get()
+
+    def in_slices() -> T:
+        if seconds := slices.rest(tenant):
+            time.sleep(seconds)
+        with slices.sliced(tenant):
+            return work(*arguments)
+
+    return await trio.to_thread.run_sync(in_slices, limiter=_bulk_threads[tenant])
+
+
+@asynccontextmanager
+async def turn() -> AsyncIterator[None]:
+    """Around one short step of bulk work on the event loop, with the read or write that it makes.
+
+    A tenant takes one step at a time, and rests between steps while another tenant is active.
+    """
+    tenant = current_tenant.get()
+    line = _lines[tenant]
+    async with line.head:
+        if line.turn is not None and not line.turn.is_set():
+            with trio.move_on_after(TURN_SECONDS):
+                await line.turn.wait()
+        if seconds := _pace.rest(tenant, time.monotonic()):
+            await trio.sleep(seconds)
+        over = line.turn = trio.Event()
+    began = time.monotonic()
+    try:
+        yield
+    finally:
+        now = time.monotonic()
+        _pace.charge(tenant, min(now - began, TURN_SECONDS), now)
+        over.set()

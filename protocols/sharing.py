@@ -1,0 +1,80 @@
+"""The rules by which tenants share a process: whose work this is, whose turn is next, and when bulk work rests."""
+
+from collections import deque
+from contextvars import ContextVar
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+#: The tenant of work that is nobody's, such as a sweep.
+HOST = ""
+#: Whom the running task or thread works for. A task or thread that it starts inherits this.
+current_tenant: ContextVar[str] = ContextVar("current_tenant", default=HOST)
+
+#: Work up to this long is not bulk, and never rests.
+SLICE_SECONDS = 0.002
+#: While another tenant is active, bulk work rests this many times as long as it has worked.
+REST_FACTOR = 3
+MAX_REST_SECONDS = 1.0
+#: A tenant counts as active for this long after it has asked for something.
+ACTIVE_SECONDS = 0.25
+
+
+class FairQueue(Generic[T]):
+    """Gives each tenant's oldest item in turn."""
+
+    def __init__(self) -> None:
+        self._queues: dict[str, deque[T]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._queues)
+
+    def push(self, tenant: str, item: T) -> None:
+        self._queues.setdefault(tenant, deque()).append(item)
+
+    def pop(self) -> T:
+        tenant = next(iter(self._queues))
+        queue = self._queues.pop(tenant)
+        if len(queue) > 1:
+            self._queues[tenant] = queue
+        return queue.popleft()
+
+
+class Activity:
+    """The last two tenants that asked for something. Of any tenant's others, one of these was the latest."""
+
+    def __init__(self) -> None:
+        self._latest = self._before = (HOST, -ACTIVE_SECONDS)
+
+    def note(self, tenant: str, now: float) -> None:
+        if tenant != HOST:
+            if tenant != self._latest[0]:
+                self._before = self._latest
+            self._latest = tenant, now
+
+    def besides(self, tenant: str, now: float) -> bool:
+        latest = self._latest
+        return now - (self._before if latest[0] == tenant else latest)[1] < ACTIVE_SECONDS
+
+
+#: One for the process, as its interpreter is. Its times are those of `time.monotonic`.
+activity = Activity()
+
+
+class Pace:
+    """Holds each tenant's bulk work of one kind to a share of the clock, however many tasks do it."""
+
+    def __init__(self, others: Activity = activity) -> None:
+        self._others = others
+        self._free_at: dict[str, float] = {}
+
+    def charge(self, tenant: str, seconds: float, now: float) -> None:
+        """For work that has just ended. It is free if it was in nobody's way."""
+        if self._others.besides(tenant, now):
+            began = max(self._free_at.get(tenant, 0), now - seconds)
+            self._free_at[tenant] = min(began + seconds * (1 + REST_FACTOR), now + MAX_REST_SECONDS)
+
+    def rest(self, tenant: str, now: float) -> float:
+        """The seconds to wait before more."""
+        owed = self._free_at.get(tenant, 0) - now
+        return owed if owed > SLICE_SECONDS else 0
