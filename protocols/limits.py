@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, GetJsonSchemaHandler
+from pydantic.json_schema import JsonSchemaValue
+from pydantic_core import CoreSchema
 
 from pinfold.protocols.model import Model, Number
 
@@ -26,6 +28,21 @@ class Kind(StrEnum):
     SESSION = "session"
     GATE = "gate"
     BUILD = "build"
+    #: One leased stretch of a kept sandbox. Released clients know no such kind, so the API never names it.
+    SANDBOX = "sandbox"
+
+    @property
+    def shown(self) -> "Kind":
+        """What the API calls a run of this kind."""
+        return Kind.SESSION if self is Kind.SANDBOX else self
+
+    @classmethod
+    def __get_pydantic_json_schema__(
+        cls, schema: CoreSchema, handler: GetJsonSchemaHandler
+    ) -> JsonSchemaValue:
+        found = handler(schema)
+        handler.resolve_ref_schema(found)["enum"] = [kind.value for kind in cls if kind.shown is kind]
+        return found
 
 
 class Limits(Model):

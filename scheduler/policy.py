@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pinfold.protocols.limits import Kind
 
 #: Kinds that may hold a lease for hours. So may a command with a long timeout: see `Ticket.long_lived`.
-LONG_LIVED = frozenset({Kind.SESSION, Kind.BUILD})
+LONG_LIVED = frozenset({Kind.SESSION, Kind.SANDBOX, Kind.BUILD})
 
 
 @dataclass(frozen=True, slots=True)

@@ -70,7 +70,7 @@ def release(db: Db, run_id: str, attempt_id: str, ending: Ending) -> bool:
 def held(db: Db, tenant: str | None) -> list[sqlite3.Row]:
     """A tenant's leases, or for the daemon and its operator everyone's."""
     return db.all(
-        "SELECT leases.*, tenant, kind, runner, shape FROM leases CROSS JOIN runs ON runs.id = run "
+        "SELECT leases.*, tenant, kind, step, runner, shape FROM leases CROSS JOIN runs ON runs.id = run "
         "WHERE ?1 IS NULL OR tenant = ?1 ORDER BY attempt",
         tenant,
     )

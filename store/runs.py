@@ -3,7 +3,7 @@
 import json
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -171,7 +171,28 @@ def page(
     db: Db, tenant: str, cursor: str | None, limit: int, wanted: Filter
 ) -> tuple[list[RunRecord], str | None]:
     """Newest first."""
-    rows, more = db.first(limit, *run_search.select(db, f"{_COLUMNS}, '' AS spec", tenant, wanted, cursor))
+    return _page(db, tenant, cursor, limit, [wanted])
+
+
+def page_as_shown(
+    db: Db, tenant: str, cursor: str | None, limit: int, wanted: Filter
+) -> tuple[list[RunRecord], str | None]:
+    """As `page`, but the filter's kind is the one that the API shows."""
+    each = [replace(wanted, kind=kind) for kind in Kind if kind.shown is wanted.kind]
+    return _page(db, tenant, cursor, limit, each or [wanted])
+
+
+def _page(
+    db: Db, tenant: str, cursor: str | None, limit: int, filters: Sequence[Filter]
+) -> tuple[list[RunRecord], str | None]:
+    # An index gives only one kind in order, so each filter has a statement of its own.
+    columns = f"{_COLUMNS}, '' AS spec"
+    parts = [db.first(limit, *run_search.select(db, columns, tenant, wanted, cursor)) for wanted in filters]
+    found = sorted((row for part, _ in parts for row in part), key=run_search.cursor_after, reverse=True)
+    # A part may be cut short by its size. What is older than its end must wait for the next page.
+    end = max((run_search.cursor_after(part[-1]) for part, more in parts if more), default="")
+    rows = [row for row in found[:limit] if run_search.cursor_after(row) >= end]
+    more = bool(end) or len(found) > limit
     return [_record(row) for row in rows], run_search.cursor_after(rows[-1]) if more else None
 
 

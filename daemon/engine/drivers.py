@@ -58,6 +58,8 @@ class NewRun:
     labels: Mapping[str, str] = field(default_factory=dict)
     #: To show with the run.
     command: Sequence[str] | None = None
+    #: For `Kind.SANDBOX`, the kept sandbox's id. A job names its own steps.
+    step: str | None = None
 
     @property
     def timeout_seconds(self) -> float | None:

@@ -126,6 +126,12 @@ class Engine:
         self.scheduler.check_fits(new.shape)
         kind = new.driver.kind
         pools = [pool.name for pool in self.policy.pools if pool.takes(tenant, kind)]
+        if kind is Kind.SANDBOX and not pools:
+            detail = (
+                'No pool takes sandboxes from this tenant. The operator must add "sandbox" to the kinds of a '
+                "pool that is open to it, under [pools] in the config, and reload the daemon."
+            )
+            raise Problem(422, "no_pool", detail)
         if job is None and new.pool not in (None, *pools):  # A job, such as a build, may wait for its pool.
             raise invalid("pool", f"no pool {new.pool!r} takes your {kind} runs; use one of {pools}, or none")
         run = RunRecord(
@@ -143,7 +149,7 @@ class Engine:
             pool=new.pool,
             max_attempts=new.max_attempts,
             job=job,
-            step=step,
+            step=new.step if job is None else step,
             seal=new.seal,
             spec_version=new.driver.version,
             labels=new.labels,

@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from pydantic import Field
+
 from pinfold.protocols.limits import Kind
 from pinfold.protocols.model import Number, Reply, Time
 from pinfold.protocols.tolerance import Open
@@ -28,6 +30,7 @@ class HeldLease(Reply):
     attempt: str
     tenant: str
     kind: Open[Kind]
+    sandbox: str | None = Field(default=None, description="The kept sandbox's id. Its kind is `session`.")
     pool: str
     runner: str
     shape: str
@@ -46,6 +49,9 @@ class Room(Reply):
 class PoolStatus(Reply):
     name: str
     kinds: list[Open[Kind]]
+    sandboxes: bool = Field(
+        default=False, description="It takes kept sandboxes, of which `kinds` says nothing."
+    )
     max_leases: int | None
     leases: int
 

@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from pinfold.protocols.api.files import MAX_FILES as MAX_FILES
 from pinfold.protocols.api.files import Content, Files, NamedFile
@@ -199,6 +199,9 @@ class Run(Reply):
         default=None, description="The verification, conformance, gate or build it is part of."
     )
     step: str | None = None
+    sandbox: str | None = Field(
+        default=None, description="The kept sandbox whose lease it holds. Its kind is then `session`."
+    )
     created_at: Time
     finished_at: Time | None = None
     waiting_for: Failure | None = None
@@ -217,8 +220,14 @@ class Batch(Reply):
     runs: list[Run]
 
 
+def _check_shown(kind: Kind) -> Kind:
+    if kind.shown is not kind:
+        raise ValueError(f"a {kind}'s runs have the kind {kind.shown}; ask for that")
+    return kind
+
+
 class RunQuery(PageQuery):
-    kind: Kind | None = None
+    kind: Annotated[Kind, AfterValidator(_check_shown)] | None = None
     state: RunState | None = None
     job: Annotated[str, Field(max_length=100)] | None = None
     label: Selectors = Field(default=[], description="`KEY=VALUE`. Repeat it for runs that have them all.")

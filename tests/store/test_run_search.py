@@ -178,3 +178,18 @@ def test_the_upgrade_fills_in_commands_and_endings_and_passes_over_damage(tmp_pa
     with connect(tmp_path / "db") as db:
         filled = db.all("SELECT id, command, ending FROM runs WHERE coalesce(command, ending) IS NOT NULL")
     assert list(map(tuple, filled)) == [("whole", '["echo","é \\"x\\""]', "timeout")]
+
+
+@pytest.mark.parametrize(("limit", "page_bytes"), [(1, 9999), (2, 9999), (4, 9999), (50, 9999), (50, 1)])
+def test_a_list_of_sessions_as_shown_has_sandboxes_too_in_one_order(db, monkeypatch, limit, page_bytes):
+    monkeypatch.setattr("pinfold.store.db.MAX_PAGE_BYTES", page_bytes)
+    kinds = [Kind.SESSION, Kind.SANDBOX, Kind.SANDBOX, Kind.COMMAND, Kind.SANDBOX, Kind.SESSION]
+    for number, kind in enumerate(kinds):
+        add(db, f"run{number}", number // 2, kind=kind)
+    found, cursor = [], None
+    while cursor or not found:
+        page, cursor = runs.page_as_shown(db, "a", cursor, limit, Filter(kind=Kind.SESSION))
+        assert 0 < len(page) <= limit
+        found += [run.id for run in page]
+    assert found == ["run5", "run4", "run2", "run1", "run0"]
+    assert {run.kind for run in runs.page(db, "a", None, 50, Filter(kind=Kind.SESSION))[0]} == {Kind.SESSION}

@@ -3,7 +3,12 @@
 from pinfold.cli import terminal
 from pinfold.cli.terminal import Json, table_lines
 from pinfold.client import Client
-from pinfold.protocols.api.host import Status
+from pinfold.protocols.api.host import PoolStatus, Status
+from pinfold.protocols.limits import Kind
+
+
+def _kinds(pool: PoolStatus) -> str:
+    return ",".join(sorted([*pool.kinds, Kind.SANDBOX] if pool.sandboxes else pool.kinds))
 
 
 def status_lines(host: Status) -> list[str]:
@@ -18,7 +23,7 @@ def status_lines(host: Status) -> list[str]:
         "",
         *table_lines(
             ("POOL", "LEASES", "CAP", "KINDS"),
-            [(p.name, p.leases, p.max_leases, ",".join(p.kinds)) for p in host.pools],
+            [(p.name, p.leases, p.max_leases, _kinds(p)) for p in host.pools],
         ),
     ]
 

@@ -75,6 +75,7 @@ def _show(run: Run, as_json: bool) -> None:
         command=run.command and shlex.join(run.command),
         job=run.job,
         step=run.step,
+        sandbox=run.sandbox,
         labels=_labels(run),
         shape=f"{run.shape}: {given.vcpu:g} vCPU, {given.memory_mb} MB of memory, {given.disk_mb} MB of disk",
         created=moment(run.created_at),

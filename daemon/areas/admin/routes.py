@@ -28,13 +28,13 @@ from pinfold.protocols.api.host import (
     Status,
 )
 from pinfold.protocols.api.pages import Page, PageQuery
-from pinfold.protocols.limits import Shape
+from pinfold.protocols.limits import Kind, Shape
 from pinfold.protocols.model import timestamp
 from pinfold.protocols.version import VERSION
 from pinfold.protocols.worker.facts import WorkerInfo
 from pinfold.store import leases
 from pinfold.store import tenants as tenant_rows
-from pinfold.store.runs import parse_shape
+from pinfold.store.runs import parse_kind_and_shape
 
 
 def routes(
@@ -86,7 +86,8 @@ def routes(
             pools=[
                 PoolStatus(
                     name=pool.name,
-                    kinds=sorted(pool.kinds),
+                    kinds=sorted(pool.kinds - {Kind.SANDBOX}),
+                    sandboxes=Kind.SANDBOX in pool.kinds,
                     max_leases=pool.max_leases,
                     leases=sum(lease.pool == pool.name for lease in held),
                 )
@@ -103,9 +104,10 @@ def routes(
         rows = [row for row in rows if row["attempt"] > (query.cursor or "")]
         items = []
         for row in rows[: query.limit]:
-            shape = parse_shape(row["shape"])
+            kind, shape = parse_kind_and_shape(row["kind"], row["shape"])
             size = {"shape": shape.name, "vcpu": shape.vcpu, "memory_mb": shape.memory_mb}
-            items.append(HeldLease.model_validate(dict(row) | size))
+            work = {"kind": kind.shown, "sandbox": row["step"] if kind is Kind.SANDBOX else None}
+            items.append(HeldLease.model_validate(dict(row) | size | work))
         return Page(items=items, next_cursor=items[-1].attempt if len(rows) > query.limit else None)
 
     @api.get("/openapi.json", scopes=PUBLIC, download="application/json")

@@ -136,7 +136,7 @@ def routes(
             until=timestamp(query.until) if query.until else None,
         )
         found, following = await call.read(
-            lambda db: runs.page(db, call.tenant, query.cursor, query.limit, wanted)
+            lambda db: runs.page_as_shown(db, call.tenant, query.cursor, query.limit, wanted)
         )
         return Page(items=[_view(run) for run in found], next_cursor=following)
 

@@ -1,14 +1,15 @@
 """A run as its tenant may see it. Every route and webhook that shows a run shows this."""
 
 from pinfold.protocols.api.runs import Failure, Outcome, Resources, Run, Verdict
+from pinfold.protocols.limits import Kind
 from pinfold.store.runs import RunRecord
 
 
 def show(run: RunRecord, waiting_for: Failure | None = None) -> Run:
-    shape, report = run.shape, run.report
+    shape, report, kept = run.shape, run.report, run.kind is Kind.SANDBOX
     public = Run(
         id=run.id,
-        kind=run.kind,
+        kind=run.kind.shown,
         state=run.state,
         image=run.image,
         runtime_digest=run.runner,
@@ -22,7 +23,8 @@ def show(run: RunRecord, waiting_for: Failure | None = None) -> Run:
         priority=run.priority,
         pool=run.pool,
         job=run.job,
-        step=run.step,
+        step=None if kept else run.step,
+        sandbox=run.step if kept else None,
         created_at=run.created_at,
         waiting_for=waiting_for,
         sealed=run.withheld,
