@@ -21,9 +21,12 @@ def _its_own(number: int) -> Shape:
     return Shape(EXACT, (1 + number % 199) / 100, 8 + number * 37 % 8191, 1000)
 
 
-def _decisions(queued: int, shape: Callable[[int], Shape]) -> Iterator[float]:
+def _decisions(queued: int, shape: Callable[[int], Shape], idle: int = 0) -> Iterator[float]:
     """Ten tenants and seven runners. Each turn one run ends, one arrives, and the scheduler decides."""
-    scheduler = Scheduler(Config().policy(vcpu=8, memory_mb=65536))
+    scheduler = Scheduler(Config().policy(vcpu=8, memory_mb=65536 + idle * 256))
+    for n in range(idle):
+        sandbox = Ticket(f"idle{n}", f"tenant{n % 10}", Kind.SANDBOX, f"runner{n % 7}", DEFAULT_SHAPES[0])
+        scheduler.adopt(sandbox, "default", 0)
     tickets = (
         Ticket(f"run{n}", f"tenant{n % 10}", Kind.CHECK, f"runner{n % 7}", shape(n), n % 11)
         for n in itertools.count()
@@ -39,8 +42,10 @@ def _decisions(queued: int, shape: Callable[[int], Shape]) -> Iterator[float]:
         yield time.perf_counter() - began
 
 
-def _compare(name: str, shape: Callable[[int], Shape], turns: int) -> Row:
-    pairs = itertools.islice(zip(_decisions(1000, shape), _decisions(100_000, shape), strict=True), turns)
+def _compare(name: str, shape: Callable[[int], Shape], turns: int, idle: int = 0) -> Row:
+    pairs = itertools.islice(
+        zip(_decisions(1000, shape), _decisions(100_000, shape, idle), strict=True), turns
+    )
     short, long = map(p50, zip(*pairs, strict=True))
     return Row(name, long / short, at_most=2, detail=f"{long * 1e6:.0f} µs and {short * 1e6:.0f} µs")
 
@@ -50,4 +55,5 @@ def measure(quick: bool) -> list[Row]:
     return [
         _compare("A decision at 100,000 queued / at 1,000", _one_of_three, turns),
         _compare("The same, with an exact size for each run", _its_own, turns),
+        _compare("The first, with 5,000 idle sandboxes too", _one_of_three, turns, idle=5000),
     ]

@@ -44,14 +44,14 @@ class Fairness:
         self._charged_until = max(now, since)
         # Two are enough to tell whether anyone but a given holder is waiting.
         if now > since and (waiting := list(itertools.islice(waiters, 2))):
-            for tenant, held in self._ledger.held.tenants.items():
+            for tenant in self._ledger.held.tenants:
                 if len(waiting) > 1 or tenant not in waiting:
-                    self._charge(tenant, held, now - since)
+                    self._charge(tenant, self._ledger.charge_to(tenant), now - since)
 
     def rank(self, tenant: str) -> tuple[float, int]:
         """Lower goes first. Leases in hand count ahead, so that a burst of free room is split."""
         account = self.accounts[tenant]
-        ahead = self._cost(account, self._ledger.held.of(tenant), self._typical_seconds)
+        ahead = self._cost(account, self._ledger.charge_to(tenant), self._typical_seconds)
         return max(account.service, self._floor) + ahead, account.last_grant
 
     def granted(self, tenant: str, room: Room, contenders: Collection[str]) -> None:

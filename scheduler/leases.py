@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pinfold.protocols.limits import SHORT_SECONDS, Kind, Shape
-from pinfold.scheduler.policy import LONG_LIVED
+from pinfold.scheduler.policy import INTERACTIVE, LONG_LIVED
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +24,10 @@ class Ticket:
         if self.kind is Kind.COMMAND:
             return (self.timeout_seconds or 0) > SHORT_SECONDS
         return self.kind in LONG_LIVED
+
+    @property
+    def interactive(self) -> bool:
+        return self.kind in INTERACTIVE
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,6 +25,10 @@ class Room(NamedTuple):
     def of(cls, shape: Shape) -> Self:
         return cls(round(shape.vcpu * MICRO), shape.memory_mb, 1)
 
+    @classmethod
+    def held_by(cls, ticket: Ticket) -> Self:
+        return cls(0, ticket.shape.memory_mb, 1) if ticket.interactive else cls.of(ticket.shape)
+
     @property
     def vcpu(self) -> float:
         return self.micro_vcpu / MICRO
@@ -56,7 +60,7 @@ class Tally:
         return self.tenants.get(tenant, Room())
 
     def count(self, lease: Lease, times: int) -> None:
-        ticket, room = lease.ticket, Room.of(lease.ticket.shape)
+        ticket, room = lease.ticket, Room.held_by(lease.ticket)
         self.host = self.host.plus(room, times)
         self.tenants[ticket.tenant] = self.of(ticket.tenant).plus(room, times)
         if not self.tenants[ticket.tenant].leases:
@@ -68,10 +72,14 @@ class Tally:
 
 
 class Ledger:
+    """The tallies count every lease. The `charge` methods leave out those that `max_leases` does not count."""
+
     def __init__(self, policy: Policy) -> None:
         self.leases: dict[str, Lease] = {}
         self.held = Tally.empty()
+        #: Each is a part of the one before.
         self.long_lived = Tally.empty()
+        self.interactive = Tally.empty()
         self.set_policy(policy)
 
     def set_policy(self, policy: Policy) -> None:
@@ -92,15 +100,57 @@ class Ledger:
         self.held.count(lease, times)
         if lease.ticket.long_lived:
             self.long_lived.count(lease, times)
+        if lease.ticket.interactive:
+            self.interactive.count(lease, times)
+
+    def _counted(self, room: Room, interactive_leases: int) -> Room:
+        if self.policy.host_counts_interactive or not interactive_leases:
+            return room
+        return Room(room.micro_vcpu, room.memory_mb, room.leases - interactive_leases)
+
+    def charge_for(self, ticket: Ticket) -> Room:
+        return self._counted(Room.held_by(ticket), ticket.interactive)
+
+    def charge_to(self, tenant: str) -> Room:
+        return self._counted(self.held.of(tenant), self.interactive.of(tenant).leases)
+
+    def charge_for_all(self) -> Room:
+        return self._counted(self.held.host, self.interactive.host.leases)
+
+    def charge_for_long_lived(self) -> Room:
+        return self._counted(self.long_lived.host, self.interactive.host.leases)
 
     def fits(self, ticket: Ticket, beside: Room) -> bool:
-        return beside.plus(Room.of(ticket.shape)).within(self.capacity)
+        return not any(self.lacks(ticket, beside))
+
+    def lacks(self, ticket: Ticket, beside: Room) -> tuple[bool, bool, bool]:
+        """CPU, memory, a lease. A ticket that takes none of one never lacks it."""
+        cpu, memory, leases = self.charge_for(ticket)
+        return (
+            cpu > 0 and beside.micro_vcpu + cpu > self.capacity.micro_vcpu,
+            beside.memory_mb + memory > self.capacity.memory_mb,
+            leases > 0 and beside.leases + leases > self.capacity.leases,
+        )
+
+    def delays(self, ticket: Ticket, other: Ticket) -> bool:
+        """Whether `ticket` would take some of what `other` then lacks."""
+        taken = self.charge_for(ticket)
+        lacking = self.lacks(other, beside=self.charge_for_all().plus(taken))
+        return any(part and lacks for part, lacks in zip(taken, lacking, strict=True))
 
     def runner_has_room(self, ticket: Ticket) -> bool:
-        cap = self.policy.max_leases_per_runner
-        if ticket.long_lived and not _leaves_one(self.long_lived.runners[ticket.runner], cap):
+        cap, runner, uncounted = self.policy.max_leases_per_runner, ticket.runner, 0
+        if not self.policy.runner_counts_interactive:
+            if ticket.interactive:
+                return True
+            uncounted = self.interactive.runners.get(runner, 0)
+        if ticket.long_lived and not _leaves_one(self.long_lived.runners[runner] - uncounted, cap):
             return False
-        return self.held.runners[ticket.runner] < cap
+        return self.held.runners[runner] - uncounted < cap
+
+    def has_interactive_room(self, ticket: Ticket) -> bool:
+        cap = self.policy.max_interactive_leases
+        return cap is None or not ticket.interactive or self.interactive.host.leases < cap
 
     def pool_has_room(self, ticket: Ticket, pool: Pool) -> bool:
         if pool.max_leases is None:
@@ -111,10 +161,13 @@ class Ledger:
         return self.held.pools[pool.name] < pool.max_leases
 
     def spares_short_runs(self, ticket: Ticket) -> bool:
-        """The first long-lived holder is exempt, or a small host could never run one."""
-        if not ticket.long_lived or not self.long_lived.host.leases:
+        """The first long-lived holder of each resource is exempt, or a small host could never run one."""
+        if not ticket.long_lived:
             return True
-        return self.long_lived.host.plus(Room.of(ticket.shape)).within(self._long_lived_capacity)
+        parts = zip(
+            self.charge_for(ticket), self.charge_for_long_lived(), self._long_lived_capacity, strict=True
+        )
+        return all(not wanted or not used or used + wanted <= most for wanted, used, most in parts)
 
 
 def _leaves_one(long_lived: int, cap: int) -> bool:

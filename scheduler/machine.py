@@ -8,7 +8,8 @@ What always holds:
 - A run is queued, or leased, or unknown. A lease ends once: by `release` before its deadline, or by
   `expire` from its deadline on.
 - A lease is granted only if host, pool, runner and tenant all have room, and counts against all of
-  them at once. Lowering a cap takes no lease away.
+  them at once. Lowering a cap takes no lease away. An interactive lease takes no CPU, and the policy
+  says whether the host's and the runner's counts include it.
 - After `schedule`, no queued ticket could start, unless the one reservation holds it back, or it is
   behind one that cannot in a shared lane.
 """
@@ -37,6 +38,7 @@ class Scheduler:
         self._entries: dict[str, Entry] = {}
         self._queues: dict[str, Queue] = {}
         self._queued_by_runner: Counter[str] = Counter()
+        self._queued_interactive = 0
         self._granted_at: dict[str, float] = {}
         self._arrivals = itertools.count()
         self._reserved: Entry | None = None
@@ -64,6 +66,7 @@ class Scheduler:
             self._queues[ticket.tenant] = Queue(lambda ticket: self._stranded(ticket) is None)
         self._queues[ticket.tenant].add(entry)
         self._queued_by_runner[ticket.runner] += 1
+        self._queued_interactive += ticket.interactive
 
     def withdraw(self, run_id: str) -> bool:
         """False if the run is not queued; a leased run is left alone."""
@@ -74,6 +77,7 @@ class Scheduler:
         self._queues[ticket.tenant].remove(entry)
         if not self._queues[ticket.tenant].length:
             del self._queues[ticket.tenant]
+        self._queued_interactive -= ticket.interactive
         self._queued_by_runner[ticket.runner] -= 1
         if not self._queued_by_runner[ticket.runner]:
             del self._queued_by_runner[ticket.runner]
@@ -85,7 +89,7 @@ class Scheduler:
         """Grant all that can be granted. Call it after any other change; time alone frees nothing."""
         self._advance(now)
         granted = []
-        while self._ledger.held.host.leases < self._ledger.capacity.leases and (lease := self._grant(now)):
+        while self._a_lease_may_be_free() and (lease := self._grant(now)):
             granted.append(lease)
         return granted
 
@@ -142,8 +146,9 @@ class Scheduler:
         for queue in self._queues.values():
             for lane in queue.open_lanes.values():
                 by_pool[self._open_pools(lane.sample)[0].name] += lane.length
+        uncounted = held.host.leases - self._ledger.charge_for_all().leases
         return Statistics(
-            capacity=self._ledger.capacity,
+            capacity=self._ledger.capacity.plus(Room(leases=uncounted)),
             used=held.host,
             queued=len(self._entries),
             pools=_loads(held.pools, by_pool),
@@ -157,22 +162,28 @@ class Scheduler:
 
     # Granting
 
+    def _a_lease_may_be_free(self) -> bool:
+        ledger = self._ledger
+        if self._queued_interactive and not ledger.policy.host_counts_interactive:
+            return True
+        return ledger.charge_for_all().leases < ledger.capacity.leases
+
     def _grant(self, now: float) -> Lease | None:
         candidates = self._candidates()
         if self._reserved and not self._may_reserve(self._reserved.ticket):
             self._reserved = None
         if self._reserved:
             candidates.insert(0, self._reserved)
-        passed = []
+        passed, used = [], self._ledger.charge_for_all()
         for entry in candidates:
-            if not self._ledger.fits(entry.ticket, beside=self._ledger.held.host):
+            if not self._ledger.fits(entry.ticket, beside=used):
                 passed.append(entry)
                 overdue = entry.passed_at is not None and now - entry.passed_at >= PATIENCE_SECONDS
                 if overdue and self._reserved is None and self._may_reserve(entry.ticket):
                     self._reserved = entry
             elif not self._held_back(entry):
                 for other in passed:
-                    if other.passed_at is None:
+                    if other.passed_at is None and self._ledger.delays(entry.ticket, other.ticket):
                         other.passed_at = now
                 return self._lease(entry.ticket, now, {other.ticket.tenant for other in candidates})
         return None
@@ -191,18 +202,20 @@ class Scheduler:
         """Only short runs may be in the way: waiting on a session could idle the host for hours."""
         if self._stranded(ticket) or self._capped(ticket):
             return False
-        return self._ledger.fits(ticket, beside=self._ledger.long_lived.host)
+        return self._ledger.fits(ticket, beside=self._ledger.charge_for_long_lived())
 
     def _held_back(self, entry: Entry) -> bool:
         if self._reserved is None or self._reserved is entry:
             return False
         large, ledger = self._reserved.ticket, self._ledger
+        if not ledger.delays(entry.ticket, large):
+            return False
         if entry.ticket.tenant == large.tenant:
             return True
         # Others give way only once the tenant's own runs have. Otherwise one sleeper and one large
         # ticket would be enough to stop the host.
         own_short = ledger.held.of(large.tenant).plus(ledger.long_lived.of(large.tenant), -1)
-        return ledger.fits(large, beside=ledger.long_lived.host.plus(own_short))
+        return ledger.fits(large, beside=ledger.charge_for_long_lived().plus(own_short))
 
     def _lease(self, ticket: Ticket, now: float, contenders: set[str]) -> Lease:
         pool = next(pool for pool in self._open_pools(ticket) if self._ledger.pool_has_room(ticket, pool))
@@ -210,7 +223,7 @@ class Scheduler:
         self.withdraw(ticket.run_id)
         self._ledger.add(lease)
         self._granted_at[ticket.run_id] = now
-        self._fairness.granted(ticket.tenant, Room.of(ticket.shape), contenders)
+        self._fairness.granted(ticket.tenant, self._ledger.charge_for(ticket), contenders)
         return lease
 
     def _holds(self, run_id: str, now: float) -> bool:
@@ -265,20 +278,24 @@ class Scheduler:
             return Wait("pool_leases", f"Every pool open to this run is at its limit for {ticket.kind} runs.")
         if not ledger.runner_has_room(ticket):
             return Wait("runner_leases", f"This image's runner is at its limit for {ticket.kind} runs.")
+        if not ledger.has_interactive_room(ticket):
+            most = ledger.policy.max_interactive_leases
+            return Wait("interactive_leases", f"The host is at its limit of {most} sessions and sandboxes.")
         if not ledger.spares_short_runs(ticket):
             return Wait(
                 "long_lived_share",
-                "Sessions, builds and long commands hold all that they may; the rest is kept for short runs.",
+                "Sessions, sandboxes, builds and long commands hold all that they may; the rest is kept for "
+                "short runs.",
             )
         return None
 
     def _crowded(self, ticket: Ticket) -> Wait | None:
-        capacity, wanted = self._ledger.capacity, self._ledger.held.host.plus(Room.of(ticket.shape))
-        if wanted.leases > capacity.leases:
-            return Wait("host_leases", f"The host is at its limit of {capacity.leases} leases.")
-        if wanted.memory_mb > capacity.memory_mb:
+        cpu, memory, leases = self._ledger.lacks(ticket, beside=self._ledger.charge_for_all())
+        if leases:
+            return Wait("host_leases", f"The host is at its limit of {self._ledger.capacity.leases} leases.")
+        if memory:
             return Wait("memory", f"The run waits for {ticket.shape.memory_mb} MB of free memory.")
-        if wanted.micro_vcpu > capacity.micro_vcpu:
+        if cpu:
             return Wait("cpu", f"The run waits for {ticket.shape.vcpu:g} free vCPU.")
         return None
 

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 from pinfold.protocols.limits import Kind
 
+#: Kinds that mostly wait for a person or a model. Their vCPU is a ceiling, and reserves nothing.
+INTERACTIVE = frozenset({Kind.SESSION, Kind.SANDBOX})
 #: Kinds that may hold a lease for hours. So may a command with a long timeout: see `Ticket.long_lived`.
-LONG_LIVED = frozenset({Kind.SESSION, Kind.SANDBOX, Kind.BUILD})
+LONG_LIVED = INTERACTIVE | {Kind.BUILD}
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +32,11 @@ class Policy:
     #: A ticket that names no pool takes the first of these that is open to it and has room.
     pools: tuple[Pool, ...]
     lease_seconds: float
+    #: With None, only memory and the other caps bound them.
+    max_interactive_leases: int | None = None
+    #: Whether interactive leases count against `max_leases`, and against `max_leases_per_runner`.
+    host_counts_interactive: bool = True
+    runner_counts_interactive: bool = True
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,7 @@ class Load:
 
 @dataclass(frozen=True, slots=True)
 class Statistics:
-    #: Each has `vcpu`, `memory_mb` and `leases`.
+    #: Each has `vcpu`, `memory_mb` and `leases`. Leases that `max_leases` does not count are in both.
     capacity: Room
     used: Room
     queued: int

@@ -76,6 +76,9 @@ class Config(Model):
             max_leases_per_runner=self.scheduler.max_leases_per_runner,
             pools=pools,
             lease_seconds=self.scheduler.lease_seconds,
+            max_interactive_leases=self.scheduler.max_interactive_leases,
+            host_counts_interactive="max_leases" in self.scheduler.model_fields_set,
+            runner_counts_interactive="max_leases_per_runner" in self.scheduler.model_fields_set,
         )
 
 

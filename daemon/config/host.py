@@ -23,8 +23,11 @@ def check_address(address: str) -> str:
 
 
 class SchedulerSettings(Model):
+    #: Left unset, these two do not count sessions and sandboxes.
     max_leases: Count = 16
     max_leases_per_runner: Count = 8
+    #: Sessions and sandboxes together.
+    max_interactive_leases: Count | None = None
     max_queued_per_tenant: Count = 100_000
     cpu_overcommit: Number = Field(default=1.0, gt=0, le=1000)
     spare_sandboxes: int = Field(default=2, ge=0)

@@ -18,6 +18,9 @@ MOUNT = Path("/sys/fs/cgroup")
 PERIOD_US = 100_000
 #: The kernel takes no smaller quota.
 MIN_QUOTA_US = 1000
+#: The usual CPU weight and a hundredth of it, which is the least that v2 takes.
+V1_SHARES, V1_LOW_SHARES = 1024, 10
+V2_WEIGHT, V2_LOW_WEIGHT = 100, 1
 #: A killed process may first have to finish a disk write, or free many gigabytes.
 KILL_SECONDS = 20
 
@@ -81,6 +84,7 @@ class _Unified(_Files):
     memory_events = DictFile("memory.events", readonly=True)
     memory_stat = DictFile("memory.stat", readonly=True)
     cpu_max = BaseFileInterface("cpu.max")
+    cpu_weight = IntegerFile("cpu.weight")
     cpu_stat = DictFile("cpu.stat", readonly=True)
     pids_max = IntegerFile("pids.max")
 
@@ -102,6 +106,8 @@ class Cgroup(ABC):
     def __init__(self, folders: Mapping[str, str]) -> None:
         #: By controller. Several controllers may share a folder; on v2 all do.
         self.folders = folders
+        #: While it is throttled, it also gives way to the cgroups beside it. Set this before `limit`.
+        self.low_weight = False
         self._distinct = list(dict.fromkeys(folders.values()))
 
     def create(self) -> None:
@@ -162,7 +168,7 @@ class Cgroup(ABC):
 
     @abstractmethod
     def throttle(self, vcpu: float | None) -> None:
-        """Set the CPU quota, or lift it with None."""
+        """Set the CPU quota and any low weight, or lift both with None."""
 
     @abstractmethod
     def cpu_ns(self) -> int: ...
@@ -243,6 +249,8 @@ class CgroupV1(Cgroup):
 
     def throttle(self, vcpu: float | None) -> None:
         self._cpu.cfs_quota_us = None if vcpu is None else _quota(vcpu)
+        if self.low_weight:
+            self._cpu.shares = V1_SHARES if vcpu is None else V1_LOW_SHARES
 
     def cpu_ns(self) -> int:
         return int(self._cpuacct.usage)
@@ -315,6 +323,8 @@ class CgroupV2(Cgroup):
 
     def throttle(self, vcpu: float | None) -> None:
         self._files.cpu_max = "max" if vcpu is None else f"{_quota(vcpu)} {PERIOD_US}"
+        if self.low_weight:
+            self._files.cpu_weight = V2_WEIGHT if vcpu is None else V2_LOW_WEIGHT
 
     def cpu_ns(self) -> int:
         return int(self._files.cpu_stat["usage_usec"]) * 1000

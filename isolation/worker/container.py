@@ -74,6 +74,7 @@ class Container:
         self.spec = spec
         self.image = image
         self.cgroup = maker.host.cgroup.child(name)
+        self.cgroup.low_weight = spec.low_weight
         self.folders = scratch_folders(maker.host, name, spec)
         #: The host's path of each writable cache mount, by the guest's.
         self.checkouts: dict[str, Path] = {}

@@ -64,7 +64,10 @@ class ShapeSize(Reply):
 
 
 class Status(Reply):
-    """`used`, `queued` and each pool's `leases` count the caller's tenant, or for an operator everyone."""
+    """`used`, `queued` and each pool's `leases` count the caller's tenant, or for an operator everyone.
+
+    Sessions and sandboxes use no `vcpu`. Their leases are added to `capacity` too, unless the host's cap counts them.
+    """
 
     version: str
     started_at: Time

@@ -90,6 +90,8 @@ class SandboxSpec(Struct, frozen=True):
     keep_files: bool = False
     #: The image's `USER`, unless that is root, trades places with `user`: in what runs, and as an owner of files.
     as_image_user: bool = False
+    #: It gets the CPU that other sandboxes leave, up to its shape's.
+    low_weight: bool = False
 
 
 # Files

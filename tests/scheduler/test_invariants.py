@@ -15,7 +15,8 @@ from pinfold.scheduler.queue import MAX_LANES
 from pinfold.scheduler.shapes import DEFAULT_SHAPES
 
 TENANTS = ["tenant-a", "tenant-b", "tenant-c"]
-LONG = {Kind.SESSION, Kind.BUILD}
+IDLE = {Kind.SESSION, Kind.SANDBOX}
+LONG = {*IDLE, Kind.BUILD}
 tenants = st.sampled_from(TENANTS)
 caps = st.none() | st.integers(1, 4)
 
@@ -37,12 +38,15 @@ policies = st.builds(
     max_leases_per_runner=st.sampled_from([8, 1, 3]),
     pools=st.tuples(pools("p"), pools("q")),
     lease_seconds=st.sampled_from([1000, 10]),
+    max_interactive_leases=caps,
+    host_counts_interactive=st.booleans(),
+    runner_counts_interactive=st.booleans(),
 )
 tickets = st.builds(
     Ticket,
     run_id=st.just(""),
     tenant=tenants,
-    kind=st.just(Kind.CHECK) | st.sampled_from(Kind),
+    kind=st.sampled_from([Kind.CHECK, Kind.SANDBOX]) | st.sampled_from(Kind),
     runner=st.sampled_from("xyz"),
     shape=st.sampled_from([DEFAULT_SHAPES[1], DEFAULT_SHAPES[4], *DEFAULT_SHAPES]),
     priority=st.integers(0, 2),
@@ -58,11 +62,19 @@ class Histories(RuleBasedStateMachine):
         self.now, self.numbers = 0.0, itertools.count()
         self.queue, self.leases, self.caps = {}, {}, {}
 
-    def fits(self, shapes, fraction=1):
+    def amounts(self, tickets):
+        busy = [ticket for ticket in tickets if ticket.kind not in IDLE]
         return (
-            len(shapes) <= self.policy.max_leases * fraction
-            and sum(shape.vcpu for shape in shapes) <= self.policy.vcpu * fraction
-            and sum(shape.memory_mb for shape in shapes) <= self.policy.memory_mb * fraction
+            len(tickets if self.policy.host_counts_interactive else busy),
+            sum(ticket.shape.vcpu for ticket in busy),
+            sum(ticket.shape.memory_mb for ticket in tickets),
+        )
+
+    def fits(self, ticket, others, fraction=1):
+        most = (self.policy.max_leases, self.policy.vcpu, self.policy.memory_mb)
+        parts = zip(self.amounts([ticket]), self.amounts(others), most, strict=True)
+        return all(
+            not own or (fraction < 1 and not used) or own + used <= cap * fraction for own, used, cap in parts
         )
 
     def allowed(self, ticket, pool):
@@ -76,15 +88,22 @@ class Histories(RuleBasedStateMachine):
                 return False
             return sum(map(counts, held)) < cap
 
-        long_shapes = [ticket.shape, *(lease.ticket.shape for lease in long)]
+        def on_runner(other):
+            counted = self.policy.runner_counts_interactive or other.kind not in IDLE
+            return counted and other.runner == ticket.runner
+
+        runner_cap = self.policy.max_leases_per_runner if on_runner(ticket) else None
+        idle_cap = self.policy.max_interactive_leases if ticket.kind in IDLE else None
         return (
             ticket.pool in (None, pool.name)
             and ticket.kind in pool.kinds
             and (pool.tenants is None or ticket.tenant in pool.tenants)
-            and self.fits([ticket.shape, *(lease.ticket.shape for lease in held)])
-            and (not is_long(ticket) or not long or self.fits(long_shapes, 0.75))
+            and ticket.shape.vcpu <= self.policy.vcpu
+            and self.fits(ticket, [lease.ticket for lease in held])
+            and (not is_long(ticket) or self.fits(ticket, [lease.ticket for lease in long], 0.75))
+            and under(idle_cap, lambda lease: lease.ticket.kind in IDLE, False)
             and under(pool.max_leases, lambda lease: lease.pool == pool.name, pool.kinds - LONG)
-            and under(self.policy.max_leases_per_runner, lambda x: x.ticket.runner == ticket.runner, True)
+            and under(runner_cap, lambda lease: on_runner(lease.ticket), True)
             and under(self.caps.get(ticket.tenant), lambda x: x.ticket.tenant == ticket.tenant, False)
         )
 
@@ -125,9 +144,9 @@ class Histories(RuleBasedStateMachine):
             assert not any(name in wait.detail for name in TENANTS)
             if wait.code == "reservation":
                 large = self.queue[reserved]
-                long = [x.ticket.shape for x in self.leases.values() if is_long(x.ticket)]
+                long = [x.ticket for x in self.leases.values() if is_long(x.ticket)]
                 assert not self.runnable(large)
-                assert self.fits([large.shape, *long]), "the reservation waits on short runs only"
+                assert self.fits(large, long), "the reservation waits on short runs only"
 
     def any_run(self, data):
         return data.draw(st.sampled_from([*self.leases, *self.queue, "unknown"]))
@@ -175,7 +194,7 @@ class Histories(RuleBasedStateMachine):
     @invariant()
     def nothing_is_lost(self):
         seen, held = self.scheduler.statistics(), [lease.ticket for lease in self.leases.values()]
-        assert seen.used.vcpu == sum(ticket.shape.vcpu for ticket in held)
+        assert seen.used.vcpu == sum(ticket.shape.vcpu for ticket in held if ticket.kind not in IDLE)
         assert seen.used.memory_mb == sum(ticket.shape.memory_mb for ticket in held)
         for loads in (seen.pools, seen.runners, seen.tenants):
             assert sum(load.leases for load in loads.values()) == len(held) == seen.used.leases

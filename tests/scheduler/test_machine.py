@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from pinfold.daemon.config import Config
 from pinfold.protocols.limits import EXACT, Kind, Shape
 from pinfold.protocols.problems import Problem
 from pinfold.scheduler.leases import Ticket
@@ -17,6 +18,7 @@ from pinfold.scheduler.shapes import DEFAULT_SHAPES, named
 from pinfold.scheduler.statistics import Load
 
 BASIC, STANDARD, WHOLE = (named(DEFAULT_SHAPES, name) for name in ("basic", "standard", "standard-3"))
+LITE = named(DEFAULT_SHAPES, "lite")
 EVERYTHING = Pool("default", frozenset(Kind))
 TWO_CORES = Policy(
     vcpu=2, memory_mb=8192, max_leases=16, max_leases_per_runner=16, pools=(EVERYTHING,), lease_seconds=1e9
@@ -202,7 +204,7 @@ def test_a_large_run_that_waits_on_a_session_holds_nothing_back():
     assert host.now < 100
 
 
-@pytest.mark.parametrize("kind", [Kind.SESSION, Kind.BUILD])
+@pytest.mark.parametrize("kind", [Kind.SESSION, Kind.SANDBOX, Kind.BUILD])
 @pytest.mark.parametrize(
     "policy",
     [{}, {"max_leases": 2}, {"max_leases_per_runner": 3}, {"pools": (replace(EVERYTHING, max_leases=4),)}],
@@ -348,3 +350,81 @@ def test_long_commands_leave_a_quarter_of_the_host_to_short_runs(timeout, starte
     assert host.reason(last) == ("memory" if started == 8 else "long_lived_share")
     short = host.submit(kind=Kind.COMMAND, timeout_seconds=5)
     assert host.schedule() == ([] if started == 8 else [short])
+
+
+def configured(**settings):
+    """Two cores and 16 GB, under that `[scheduler]`."""
+    host = Host()
+    policy = Config.model_validate({"scheduler": settings}).policy(2, 16384)
+    host.scheduler.set_policy(replace(policy, pools=(EVERYTHING,), lease_seconds=1e9))
+    return host
+
+
+@pytest.mark.parametrize("kind", [Kind.SESSION, Kind.SANDBOX])
+@pytest.mark.parametrize(
+    ("settings", "started", "reason"),
+    [
+        ({}, 48, "long_lived_share"),
+        ({"max_interactive_leases": 20}, 20, "interactive_leases"),
+        ({"max_leases": 16}, 12, "long_lived_share"),
+        ({"max_leases_per_runner": 8}, 7, "runner_leases"),
+    ],
+)
+def test_only_memory_and_caps_that_were_set_bound_interactive_runs(kind, settings, started, reason):
+    host = configured(**settings)
+    last = host.submit(count=60, kind=kind, shape=LITE)
+    assert (len(host.schedule()), host.reason(last)) == (started, reason)
+    both_cores = host.submit(shape=exact(4096, vcpu=2))
+    assert host.schedule() == [both_cores]
+
+
+def test_a_tenants_cap_counts_its_sandboxes():
+    host = configured()
+    host.scheduler.set_share("a", Share(max_leases=3))
+    last = host.submit(count=4, kind=Kind.SANDBOX, shape=LITE)
+    assert (len(host.schedule()), host.reason(last)) == (3, "tenant_leases")
+
+
+def test_the_default_caps_count_short_runs_alone_and_a_sandbox_starts_when_they_are_reached():
+    host = configured()
+    host.submit(count=20, kind=Kind.SANDBOX, shape=LITE)
+    of_the_image = host.submit(count=9, shape=LITE)
+    assert (len(host.schedule()), host.reason(of_the_image)) == (28, "runner_leases")
+    host.submit(count=8, shape=LITE, runner="x")
+    of_another = host.submit(shape=LITE, runner="y")
+    assert (len(host.schedule()), host.reason(of_another)) == (8, "host_leases")
+    sandbox = host.submit(kind=Kind.SANDBOX, shape=LITE)
+    assert host.schedule() == [sandbox]
+    seen = host.scheduler.statistics()
+    assert (seen.used.leases, seen.capacity.leases, seen.used.vcpu) == (37, 37, 1)
+
+
+def test_a_build_of_every_core_starts_beside_sandboxes_and_they_beside_it():
+    host = configured()
+    runs = [host.submit(kind=Kind.SANDBOX), host.submit(kind=Kind.BUILD, shape=WHOLE)]
+    runs.append(host.submit(kind=Kind.SANDBOX))
+    assert host.schedule() == runs
+
+
+@pytest.mark.parametrize(("memory_mb", "held_back"), [(1024, False), (15360, True)])
+def test_a_reservation_holds_a_sandbox_back_only_for_memory(memory_mb, held_back):
+    host = configured()
+    host.submit("a", seconds=600)
+    host.schedule()
+    large = host.submit("b", shape=exact(memory_mb, vcpu=2))
+    host.submit("a", seconds=PATIENCE_SECONDS)
+    host.finish()
+    assert host.scheduler.statistics().reserved_for == large
+    sandbox = host.submit("a", kind=Kind.SANDBOX)
+    assert host.schedule() == ([] if held_back else [sandbox])
+
+
+def test_sandboxes_cost_their_tenant_its_share_of_memory_and_no_more():
+    host = configured()
+    host.submit("a", 16, seconds=1e6, kind=Kind.SANDBOX, shape=LITE)
+    host.schedule()
+    host.busy.clear()
+    for tenant in "ab":
+        host.submit(tenant, 1000, shape=exact(8, vcpu=0.25))
+    host.finish(500)
+    assert host.busy["a"] == pytest.approx(host.busy["b"], rel=0.1)

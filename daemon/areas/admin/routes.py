@@ -69,16 +69,19 @@ def routes(
         """Get the host's capacity, and how much of it is in use."""
         policy = engine.policy
         held = [a.lease for a in engine.attempts.values() if call.operator or a.tenant == call.tenant]
-        shapes = [lease.ticket.shape for lease in held]
+        tickets = [lease.ticket for lease in held]
+        uncounted = 0 if policy.host_counts_interactive else sum(t.interactive for t in tickets)
         return Status(
             version=VERSION,
             started_at=started_at,
             time=timestamp(datetime.now(UTC)),
             rootless=worker_info().rootless,
             cgroup_version=worker_info().cgroup_version,
-            capacity=Room(leases=policy.max_leases, vcpu=policy.vcpu, memory_mb=policy.memory_mb),
+            capacity=Room(leases=policy.max_leases + uncounted, vcpu=policy.vcpu, memory_mb=policy.memory_mb),
             used=Room(
-                leases=len(held), vcpu=sum(s.vcpu for s in shapes), memory_mb=sum(s.memory_mb for s in shapes)
+                leases=len(held),
+                vcpu=sum(t.shape.vcpu for t in tickets if not t.interactive),
+                memory_mb=sum(t.shape.memory_mb for t in tickets),
             ),
             queued={
                 name: engine.queued(name) for name in (tenants.names() if call.operator else [call.tenant])

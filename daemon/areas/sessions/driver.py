@@ -106,7 +106,9 @@ class SessionDriver(Driver[SessionSpec]):
         """Runs beside the conversation, and is cancelled when that ends. It may add to the report's data."""
 
     def sandbox(self, run: RunRecord, spec: SessionSpec) -> SandboxSpec:
-        return SandboxSpec(run.tenant, run.runner, run.shape, _MOUNTS, keep_files=self.keeps_files)
+        return SandboxSpec(
+            run.tenant, run.runner, run.shape, _MOUNTS, keep_files=self.keeps_files, low_weight=True
+        )
 
     async def run(self, attempt: Attempt, box: Sandbox, spec: SessionSpec) -> Report:
         if spec.workspace:

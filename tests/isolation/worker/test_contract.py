@@ -517,3 +517,11 @@ async def test_trimming_spares_what_is_mounted_or_named(worker, key):
     await trio.sleep(0.05)
     await worker.trim_cache(key.group, CacheLimits(0, keep=(keys[1],)))
     assert [await worker.has_cache(each) for each in keys] == [True, True, False]
+
+
+@pytest.mark.parametrize("real", ["crun", "runc"], indirect=True)
+async def test_a_low_weight_is_a_hundredth_of_the_usual_and_the_guest_cannot_raise_it(worker):
+    script = """cd /sys/fs/cgroup; [ -e cpu.weight ] && f=cpu.weight || f=cpu/cpu.shares
+        (echo 500 > $f) 2>&-; cat $f"""
+    weights = [int(await run(await create(worker, low_weight=low), script)) for low in (False, True)]
+    assert weights in ([1024, 10], [100, 1])
