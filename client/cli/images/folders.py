@@ -39,7 +39,11 @@ def read(folder: Path, dockerfile: str | None) -> Folder:
         Path(os.path.normpath(root / name)) for name in ([dockerfile] if dockerfile else contexts.DOCKERFILES)
     ]
     if not (found := next((path for path in places if path.is_file()), None)):
-        raise invalid("DIR", f"{folder} has no {dockerfile or 'Dockerfile'}; name the folder that holds it")
+        if dockerfile:
+            raise invalid(
+                "--dockerfile", f"{folder} has no {dockerfile}; give a path relative to that folder"
+            )
+        raise invalid("DIR", f"{folder} has no Dockerfile; name the folder that holds it")
     ignore_file = contexts.ignore_file(root, found)
     files = (found, ignore_file) if ignore_file else (found,)
     for file in files:

@@ -156,9 +156,10 @@ def test_an_image_is_built_with_a_secret_and_runs_by_its_name(daemon, builder, t
         ("--secret=a=login:docker.io", "secrets"),
         ("--secret=../a=b", "secrets"),
         ("--name=Two Words", "Two Words"),
+        ("--dockerfile=tool/Dockerfile", "relative to that folder"),
     ],
 )
-def test_a_bad_secret_or_name_is_refused_before_anything_is_built(daemon, client, tmp_path, flag, said):
+def test_an_image_build_with_a_bad_flag_is_never_submitted(daemon, client, tmp_path, flag, said):
     (tmp_path / "Dockerfile").write_text("FROM scratch")
     done = daemon.cli("image", "build", tmp_path, "--name=tool", flag, token=client.link.token)
     assert (done.returncode, said in done.stderr, client.builds.list().items) == (2, True, []), done.stderr

@@ -445,3 +445,9 @@ def test_a_base_with_a_refused_layer_makes_no_image(client, registry):
     made = build(client, f"FROM {base}\nENV A=b")
     assert (made.state, made.image, "is a device" in made.failure.detail) == ("failed", None, True), made
     assert "build" not in [view.source for view in client.images.list().items]
+
+
+@pytest.mark.slow
+def test_an_own_image_that_is_named_as_a_registrys_is_pointed_out(client, registry):
+    own = client.images.upload(pack({"/a": ""}, base=None).archive(), name=f"{registry.address}/mine").image
+    assert f"write {own}" in build(client, f"FROM {registry.address}/mine").failure.detail
