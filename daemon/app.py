@@ -59,9 +59,11 @@ from pinfold.daemon.engine.engine import Engine
 from pinfold.daemon.engine.jobs import Jobs
 from pinfold.daemon.http.app import HttpApp
 from pinfold.daemon.http.openapi import ApiDocument
+from pinfold.daemon.http.readers import Readers
 from pinfold.daemon.http.routes import Route
 from pinfold.daemon.http.streams import EventStreams
 from pinfold.daemon.services.blobs import Blobs
+from pinfold.daemon.services.buffers import Buffers
 from pinfold.daemon.services.events import EventLog
 from pinfold.daemon.services.gateway.gateway import Gateway
 from pinfold.daemon.services.gateway.usage import UsageRecorder
@@ -136,6 +138,7 @@ class App:
         readiness = self._readiness = Readiness(state.data, floor)
         blobs = Blobs(store, BlobFolder(state.blobs))
         events = EventLog(store)
+        buffers = Buffers(state.temporary)
         tenants = Tenants(store, quotas, scheduler_settings, retention_settings)
         secrets = Secrets(store, state.secrets_key())
         outbound = Outbound(section(lambda c: c.network))
@@ -201,7 +204,9 @@ class App:
 
         # Listeners
         metrics = Metrics(engine, worker)
-        outbox = Outbox(store, WebhookSender(store, tasks, outbound, webhook_settings), retention_settings)
+        outbox = Outbox(
+            store, WebhookSender(store, tasks, buffers, outbound, webhook_settings), retention_settings
+        )
         tenants.change_listeners += [engine.set_share]
         engine.finish_listeners += [
             partial(record_end, events, live_sessions),
@@ -263,7 +268,7 @@ class App:
             webhook_routes.routes(webhook_settings),
         ]
         routes += [route for each in tables for route in each.table]
-        self.http = HttpApp(routes, store, tenants)
+        self.http = HttpApp(routes, store, tenants, Readers(buffers, quotas))
 
         # The life of the daemon
         sweeps: list[Callable[[], Awaitable[None]]] = [
@@ -278,6 +283,7 @@ class App:
         self._start_steps: list[Callable[[], Awaitable[object]]] = [
             partial(tenants.load, state.admin_token),
             partial(trio.to_thread.run_sync, backup.remove_snapshots, state),
+            retention.recover,
             outbox.resume,
             engine.recover,
             jobs.resume,

@@ -24,6 +24,7 @@ class StoredEvent(NamedTuple):
     seq: int
     type: str
     at: str
+    #: Empty if it was too large to be given. `piece` reads it then.
     data: str
     final: bool
 
@@ -40,21 +41,42 @@ def append(db: Db, tenant: str, stream: str, events: Sequence[NewEvent]) -> list
 
 
 def after(
-    db: Db, tenant: str, stream: str, seq: int, limit: int = 1000, max_bytes: int = 1 << 20
+    db: Db,
+    tenant: str,
+    stream: str,
+    seq: int,
+    limit: int = 1000,
+    max_bytes: int = 1 << 20,
+    *,
+    large: bool = True,
 ) -> list[StoredEvent]:
-    """The visible events that follow `seq`: at least one if there is any, and about `max_bytes` at most."""
+    """The visible events that follow `seq`: at least one if there is any, and about `max_bytes` at most.
+
+    Unless `large`, an event that alone has more comes without its data.
+    """
     found = []
+    data = "data" if large else f"iif(length(CAST(data AS BLOB)) > {max_bytes:d}, '', data)"
     rows = db.execute(
-        "SELECT seq, type, at, data, final FROM events WHERE stream = ? AND seq > ? AND tenant = ? "
+        f"SELECT seq, type, at, {data}, final FROM events WHERE stream = ? AND seq > ? AND tenant = ? "
         f"AND NOT {seals.withheld()} ORDER BY seq LIMIT ?",
         (stream, seq, tenant, limit),
     )
     for row in rows:
         found.append(StoredEvent(row[0], row[1], row[2], row[3], bool(row[4])))
-        if (max_bytes := max_bytes - len(row[3])) <= 0:
+        if (max_bytes := max_bytes - len(row[3])) <= 0 or not row[3]:
             break
     rows.close()
     return found
+
+
+def piece(db: Db, tenant: str, stream: str, seq: int, start: int, size: int) -> bytes:
+    """Of an event's data, without holding the rest. Empty past its end, or if it has been deleted."""
+    sql = "SELECT rowid FROM events WHERE stream = ? AND seq = ? AND tenant = ?"
+    if (row := db.value(sql, stream, seq, tenant)) is None:
+        return b""
+    with db.blobopen("events", "data", row, readonly=True) as data:
+        data.seek(start)
+        return data.read(size)
 
 
 def ended(db: Db, tenant: str, stream: str) -> bool:

@@ -1,9 +1,10 @@
 """Deleting what is old. A run or job stays while something holds it or its seal is not released.
 
 Each function deletes at most `limit` things, so that no transaction is long, and says how many it did.
+The events and blobs of a run or job become `leftovers`.
 """
 
-from pinfold.store import blobs, holds, seals, tenants
+from pinfold.store import blobs, holds, leftovers, seals, tenants
 from pinfold.store.db import Db
 
 
@@ -14,8 +15,7 @@ def _free(table: str) -> str:
 
 
 def _forget(db: Db, tenant: str, owner: str) -> None:
-    db.run("DELETE FROM events WHERE stream = ?", owner)
-    blobs.drop(db, tenant, owner)
+    leftovers.leave(db, tenant, owner)
     holds.let_go(db, tenant, owner)
 
 
@@ -38,17 +38,22 @@ def old_runs(db: Db, before: str, limit: int) -> int:
 
 
 def old_jobs(db: Db, before: str, limit: int) -> int:
+    """A job goes whole, and its runs count towards `limit`."""
     rows = db.all(
         f"SELECT id, tenant FROM jobs WHERE finished_at < ? AND {_free('jobs')} "
         "AND NOT EXISTS (SELECT 1 FROM runs JOIN holds ON held = runs.id WHERE job = jobs.id) LIMIT ?",
         *(before, limit),
     )
+    done = 0
     for job_id, tenant in rows:
         for run in db.all("SELECT id FROM runs WHERE job = ?", job_id):
             _delete_run(db, run["id"])
+            done += 1
         db.run("DELETE FROM jobs WHERE id = ?", job_id)
         _forget(db, tenant, job_id)
-    return len(rows)
+        if (done := done + 1) >= limit:
+            break
+    return done
 
 
 def old_uploads(db: Db, before: str, limit: int) -> int:

@@ -152,6 +152,24 @@ def get(db: Db, tenant: str, run_id: str, *, spec: bool = True) -> RunRecord:
     return _record(row)
 
 
+def first_of(db: Db, tenant: str, run_ids: Sequence[str], max_bytes: int) -> list[RunRecord]:
+    """Without their specs: at least one, and as many as hold about `max_bytes`."""
+    found = []
+    for run_id in run_ids:
+        if (row := db.one(f"{_SUMMARY} WHERE id = ? AND tenant = ?", run_id, tenant)) is None:
+            raise not_found("run", run_id)
+        found.append(_record(row))
+        if (max_bytes := max_bytes - sum(len(value) for value in row if isinstance(value, str))) <= 0:
+            break
+    return found
+
+
+def unfinished_among(db: Db, tenant: str, run_ids: Sequence[str]) -> list[str]:
+    given = "json_each(?) CROSS JOIN runs ON runs.id = value"
+    sql = f"SELECT runs.id FROM {given} WHERE +tenant = ? AND +finished_at IS NULL"
+    return [row[0] for row in db.all(sql, json.dumps(run_ids), tenant)]
+
+
 def of_step(db: Db, tenant: str, job: str, step: str) -> RunRecord | None:
     row = db.one(f"{_WHOLE} WHERE job = ? AND step = ? AND +tenant = ?", job, step, tenant)
     return None if row is None else _record(row)

@@ -96,6 +96,13 @@ def record_try(db: Db, delivery_id: str, error: str | None, due_at: str | None) 
     )
 
 
+def give_up(db: Db, webhook_id: str, before: str, error: str, limit: int) -> int:
+    """On deliveries that are due, and were made before that time."""
+    old = "SELECT id FROM deliveries WHERE webhook = ? AND due_at <= ? AND created_at < ? ORDER BY due_at LIMIT ?"
+    sql = f"UPDATE deliveries SET error = ?, due_at = NULL WHERE id IN ({old})"
+    return db.run(sql, error, webhook_id, db.now, before, limit)
+
+
 def forget_settled(db: Db, before: str, limit: int) -> int:
     settled = "SELECT id FROM deliveries WHERE due_at IS NULL AND created_at < ? LIMIT ?"
     return db.run(f"DELETE FROM deliveries WHERE id IN ({settled})", before, limit)

@@ -83,6 +83,8 @@ class QuotaSettings(Model):
     max_stored_mb: Quota = 102_400
     requests_per_second: Rate = 2000
     max_blob_mb: Quota = 10_240
+    #: Event streams, downloads and large replies that are open at once.
+    max_streams: Quota = 512
 
 
 class RetentionSettings(Model):

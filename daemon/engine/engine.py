@@ -7,8 +7,9 @@ changes in hooks, after a commit.
 import logging
 import math
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -21,6 +22,7 @@ from pinfold.daemon.engine.attempt import Attempt
 from pinfold.daemon.engine.checkpoints import Checkpoints
 from pinfold.daemon.engine.drivers import Driver, NewRun, UnreadableRun
 from pinfold.daemon.engine.executor import INTERRUPTED, Executor, Work
+from pinfold.daemon.engine.files_ahead import FilesAhead
 from pinfold.daemon.engine.queue import RunQueue, ticket_of
 from pinfold.daemon.engine.transitions import Grant, RunListener, Transitions
 from pinfold.daemon.engine.waiting import Waiting
@@ -30,6 +32,7 @@ from pinfold.daemon.services.images.catalog import Images
 from pinfold.daemon.services.readiness import Readiness
 from pinfold.daemon.services.tasks import Tasks
 from pinfold.daemon.services.tenants import Tenants
+from pinfold.isolation.sharing.turns import turn
 from pinfold.protocols import lifecycle
 from pinfold.protocols.api.runs import Failure, RunState
 from pinfold.protocols.api.tenants import Tenant
@@ -44,7 +47,7 @@ from pinfold.protocols.worker.interface import Worker
 from pinfold.scheduler.leases import Lease, Ticket
 from pinfold.scheduler.machine import Scheduler
 from pinfold.scheduler.policy import Policy, Share
-from pinfold.store import leases, runs
+from pinfold.store import leases, leftovers, runs
 from pinfold.store.blobs import Blob
 from pinfold.store.db import Db
 from pinfold.store.runs import UNREADABLE_SHAPE, Report, RunRecord
@@ -55,6 +58,8 @@ log = logging.getLogger(__name__)
 RENEWALS_PER_LEASE = 3
 #: After the drain time, for killed attempts to write their outcomes.
 LAST_COMMIT_SECONDS = 5
+#: Of waiting runs that all end at once, so many share a turn.
+ENDINGS_PER_TURN = 10
 _EXPIRED = Exit(
     Ending.LOST, detail="The lease expired: a step passed its deadline, or the daemon was paused."
 )
@@ -69,6 +74,8 @@ class Admission:
     inputs: Sequence[Blob]
     #: Set by `Engine.reserve_or_lease` if a lease was free.
     attempt: Attempt | None = None
+    #: Set by `Engine.storing_inputs` if it has stored them.
+    inputs_stored: bool = False
 
 
 class Engine:
@@ -103,6 +110,7 @@ class Engine:
         self.scheduler = Scheduler(self.policy)
         #: By run id.
         self.attempts: dict[str, Attempt] = {}
+        self._files_ahead = FilesAhead(store, tenants)
         self._checkpoints = Checkpoints(store, events)
         self._executor = Executor(worker, images, self._checkpoints, self.drivers)
         self._transitions = Transitions(
@@ -201,11 +209,25 @@ class Engine:
                 self._let_go(admission.attempt)
                 self._dispatch()
 
+    @asynccontextmanager
+    async def storing_inputs(self, admissions: Sequence[Admission]) -> AsyncIterator[None]:
+        """Around the write that calls `add` for one tenant's unsealed runs. It keeps that write short."""
+        inputs = [(each.run.id, blob) for each in admissions for blob in each.inputs]
+        async with self._files_ahead.inputs(admissions[0].run.tenant, inputs) as stored:
+            for each in admissions:
+                each.inputs_stored = stored
+            yield
+
     def add(self, db: Db, admission: Admission) -> RunRecord:
         """Store the run, inside the caller's transaction. It is queued when that commits."""
         attempt = admission.attempt
+        if admission.inputs_stored:
+            leftovers.arrived(db, admission.run.id)
         run = self._transitions.add(
-            db, admission.run, admission.inputs, self._grant(attempt) if attempt else None
+            db,
+            admission.run,
+            () if admission.inputs_stored else admission.inputs,
+            self._grant(attempt) if attempt else None,
         )
 
         def begin() -> None:
@@ -325,6 +347,8 @@ class Engine:
             ):
                 report = await self._executor.abandon(attempt, _EXPIRED)
             attempt.deadline = math.inf  # The outcome is known, and waits for the disk if it must.
+            if attempt.kept:
+                attempt.kept = await self._files_ahead.outputs(run, attempt.kept)
             await self._store.write_with_retry(
                 lambda db: self._conclude(db, run, attempt.id, report, attempt)
             )
@@ -333,9 +357,29 @@ class Engine:
             fault = Exit(Ending.LOST, detail="The daemon could not store the outcome; its log has the cause.")
             await self._end_without_attempt(run.tenant, run.id, attempt.id, fault)
 
-    def _fail_parked(self, ticket: Ticket, problem: Problem) -> None:
+    def _fail_parked(self, tickets: Sequence[Ticket], problem: Problem) -> None:
         exit = Exit(Ending.FAILED_TO_START, detail=problem.detail)
-        self._tasks.spawn(self._end_without_attempt, ticket.tenant, ticket.run_id, None, exit)
+        self._end_waiting((ticket.tenant, ticket.run_id, exit) for ticket in tickets)
+
+    def _end_waiting(self, endings: Iterable[tuple[str, str, Exit]]) -> None:
+        """Each is a tenant, a run of its that has left the queue, and how that ends. There may be very many."""
+        by_tenant = defaultdict(list)
+        for tenant, run_id, exit in endings:
+            by_tenant[tenant].append((run_id, exit))
+        for tenant, its in by_tenant.items():
+            self._tasks.spawn(self._end_in_turns, tenant, its, tenant=tenant)
+
+    async def _end_in_turns(self, tenant: str, endings: list[tuple[str, Exit]]) -> None:
+        async def end(run_id: str, exit: Exit) -> None:
+            try:
+                await self._end_without_attempt(tenant, run_id, None, exit)
+            except Exception:
+                log.exception("an outcome could not be stored", extra={"fields": {"run": run_id}})
+
+        for start in range(0, len(endings), ENDINGS_PER_TURN):
+            async with turn(), trio.open_nursery() as nursery:
+                for ending in endings[start : start + ENDINGS_PER_TURN]:
+                    nursery.start_soon(end, *ending)
 
     async def _end_without_attempt(
         self, tenant: str, run_id: str, attempt_id: str | None, exit: Exit
@@ -420,13 +464,14 @@ class Engine:
             for row in held:
                 nursery.start_soon(take_over, row)
         self._destroy_unleased(sandboxes)
+        endings = []
         for run_id, tenant, stored_kind, runner, stored_shape, priority, pool, timeout, cancelled in waiting:
             kind, shape = runs.parse_kind_and_shape(stored_kind, stored_shape)
             if cancelled or shape is UNREADABLE_SHAPE:
-                exit = Exit(Ending.CANCELLED) if cancelled else _DAMAGED
-                self._tasks.spawn(self._end_without_attempt, tenant, run_id, None, exit)
+                endings.append((tenant, run_id, Exit(Ending.CANCELLED) if cancelled else _DAMAGED))
             else:
                 self._queue.add(Ticket(run_id, tenant, kind, runner, shape, priority, pool, timeout))
+        self._end_waiting(endings)
         for attempt, rest in work.items():
             self._tasks.spawn(self._run, attempt, rest, tenant=attempt.tenant)
         self._dispatch()

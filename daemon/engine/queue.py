@@ -29,7 +29,7 @@ class RunQueue:
         tasks: Tasks,
         max_queued: Callable[[str], int],
         on_image_ready: Callable[[], None],
-        on_image_failed: Callable[[Ticket, Problem], None],
+        on_image_failed: Callable[[list[Ticket], Problem], None],
     ) -> None:
         self._scheduler = scheduler
         self._images = images
@@ -78,12 +78,13 @@ class RunQueue:
         except Problem as problem:
             failure = problem
         now = trio.current_time()
-        for ticket in self._parked.pop(runner).values():
+        tickets = list(self._parked.pop(runner).values())
+        for ticket in tickets:
             self._parked_by_tenant[ticket.tenant] -= 1
             if failure is None:
                 self._scheduler.enqueue(ticket, now)
-            else:
-                self._on_image_failed(ticket, failure)
+        if failure is not None:
+            self._on_image_failed(tickets, failure)
         self._on_image_ready()
 
     def withdraw(self, run: RunRecord) -> bool:

@@ -6,7 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Awaitable, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, nullcontext
 from functools import partial
 from http import HTTPStatus
 from itertools import islice
@@ -20,10 +20,11 @@ from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
 from pinfold.daemon.http.call import Call
 from pinfold.daemon.http.connection import Connection
+from pinfold.daemon.http.readers import Readers
 from pinfold.daemon.http.routes import PUBLIC, Route
 from pinfold.daemon.http.streams import problem_document
 from pinfold.daemon.services.tenants import Tenants
-from pinfold.isolation.sharing.turns import in_thread
+from pinfold.isolation.sharing.turns import in_thread, turn
 from pinfold.protocols.api.pages import WaitQuery
 from pinfold.protocols.exception_groups import first_error
 from pinfold.protocols.keyed import ByKey
@@ -50,7 +51,7 @@ _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 class HttpApp(QuartTrio):
     asgi_http_class = Connection
 
-    def __init__(self, routes: Sequence[Route], store: Store, tenants: Tenants) -> None:
+    def __init__(self, routes: Sequence[Route], store: Store, tenants: Tenants, readers: Readers) -> None:
         super().__init__(
             "pinfold", static_folder=None, template_folder=None, root_path="/", instance_path="/"
         )
@@ -62,8 +63,8 @@ class HttpApp(QuartTrio):
         self._urls = self.url_map.bind("pinfold")
         self._store = store
         self._tenants = tenants
+        self._readers = readers
         self._keys = ByKey[idempotency.Key, trio.Semaphore](partial(trio.Semaphore, 1))
-        #: Participants have theirs apart, so that their slow uploads cannot lock out the contract's author.
         self._large = ByKey[tuple[str, bool], trio.Semaphore](
             partial(trio.Semaphore, LARGE_BODIES_PER_TENANT)
         )
@@ -100,6 +101,15 @@ class HttpApp(QuartTrio):
             needed = " or ".join(sorted(route.scopes))
             raise Problem(403, "forbidden", f"This needs a token with the scope {needed}. Ask the operator.")
         call = Call(self._store, route, request, token)
+        if route.download is not None:
+            self._readers.admit(call)
+        response = await self._readers.respond(call, await self._reply(call, arguments))
+        if call.replayed:
+            response.headers["Idempotent-Replayed"] = "true"
+        return response
+
+    async def _reply(self, call: Call, arguments: dict[str, Any]) -> Any:
+        route, request = call.route, call.request
         if "query" in route.types:
             arguments["query"] = _query(route.types["query"], request)
         if route.body is not None:
@@ -107,10 +117,10 @@ class HttpApp(QuartTrio):
         if call.key is None:
             return await self._perform(call, arguments)
         # A retry that overlaps the first request waits until that has committed or failed, and no longer.
-        turn = self._keys[call.key]
-        await turn.acquire()
+        key = self._keys[call.key]
+        await key.acquire()
         with call.until_commit:
-            call.until_commit.callback(turn.release)
+            call.until_commit.callback(key.release)
             if (earlier := await call.read(partial(idempotency.find, key=call.key))) is None:
                 return await self._perform(call, arguments)
         arguments.pop("body", None)
@@ -121,7 +131,7 @@ class HttpApp(QuartTrio):
         async with AsyncExitStack() as stack:
             async for chunk in call.chunks(MAX_JSON_BYTES, "Upload large files to /v1/blobs, and name them."):
                 if len(data) <= SMALL_JSON_BYTES < len(data) + len(chunk):
-                    await stack.enter_async_context(self._large[call.tenant, call.token.subject is None])
+                    await stack.enter_async_context(self._large[call.party])
                 data += chunk
             if len(data) <= SMALL_JSON_BYTES:
                 return _parse(call, bytes(data))
@@ -151,9 +161,7 @@ class HttpApp(QuartTrio):
         assert route.refresh is not None
         return await route.refresh(call, call.stored_reply, query)
 
-    async def _replay(
-        self, call: Call, earlier: idempotency.Remembered, arguments: dict[str, Any]
-    ) -> Response:
+    async def _replay(self, call: Call, earlier: idempotency.Remembered, arguments: dict[str, Any]) -> Any:
         route = call.route
         if route.upload:
             async for _ in call.chunks(sys.maxsize):
@@ -161,12 +169,13 @@ class HttpApp(QuartTrio):
         if earlier.fingerprint != call.fingerprint.hexdigest():
             detail = "That Idempotency-Key was used for another request. Use a new key for each new request."
             raise Problem(409, "idempotency_key_reused", detail)
-        reply: BaseModel = route.types["return"].model_validate_json(earlier.reply)
+        call.replayed = True
+        async with turn() if len(earlier.reply) > SMALL_JSON_BYTES else nullcontext():
+            reply = route.reply.model_validate_json(earlier.reply)
         if route.refresh is not None:
             call.stored_reply = reply
             reply = await self._answer(call, arguments, route.refresh(call, reply, arguments.get("query")))
-        headers = {"Idempotent-Replayed": "true"}
-        return Response(reply.model_dump_json(), route.status, headers, content_type="application/json")
+        return reply
 
 
 def _query(model: type[BaseModel], request: Request) -> BaseModel:

@@ -37,11 +37,14 @@ class Call:
         self.request = request
         self.token = token
         self.tenant = token.tenant
+        #: Whose limits it counts against. Participants have theirs apart, so none can lock out the contract's author.
+        self.party = token.tenant, token.subject is None
         self.operator = Scope.OPERATOR in token.scopes
         #: The parsed body, for the audit trail.
         self.document: Any = None
         #: What its write gave, or that of the request which it repeats.
         self.stored_reply: BaseModel | None = None
+        self.replayed = False
         #: What the request holds only until it has made its write, or never will.
         self.until_commit = ExitStack()
         self.key = None

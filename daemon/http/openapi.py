@@ -73,7 +73,7 @@ def document(routes: Sequence[Route]) -> dict[str, Any]:
         if "query" in route.types:
             models.append((f"query {index}", "validation", TypeAdapter(route.types["query"])))
         if route.download is None:
-            models.append((f"reply {index}", "serialization", TypeAdapter(route.types["return"])))
+            models.append((f"reply {index}", "serialization", TypeAdapter(route.reply)))
     for _, _, adapter in models:
         adapter.rebuild()
     # All at once, so that two models of one name are told apart.

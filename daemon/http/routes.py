@@ -10,12 +10,14 @@
         return api
 
 `body` and `query` are optional. A function returns a model, or a `Response` of its `download` type.
+One that may give a `LongList` in place of its model is declared `-> Model | LongList`.
 """
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypedDict, TypeVar, Unpack, get_type_hints
+from types import UnionType
+from typing import Any, TypedDict, TypeVar, Unpack, get_args, get_type_hints
 
 from pydantic import TypeAdapter
 
@@ -69,6 +71,12 @@ class Route:
     def types(self) -> dict[str, Any]:
         """By parameter name, and `return`."""
         return get_type_hints(self.handler, include_extras=True)
+
+    @cached_property
+    def reply(self) -> Any:
+        """The model of a JSON reply."""
+        returned = self.types["return"]
+        return get_args(returned)[0] if isinstance(returned, UnionType) else returned
 
     @cached_property
     def body(self) -> TypeAdapter[Any] | None:

@@ -42,11 +42,11 @@ class _Peer:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
-    async def send_all(self, data: bytes) -> None:
+    async def send_all(self, data: bytes | memoryview) -> None:
         if isinstance(self._stream, trio.SocketStream):
             # Most replies fit the socket's buffer, and need no timer and no turn of the event loop.
             with suppress(OSError):
-                if not (data := data[os.write(self._stream.socket.fileno(), data) :]):
+                if not (data := memoryview(data)[os.write(self._stream.socket.fileno(), data) :]):
                     return None
         with trio.move_on_after(SEND_SECONDS):
             return await self._stream.send_all(data)

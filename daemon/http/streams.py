@@ -13,6 +13,7 @@ from pinfold.daemon.services.tenants import Tenants
 from pinfold.protocols.api.pages import MAX_INTEGER, EventQuery
 from pinfold.protocols.problems import Problem, ProblemDocument, invalid
 from pinfold.store.blobs import Blob
+from pinfold.store.events import StoredEvent
 
 EVENT_STREAM = "text/event-stream"
 OCTET_STREAM = "application/octet-stream"
@@ -33,6 +34,15 @@ def problem_document(problem: Problem) -> ProblemDocument:
     )
 
 
+def _frames(batch: list[StoredEvent]) -> bytes:
+    """Empties `batch`, so that a reader that stalls does not hold it too."""
+    # JSON holds line breaks only between its tokens, where a space does as well.
+    lines = ((e.seq, e.type, e.data.replace("\r", " ").replace("\n", " ")) for e in batch)
+    frames = "".join(f"id: {n}\nevent: {t}\ndata: {d}\n\n" for n, t, d in lines).encode()
+    batch.clear()
+    return frames or b":\n\n"
+
+
 class EventStreams:
     def __init__(self, events: EventLog, tenants: Tenants) -> None:
         self._events = events
@@ -45,7 +55,7 @@ class EventStreams:
             raise invalid("Last-Event-ID", "must be the id of an event, which is a whole number")
 
         async def frames() -> AsyncIterator[bytes]:
-            with self._events.follow(call.tenant, stream, int(last)) as follower:
+            with self._events.follow(call.tenant, stream, int(last), large=False) as follower:
                 yield b":\n\n"  # So that a reader knows at once that it is connected.
                 while (batch := await follower.take(HEARTBEAT_SECONDS)) is not None:
                     try:
@@ -54,12 +64,13 @@ class EventStreams:
                         # Without this, a reader would take the end of the reply for the end of the stream.
                         yield f"event: refused\ndata: {problem_document(problem).model_dump_json()}\n\n".encode()
                         return
-                    # JSON holds line breaks only between its tokens, where a space does as well.
-                    lines = ((e.seq, e.type, e.data.replace("\r", " ").replace("\n", " ")) for e in batch)
-                    yield (
-                        "".join(f"id: {n}\nevent: {t}\ndata: {d}\n\n" for n, t, d in lines).encode()
-                        or b":\n\n"
-                    )
+                    large = batch.pop() if batch and not batch[-1].data else None
+                    yield _frames(batch)
+                    if large:
+                        yield f"id: {large.seq}\nevent: {large.type}\ndata: ".encode()
+                        async for piece in follower.pieces(large):
+                            yield piece.replace(b"\r", b" ").replace(b"\n", b" ")
+                        yield b"\n\n"
 
         return Response(frames(), headers={"X-Accel-Buffering": "no"}, content_type=EVENT_STREAM)
 

@@ -6,6 +6,7 @@ from typing import IO, BinaryIO
 
 import trio
 
+from pinfold.daemon.services.buffers import PIECE_BYTES
 from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.api.files import Content
 from pinfold.protocols.problems import invalid, not_found
@@ -15,9 +16,6 @@ from pinfold.store.blobs import CHUNK_BYTES, INLINE_BYTES, Blob, BlobFolder, Blo
 from pinfold.store.store import Store
 
 __all__ = ["INLINE_BYTES", "Blob", "BlobWriter", "Blobs"]
-
-#: The event loop copies each piece a few times, and a reader that stalls holds one.
-DOWNLOAD_BYTES = 256 * 1024
 
 
 def source_of(blob: Blob) -> bytes | StoredBlob:
@@ -86,6 +84,6 @@ class Blobs:
         left = blob.size - start if size is None else size
         with self.open(blob) as file:
             file.seek(start)
-            while left and (chunk := await in_thread(file.read, min(left, DOWNLOAD_BYTES))):
+            while left and (chunk := await in_thread(file.read, min(left, PIECE_BYTES))):
                 left -= len(chunk)
                 yield chunk

@@ -1,20 +1,26 @@
 """Writing to event streams, and following them live. No event is seen before it is durable."""
 
+import itertools
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import trio
 
+from pinfold.daemon.services.buffers import PIECE_BYTES
+from pinfold.isolation.sharing.turns import turn
 from pinfold.store import events
 from pinfold.store.db import Db
 from pinfold.store.events import NewEvent, StoredEvent
 from pinfold.store.store import Store
 
 #: What is held for a follower that is not taking events. Past this it catches up from the database.
-MAX_BUFFERED_BYTES = 256 * 1024
+MAX_BUFFERED_BYTES = PIECE_BYTES
+#: Of one read from the database, which also ends at about `PIECE_BYTES`.
+READ_EVENTS = 250
 
 
 def event(type: str, data: object, *, seal: str | None = None, final: bool = False) -> NewEvent:
@@ -24,11 +30,14 @@ def event(type: str, data: object, *, seal: str | None = None, final: bool = Fal
 class Follower:
     """One reader's place in one stream. Writers never wait for it."""
 
-    def __init__(self, store: Store, tenant: str, stream: str, after: int) -> None:
+    def __init__(self, store: Store, tenant: str, stream: str, after: int, large: bool) -> None:
         self.tenant = tenant
         self._store = store
         self._stream = stream
         self._seq = after
+        self._large = large
+        #: The last read was full, so the next is bulk work, which yields to live work.
+        self._replaying = False
         self._buffer: list[StoredEvent] = []
         self._buffered_bytes = 0
         self._behind = True
@@ -51,7 +60,9 @@ class Follower:
         return batch
 
     def _read(self, db: Db) -> tuple[list[StoredEvent], bool]:
-        batch = events.after(db, self.tenant, self._stream, self._seq)
+        batch = events.after(
+            db, self.tenant, self._stream, self._seq, READ_EVENTS, PIECE_BYTES, large=self._large
+        )
         return batch, batch[-1].final if batch else events.ended(db, self.tenant, self._stream)
 
     async def take(self, timeout: float = math.inf) -> list[StoredEvent] | None:
@@ -60,7 +71,9 @@ class Follower:
         while not self._ended:
             if self._behind:
                 self._missed = False
-                batch, self._ended = await self._store.read(self._read)
+                async with turn() if self._replaying else nullcontext():
+                    batch, self._ended = await self._store.read(self._read)
+                self._replaying = len(batch) == READ_EVENTS or sum(len(e.data) for e in batch) >= PIECE_BYTES
                 self._behind = self._missed or bool(batch)
             elif self._buffer:
                 self._ended = self._buffer[-1].final
@@ -75,6 +88,16 @@ class Follower:
                 self._seq = batch[-1].seq
                 return batch
         return None
+
+    async def pieces(self, large: StoredEvent) -> AsyncIterator[bytes]:
+        """The data of an event that came without it."""
+        for start in itertools.count(0, PIECE_BYTES):
+            read = partial(events.piece, tenant=self.tenant, stream=self._stream, seq=large.seq)
+            async with turn():
+                piece = await self._store.read(partial(read, start=start, size=PIECE_BYTES))
+            yield piece
+            if len(piece) < PIECE_BYTES:
+                return
 
     def __aiter__(self) -> "Follower":
         return self
@@ -114,8 +137,9 @@ class EventLog:
         return await self._store.read(lambda db: events.newest_of_type(db, tenant, stream, type, characters))
 
     @contextmanager
-    def follow(self, tenant: str, stream: str, after: int = 0) -> Iterator[Follower]:
-        follower = Follower(self._store, tenant, stream, after)
+    def follow(self, tenant: str, stream: str, after: int = 0, *, large: bool = True) -> Iterator[Follower]:
+        """Unless `large`, an event over `PIECE_BYTES` comes last in its batch, and without its data."""
+        follower = Follower(self._store, tenant, stream, after, large)
         self._followers[stream].add(follower)
         try:
             yield follower

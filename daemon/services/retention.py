@@ -8,16 +8,17 @@ from functools import partial
 import trio
 
 from pinfold.daemon.config.host import RetentionSettings
+from pinfold.daemon.services import bulk
 from pinfold.isolation.sharing.turns import in_bulk_thread
 from pinfold.protocols.model import timestamp
-from pinfold.store import blobs, retention
+from pinfold.store import blobs, leftovers, retention
 from pinfold.store.blobs import BlobFolder
 from pinfold.store.db import Db
 from pinfold.store.store import StorageUnavailable, Store
 
 log = logging.getLogger(__name__)
 
-#: Things deleted in one transaction, which every other write waits behind.
+#: Runs deleted in one transaction. Each has several rows.
 BATCH = 50
 IDEMPOTENCY_DAYS = 1
 
@@ -45,6 +46,10 @@ class Retention:
         self._blob_folder = blob_folder
         self._settings = settings
 
+    async def recover(self) -> None:
+        """Before the first request. Runs whose inputs the last daemon was storing will never come."""
+        await self._store.write(leftovers.give_up)
+
     async def run(self, sweeps: Sequence[Sweep]) -> None:
         """Until cancelled. A sweep that fails is logged, and the others still run."""
         # A private daemon, which serves one command, never lives to see the end of a pause.
@@ -59,12 +64,12 @@ class Retention:
         steps: list[Callable[[Db], int]] = [
             partial(retention.old_jobs, before=cutoff(days), limit=BATCH),
             partial(retention.old_runs, before=cutoff(days), limit=BATCH),
+            partial(leftovers.delete_some, limit=bulk.STEP_ROWS),
             partial(retention.old_uploads, before=cutoff(days), limit=BATCH),
             partial(retention.old_keys, before=cutoff(min(days, IDEMPOTENCY_DAYS)), limit=BATCH),
-            partial(retention.loose_blobs, folder=folder, limit=BATCH),
+            partial(retention.loose_blobs, folder=folder, limit=bulk.STEP_BLOBS),
         ]
         for step in steps:
-            while await self._store.write(step) == BATCH:
-                await trio.lowlevel.checkpoint()
+            await bulk.write_until_done(self._store, step)
         named = await self._store.read(blobs.file_digests)
         await in_bulk_thread(folder.collect, named.__contains__)

@@ -78,7 +78,8 @@ class Rig:
 
         store, self._dead = self.store, trio.Event()
         async with trio.open_nursery() as self._daemon:
-            blobs = Blobs(store, BlobFolder(self._folder / "blobs"))
+            self.images = _ReadyImages()
+            blobs = self.blobs = Blobs(store, BlobFolder(self._folder / "blobs"))
             self.readiness = Readiness(self._folder, DiskFloor(0))
             self._tenants = Tenants(store, section("quotas"), section("scheduler"), section("retention"))
             self._driver = CommandDriver(blobs, section("shape_table"))
@@ -87,7 +88,7 @@ class Rig:
                 EventLog(store),
                 blobs,
                 self._tenants,
-                _ReadyImages(),
+                self.images,
                 self.worker,
                 lambda: self._worker_id,
                 self.readiness,
@@ -125,10 +126,13 @@ class Rig:
         await self.store.write(lambda db: self._tenants.changed(db, tenant_rows.create(db, name, settings)))
         return name
 
+    async def admit(self, body, tenant=TENANT):
+        return await self.engine.admit(tenant, await self._driver.plan(tenant, body))
+
     async def submit(self, script, tenant=TENANT, seconds=600, **fields):
         """As `POST /v1/runs` does."""
         body = CommandRequest(**request(script, limits={"timeout_seconds": seconds}, **fields))
-        admission = await self.engine.admit(tenant, await self._driver.plan(tenant, body))
+        admission = await self.admit(body, tenant)
         with self.engine.reserve_or_lease(admission):
             return await self.store.write(lambda db: self.engine.add(db, admission))
 

@@ -12,10 +12,13 @@ from pinfold.daemon.areas.runs.views import show
 from pinfold.daemon.engine.engine import Admission, Engine
 from pinfold.daemon.http import streams
 from pinfold.daemon.http.call import Call
+from pinfold.daemon.http.readers import LongList
 from pinfold.daemon.http.routes import Routes
 from pinfold.daemon.http.streams import EventStreams
 from pinfold.daemon.services.blobs import Blobs
+from pinfold.daemon.services.buffers import PIECE_BYTES
 from pinfold.daemon.services.images.catalog import Images
+from pinfold.isolation.sharing.turns import turn
 from pinfold.protocols.api import labels
 from pinfold.protocols.api.files import StoredBlob
 from pinfold.protocols.api.pages import EventQuery, Page, WaitQuery
@@ -72,14 +75,18 @@ def routes(
     async def _await_run(call: Call, run: Run, query: WaitQuery) -> Run:
         return _view(await engine.finished(call.tenant, run.id, query.wait))
 
-    async def _await_batch(call: Call, batch: Batch, query: WaitQuery) -> Batch:
-        deadline = trio.current_time() + query.wait
-        for run in batch.runs if query.wait else ():
-            await engine.finished(call.tenant, run.id, max(0, deadline - trio.current_time()))
-        records = await call.read(
-            lambda db: [runs.get(db, call.tenant, run.id, spec=False) for run in batch.runs]
-        )
-        return Batch(runs=[_view(record) for record in records])
+    async def _await_batch(call: Call, batch: Batch, query: WaitQuery) -> LongList:
+        run_ids = [run.id for run in batch.runs]
+        if query.wait:
+            with trio.move_on_after(query.wait):
+                for run_id in await call.read(lambda db: runs.unfinished_among(db, call.tenant, run_ids)):
+                    await engine.finished(call.tenant, run_id)
+
+        async def read(start: int) -> list[Run]:
+            found = await call.read(lambda db: runs.first_of(db, call.tenant, run_ids[start:], PIECE_BYTES))
+            return [_view(record) for record in found]
+
+        return LongList("runs", len(run_ids), read)
 
     @api.post("/v1/runs", refresh=_await_run)
     async def create_run(call: Call, body: RunRequest, query: WaitQuery) -> Run:
@@ -93,14 +100,15 @@ def routes(
 
     async def _submit(call: Call, body: CommandRequest | CheckRequest) -> Run:
         admission = await _admit(call, body)
-        with engine.reserve_or_lease(admission):
-            run = await call.commit(lambda db: show(engine.add(db, admission)))
+        async with engine.storing_inputs([admission]):
+            with engine.reserve_or_lease(admission):
+                run = await call.commit(lambda db: show(engine.add(db, admission)))
         wait = engine.waiting_for(admission.run)
         return run.model_copy(update={"waiting_for": wait}) if wait else run
 
     @api.post("/v1/runs/batch", refresh=_await_batch)
-    async def create_batch(call: Call, body: BatchRequest, query: WaitQuery) -> Batch:
-        """Submit many runs in one transaction: all are stored, or none."""
+    async def create_batch(call: Call, body: BatchRequest, query: WaitQuery) -> Batch | LongList:
+        """Submit many runs: all are stored, or none."""
         batch = await _submit_batch(call, body)
         del body
         return await _await_batch(call, batch, query) if query.wait else batch
@@ -109,9 +117,9 @@ def routes(
         admissions = []
         engine.check_room(call.tenant, len(body.runs))
         for index, request in enumerate(body.runs):
-            await trio.lowlevel.checkpoint()
             try:
-                admissions.append(await _admit(call, request))
+                async with turn():
+                    admissions.append(await _admit(call, request))
             except Problem as problem:
                 problem.detail = f"runs[{index}]: {problem.detail}"
                 problem.errors = [
@@ -119,9 +127,10 @@ def routes(
                 ]
                 raise
         with engine.reserve(call.tenant, len(admissions)):
-            return await call.commit(
-                lambda db: Batch(runs=[show(engine.add(db, each)) for each in admissions])
-            )
+            async with engine.storing_inputs(admissions), turn():
+                return await call.commit(
+                    lambda db: Batch(runs=[show(engine.add(db, each)) for each in admissions])
+                )
 
     @api.get("/v1/runs")
     async def list_runs(call: Call, query: RunQuery) -> Page[Run]:
@@ -166,7 +175,8 @@ def routes(
         found = await call.read(lambda db: runs.unfinished_with(db, call.tenant, body.labels))
         for start in range(0, len(found), CANCEL_BATCH):
             batch = found[start : start + CANCEL_BATCH]
-            await call.write(partial(cancel, run_ids=batch))
+            async with turn():
+                await call.write(partial(cancel, run_ids=batch))
             # Waiting also keeps a long queue's outcomes from crowding out other tenants' writes.
             with trio.move_on_after(CANCEL_SECONDS):
                 for run_id in batch:

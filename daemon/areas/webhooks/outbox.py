@@ -5,7 +5,8 @@ from functools import partial
 
 from pinfold.daemon.areas.webhooks.sender import WebhookSender
 from pinfold.daemon.config.host import RetentionSettings
-from pinfold.daemon.services.retention import BATCH, cutoff
+from pinfold.daemon.services import bulk
+from pinfold.daemon.services.retention import cutoff
 from pinfold.protocols.api.webhooks import Topic
 from pinfold.store import webhooks
 from pinfold.store.db import Db
@@ -29,8 +30,9 @@ class Outbox:
 
     async def sweep(self) -> None:
         before = cutoff(self._retention().days)
-        while await self._store.write(lambda db: webhooks.forget_settled(db, before, BATCH)) == BATCH:
-            pass
+        await bulk.write_until_done(
+            self._store, lambda db: webhooks.forget_settled(db, before, bulk.STEP_ROWS)
+        )
 
     def run_finished(self, db: Db, run: RunRecord) -> None:
         if run.job is None:

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
@@ -11,6 +12,8 @@ import trio
 
 from pinfold.daemon.areas.runs.views import show
 from pinfold.daemon.config.webhooks import WebhookSettings
+from pinfold.daemon.services import bulk
+from pinfold.daemon.services.buffers import Buffers, Held
 from pinfold.daemon.services.outbound import Outbound, failure_reason
 from pinfold.daemon.services.tasks import Tasks
 from pinfold.isolation.net.dialer import PrivateAddress
@@ -24,6 +27,30 @@ from pinfold.store.store import RETRY_SECONDS, StorageUnavailable, Store
 
 #: For each webhook.
 AT_ONCE = 8
+#: After so many failures in a row a webhook is down. One delivery at a time then tries it, until one succeeds.
+DOWN_AFTER = 8
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 1, 60
+
+
+class _Health:
+    def __init__(self) -> None:
+        self.error = ""
+        self.next_try = 0.0
+        self._failures = 0
+        self._pause = FIRST_PAUSE_SECONDS
+
+    @property
+    def down(self) -> bool:
+        return self._failures >= DOWN_AFTER
+
+    def note(self, error: str | None, now: float) -> None:
+        if error is None:
+            self._failures, self._pause = 0, FIRST_PAUSE_SECONDS
+            return
+        self.error, self._failures = error, self._failures + 1
+        # Tries that were under way together count as one.
+        if self.down and now >= self.next_try:
+            self.next_try, self._pause = now + self._pause, min(2 * self._pause, LONGEST_PAUSE_SECONDS)
 
 
 def _body(db: Db, tenant: str, delivery: Delivery) -> bytes:
@@ -37,10 +64,16 @@ def _body(db: Db, tenant: str, delivery: Delivery) -> bytes:
 
 class WebhookSender:
     def __init__(
-        self, store: Store, tasks: Tasks, outbound: Outbound, settings: Callable[[], WebhookSettings]
+        self,
+        store: Store,
+        tasks: Tasks,
+        buffers: Buffers,
+        outbound: Outbound,
+        settings: Callable[[], WebhookSettings],
     ) -> None:
         self._store = store
         self._tasks = tasks
+        self._buffers = buffers
         self._outbound = outbound
         self._settings = settings
         #: By the id of each webhook that has a task.
@@ -53,10 +86,14 @@ class WebhookSender:
         self._news[webhook_id].set()
 
     async def _serve(self, tenant: str, webhook_id: str) -> None:
+        health = _Health()
         try:
             while True:
+                if health.down:
+                    await self._back_off(webhook_id, health)
                 news = self._news[webhook_id] = trio.Event()
-                waiting = await self._store.read(lambda db: webhooks.soonest(db, webhook_id, AT_ONCE))
+                most = 1 if health.down else AT_ONCE
+                waiting = await self._store.read(partial(webhooks.soonest, webhook_id=webhook_id, limit=most))
                 now = datetime.now(UTC)
                 pauses = [(datetime.fromisoformat(d.due_at or "") - now).total_seconds() for d in waiting]
                 if not waiting and not news.is_set():
@@ -67,44 +104,56 @@ class WebhookSender:
                 async with trio.open_nursery() as nursery:
                     for delivery, pause in zip(waiting, pauses, strict=True):
                         if pause <= 0:
-                            nursery.start_soon(self._try, tenant, webhook_id, delivery)
+                            nursery.start_soon(self._try, tenant, webhook_id, delivery, health)
         finally:
             del self._news[webhook_id]
 
-    async def _try(self, tenant: str, webhook_id: str, delivery: Delivery) -> None:
+    async def _back_off(self, webhook_id: str, health: _Health) -> None:
+        """Deliveries that wait meanwhile are given up when their last try would have been."""
+        await trio.sleep_until(health.next_try)
+        before = timestamp(datetime.now(UTC) - timedelta(seconds=sum(self._settings().retry_seconds)))
+        with suppress(StorageUnavailable):
+            await bulk.write_until_done(
+                self._store, lambda db: webhooks.give_up(db, webhook_id, before, health.error, bulk.STEP_ROWS)
+            )
+
+    async def _try(self, tenant: str, webhook_id: str, delivery: Delivery, health: _Health) -> None:
         store, pauses = self._store, self._settings().retry_seconds
         due_at = None
-        try:
-            webhook, body = await store.read(
-                lambda db: (webhooks.get(db, tenant, webhook_id), _body(db, tenant, delivery))
-            )
-        except StorageUnavailable:
-            return await trio.sleep(RETRY_SECONDS)  # It stays due.
-        except Problem as problem:
-            error: str | None = problem.detail
-        else:
-            if (error := await self._post(webhook, delivery.id, body)) and delivery.tries < len(pauses):
-                due_at = timestamp(datetime.now(UTC) + timedelta(seconds=pauses[delivery.tries]))
+        with ExitStack() as until_sent:
+            try:
+                webhook, body = await store.read(
+                    lambda db: (webhooks.get(db, tenant, webhook_id), _body(db, tenant, delivery))
+                )
+                headers = sign(webhook.secret or "", delivery.id, int(time.time()), body)
+                held = await self._buffers.hold(("webhooks", tenant), body, until_sent)
+                del body
+            except StorageUnavailable:
+                return await trio.sleep(RETRY_SECONDS)  # It stays due.
+            except Problem as problem:
+                error: str | None = problem.detail
+            else:
+                health.note(error := await self._post(webhook, headers, held), trio.current_time())
+                if error and delivery.tries < len(pauses):
+                    due_at = timestamp(datetime.now(UTC) + timedelta(seconds=pauses[delivery.tries]))
         await store.write_with_retry(
             partial(webhooks.record_try, delivery_id=delivery.id, error=error, due_at=due_at)
         )
 
-    async def _post(self, webhook: NewWebhook, delivery_id: str, body: bytes) -> str | None:
+    async def _post(self, webhook: NewWebhook, signature: dict[str, str], body: Held) -> str | None:
         """Why it failed, if it did. The reply's body is never read, and a redirect is never followed."""
         settings = self._settings()
         allowed = AllowList(settings.allow)
         if not allowed.covers(*endpoint_of(webhook.url)):
             return "The operator no longer allows that address."
-        headers = sign(webhook.secret or "", delivery_id, int(time.time()), body) | {
-            "Content-Type": "application/json"
-        }
+        headers = signature | {"Content-Type": "application/json", "Content-Length": str(body.size)}
         try:
             with trio.fail_after(settings.timeout_seconds):
                 async with (
                     httpx.AsyncClient(
                         transport=await self._outbound.transport(allowed), timeout=None, trust_env=False
                     ) as client,
-                    client.stream("POST", webhook.url, content=body, headers=headers) as response,
+                    client.stream("POST", webhook.url, content=body.pieces(), headers=headers) as response,
                 ):
                     return None if response.is_success else f"The receiver answered {response.status_code}."
         except trio.TooSlowError:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import trio
 
 from pinfold.daemon.config.host import RetentionSettings
+from pinfold.daemon.services import bulk
 from pinfold.daemon.services.gateway.tool_servers import RemoteTools
 from pinfold.daemon.services.gateway.upstreams import open_to
 from pinfold.daemon.services.gateway.usage import UsageRecorder
@@ -49,5 +50,4 @@ class Gateway:
     async def sweep(self) -> None:
         # The current period's calls are what its budget is counted from.
         before = min(cutoff(self._retention().days), self.usage.period_start())
-        while await self._store.write(lambda db: calls.forget_before(db, before)):
-            pass
+        await bulk.write_until_done(self._store, lambda db: calls.forget_before(db, before))

@@ -6,18 +6,19 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from pinfold import Problem
+from pinfold.daemon.areas.webhooks.sender import AT_ONCE, DOWN_AFTER, FIRST_PAUSE_SECONDS
 from pinfold.protocols.api.webhooks import sign, verify
 from tests.support.daemon import Daemon, eventually
-from tests.support.guests import shell
+from tests.support.guests import request, shell
 
 
 class Receiver(BaseHTTPRequestHandler):
-    """Answers with the statuses in its path, one for each try."""
+    """Answers with the statuses in its path, one for each try, until the path is mended."""
 
     def do_POST(self):
         tries = self.server.seen.setdefault(self.path, [])
         tries.append((dict(self.headers), self.rfile.read(int(self.headers["Content-Length"]))))
-        self.send_response(int(self.path.split("/")[len(tries)]))
+        self.send_response(200 if self.path in self.server.mended else int(self.path.split("/")[len(tries)]))
         self.send_header("Location", "/200/redirected")
         self.end_headers()
 
@@ -29,6 +30,7 @@ class Receiver(BaseHTTPRequestHandler):
 def receiver():
     with ThreadingHTTPServer(("127.0.0.1", 0), Receiver) as server:
         server.seen, server.address = {}, f"127.0.0.1:{server.server_port}"
+        server.mended = set()
         threading.Thread(target=server.serve_forever, args=(0.05,)).start()
         yield server
         server.shutdown()
@@ -79,6 +81,31 @@ def test_a_redirect_is_not_followed_and_tries_are_bounded(client, receiver):
     delivery = settled(client, webhook)
     assert (delivery.tries, delivery.delivered_at, delivery.error) == (3, None, "The receiver answered 307.")
     assert "/200/redirected" not in receiver.seen
+
+
+@pytest.mark.slow
+def test_a_receiver_that_is_down_is_left_alone_and_gets_everything_once_it_is_back(start_daemon, receiver):
+    client = start_daemon(config(receiver, [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 600])).client()
+    path = "/503" * 100
+    webhook = client.webhooks.create({"url": f"http://{receiver.address}{path}"})
+    began = time.monotonic()
+    runs = client.runs.submit_batch([request("true")] * 20, wait=60).runs
+    eventually(lambda: len(receiver.seen.get(path, ())) >= DOWN_AFTER)
+    # Those that found it down, those under way by then, and at most one for each pause.
+    assert len(receiver.seen[path]) < DOWN_AFTER + AT_ONCE + (time.monotonic() - began) / FIRST_PAUSE_SECONDS
+    receiver.mended.add(path)
+    eventually(lambda: all(d.delivered_at for d in client.webhooks.deliveries(webhook.id).items))
+    assert {json.loads(body)["data"]["id"] for _, body in receiver.seen[path]} == {run.id for run in runs}
+
+
+@pytest.mark.slow
+def test_deliveries_that_wait_for_a_receiver_that_stays_down_are_given_up(client, receiver):
+    webhook = client.webhooks.create({"url": f"http://{receiver.address}{'/500' * 100}"})
+    client.runs.submit_batch([request("true")] * 20, wait=60)
+    eventually(lambda: not any(d.due_at for d in client.webhooks.deliveries(webhook.id).items))
+    deliveries = client.webhooks.deliveries(webhook.id).items
+    assert [(d.delivered_at, d.error) for d in deliveries] == [(None, "The receiver answered 500.")] * 20
+    assert sum(d.tries for d in deliveries) < 3 * 20
 
 
 def test_an_address_that_the_operator_did_not_list_is_refused(client, receiver):

@@ -1,0 +1,107 @@
+"""Every reply to a tenant passes here. A reader costs a small buffer, and a tenant has only so many readers."""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Sequence
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+
+from pydantic import BaseModel
+from quart import Response
+from quart.wrappers.response import DataBody
+
+from pinfold.daemon.config.host import QuotaSettings
+from pinfold.daemon.http.call import Call
+from pinfold.daemon.http.connection import exits_of
+from pinfold.daemon.services.buffers import PIECE_BYTES, Buffers, Held
+from pinfold.isolation.sharing.turns import turn
+from pinfold.protocols.limits import MB
+from pinfold.protocols.problems import Problem
+
+JSON = "application/json"
+#: With this much of a tenant's large replies unread, it gets no more of them.
+MAX_UNREAD_BYTES = 256 * MB
+
+
+@dataclass(frozen=True, slots=True)
+class LongList:
+    """In place of a model whose one field is a list that may be too large to hold."""
+
+    field: str
+    length: int
+    #: Gives the items from an index on: at least one, and about a piece's worth.
+    read: Callable[[int], Awaitable[Sequence[BaseModel]]]
+
+
+class Readers:
+    def __init__(self, buffers: Buffers, quotas: Callable[[], QuotaSettings]) -> None:
+        self._buffers = buffers
+        self._quotas = quotas
+        self._open = Counter[Hashable]()
+
+    def admit(self, call: Call) -> None:
+        """Count the request as a stream until it is over."""
+        if self._open[call.party] >= (most := self._quotas().max_streams):
+            detail = (
+                f"The tenant has {most} event streams, downloads and large replies open. "
+                "Close some, or ask the operator to raise quotas.max_streams."
+            )
+            raise Problem(429, "too_many_streams", detail, retry_after=1)
+        self._open[call.party] += 1
+        call.afterwards(lambda: self._open.subtract([call.party]))
+
+    def _admit_large(self, call: Call) -> None:
+        """A request that has changed something gets its reply in any case."""
+        if call.route.method == "GET" or call.replayed:
+            if self._buffers.held[call.party] >= MAX_UNREAD_BYTES:
+                detail = (
+                    f"The tenant has {MAX_UNREAD_BYTES // MB} MB of replies unread. Read or close them first."
+                )
+                raise Problem(429, "too_many_streams", detail, retry_after=1)
+            if call.route.download is None:
+                self.admit(call)
+
+    async def respond(self, call: Call, reply: BaseModel | LongList | Response) -> Response:
+        if isinstance(reply, LongList):
+            return await self._list(call, reply)
+        if isinstance(reply, Response):
+            return await self._bounded(call, reply)
+        # A reply's size shows only once it is made. While one large one is on its way, more are likely.
+        async with turn() if self._buffers.held[call.party] else nullcontext():
+            return await self._bounded(
+                call, Response(reply.model_dump_json(), call.route.status, content_type=JSON)
+            )
+
+    async def _bounded(self, call: Call, response: Response) -> Response:
+        body = response.response
+        if isinstance(body, DataBody) and len(body.data) > PIECE_BYTES:
+            self._admit_large(call)
+            held = await self._buffers.hold(call.party, body.data, exits_of(call.request))
+            response.response = response.iterable_body_class(held.pieces())
+        return response
+
+    async def _list(self, call: Call, items: LongList) -> Response:
+        done, until_sent = 0, exits_of(call.request).enter_context(ExitStack())
+
+        async def part() -> bytes:
+            nonlocal done
+            opening = "," if done else f'{{"{items.field}":['
+            texts = [item.model_dump_json() for item in await items.read(done)]
+            done += len(texts)
+            return f"{opening}{','.join(texts)}{']}' if done == items.length else ''}".encode()
+
+        async def parts(held: Held) -> AsyncIterator[bytes]:
+            while True:
+                async for piece in held.pieces():
+                    yield piece
+                until_sent.close()
+                if done == items.length:
+                    return
+                async with turn():
+                    held = await self._buffers.hold(call.party, await part(), until_sent)
+
+        first = await part()
+        if done == items.length:
+            return await self._bounded(call, Response(first, call.route.status, content_type=JSON))
+        self._admit_large(call)
+        held = await self._buffers.hold(call.party, first, until_sent)
+        return Response(parts(held), call.route.status, content_type=JSON)
