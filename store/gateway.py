@@ -8,11 +8,10 @@ from pinfold.store.db import Db
 #: Bounds how long one sweep holds the writer.
 SWEEP_ROWS = 10_000
 
-_TOTALS = """
-    SELECT count(*) AS calls, coalesce(sum(input_tokens), 0) AS input_tokens,
-           coalesce(sum(output_tokens), 0) AS output_tokens
-    FROM model_calls WHERE tenant = ? AND
-"""
+_SUMS = ", ".join(
+    f"coalesce(sum({name}), 0) AS {name}" for name in ModelUsage.model_fields if name != "calls"
+)
+_TOTALS = f"SELECT count(*) AS calls, {_SUMS} FROM model_calls WHERE tenant = ? AND"
 
 
 def record(db: Db, tenant: str, call: ModelCall | ToolCall) -> None:

@@ -8,6 +8,9 @@ from pydantic import AfterValidator, Field
 
 from pinfold.protocols.acp.pins import Dialect
 from pinfold.protocols.gateway.budgets import Period
+from pinfold.protocols.gateway.choices import Choice
+from pinfold.protocols.gateway.dialects import Terms
+from pinfold.protocols.gateway.usage import Weights
 from pinfold.protocols.model import Model, Name, Number
 
 
@@ -29,6 +32,7 @@ def _check_base_url(url: str) -> str:
 
 Url = Annotated[str, AfterValidator(_check_url)]
 TokenCount = Annotated[int, Field(ge=0)]
+Weight = Annotated[Number, Field(ge=0, le=100)]
 
 
 class Upstream(Model):
@@ -45,6 +49,29 @@ class ModelRoute(Upstream):
     model: str = Field(min_length=1)
     #: What is reserved for the output of a call that names no limit of its own.
     max_output_tokens: int = Field(default=32768, gt=0)
+    #: A call that names a larger output limit is sent with this one.
+    output_token_cap: int | None = Field(default=None, gt=0)
+    #: For a provider that refuses the field. Its streams may then report no usage.
+    omit_stream_options: bool = False
+
+    allow_other_models: bool = False
+    allow_higher_prices: bool = False
+    allow_remote_servers: bool = False
+    allow_provider_tools: bool = True
+
+    #: What each takes from a budget, where an ordinary token takes 1.
+    cached_input_weight: Weight = 1
+    cache_write_weight: Weight = 1
+    web_search_weight: int = Field(default=2000, ge=0, le=1_000_000)
+
+    @property
+    def terms(self) -> Terms:
+        allowed = frozenset(choice for choice in Choice if getattr(self, choice))
+        return Terms(allowed, self.output_token_cap, self.omit_stream_options)
+
+    @property
+    def weights(self) -> Weights:
+        return Weights(self.cached_input_weight, self.cache_write_weight, self.web_search_weight)
 
 
 class ToolServer(Upstream):

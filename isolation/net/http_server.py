@@ -90,10 +90,10 @@ class Exchange:
     async def end(self) -> None:
         await self._guest.send(h11.EndOfMessage())
 
-    async def reply(self, status: int, document: Any = None) -> None:
+    async def reply(self, status: int, document: Any = None, headers: Headers = ()) -> None:
         body = b"" if document is None else json.dumps(document).encode()
-        head = _head(status, [("content-type", "application/json"), ("content-length", str(len(body)))])
-        await self._send_whole(head, body)
+        described = [("content-type", "application/json"), ("content-length", str(len(body)))]
+        await self._send_whole(_head(status, [*described, *headers]), body)
 
     async def refuse(self, status: int, why: str) -> None:
         """Answer in plain text, and take no more requests on this connection."""

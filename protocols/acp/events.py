@@ -18,6 +18,7 @@ TURN_STARTED = "turn.started"
 TURN_ENDED = "turn.ended"
 PERMISSION_REQUESTED = "permission.requested"
 PERMISSION_RESOLVED = "permission.resolved"
+MODEL_ERROR = "model.error"
 TOOL_UNAVAILABLE = "tool.unavailable"
 EGRESS_REFUSED = "egress.refused"
 

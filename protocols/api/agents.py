@@ -1,6 +1,6 @@
 """Agents, and the record of what their sessions spent and called."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -62,10 +62,24 @@ class Agent(Reply):
     created_at: Time
 
 
+CachedTokens = Annotated[int, Field(description="The part of the input that was read from a cache.")]
+CacheWriteTokens = Annotated[int, Field(description="The part of the input that was written to a cache.")]
+ChargedTokens = Annotated[int, Field(description="What budgets count, after the route's weights.")]
+
+
+def _unweighted(fields: dict[str, Any]) -> int:
+    """What a daemon charged if it does not say."""
+    return int(fields.get("input_tokens", 0) + fields.get("output_tokens", 0))
+
+
 class ModelUsage(Reply):
     calls: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
+    cached_input_tokens: CachedTokens = 0
+    cache_write_tokens: CacheWriteTokens = 0
+    web_searches: int = 0
+    charged_tokens: ChargedTokens = Field(default_factory=_unweighted)
 
 
 class TenantUsage(ModelUsage):
@@ -85,6 +99,10 @@ class ModelCall(Reply):
     input_tokens: int
     output_tokens: int
     estimated: bool = Field(description="The provider did not report both figures.")
+    cached_input_tokens: CachedTokens = 0
+    cache_write_tokens: CacheWriteTokens = 0
+    web_searches: int = 0
+    charged_tokens: ChargedTokens = Field(default_factory=_unweighted)
 
 
 class ToolCall(Reply):

@@ -5,12 +5,17 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pinfold.protocols.acp.framing import MAX_VALUES, too_many_values
+from pinfold.protocols.acp.framing import MAX_VALUES, member, too_many_values
 from pinfold.protocols.acp.pins import Dialect
+from pinfold.protocols.gateway import choices
+from pinfold.protocols.gateway.choices import Choice
+from pinfold.protocols.gateway.estimates import content_bytes
 from pinfold.protocols.problems import Problem
 
 #: The usual figure for English and code. It sizes reservations, and charges calls that report nothing.
 BYTES_PER_TOKEN = 4
+#: The least that Anthropic takes as a budget for thinking.
+MIN_THINKING_TOKENS = 1024
 
 # A provider may pass over another dialect's limit, so that must not cap what a broken stream is charged.
 _OUTPUT_LIMITS = {
@@ -61,10 +66,23 @@ class Call:
     body: bytes
     input_estimate: int
     output_ceiling: int
+    streamed: bool = False
 
     @property
     def reservation(self) -> int:
         return self.input_estimate + self.output_ceiling
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """What a route allows, and what its provider cannot take."""
+
+    allowed: frozenset[Choice] = frozenset({Choice.TOOL})
+    output_cap: int | None = None
+    omit_stream_options: bool = False
+
+
+_USUAL_TERMS = Terms()
 
 
 def estimate_tokens(size_bytes: int) -> int:
@@ -93,8 +111,20 @@ def _positive(value: object) -> int:
     return int(value) if isinstance(value, int | float) and value >= 1 else 0
 
 
-def rewrite(endpoint: Endpoint, body: bytes, model: str, default_output: int) -> Call:
-    """Name the route's model, and see to it that the reply will report its usage."""
+def _cap_output(request: dict[str, Any], dialect: Dialect, cap: int) -> None:
+    for key in _OUTPUT_LIMITS[dialect]:
+        if _positive(request.get(key)) > cap:
+            request[key] = cap
+    # Thinking is a part of the output, and the provider refuses a budget that leaves no room for an answer.
+    if _positive(member(request, "thinking", "budget_tokens")) >= cap:
+        lowered = request["thinking"] | {"budget_tokens": max(cap // 2, MIN_THINKING_TOKENS)}
+        request["thinking"] = lowered if cap > MIN_THINKING_TOKENS else {"type": "disabled"}
+
+
+def rewrite(
+    endpoint: Endpoint, body: bytes, model: str, default_output: int, terms: Terms = _USUAL_TERMS
+) -> Call:
+    """Name the route's model, hold the request to its terms, and see to it that the reply will report its usage."""
     if too_many_values(body):
         raise Problem(413, "request_too_large", f"A request may hold {MAX_VALUES:,} JSON values. Send less.")
     try:
@@ -103,21 +133,28 @@ def rewrite(endpoint: Endpoint, body: bytes, model: str, default_output: int) ->
             raise ValueError("not an object")
         request = {key: value for key, value in sent.items() if key.casefold() not in _MODEL_KEYS}
         request["model"] = model
-        if endpoint.dialect is Dialect.OPENAI_CHAT and request.get("stream"):
+        if terms.output_cap:
+            _cap_output(request, endpoint.dialect, terms.output_cap)
+        if terms.omit_stream_options:
+            request.pop("stream_options", None)
+        elif endpoint.dialect is Dialect.OPENAI_CHAT and request.get("stream"):
             options = request.get("stream_options")
             request["stream_options"] = (options if isinstance(options, dict) else {}) | {
                 "include_usage": True
             }
         # Written afresh, so that the provider cannot read a repeated key differently than we did.
         rewritten = json.dumps(request, separators=(",", ":"), allow_nan=False).encode()
-    except (ValueError, RecursionError):
+        input_estimate = max(estimate_tokens(content_bytes(request)), 1)
+    except (ValueError, OverflowError, RecursionError):
         raise Problem(400, "invalid_json", "The body must be one JSON object, in UTF-8.") from None
-    if request.get("background"):
+    if any(choices.at(request, "background")):
         raise Problem(400, "unsupported_parameter", "A background call reports no usage. Leave it out.")
+    choices.check(request, model, terms.allowed)
     if not endpoint.billed:
         return Call(endpoint, rewritten, 0, 0)
     ceiling = max(_positive(request.get(key)) for key in _OUTPUT_LIMITS[endpoint.dialect]) or default_output
-    return Call(endpoint, rewritten, estimate_tokens(len(body)), ceiling * (_positive(request.get("n")) or 1))
+    ceiling *= _positive(request.get("n")) or 1
+    return Call(endpoint, rewritten, input_estimate, ceiling, bool(request.get("stream")))
 
 
 def provider_headers(dialect: Dialect, received: Mapping[str, str], key: str | None) -> dict[str, str]:

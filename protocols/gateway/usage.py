@@ -1,11 +1,15 @@
 """What a call cost, read from its reply as that passes by."""
 
 import json
+import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from pinfold.protocols.acp.framing import member
 from pinfold.protocols.acp.pins import Dialect
 from pinfold.protocols.gateway.dialects import Call, estimate_tokens
+from pinfold.protocols.gateway.estimates import ATTACHMENT_BYTES, content_bytes
 from pinfold.protocols.gateway.sse import EventData
 from pinfold.protocols.limits import MB
 
@@ -13,18 +17,50 @@ from pinfold.protocols.limits import MB
 MAX_METERED_BYTES = 16 * MB
 #: A larger figure is a provider's fault, and would overflow the ledger's sums.
 MAX_REPORTED_TOKENS = 10**9
+#: A model's usual pace. A reply that is not streamed shows nothing else of what was written before a cancel.
+TOKENS_PER_SECOND = 50
 
-# Anthropic counts cached input apart; OpenAI includes it.
-_INPUT = {
-    Dialect.OPENAI_CHAT: ("prompt_tokens",),
-    Dialect.OPENAI_RESPONSES: ("input_tokens",),
-    Dialect.ANTHROPIC_MESSAGES: ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens"),
+#: Where in `usage` each dialect puts each figure.
+_PLACES: dict[Dialect, dict[str, tuple[str, ...]]] = {
+    Dialect.OPENAI_CHAT: {
+        "input": ("prompt_tokens",),
+        "output": ("completion_tokens",),
+        "total": ("total_tokens",),
+        "cached": ("prompt_tokens_details", "cached_tokens"),
+        "cache_writes": ("prompt_tokens_details", "cache_write_tokens"),
+    },
+    Dialect.OPENAI_RESPONSES: {
+        "input": ("input_tokens",),
+        "output": ("output_tokens",),
+        "total": ("total_tokens",),
+        "cached": ("input_tokens_details", "cached_tokens"),
+        "cache_writes": ("input_tokens_details", "cache_write_tokens"),
+    },
+    Dialect.ANTHROPIC_MESSAGES: {
+        "input": ("input_tokens",),
+        "output": ("output_tokens",),
+        "cached": ("cache_read_input_tokens",),
+        "cache_writes": ("cache_creation_input_tokens",),
+        "searches": ("server_tool_use", "web_search_requests"),
+    },
 }
-_OUTPUT = {
-    Dialect.OPENAI_CHAT: "completion_tokens",
-    Dialect.OPENAI_RESPONSES: "output_tokens",
-    Dialect.ANTHROPIC_MESSAGES: "output_tokens",
+_TOOL_PLACES: dict[str, tuple[str, ...]] = {
+    "input": ("image_gen", "input_tokens"),
+    "output": ("image_gen", "output_tokens"),
+    "cached": ("image_gen", "cached_tokens"),
+    "searches": ("web_search", "num_requests"),
 }
+#: The iterations that the figures beside them may already include.
+_OWN_ITERATIONS = ("message", "fallback_message")
+
+
+@dataclass(frozen=True, slots=True)
+class Weights:
+    """What each of these takes from a budget, where an ordinary token takes 1."""
+
+    cached: float = 1
+    cache_write: float = 1
+    search: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,60 +69,125 @@ class Tokens:
     output: int = 0
     #: True if the provider did not report both figures.
     estimated: bool = False
+    #: These two are parts of `input`.
+    cached: int = 0
+    cache_writes: int = 0
+    searches: int = 0
 
     @property
     def total(self) -> int:
         return self.input + self.output
 
+    def charge(self, weights: Weights) -> int:
+        # Rounded first, since 0.1 is not exact and the least excess would cost a token.
+        cache = math.ceil(round(self.cached * weights.cached + self.cache_writes * weights.cache_write, 6))
+        return self.total - self.cached - self.cache_writes + cache + self.searches * weights.search
+
+
+def _figures(usage: Any, places: dict[str, tuple[str, ...]]) -> dict[str, int]:
+    found = {name: member(usage, *place) for name, place in places.items()}
+    return {name: n for name, n in found.items() if type(n) is int and 0 <= n <= MAX_REPORTED_TOKENS}
+
+
+def _items(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _written(event: Any) -> int:
+    """The bytes of content that an event adds. Events that repeat earlier ones add none."""
+    if not isinstance(event, dict):
+        return 0
+    if "audio.delta" in str(event.get("type")):
+        return min(content_bytes(event.get("delta")), ATTACHMENT_BYTES)
+    return content_bytes([event.get("delta"), *(member(c, "delta") for c in _items(event.get("choices")))])
+
 
 class Meter:
     def __init__(self, call: Call) -> None:
         self._call = call
+        self._places = _PLACES[call.endpoint.dialect]
         self._events: EventData | None = None
         self._document = bytearray()
         self._received = 0
-        self._counts: dict[str, int] = {}
+        #: Of the content that was seen.
+        self._bytes, self._deltas = 0, 0
+        self._reported: dict[str, int] = {}
+        #: What is billed beside that: the model's own iterations, other work, and the provider's tools.
+        self._own, self._other, self._tools = Counter[str](), Counter[str](), Counter[str]()
 
     def expect_events(self) -> None:
         self._events = EventData(MAX_METERED_BYTES)
 
     def feed(self, chunk: bytes) -> None:
         self._received += len(chunk)
-        if self._events is not None:
-            for data in self._events.feed(chunk):
-                self._read(data)
-        elif self._received <= MAX_METERED_BYTES:
-            self._document += chunk
+        if self._events is None:
+            if self._received <= MAX_METERED_BYTES:
+                self._document += chunk
+            return
+        for data in self._events.feed(chunk):
+            try:
+                self._read(event := json.loads(data))
+                size = _written(event)
+            except (ValueError, RecursionError):
+                size = 0 if data == b"[DONE]" else len(data)
+            self._bytes, self._deltas = self._bytes + size, self._deltas + bool(size)
 
-    def tokens(self) -> Tokens:
-        """The cost so far. What the provider has not said is estimated, so that no call is free."""
+    def tokens(self, seconds: float = 0) -> Tokens:
+        """The cost after that long. What the provider has not said is estimated, so that no call is free."""
         call = self._call
         if not call.endpoint.billed:
             return Tokens()
-        self._read(bytes(self._document))
-        inputs = [self._counts[key] for key in _INPUT[call.endpoint.dialect] if key in self._counts]
-        output = self._counts.get(_OUTPUT[call.endpoint.dialect])
+        estimate = min(self._output_estimate(seconds), call.output_ceiling)
+        billed = (Counter(self._reported) | self._own) + self._other
+        if call.endpoint.dialect is Dialect.ANTHROPIC_MESSAGES:
+            # Anthropic counts cached input apart; OpenAI includes it.
+            billed["input"] += billed["cached"] + billed["cache_writes"]
+        elif "input" in self._reported:
+            # Some servers count reasoning in the total alone.
+            billed["output"] = max(billed["output"], billed["total"] - billed["input"])
+        billed += self._tools
+        if "input" not in self._reported:
+            billed["input"] = max(billed["input"], call.input_estimate)
+        if "output" not in self._reported:
+            billed["output"] = max(billed["output"], estimate)
+        cached = min(billed["cached"], billed["input"])
         return Tokens(
-            input=sum(inputs) if inputs else call.input_estimate,
-            output=min(estimate_tokens(self._received), call.output_ceiling) if output is None else output,
-            estimated=not inputs or output is None,
+            billed["input"],
+            billed["output"],
+            estimated=not self._reported.keys() >= {"input", "output"},
+            cached=cached,
+            cache_writes=min(billed["cache_writes"], billed["input"] - cached),
+            searches=billed["searches"],
         )
 
-    def _read(self, data: bytes) -> None:
-        if b'"usage"' not in data:
-            return
+    def _output_estimate(self, seconds: float) -> int:
+        """This also reads the usage of a reply that came as one document."""
+        if self._events is not None:
+            return max(estimate_tokens(self._bytes), self._deltas)
+        if not self._received:
+            return 0 if self._call.streamed else math.ceil(seconds * TOKENS_PER_SECOND)
         try:
-            event: Any = json.loads(data)
-            usage = (event.get("response") or event.get("message") or event)["usage"]
-            counts = {
-                key: value
-                for key, value in usage.items()
-                if type(value) is int and 0 <= value <= MAX_REPORTED_TOKENS
-            }
-        except (ValueError, RecursionError, AttributeError, KeyError, TypeError):
+            self._read(document := json.loads(self._document))
+            written = [member(document, key) for key in ("choices", "output", "content")]
+            return estimate_tokens(content_bytes(written))
+        except (ValueError, RecursionError):
+            return estimate_tokens(self._received)
+
+    def _read(self, event: Any) -> None:
+        reply = member(event, "response") or member(event, "message") or event
+        if not isinstance(usage := member(reply, "usage"), dict):
             return
-        if not any(counts.values()):
+        if iterations := _items(usage.get("iterations")):
+            self._own, self._other = Counter(), Counter()
+            for one in iterations:
+                kept = self._own if member(one, "type") in _OWN_ITERATIONS else self._other
+                kept.update(_figures(one, self._places))
+        self._tools = Counter(_figures(member(reply, "tool_usage"), _TOOL_PLACES))
+        for item in _items(member(reply, "output")):
+            self._tools.update(_figures(member(item, "svg_usage"), self._places))
+        figures = _figures(usage, self._places)
+        if not (any(figures.values()) or self._own.total() or self._other.total()):
             return  # Some servers send zeros until the end.
-        if event.get("type") == "message_start":
-            counts.pop("output_tokens", None)  # A placeholder: nothing has been written yet.
-        self._counts |= counts
+        if member(event, "type") == "message_start":
+            figures.pop("output", None)  # A placeholder: nothing has been written yet.
+        self._reported |= figures

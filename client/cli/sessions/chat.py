@@ -73,6 +73,10 @@ class Screen:
             self.aside("> " + " ".join(map(_text, data["params"]["prompt"])))
         elif event.type in (events.STDERR, events.NOISE) and self._verbose:
             self.aside(f"[{event.type}] {one_line(data['text'])}")
+        elif event.type == events.MODEL_ERROR:
+            self.aside(f"[model] {one_line(data['detail'])}")
+        elif event.type == events.TOOL_UNAVAILABLE:
+            self.aside(f"[tools] {one_line(data['detail'])}")
         elif event.type == events.EGRESS_REFUSED:
             self.aside(f"[network] {one_line(data['endpoint'])} is not in the daemon's [egress] session list")
         elif event.type == events.PERMISSION_RESOLVED and (data["by"] == "policy" or self._replay):

@@ -156,6 +156,8 @@ def _show(session: Session, as_json: bool) -> None:
         turns=session.turns,
         asking="; ".join(question.title for question in session.questions) or None,
         tokens=f"{usage.input_tokens} in, {usage.output_tokens} out, in {usage.calls} calls",
+        cached=f"{usage.cached_input_tokens} of the input" if usage.cached_input_tokens else None,
+        charged=f"{usage.charged_tokens} tokens",
         created=terminal.moment(session.created_at),
     )
 

@@ -8,19 +8,21 @@ import httpx
 import trio
 
 from pinfold.daemon.config.agents import ModelRoute
-from pinfold.daemon.services.gateway.upstreams import chunks_of, permitted, read_key
+from pinfold.daemon.services.gateway.upstreams import FINAL_STATUS, chunks_of, permitted, read_key
 from pinfold.daemon.services.gateway.usage import MAX_PARALLEL_CALLS, Caller, UsageRecorder
 from pinfold.daemon.services.outbound import failure_reason
 from pinfold.isolation.net.http_server import Exchange
 from pinfold.isolation.sharing.turns import in_thread
+from pinfold.protocols.acp.events import MODEL_ERROR
 from pinfold.protocols.acp.pins import SCRIPTED_ROUTE, Dialect
 from pinfold.protocols.api.agents import ModelCall
 from pinfold.protocols.gateway import dialects
 from pinfold.protocols.gateway.budgets import Account
-from pinfold.protocols.gateway.dialects import Call
+from pinfold.protocols.gateway.choices import Choice
+from pinfold.protocols.gateway.dialects import Call, Endpoint, Terms
 from pinfold.protocols.gateway.redaction import Redactor, redact
 from pinfold.protocols.gateway.replies import scripted_reply
-from pinfold.protocols.gateway.usage import Meter, Tokens
+from pinfold.protocols.gateway.usage import Meter, Tokens, Weights
 from pinfold.protocols.ids import new_id
 from pinfold.protocols.limits import MB
 from pinfold.protocols.model import timestamp
@@ -33,8 +35,13 @@ MAX_INLINE_BYTES = 256 * 1024
 CONNECT_SECONDS = 10
 SCRIPTED_MODEL = "scripted"
 SCRIPTED_OUTPUT_TOKENS = 1024
+#: Nothing reaches a provider, so there is nothing to refuse.
+SCRIPTED_TERMS = Terms(frozenset(Choice))
 
-_RETURNED_HEADERS = (b"content-type", b"retry-after", b"retry-after-ms", b"request-id", b"x-request-id")
+_RETURNED_HEADERS = (
+    *(b"content-type", b"request-id", b"x-request-id"),
+    *(b"retry-after", b"retry-after-ms", b"x-should-retry"),
+)
 
 log = logging.getLogger(__name__)
 
@@ -58,10 +65,22 @@ class ModelProxy:
 
     async def __call__(self, exchange: Exchange) -> None:
         try:
-            await self._serve(exchange)
+            exchange.require_token(self._caller.token)
+            endpoint = dialects.admit_path(exchange.method, exchange.path, self._caller.pins.model_wires)
+            try:
+                await self._serve(exchange, endpoint)
+            except Problem as problem:
+                await self._tell_user(problem.code, problem.detail)
+                raise
         except Problem as problem:
             if not exchange.answered:
-                await exchange.reply(problem.status, dialects.error_document(exchange.path, problem))
+                final = [("x-should-retry", "false")] if problem.status < 500 else []
+                await exchange.reply(problem.status, dialects.error_document(exchange.path, problem), final)
+
+    async def _tell_user(self, code: str, detail: str) -> None:
+        """An agent may keep quiet for minutes while it tries again."""
+        if self._caller.record:
+            await self._caller.record(MODEL_ERROR, {"code": code, "detail": detail})
 
     def _route(self, dialect: Dialect) -> tuple[str, ModelRoute | None]:
         name = self._caller.pins.route
@@ -76,12 +95,12 @@ class ModelProxy:
             raise Problem(403, "dialect_not_routed", detail)
         return name, route
 
-    async def _serve(self, exchange: Exchange) -> None:
-        exchange.require_token(self._caller.token)
-        endpoint = dialects.admit_path(exchange.method, exchange.path, self._caller.pins.model_wires)
+    async def _serve(self, exchange: Exchange, endpoint: Endpoint) -> None:
         name, route = self._route(endpoint.dialect)
         self._caller.count_call()
-        terms = (route.model, route.max_output_tokens) if route else (SCRIPTED_MODEL, SCRIPTED_OUTPUT_TOKENS)
+        terms = (SCRIPTED_MODEL, SCRIPTED_OUTPUT_TOKENS, SCRIPTED_TERMS)
+        if route:
+            terms = (route.model, route.max_output_tokens, route.terms)
         async with self._slots:
             body = await exchange.body(MAX_REQUEST_BYTES)
             if len(body) <= MAX_INLINE_BYTES:
@@ -111,6 +130,7 @@ class ModelProxy:
             output_tokens=0,
             estimated=True,
         )
+        started = trio.current_time()
         try:
             await usage.begin(caller, entry)
             if route is None:
@@ -118,9 +138,17 @@ class ModelProxy:
             else:
                 await self._relay(exchange, call, bill, name, route)
         finally:
-            tokens = bill.meter.tokens() if bill.payable else Tokens()
-            usage.settle(accounts, call.reservation, tokens.total)
-            cost = {"input_tokens": tokens.input, "output_tokens": tokens.output}
+            tokens = bill.meter.tokens(trio.current_time() - started) if bill.payable else Tokens()
+            charge = tokens.charge(route.weights if route else Weights())
+            usage.settle(accounts, call.reservation, charge)
+            cost = {
+                "input_tokens": tokens.input,
+                "output_tokens": tokens.output,
+                "cached_input_tokens": tokens.cached,
+                "cache_write_tokens": tokens.cache_writes,
+                "web_searches": tokens.searches,
+                "charged_tokens": charge,
+            }
             ended = {"status": bill.status, "estimated": tokens.estimated}
             await usage.finish(caller, entry.model_copy(update=cost | ended))
 
@@ -140,7 +168,11 @@ class ModelProxy:
                 bill.status, bill.payable = reply.status_code, reply.is_success
                 if reply.status_code in (401, 403) or 300 <= reply.status_code < 400:
                     # Such a body tends to quote part of the key, and only the operator can act on it.
-                    raise _fault(name, 502, f"answered HTTP {reply.status_code}; check its key and base_url")
+                    what = f"answered HTTP {reply.status_code}; the operator must check its key and base_url"
+                    raise _fault(name, FINAL_STATUS, what)
+                if not reply.is_success:
+                    detail = f"The provider of model route {name!r} answered HTTP {reply.status_code}."
+                    await self._tell_user("provider_error", detail)
                 await _pass_on(exchange, reply, bill.meter, key)
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
             bill.payable = False

@@ -15,9 +15,18 @@ from pinfold.protocols.text import Unreadable, decode_text
 
 U = TypeVar("U", bound=Upstream)
 
+#: For what only the operator can mend. It is the one status that no agent tries again.
+FINAL_STATUS = 400
+
 _KEY = re.compile(r"[\x21-\x7e]{1,8192}")
 
 log = logging.getLogger(__name__)
+
+
+class ToolServerFault(Problem):
+    def __init__(self, name: str, what: str, *, may_have_acted: bool = False) -> None:
+        super().__init__(502, "tool_server_unavailable", f"Tool server {name!r} {what}. Tell the operator.")
+        self.may_have_acted = may_have_acted
 
 
 def open_to(upstreams: Mapping[str, U], tenant: str) -> dict[str, U]:
@@ -50,7 +59,9 @@ async def read_key(name: str, upstream: Upstream) -> str | None:
     except Unreadable as error:
         cause = str(error)
     log.error("the api_key_file of %s, %s, %s", name, upstream.api_key_file, cause)
-    raise Problem(503, "key_unavailable", f"The api_key_file of {name!r} {cause}. Tell the operator.")
+    raise Problem(
+        FINAL_STATUS, "key_unavailable", f"The api_key_file of {name!r} {cause}. Tell the operator."
+    )
 
 
 @asynccontextmanager
@@ -60,8 +71,12 @@ async def chunks_of(reply: httpx.Response) -> AsyncIterator[AsyncIterator[bytes]
     try:
         yield chunks
     finally:
-        # httpx stacks generators that do not close each other. Only an error in the innermost ends all.
-        with trio.CancelScope() as scope, suppress(httpx.HTTPError):
-            scope.cancel()
-            async for _ in chunks:
-                pass
+        await abandon(chunks)
+
+
+async def abandon(chunks: AsyncIterator[bytes]) -> None:
+    # httpx stacks generators that do not close each other. Only an error in the innermost ends all.
+    with trio.CancelScope() as scope, suppress(httpx.HTTPError):
+        scope.cancel()
+        async for _ in chunks:
+            pass

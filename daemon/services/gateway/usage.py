@@ -91,7 +91,7 @@ class UsageRecorder:
         usage, tools = await self._store.read(
             lambda db: (calls.session_usage(db, *who), calls.count_tool_calls(db, *who))
         )
-        caller.calls, caller.tokens_spent = usage.calls + tools, usage.input_tokens + usage.output_tokens
+        caller.calls, caller.tokens_spent = usage.calls + tools, usage.charged_tokens
 
     async def tenant_account(self, tenant: str) -> Account:
         remedy = f"It is renewed each {self.limits().period}, and the operator can raise it under [budgets]."
@@ -102,7 +102,7 @@ class UsageRecorder:
             async with self._loading:
                 if self._periods.get(tenant) != since:
                     usage = await self._store.read(lambda db: calls.usage_since(db, tenant, since))
-                    account.spent, self._periods[tenant] = usage.input_tokens + usage.output_tokens, since
+                    account.spent, self._periods[tenant] = usage.charged_tokens, since
         return account
 
     async def reserve(self, accounts: list[Account], tokens: int) -> None:

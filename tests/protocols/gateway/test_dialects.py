@@ -6,6 +6,7 @@ from pinfold.protocols.acp.framing import MAX_VALUES
 from pinfold.protocols.acp.pins import Dialect
 from pinfold.protocols.gateway.dialects import (
     ENDPOINTS,
+    Terms,
     admit_path,
     error_document,
     provider_headers,
@@ -109,3 +110,50 @@ def test_a_refusal_takes_the_form_of_the_dialect_that_was_asked_for():
         "type": "error",
         "error": {"type": "billing_error", "message": "Spent.", "code": "budget_exhausted"},
     }
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda data: {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}},
+        lambda data: {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}},
+        lambda data: {"type": "input_image", "image_url": f"data:image/png;base64,{data}"},
+        lambda data: {"type": "input_audio", "input_audio": {"format": "wav", "data": data}},
+        lambda data: {"type": "input_file", "file_data": data},
+    ],
+)
+def test_an_attachment_is_not_estimated_as_text(part):
+    content = [part("A" * 8_000_000), {"type": "text", "text": "word" * 10}]
+    assert rewritten({"messages": [{"role": "user", "content": content}]}).input_estimate == 1610
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda text: {"type": "text", "text": f"data:{text}"},
+        lambda text: {"type": "document", "source": {"type": "text", "data": text}},
+        lambda text: {"type": "tool_use", "input": {"file_data": text}},
+        lambda text: {"type": "tool_use", "input": {text: 1}},
+    ],
+)
+def test_text_is_estimated_in_full_wherever_it_stands(part):
+    assert rewritten({"messages": [{"content": [part("A" * 40_000)]}]}).input_estimate >= 10_000
+
+
+@pytest.mark.parametrize(
+    ("path", "asked", "sent"),
+    [
+        ("/v1/chat/completions", {"max_completion_tokens": 64_000}, {"max_completion_tokens": 8000}),
+        ("/v1/responses", {"max_output_tokens": 64_000}, {"max_output_tokens": 8000}),
+        ("/v1/messages", {"max_tokens": 100}, {"max_tokens": 100}),
+        (
+            "/v1/messages",
+            {"max_tokens": 32_000, "thinking": {"type": "enabled", "budget_tokens": 31_999}},
+            {"max_tokens": 8000, "thinking": {"type": "enabled", "budget_tokens": 4000}},
+        ),
+    ],
+)
+def test_a_route_lowers_an_output_limit_to_its_cap(path, asked, sent):
+    call = rewrite(ENDPOINTS[path], json.dumps(asked).encode(), "admitted", 1000, Terms(output_cap=8000))
+    assert json.loads(call.body) == sent | {"model": "admitted"}
+    assert call.output_ceiling <= 8000

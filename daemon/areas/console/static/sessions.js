@@ -48,6 +48,7 @@ function describe({ type, data }) {
   if (type === "acp.received" && data?.method === "session/update") return describeUpdate(data.params?.update);
   if (type === "agent.stderr" || type === "agent.noise") return ["aside", data.text];
   if (type === "permission.resolved") return ["aside", `Permission: ${data.option_id ?? "cancelled"}`];
+  if (type === "model.error" || type === "tool.unavailable") return ["aside", data.detail];
   if (type === "egress.refused") return ["aside", `Refused a connection to ${data.endpoint}`];
   if (type === "turn.ended") return ["aside", join("Turn ended:", data.stop_reason ?? data.outcome, data.detail)];
   if (type === "session.ended") return ["aside", join("Session ended:", data.detail)];

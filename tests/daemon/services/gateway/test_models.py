@@ -11,7 +11,7 @@ from pinfold.daemon.config.agents import ModelRoute
 from pinfold.daemon.services.gateway import model_proxy, usage
 from pinfold.daemon.services.gateway.model_proxy import ModelProxy
 from pinfold.protocols.acp.pins import SCRIPTED_ROUTE, Dialect
-from pinfold.store.gateway import model_calls
+from pinfold.store.gateway import model_calls, usage_since
 from tests.support.providers import JSON, SSE, Provider
 
 KEY = "sk-provider-0123456789"
@@ -134,7 +134,7 @@ async def test_a_stream_that_the_provider_breaks_off_does_not_look_whole(gateway
     assert call.output_tokens > 0
 
 
-@pytest.mark.parametrize(("status", "relayed"), [(200, 200), (429, 429), (401, 502), (307, 502)])
+@pytest.mark.parametrize(("status", "relayed"), [(200, 200), (429, 429), (401, 400), (307, 400)])
 async def test_a_provider_that_quotes_its_key_does_not_pass_it_on(
     gateway, provider, session, caplog, status, relayed
 ):
@@ -156,7 +156,7 @@ async def test_a_key_file_is_read_at_each_call_and_a_bad_one_is_never_quoted(
 ):
     (tmp_path / "key").write_text(f"{KEY}\nsecond line")
     reply = await session.http.post(CHAT, json={})
-    assert (reply.status_code, reply.json()["error"]["code"]) == (503, "key_unavailable")
+    assert (reply.status_code, reply.json()["error"]["code"]) == (400, "key_unavailable")
     assert KEY not in reply.text + caplog.text
     (tmp_path / "key").write_text("sk-replacement")
     await session.http.post(CHAT, json={})
@@ -251,3 +251,73 @@ async def test_odd_http_is_answered_and_the_server_goes_on(session, request_, an
             assert more
     assert [part[:3] for part in got.split(b"HTTP/1.1 ")[1:]] == answers
     assert (await session.http.post(CHAT, json={})).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("request_", "key"),
+    [
+        ({"fallbacks": [{"model": "dear"}]}, "allow_other_models"),
+        ({"speed": "fast"}, "allow_higher_prices"),
+        ({"mcp_servers": [{"url": "https://a.example"}]}, "allow_remote_servers"),
+    ],
+)
+async def test_a_choice_reaches_the_provider_only_once_the_route_allows_it(
+    gateway, provider, route, session, request_, key
+):
+    refused = await session.http.post("/v1/messages", json=request_)
+    assert key in refused.json()["error"]["message"]
+    assert not provider.requests
+    gateway.start(route(**{key: True}))
+    allowed = await gateway.open(ModelProxy, route="primary")
+    assert (await allowed.http.post("/v1/messages", json=request_)).status_code == 200
+
+
+async def test_a_route_fits_a_request_to_its_provider(gateway, provider, route):
+    gateway.start(route(output_token_cap=4096, omit_stream_options=True))
+    session = await gateway.open(ModelProxy, route="primary")
+    await session.http.post(CHAT, json={"stream": True, "stream_options": {}, "max_tokens": 32_000})
+    assert provider.requests[0].json == {"stream": True, "max_tokens": 4096, "model": "admitted"}
+
+
+async def test_budgets_count_weighted_tokens_and_still_do_after_a_restart(gateway, provider, route):
+    used = {"input_tokens": 10, "cache_read_input_tokens": 1000, "output_tokens": 5}
+    provider.answer = lambda request: (200, JSON, [json.dumps({"usage": used}).encode()])
+    config = {"routes": route(cached_input_weight=0.1), "tenant_tokens": 200}
+    for expected in (200, 200, 402):
+        gateway.start(**config)
+        session = await gateway.open(ModelProxy, route="primary")
+        assert (await session.http.post("/v1/messages", json={})).status_code == expected
+    total = await gateway.store.read(lambda db: usage_since(db, "default", ""))
+    assert (total.input_tokens, total.cached_input_tokens, total.charged_tokens) == (2020, 2000, 230)
+
+
+async def test_hanging_up_before_a_whole_reply_is_charged_for_output(gateway, provider, session):
+    over = threading.Event()
+    provider.answer = lambda request: (over.wait(30), (200, JSON, []))[1]
+    with trio.fail_after(20):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(lambda: session.http.post(CHAT, json={}))
+            while not provider.requests:
+                await trio.sleep(0.01)
+            nursery.cancel_scope.cancel()
+        while not session.events:
+            await trio.sleep(0.01)
+    over.set()
+    [call] = await gateway.recorded(model_calls, session)
+    assert call.output_tokens > 0
+
+
+@pytest.mark.parametrize("status", [401, 403])
+async def test_a_refused_key_is_not_to_be_retried_and_the_user_is_told(provider, session, status):
+    provider.answer = lambda request: (status, JSON, [b"{}"])
+    reply = await session.http.post(CHAT, json={})
+    assert (reply.status_code, reply.headers["x-should-retry"]) == (400, "false")
+    assert f"answered HTTP {status}" in dict(session.events)["model.error"]["detail"]
+
+
+@pytest.mark.parametrize("advice", ["true", "false"])
+async def test_the_providers_advice_on_retrying_is_passed_on(provider, session, advice):
+    provider.answer = lambda request: (529, JSON | {"x-should-retry": advice}, [b"{}"])
+    reply = await session.http.post("/v1/messages", json={})
+    assert (reply.status_code, reply.headers["x-should-retry"]) == (529, advice)
+    assert "answered HTTP 529" in dict(session.events)["model.error"]["detail"]

@@ -1,0 +1,144 @@
+"""The places where a model request chooses another model or a higher price, or makes the provider act.
+
+They are those of the providers' own SDKs. Each is looked for in every dialect, since a router that speaks
+several takes one's fields in another.
+"""
+
+from collections.abc import Collection, Iterator
+from enum import StrEnum
+from typing import Any
+
+from pinfold.protocols.problems import Problem
+
+
+class Choice(StrEnum):
+    """Each value is the key of a model route that allows it."""
+
+    MODEL = "allow_other_models"
+    PRICE = "allow_higher_prices"
+    SERVER = "allow_remote_servers"
+    TOOL = "allow_provider_tools"
+
+
+_EFFECTS = {
+    Choice.MODEL: "chooses another model",
+    Choice.PRICE: "chooses a higher price",
+    Choice.SERVER: "names a server for the provider to call",
+    Choice.TOOL: "has the provider run a tool or fetch a URL",
+}
+
+#: A place in a request, what it chooses, and the values that choose nothing.
+_FIELDS: tuple[tuple[str, Choice, tuple[str, ...]], ...] = (
+    ("fallbacks", Choice.MODEL, ()),
+    ("moderation.model", Choice.MODEL, ()),
+    ("speed", Choice.PRICE, ("standard",)),
+    ("fallbacks.speed", Choice.PRICE, ("standard",)),
+    ("service_tier", Choice.PRICE, ("auto", "default", "flex", "standard_only")),
+    ("inference_geo", Choice.PRICE, ("global",)),
+    ("reasoning.mode", Choice.PRICE, ("standard",)),
+    ("modalities", Choice.PRICE, ("text",)),
+    ("mcp_servers", Choice.SERVER, ()),
+    ("web_search_options", Choice.TOOL, ()),
+    ("multi_agent.enabled", Choice.TOOL, ()),
+    # A stored prompt brings its own tools.
+    ("prompt.id", Choice.TOOL, ()),
+)
+#: Tools are also defined in the middle of a conversation.
+_TOOL_PLACES = (
+    "tools",
+    "input.tools",
+    "input.tools.add",
+    "input.tools.replace",
+    "messages.content.tool.definition",
+    "messages.content.tool_changes.tool.definition",
+)
+_TOOL_FIELDS = (
+    ("model", Choice.MODEL),
+    ("svg.model", Choice.MODEL),
+    ("server_url", Choice.SERVER),
+    ("connector_id", Choice.SERVER),
+    ("tunnel_id", Choice.SERVER),
+    ("mcp_server_name", Choice.SERVER),
+    ("container.network_policy.allowed_domains", Choice.SERVER),
+    ("environment.network_policy.allowed_domains", Choice.SERVER),
+)
+#: How the types begin of the tools that the agent runs, or that only find those. Any other is the provider's.
+_AGENTS_TOOLS = (
+    *("function", "custom", "namespace", "tool_search", "local_shell", "apply_patch"),
+    *("bash_", "text_editor_", "memory_", "computer", "browser_toolset_", "wait_"),
+)
+#: Content holds more content, as a tool's result holds an image.
+_CONTENT_KEYS = ("messages", "input", "content", "output", "source", "image_url", "audio", "frames")
+_URL_KEYS = ("url", "image_url", "file_url", "audio_url")
+
+
+def at(value: Any, place: str) -> list[Any]:
+    """What is set at a dotted place, through any lists. Some servers match keys without regard to case."""
+    found = [value]
+    for name in place.split("."):
+        members = [
+            v for one in found if isinstance(one, dict) for k, v in one.items() if k.casefold() == name
+        ]
+        found = [item for one in members for item in (one if isinstance(one, list) else [one])]
+    return [one for one in found if one is not None and one is not False]
+
+
+def _runs_at_provider(tool: Any) -> bool:
+    if at(tool, "type") == ["video_read"]:
+        return at(tool, "execution") != ["client"]
+    if at(tool, "type") == ["shell"]:
+        return any(kind != "local" for kind in at(tool, "environment.type"))
+    return not all(str(kind).startswith(_AGENTS_TOOLS) for kind in at(tool, "type"))
+
+
+def _of_tools(request: dict[str, Any], model: str) -> Iterator[tuple[str, Choice]]:
+    for place in _TOOL_PLACES:
+        for tool in at(request, place) + at(request, f"{place}.tools"):
+            for field, choice in _TOOL_FIELDS:
+                if any(choice is not Choice.MODEL or value != model for value in at(tool, field)):
+                    yield f"{place}.{field}", choice
+            if _runs_at_provider(tool):
+                yield f"{place}.type = {str(at(tool, 'type')[0])[:60]}", Choice.TOOL
+
+
+def _fetched_url(request: dict[str, Any]) -> str | None:
+    """The key of a URL that the provider would fetch content from."""
+    waiting = [request]
+    while waiting:
+        part = waiting.pop()
+        # These only record an earlier call, or where it found something.
+        if at(part, "type") in (
+            ["web_search_result"],
+            ["web_fetch_result"],
+            ["tool_use"],
+            ["server_tool_use"],
+        ):
+            continue
+        for key, value in part.items():
+            if key.casefold() in _URL_KEYS and isinstance(value, str) and not value.startswith("data:"):
+                return key
+            if key.casefold() in _CONTENT_KEYS:
+                waiting += [v for v in (value if isinstance(value, list) else [value]) if isinstance(v, dict)]
+    return None
+
+
+def _made(request: dict[str, Any], model: str, allowed: Collection[Choice]) -> Iterator[tuple[str, Choice]]:
+    for place, choice, neutral in _FIELDS:
+        if any(value not in neutral for value in at(request, place)):
+            yield place, choice
+    yield from _of_tools(request, model)
+    if Choice.TOOL not in allowed and (key := _fetched_url(request)):
+        yield key, Choice.TOOL
+
+
+def check(request: dict[str, Any], model: str, allowed: Collection[Choice]) -> None:
+    """Refuse a request that makes a choice which is not allowed. `model` is the admitted one."""
+    for place, choice in _made(request, model, allowed):
+        if choice not in allowed:
+            # 400 is the one status that no agent tries again.
+            raise Problem(
+                400,
+                "unsupported_parameter",
+                f"`{place}` {_EFFECTS[choice]}, which this model route does not allow. "
+                f"Leave it out, or ask the operator to set `{choice} = true` on the route.",
+            )
