@@ -50,6 +50,9 @@ def configure(level: str, as_json: bool = False) -> None:
     )
     # Libraries stay at warning: httpx, for one, logs each URL, and a URL may hold a secret.
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    # The MCP SDK quotes a server's replies. The gateway reports what goes wrong with a server itself.
+    for name in ("mcp", "client"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     set_level(level)
 
 

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+import pydantic_core
+
 from pinfold.protocols.acp.framing import (
     INTERNAL_ERROR,
     INVALID_PARAMS,
@@ -12,6 +14,7 @@ from pinfold.protocols.acp.framing import (
     MAX_VALUES,
     PARSE_ERROR,
     Json,
+    member,
     too_many_values,
 )
 from pinfold.protocols.problems import invalid
@@ -21,9 +24,13 @@ PATH = "/mcp"
 #: Newest first. What is used of them here is the same in all.
 VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26")
 
+#: What a request that its sender cancelled is answered with.
+CANCELLED = -32800
+
 #: The one tool of conformance. It is served by the daemon itself, and no agent can be granted it.
 PROBE_SERVER = "builtin:conformance"
 PROBE_TOOL = "conformance_probe"
+PROBE_DESCRIPTION = "Returns the word, reversed."
 
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 
@@ -64,7 +71,7 @@ def read_request(body: bytes) -> Request | None:
 
 
 def read_result(data: bytes, request_id: int) -> Json | None:
-    """An upstream server's answer to that request, or None if this is some other message."""
+    """A server's answer to that request, or None if this is some other message. Only for users' programs."""
     try:
         message = json.loads(data)
     except (ValueError, RecursionError):
@@ -75,6 +82,32 @@ def read_result(data: bytes, request_id: int) -> Json | None:
         code = error["code"] if type(error.get("code")) is int else INTERNAL_ERROR
         raise RpcError(code, str(error.get("message")))
     return result if isinstance(result := message.get("result"), dict) else None
+
+
+def read_cancel(body: bytes) -> int | str | None:
+    """The id of the request that this message cancels, if it does."""
+    try:
+        message = json.loads(body)
+    except (ValueError, RecursionError):
+        return None
+    named = member(message, "params", "requestId")
+    return (
+        named
+        if member(message, "method") == "notifications/cancelled" and type(named) in (int, str)
+        else None
+    )
+
+
+def older_tool(tool: Json) -> Json:
+    """A tool as `VERSIONS` have it. Later ones also allow output that is not an object."""
+    fits = member(tool, "outputSchema", "type") == "object"
+    return {key: value for key, value in tool.items() if key != "outputSchema" or fits}
+
+
+def older_result(result: Json) -> Json:
+    """A call's result as `VERSIONS` have it."""
+    fits = isinstance(result.get("structuredContent"), dict)
+    return {k: v for k, v in result.items() if k != "resultType" and (k != "structuredContent" or fits)}
 
 
 def greeting(params: Json) -> Json:
@@ -90,6 +123,13 @@ def read_call(params: Json) -> tuple[str, Json]:
     name, arguments = params.get("name"), params.get("arguments") or {}
     if not isinstance(name, str) or not _TOOL_NAME.fullmatch(name) or not isinstance(arguments, dict):
         raise RpcError(INVALID_PARAMS, "A call needs a tool's name, and its arguments as an object.")
+    try:
+        # A lone surrogate, or hundreds of levels, cannot be written out for the server.
+        pydantic_core.to_json(arguments)
+    except ValueError:
+        raise RpcError(
+            INVALID_PARAMS, "The arguments are not valid Unicode, or are nested too deeply."
+        ) from None
     return name, arguments
 
 

@@ -16,9 +16,10 @@ from tests.support import agents, images, npm
 from tests.support.daemon import Daemon, eventually
 from tests.support.git_host import git_host
 from tests.support.guests import shell
-from tests.support.providers import McpServer, Provider
+from tests.support.providers import Provider
 from tests.support.repositories import Repository, round_of
 from tests.support.tinyproxy import PASSWORD, SECRETS, tinyproxy
+from tests.support.tool_server import McpServer
 
 pytestmark = pytest.mark.slow
 

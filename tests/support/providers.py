@@ -1,4 +1,4 @@
-"""A model provider and an MCP server on loopback. Each keeps the requests that it got."""
+"""A model provider on loopback, which keeps the requests that it got."""
 
 import contextlib
 import itertools
@@ -47,8 +47,6 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(b"%x\r\n%s\r\n" % (len(chunk), chunk))
         self.wfile.write(b"0\r\n\r\n")
 
-    do_DELETE = do_POST
-
     def handle(self):
         with contextlib.suppress(ConnectionError):
             super().handle()
@@ -95,47 +93,3 @@ class Provider(Upstream):
         endpoint = ENDPOINTS[request.target.partition("?")[0]]
         content_type, chunks = scripted_reply(endpoint, request.body, str(next(self._serials)))
         return 200, {"content-type": content_type}, chunks
-
-
-class McpServer(Upstream):
-    """A demanding server: it lists one tool a page, requires its session id, and can reply in SSE."""
-
-    def __init__(self, tools=("lookup", "erase"), streams=False):
-        self.tools, self.streams = list(tools), streams
-        self.sessions, self.called = set(), []
-        self._serials = itertools.count()
-
-    @property
-    def url(self):
-        return f"{self.origin}/mcp"
-
-    def perform(self, request, name, arguments):
-        return {"result": {"content": [{"type": "text", "text": f"{name} got {json.dumps(arguments)}"}]}}
-
-    def answer(self, request):
-        session = request.headers["mcp-session-id"]
-        if request.method == "DELETE":
-            self.sessions.discard(session)
-            return 200, {}, []
-        message, headers = request.json, {}
-        params = message.get("params", {})
-        if message["method"] == "initialize":
-            self.sessions.add(session := f"mcp-{next(self._serials)}")
-            headers["mcp-session-id"] = session
-            reply = {"result": {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}}}
-        elif session not in self.sessions:
-            return 404 if session else 400, {}, []
-        elif "id" not in message:
-            return 202, {}, []
-        elif message["method"] == "tools/list":
-            at = int(params.get("cursor", 0))
-            page = {"tools": [{"name": self.tools[at], "inputSchema": {"type": "object"}}]}
-            reply = {"result": page | ({"nextCursor": str(at + 1)} if at + 1 < len(self.tools) else {})}
-        else:
-            self.called.append(params["name"])
-            reply = self.perform(request, params["name"], params["arguments"])
-        body = json.dumps({"jsonrpc": "2.0", "id": message["id"], **reply}).encode()
-        if not self.streams:
-            return 200, headers | JSON, [body]
-        progress = b'data: {"jsonrpc":"2.0","method":"notifications/progress"}\r\n\r\n'
-        return 200, headers | SSE, [b"id: 0\r\ndata:\r\n\r\n", progress, b"data: " + body + b"\r\n\r\n"]

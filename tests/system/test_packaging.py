@@ -24,6 +24,7 @@ SMOKE = (
     "tests/client/cli/test_commands.py::test_run_passes_files_variables_and_input_and_returns_the_status",
     "tests/client/cli/contracts/test_verifier.py::test_a_sealed_fixture_explains_itself_only_when_asked",
     "tests/daemon/areas/admin/test_operating.py::test_metrics_count_runs_and_leases",
+    "tests/daemon/services/gateway/test_tools.py::test_a_stream_that_the_server_closes_is_resumed",
     "tests/isolation/images/test_layer.py::test_every_compression_gives_the_same_files_and_diff_id",
     "tests/isolation/net/test_upstream.py",
     "tests/protocols/test_schemas.py",

@@ -8,6 +8,7 @@ import trio
 from pinfold.daemon.areas.sessions.live import LiveSession
 from pinfold.daemon.services.gateway.model_proxy import ModelProxy
 from pinfold.daemon.services.gateway.tool_proxy import ToolProxy
+from pinfold.daemon.services.gateway.tool_servers import open_connections
 from pinfold.daemon.services.gateway.usage import Caller, UsageRecorder
 from pinfold.daemon.workers.streams import GuestListener, egress
 from pinfold.isolation.net.http_server import Handler, serve_http
@@ -35,12 +36,12 @@ class SessionEndpoints:
         caller = Caller(live.tenant, live.id, self._pins, self._token, live.record)
         if resumed:
             await self._usage.recall(caller)
-        variables, tools = environment(self._pins, self._token), ToolProxy(self._usage, caller)
+        variables = environment(self._pins, self._token)
         handlers: dict[int, Handler] = {MODEL_PORT: ModelProxy(self._usage, caller)}
-        if self._pins.grants:
-            handlers[TOOL_PORT] = tools
         async with AsyncExitStack() as stack:
-            stack.push_async_callback(tools.aclose)
+            if self._pins.grants:
+                connections = await stack.enter_async_context(open_connections(self._usage))
+                handlers[TOOL_PORT] = ToolProxy(self._usage, caller, connections)
             for port in handlers:
                 await live.box.listen(port)
             if self._hosts:

@@ -6,7 +6,7 @@ import trio
 
 from pinfold.daemon.config.host import RetentionSettings
 from pinfold.daemon.services import bulk
-from pinfold.daemon.services.gateway.tool_servers import RemoteTools
+from pinfold.daemon.services.gateway.tool_servers import open_connections
 from pinfold.daemon.services.gateway.upstreams import open_to
 from pinfold.daemon.services.gateway.usage import UsageRecorder
 from pinfold.daemon.services.retention import cutoff
@@ -27,18 +27,16 @@ class Gateway:
 
     async def tool_servers(self, tenant: str) -> list[ToolServerSummary]:
         """Each server that is open to the tenant, with the tools that it has now."""
-        servers, found = open_to(self.usage.servers(), tenant), {}
+        servers, found = open_to(self.usage.servers(), tenant), dict[str, ToolServerSummary]()
 
         async def ask(name: str) -> None:
-            remote = RemoteTools(self.usage.http, name, servers[name])
+            remote = await connections.to(name, servers[name])
             try:
                 found[name] = ToolServerSummary(name=name, tools=[t["name"] for t in await remote.tools()])
             except (Problem, RpcError) as error:
                 found[name] = ToolServerSummary(name=name, tools=[], unavailable=str(error))
-            finally:
-                await remote.aclose()
 
-        async with trio.open_nursery() as nursery:
+        async with open_connections(self.usage) as connections, trio.open_nursery() as nursery:
             for name in servers:
                 nursery.start_soon(ask, name)
         return [found[name] for name in servers]

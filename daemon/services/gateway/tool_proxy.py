@@ -3,12 +3,13 @@
 import hashlib
 import json
 import logging
+from contextlib import AbstractAsyncContextManager, nullcontext
 from datetime import UTC, datetime
 
 import trio
 
-from pinfold.daemon.services.gateway.tool_servers import ProbeTool, RemoteTools
-from pinfold.daemon.services.gateway.upstreams import permitted
+from pinfold.daemon.services.gateway.tool_servers import Connections, ProbeTool, ToolSource
+from pinfold.daemon.services.gateway.upstreams import ToolServerFault, permitted
 from pinfold.daemon.services.gateway.usage import MAX_PARALLEL_CALLS, Caller, UsageRecorder
 from pinfold.isolation.net.http_server import Exchange
 from pinfold.protocols.acp import framing
@@ -23,20 +24,18 @@ from pinfold.protocols.model import timestamp
 from pinfold.protocols.problems import Problem
 
 MAX_REQUEST_BYTES = 4 * MB
+#: A request this small is read at once, so that a cancel does not wait behind the calls that it would end.
+MAX_CANCEL_BYTES = 4096
 
 log = logging.getLogger(__name__)
 
 
 class ToolProxy:
-    def __init__(self, usage: UsageRecorder, caller: Caller) -> None:
-        self._usage, self._caller = usage, caller
+    def __init__(self, usage: UsageRecorder, caller: Caller, connections: Connections) -> None:
+        self._usage, self._caller, self._connections = usage, caller, connections
         self._granted = mcp.servers_by_tool(caller.pins.grants)
-        self._sources: dict[str, RemoteTools] = {}
+        self._open: dict[trio.CancelScope, int | str] = {}
         self._slots = trio.Semaphore(MAX_PARALLEL_CALLS)
-
-    async def aclose(self) -> None:
-        for name in filter(self._is_current, self._sources):
-            await self._sources[name].aclose()
 
     async def __call__(self, exchange: Exchange) -> None:
         try:
@@ -45,14 +44,36 @@ class ToolProxy:
             exchange.require_token(self._caller.token)
             if exchange.method != "POST":
                 raise Problem(405, "method_not_allowed", "This server takes only POST, and opens no stream.")
-            async with self._slots:
-                request = mcp.read_request(await exchange.body(MAX_REQUEST_BYTES))
-                answer = None if request is None else await self._answer(request)
+            answer = await self._receive(exchange)
             await exchange.reply(202 if answer is None else 200, answer)
         except Problem as problem:
             await exchange.reply(problem.status, framing.error(None, framing.INVALID_REQUEST, problem.detail))
         except RpcError as error:
             await exchange.reply(400, framing.error(None, error.code, error.message))
+
+    async def _receive(self, exchange: Exchange) -> Json | None:
+        if int(exchange.headers.get("content-length", MAX_REQUEST_BYTES)) > MAX_CANCEL_BYTES:
+            async with self._slots:
+                return await self._serve(await exchange.body(MAX_REQUEST_BYTES), nullcontext())
+        body = await exchange.body(MAX_CANCEL_BYTES)
+        if (cancelled := mcp.read_cancel(body)) is None:
+            return await self._serve(body, self._slots)
+        # Two clients in one sandbox may use the same id, and then it is unknown whose is meant.
+        if len(scopes := [scope for scope, named in self._open.items() if named == cancelled]) == 1:
+            scopes[0].cancel()
+        return None
+
+    async def _serve(self, body: bytes, slot: AbstractAsyncContextManager[None]) -> Json | None:
+        if (request := mcp.read_request(body)) is None:
+            return None
+        with trio.CancelScope() as scope:
+            self._open[scope] = request.id
+            try:
+                async with slot:
+                    return await self._answer(request)
+            finally:
+                del self._open[scope]
+        return framing.error(request.id, mcp.CANCELLED, "The request was cancelled.")
 
     async def _answer(self, request: mcp.Request) -> Json:
         try:
@@ -69,24 +90,18 @@ class ToolProxy:
         except RpcError as error:
             return framing.error(request.id, error.code, error.message)
 
-    def _source(self, name: str) -> ProbeTool | RemoteTools:
+    async def _source(self, name: str) -> ToolSource:
         if name == mcp.PROBE_SERVER:
             return ProbeTool()
         server = permitted(self._usage.servers(), "tool server", name, self._caller.tenant)
-        if not self._is_current(name):
-            self._sources[name] = RemoteTools(self._usage.http, name, server)
-        return self._sources[name]
-
-    def _is_current(self, name: str) -> bool:
-        """After a reload, a new key must not go to the old address, not even with a goodbye."""
-        return name in self._sources and self._sources[name].server == self._usage.servers().get(name)
+        return await self._connections.to(name, server)
 
     async def _list(self) -> list[Json]:
         self._caller.count_call()
         listed = []
         for server in sorted(set(self._granted.values())):
             try:
-                tools = await self._source(server).tools()
+                tools = await (await self._source(server)).tools()
             except (Problem, RpcError) as error:
                 # One server that is down must not take the others' tools with it.
                 log.warning(
@@ -115,13 +130,14 @@ class ToolProxy:
         try:
             if server is None:
                 raise RpcError(framing.INVALID_PARAMS, f"This agent was granted no tool {tool!r}.")
-            source = self._source(server)
+            source = await self._source(server)
             outcome = "interrupted"
             await self._usage.begin(self._caller, entry)
             try:
                 result = await source.call(tool, arguments)
-            except (Problem, RpcError):
-                outcome = "failed"
+            except (Problem, RpcError) as error:
+                if not (isinstance(error, ToolServerFault) and error.may_have_acted):
+                    outcome = "failed"
                 raise
             outcome = "served"
             return result

@@ -5,7 +5,8 @@ import pytest
 from pinfold.protocols.gateway import scripted
 from pinfold.protocols.problems import Problem
 from tests.support.agents import REFERENCE, Talk, of_type, published, release_of, said, verified_profile
-from tests.support.providers import McpServer, Provider
+from tests.support.providers import Provider
+from tests.support.tool_server import McpServer
 
 KEY = "sk-the-providers-own-key"
 HTTP = """
@@ -76,6 +77,11 @@ def test_the_model_and_tools_are_reached_through_doors_under_the_operators_rules
         with pytest.raises(Problem, match=why):
             published(stranger, theirs, **settings)
     assert stranger.agents.catalog().model_dump() == {"models": [], "tool_servers": []}
+
+    provider.answer = lambda request: (401, {}, [])
+    chat = stage.daemon.cli("session", "attach", talk.id, "-p", "hello")
+    assert "[model] The provider of model route 'primary' answered HTTP 401" in chat.stderr
+    talk.until("turn.ended")
 
     assert stage.daemon.reload(base + config.replace("TENANTS", "[]"))
     assert "no model route" in talk.turn("hello")[-1].data["detail"]

@@ -7,6 +7,8 @@ import pytest
 import trio
 
 from pinfold.daemon.config.agents import Budgets
+from pinfold.daemon.services.gateway.tool_proxy import ToolProxy
+from pinfold.daemon.services.gateway.tool_servers import open_connections
 from pinfold.daemon.services.gateway.usage import Caller, UsageRecorder
 from pinfold.daemon.services.outbound import Outbound
 from pinfold.isolation.net.http_server import serve_http
@@ -37,13 +39,25 @@ class Gateway:
 
         caller = Caller(tenant, secrets.token_hex(), Pins(**fixed | pins), secrets.token_hex(), record)
         [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
-        self._nursery.start_soon(serve_http, listener, proxy := kind(self.ledger, caller))
+        self._nursery.start_soon(serve_http, listener, kind(self.ledger, caller))
         port, headers = listener.socket.getsockname()[1], {"authorization": f"Bearer {caller.token}"}
         http = httpx.AsyncClient(
             base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=60, trust_env=False, verify=False
         )
         await self._stack.enter_async_context(http)
-        return SimpleNamespace(http=http, port=port, caller=caller, proxy=proxy, events=events)
+        return SimpleNamespace(http=http, port=port, caller=caller, events=events)
+
+    async def open_tools(self, tenant="default", **pins):
+        async def keep(task_status):
+            with trio.CancelScope() as scope:
+                async with open_connections(self.ledger) as connections:
+                    task_status.started((connections, scope))
+                    await trio.sleep_forever()
+
+        connections, scope = await self._nursery.start(keep)
+        session = await self.open(lambda *given: ToolProxy(*given, connections), tenant, **pins)
+        session.end = scope.cancel
+        return session
 
     async def recorded(self, query, session):
         caller = session.caller
