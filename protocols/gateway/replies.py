@@ -56,6 +56,17 @@ def _responses(answer: str | ToolUse, tokens: Tokens, model: str, serial: str) -
             {"type": "response.output_text.done", "text": answer},
             {"type": "response.content_part.done", "part": part},
         ]
+    elif answer.is_search:
+        item |= {"type": "tool_search_call", "call_id": f"call_{serial}", "execution": "client"}
+        item, empty, middle = item | {"arguments": answer.arguments}, {}, []
+    elif answer.script:
+        item |= {"type": "custom_tool_call", "call_id": f"call_{serial}", "name": answer.name}
+        item |= {"input": answer.script} | ({"namespace": answer.namespace} if answer.namespace else {})
+        empty = {"input": ""}
+        middle = [
+            {"type": "response.custom_tool_call_input.delta", "delta": answer.script},
+            {"type": "response.custom_tool_call_input.done", "input": answer.script},
+        ]
     else:
         arguments = json.dumps(answer.arguments)
         item |= {"type": "function_call", "call_id": f"call_{serial}", "name": answer.name}

@@ -141,9 +141,11 @@ class ConformanceScript:
     async def _tools(self) -> Trial:
         if not self._pins.grants:
             return Trial(False, "The release is registered without MCP.")
+        self._sought, self._seen = mcp.PROBE_DESCRIPTION, False
         await self._turn(_text(scripted.order(mcp.PROBE_TOOL, {"word": secrets.token_hex(4)})))
         served = await self._gateway.served_a_tool_call(self._live.tenant, self._live.id)
-        return shown(served, f"{mcp.SERVER_NAME} served no call, whatever the harness may have said.")
+        why = f"{mcp.SERVER_NAME} served no call, whatever the harness may have said."
+        return shown(served, why if self._seen else f"{why} The model was never shown the tool.")
 
     async def _steering(self) -> Trial:
         self._sought, self._seen = f"heron{secrets.token_hex(4)}", False

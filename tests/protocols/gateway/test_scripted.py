@@ -61,3 +61,59 @@ def test_every_reply_reports_its_usage(path, stream, conversation):
         meter.expect_events()
     meter.feed(b"".join(chunks))
     assert not meter.tokens().estimated
+
+
+QUERY = {"properties": {"query": {"type": "string"}, "max_results": {"default": 5}}}
+#: A search as real agents offer it, and its call with the result.
+SEARCHES = {
+    "/v1/chat/completions": (
+        {"type": "function", "function": {"name": "search_tools", "parameters": QUERY}},
+        [
+            {"role": "assistant", "tool_calls": [{"function": {"name": "search_tools"}}]},
+            {"role": "tool", "content": "Loaded."},
+        ],
+    ),
+    "/v1/responses": (
+        {"type": "tool_search", "execution": "client"},
+        [{"type": "tool_search_call"}, {"type": "tool_search_output", "tools": []}],
+    ),
+    "/v1/messages": (
+        {"name": "ToolSearch", "input_schema": QUERY},
+        [
+            {"role": "assistant", "content": [{"type": "tool_use", "name": "ToolSearch"}]},
+            {"role": "user", "content": [{"type": "tool_result", "content": [{"type": "tool_reference"}]}]},
+        ],
+    ),
+}
+
+
+@pytest.mark.parametrize("path", SHAPES)
+def test_a_deferred_tool_is_searched_for_once_and_then_called(path):
+    (key, tools, called), (search, searched) = SHAPES[path], SEARCHES[path]
+    assert decide({key: [ASKED], "tools": [search]}).arguments["query"] == "probe"
+    assert decide({key: [ASKED, *searched], "tools": [search]}) == "I was offered no tool named probe."
+    assert decide({key: [ASKED, *searched], "tools": [search, *tools]}).name == "control_probe"
+    assert decide({key: [ASKED, *searched, *called], "tools": [search, *tools]}) == "The tool returned: done"
+
+
+def first_output(request):
+    body = json.dumps(request | {"model": "scripted"}).encode()
+    return json.loads(scripted_reply(ENDPOINTS["/v1/responses"], body, "1")[1][0])["output"][0]
+
+
+def test_the_responses_api_has_its_own_kind_of_search_whose_result_holds_the_tool():
+    search = SEARCHES["/v1/responses"][0]
+    call = first_output({"input": [ASKED], "tools": [search]})
+    assert (call["type"], call["arguments"]) == ("tool_search_call", {"query": "probe"})
+    found = {"type": "tool_search_output", "tools": [{"type": "function", "name": "probe"}]}
+    assert first_output({"input": [ASKED, call, found], "tools": [search]})["name"] == "probe"
+
+
+def test_a_tool_that_only_a_script_can_reach_is_called_from_one():
+    runner = {"type": "custom", "name": "exec", "description": "To find one, filter `ALL_TOOLS`."}
+    offered = [{"type": "additional_tools", "tools": [runner]}, ASKED]
+    call = first_output({"input": offered})
+    assert (call["type"], call["name"]) == ("custom_tool_call", "exec")
+    assert 'endsWith("probe")).name]({"word": "a}b"})' in call["input"]
+    result = {"type": "custom_tool_call_output", "output": [{"text": "done"}]}
+    assert decide({"input": [*offered, call, result]}) == "The tool returned: done"

@@ -50,6 +50,7 @@ def test_a_narrated_tool_call_realizes_nothing_and_fails_nothing(client):
     result = trial(client, None)
     [tools] = result.findings.capabilities
     assert (result.state, tools.name, tools.declared, tools.realized) == ("passed", "mcp_http", True, False)
+    assert "The model was never shown the tool" in tools.detail
 
 
 @pytest.mark.slow
