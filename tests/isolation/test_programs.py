@@ -11,14 +11,14 @@ from tests.support import images
 from tests.support.guests import output, python, shell
 from tests.support.images import entry
 
-ONE_CORE = {"vcpu": 1}
+ONE_CORE = {"vcpu": 1, "memory_mb": 256, "exact": True}
 TRUE = Path("/usr/bin/true").read_bytes()
 
 
-@pytest.mark.parametrize(("vcpu", "count"), [(0.5, 1), (2, min(2, len(os.sched_getaffinity(0))))])
+@pytest.mark.parametrize(("vcpu", "count"), [(0.5, 1), (1.5, 2)])
 def test_programs_count_the_shapes_processors_but_are_pinned_to_none(client, vcpu, count):
     script = "nproc; python3 -c 'import os; print(os.cpu_count(), len(os.sched_getaffinity(0)))'"
-    counts = output(shell(client, script, limits={"vcpu": vcpu})).split()
+    counts = output(shell(client, script, limits=ONE_CORE | {"vcpu": vcpu})).split()
     assert list(map(int, counts)) == [count, count, len(os.sched_getaffinity(0))]
 
 
@@ -63,6 +63,7 @@ def with_user(client, user):
     return client.images.upload(packed.archive()).image
 
 
+@pytest.mark.slow
 def test_commands_steps_and_checks_run_as_the_images_user_with_its_groups(client):
     image = with_user(client, "app")
     script = "/home/app/tool; echo more >> given && touch new /tmp/new && grep CapEff /proc/self/status"

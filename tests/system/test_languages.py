@@ -11,7 +11,7 @@ from tests.system.wheels import pip
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(900)]
 
-ONE_CORE = {"vcpu": 1}
+ONE_CORE = {"vcpu": 1, "memory_mb": 1024, "exact": True}
 #: Each adds up its input in a thread, goes through a file, and says how many processors it counts.
 PROGRAMS = {
     "main.c": (
@@ -157,7 +157,7 @@ def test_java_sizes_its_heap_from_the_shape_or_from_its_steps_limit(client, imag
             }
         }
     """
-    limits = {"vcpu": 1, "memory_mb": 256, "exact": True}
+    limits = ONE_CORE | {"memory_mb": 256}
     done = shell(
         client, "java Main.java", image=image("java"), files=source("Main.java", text), limits=limits
     )

@@ -1,4 +1,4 @@
-"""What ordinary programs expect holds for steps too. It needs only busybox, so it also runs on cgroup v2."""
+"""What ordinary programs expect holds for steps too. It needs only busybox, so the booted guest can run it."""
 
 import tarfile
 
