@@ -31,14 +31,16 @@ def state_folder(given: Path | None) -> Path:
 
 @contextmanager
 def refusals() -> Iterator[None]:
-    from pinfold.daemon.config import BadConfig
-    from pinfold.daemon.state import CannotStart
-    from pinfold.isolation.linux.errors import UnsupportedHost
-
     try:
         yield
-    except (BadConfig, CannotStart, UnsupportedHost) as error:
-        raise Problem(503, "cannot_start", str(error)) from None
+    except Exception as error:
+        from pinfold.daemon.config import BadConfig
+        from pinfold.daemon.state import CannotStart
+        from pinfold.isolation.linux.errors import UnsupportedHost
+
+        if isinstance(error, BadConfig | CannotStart | UnsupportedHost):
+            raise Problem(503, "cannot_start", str(error)) from None
+        raise
 
 
 def serve(
@@ -56,8 +58,15 @@ def serve(
 ) -> None:
     """Run the daemon. SIGTERM drains it, SIGHUP reloads the config, and SIGUSR2 restarts it."""
     from pinfold.daemon import supervisor
-    from pinfold.daemon.config.host import check_address
     from pinfold.isolation.linux import hierarchy
+
+    if os.environ.get("NOTIFY_SOCKET") and while_locked is None:
+        with refusals():
+            hierarchy.take_over()
+        supervisor.become()
+
+    from pinfold.daemon.config.host import check_address
+    from pinfold.daemon.serve import Options, serve
 
     try:
         addresses = [check_address(address) for address in listen or ()]
@@ -65,10 +74,6 @@ def serve(
         raise typer.BadParameter(str(error), param_hint="--listen") from None
     with refusals():
         hierarchy.take_over()
-        if os.environ.get("NOTIFY_SOCKET") and while_locked is None:
-            supervisor.become()
-        from pinfold.daemon.serve import Options, serve
-
         serve(Options(config, state_folder(state_dir), addresses, while_locked, as_json))
 
 
