@@ -1,6 +1,6 @@
 """Each limit is proved by hitting it.
 
-The systemd guest runs these again: from a login, and against its service, which PINFOLD_TEST_URL then names.
+The systemd guest runs these again against its service, which PINFOLD_TEST_URL then names.
 """
 
 import os

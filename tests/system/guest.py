@@ -25,7 +25,7 @@ from tests.system.wheels import CACHE, CHECKOUT, CONSTRAINTS, build_wheel, call,
 SUITE, PYTHON = "trixie", "3.13"
 PACKAGES = (
     "systemd-sysv,udev,dbus-user-session,libpam-systemd,linux-image-cloud-amd64,tiny-initramfs,"
-    "openssh-server,sudo,apparmor,procps,curl,crun,runc,uidmap,libseccomp2,git,python3-venv"
+    "openssh-server,sudo,apparmor,procps,curl,crun,runc,uidmap,libseccomp2,git,python3-venv,busybox-static"
 )
 TEST_TOOLS = ["hypothesis", "pytest", "pytest-timeout", "pytest-trio"]
 ROOT_SCRIPT = Path(__file__).with_name("guest_root.sh")

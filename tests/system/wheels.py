@@ -28,7 +28,8 @@ def pip(*arguments):
 
 
 def build_wheel(folder):
-    setup_step("copy_source", folder / "source")
-    pip("wheel", "--no-deps", "--wheel-dir", folder, folder / "source")
+    """As scripts/install does it, in an environment that holds nothing of the tests'."""
+    setup_step("need_venv", folder / "venv")
+    setup_step("build_wheel", folder / "venv", folder)
     (wheel,) = folder.glob("pinfold-*.whl")
     return wheel
