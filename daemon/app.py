@@ -61,9 +61,11 @@ from pinfold.daemon.http.app import HttpApp
 from pinfold.daemon.http.openapi import ApiDocument
 from pinfold.daemon.http.readers import Readers
 from pinfold.daemon.http.routes import Route
+from pinfold.daemon.http.storing import Storing
 from pinfold.daemon.http.streams import EventStreams
 from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.buffers import Buffers
+from pinfold.daemon.services.disk import DiskSpace
 from pinfold.daemon.services.events import EventLog
 from pinfold.daemon.services.gateway.gateway import Gateway
 from pinfold.daemon.services.gateway.usage import UsageRecorder
@@ -135,7 +137,9 @@ class App:
         # Services
         floor = DiskFloor(config.sandbox.min_free_mb)
         signer = state.signer()
-        readiness = self._readiness = Readiness(state.data, floor)
+        data_disk = DiskSpace(state.data, floor, config.sandbox.headroom)
+        scratch_disk = DiskSpace(state.scratch, floor, config.sandbox.headroom)
+        readiness = self._readiness = Readiness(data_disk, scratch_disk)
         blobs = Blobs(store, BlobFolder(state.blobs))
         events = EventLog(store)
         buffers = Buffers(state.temporary)
@@ -153,7 +157,7 @@ class App:
             image_settings,
             blob_store,
             worker,
-            floor,
+            data_disk,
             Logins(secrets),
             programs,
         )
@@ -162,7 +166,7 @@ class App:
         gateway = Gateway(store, usage, retention_settings)
         schemas = SchemaValidator()
         exits.callback(schemas.close)
-        retention = Retention(store, blobs.folder, retention_settings)
+        retention = Retention(store, blobs, retention_settings)
 
         # The engine, and each kind of work
         live_sessions = LiveSessions(tasks)
@@ -171,7 +175,7 @@ class App:
         drivers: list[Driver[Any]] = [
             CommandDriver(blobs, shape_table),
             CheckDriver(blobs, schemas, shape_table, builtin_checkers),
-            FetchDriver(blobs, tenants, events, outbound, build_settings, egress),
+            FetchDriver(blobs, data_disk, tenants, events, outbound, build_settings, egress),
             BakeDriver(blobs, images, events, secrets, egress),
             ProbeDriver(),
             InstallDriver(outbound, gate_settings),
@@ -232,6 +236,7 @@ class App:
                 metrics,
                 api_document,
                 state,
+                blobs,
                 lambda: local.info,
                 prepare_restart,
                 signer.public_key,
@@ -262,13 +267,17 @@ class App:
             session_routes.routes(
                 engine, blobs, sessions, live_sessions, event_streams, pins_of_agent, shape_table
             ),
-            workspace_routes.routes(engine, blobs, sessions, live_sessions, Transfers(state.temporary)),
+            workspace_routes.routes(
+                engine, blobs, sessions, live_sessions, Transfers(state.temporary, scratch_disk)
+            ),
             secret_routes.routes(secrets),
             tenant_routes.routes(tenants),
             webhook_routes.routes(webhook_settings),
         ]
         routes += [route for each in tables for route in each.table]
-        self.http = HttpApp(routes, store, tenants, Readers(buffers, quotas))
+        self.http = HttpApp(
+            routes, store, Storing(data_disk, blobs, tasks), tenants, Readers(buffers, quotas)
+        )
 
         # The life of the daemon
         sweeps: list[Callable[[], Awaitable[None]]] = [

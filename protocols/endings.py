@@ -46,5 +46,6 @@ class Exit:
     usage: Usage = Usage()
     #: Why, in a sentence, where the ending alone does not say.
     detail: str | None = None
-    #: It was stopped at the host's floor of free disk, or failed below it, so the guest may not be to blame.
+    #: The guest may not be to blame: it was stopped at the host's floor of free disk, or failed below it, or the
+    #: host lacked the means to launch it.
     host_fault: bool = False

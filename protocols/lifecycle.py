@@ -11,6 +11,7 @@ class Change(StrEnum):
     WITHDRAW = "withdraw"
     ATTACH = "attach"
     RETRY = "retry"
+    DEFER = "defer"
     FINISH = "finish"
 
 
@@ -24,6 +25,7 @@ TRANSITIONS = {
     (RunState.QUEUED, Change.WITHDRAW): Transition(RunState.FINISHED, "cancelled, or it cannot start"),
     (RunState.RUNNING, Change.ATTACH): Transition(RunState.RUNNING, "the daemon started again"),
     (RunState.RUNNING, Change.RETRY): Transition(RunState.QUEUED, "lost, with attempts left"),
+    (RunState.RUNNING, Change.DEFER): Transition(RunState.QUEUED, "the host failed before the launch"),
     (RunState.RUNNING, Change.FINISH): Transition(RunState.FINISHED, "the attempt ended"),
 }
 

@@ -42,6 +42,7 @@ class Scheduler:
         self._granted_at: dict[str, float] = {}
         self._arrivals = itertools.count()
         self._reserved: Entry | None = None
+        self._pauses: dict[str | None, Wait] = {}
 
     def set_policy(self, policy: Policy) -> None:
         if policy == self._ledger.policy:
@@ -52,6 +53,13 @@ class Scheduler:
 
     def set_share(self, tenant: str, share: Share) -> None:
         self._fairness.accounts[tenant].share = share
+
+    def pause(self, tenant: str | None, why: Wait | None) -> None:
+        """Grant nothing to the tenant, or with None to anyone, until this is called without a `why`."""
+        if why:
+            self._pauses[tenant] = why
+        else:
+            self._pauses.pop(tenant, None)
 
     def check_fits(self, shape: Shape) -> None:
         if wait := self._too_large(shape):
@@ -270,6 +278,8 @@ class Scheduler:
         )
 
     def _capped(self, ticket: Ticket) -> Wait | None:
+        if pause := self._pauses.get(None) or self._pauses.get(ticket.tenant):
+            return pause
         ledger = self._ledger
         cap = self._fairness.accounts[ticket.tenant].share.max_leases
         if cap is not None and ledger.held.of(ticket.tenant).leases >= cap:

@@ -1,17 +1,14 @@
 """Content-addressed blobs, and the (tenant, digest) references through which they are reached.
 
 Content is first *staged*: synced to a file or, if small, just held. It exists for its tenant once `refer`
-commits. A file that no row names is deleted when it has been left alone for `GRACE_SECONDS`, so
-collection cannot race an upload or a reader.
+commits. A file is deleted once no row names it and nobody has a claim on it.
 """
 
 import hashlib
 import io
 import os
 import secrets
-import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +16,7 @@ from typing import IO, BinaryIO
 
 from pinfold.protocols.problems import Problem
 from pinfold.store import seals
+from pinfold.store.claims import Claims
 from pinfold.store.db import Db
 from pinfold.store.store import StorageUnavailable
 
@@ -27,7 +25,6 @@ INLINE_BYTES = 64 * 1024
 CHUNK_BYTES = 1024 * 1024
 #: Dirty pages are flushed in steps, so that one upload does not stall every commit behind its sync.
 SYNC_BYTES = 4 * 1024 * 1024
-GRACE_SECONDS = 3600
 #: The owner of what `POST /v1/blobs` stored.
 UPLOAD = "upload"
 
@@ -59,10 +56,11 @@ def sync_folder(path: Path) -> None:
 class BlobWriter:
     """Takes content piece by piece. `write` and `finish` block once the content passes `INLINE_BYTES`."""
 
-    def __init__(self, folder: "BlobFolder", max_bytes: int | None) -> None:
+    def __init__(self, folder: "BlobFolder", max_bytes: int | None, holder: set[str] | None) -> None:
         self.size = 0
         self._folder = folder
         self._max_bytes = max_bytes
+        self._holder = holder
         self._hash = hashlib.sha256()
         self._head = b""
         self._synced = 0
@@ -98,8 +96,8 @@ class BlobWriter:
             return Blob(digest, self.size, self._head)
         with _disk():
             self._sync(self._file)
-            with self._folder.lock:
-                os.rename(self._file.name, self._folder.path(digest))
+            self._folder.claims.claim(digest, self._holder)
+            os.rename(self._file.name, self._folder.path(digest))
             sync_folder(self._folder.root)
         return Blob(digest, self.size)
 
@@ -119,7 +117,7 @@ class BlobFolder:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.incoming = root / "incoming"
-        self.lock = threading.Lock()
+        self.claims = Claims()
         self.incoming.mkdir(parents=True, exist_ok=True)
         for leftover in self.incoming.iterdir():
             leftover.unlink()
@@ -127,11 +125,11 @@ class BlobFolder:
     def path(self, digest: str) -> Path:
         return self.root / digest.removeprefix("sha256:")
 
-    def writer(self, max_bytes: int | None = None) -> BlobWriter:
-        return BlobWriter(self, max_bytes)
+    def writer(self, max_bytes: int | None = None, holder: set[str] | None = None) -> BlobWriter:
+        return BlobWriter(self, max_bytes, holder)
 
-    def stage(self, source: IO[bytes], max_bytes: int | None = None) -> Blob:
-        with self.writer(max_bytes) as writer:
+    def stage(self, source: IO[bytes], max_bytes: int | None = None, holder: set[str] | None = None) -> Blob:
+        with self.writer(max_bytes, holder) as writer:
             while chunk := source.read(CHUNK_BYTES):
                 writer.write(chunk)
             return writer.finish()
@@ -139,17 +137,18 @@ class BlobFolder:
     def open(self, blob: Blob) -> BinaryIO:
         return self.path(blob.digest).open("rb") if blob.content is None else io.BytesIO(blob.content)
 
-    def spare(self, digest: str) -> None:
-        """Start a file's grace period again."""
-        with suppress(FileNotFoundError):
-            os.utime(self.path(digest))
+    def digests(self) -> list[str]:
+        return [f"sha256:{path.name}" for path in self.root.iterdir() if path != self.incoming]
 
-    def collect(self, named: Callable[[str], bool], grace: float = GRACE_SECONDS) -> None:
-        for path in self.root.iterdir():
-            if path != self.incoming and not named(f"sha256:{path.name}"):
-                with self.lock:
-                    if path.stat().st_mtime < time.time() - grace:
-                        path.unlink()
+    def delete(self, digests: Iterable[str]) -> None:
+        """Those that are still condemned."""
+        for digest in digests:
+            # Unlinking a large file takes a while, and the event loop takes the lock too.
+            aside = self.incoming / secrets.token_hex(16)
+            with self.claims.lock, suppress(FileNotFoundError):
+                if self.claims.is_condemned(digest):
+                    self.path(digest).rename(aside)
+            aside.unlink(missing_ok=True)
 
 
 def refer(db: Db, tenant: str, blob: Blob, owner: str, seal: str | None = None) -> None:
@@ -178,5 +177,5 @@ def drop(db: Db, tenant: str, owner: str, digest: str | None = None) -> None:
     db.run(sql, owner, tenant, digest)
 
 
-def file_digests(db: Db) -> set[str]:
-    return {row[0] for row in db.all("SELECT digest FROM blobs WHERE content IS NULL")}
+def without_rows(db: Db, digests: Iterable[str]) -> list[str]:
+    return [digest for digest in digests if not db.one("SELECT 1 FROM blobs WHERE digest = ?", digest)]

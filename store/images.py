@@ -102,8 +102,12 @@ def is_awaited(db: Db, digest: str) -> bool:
     """Whether a pull of it is under way, or has failed and still has runs to end."""
     if (row := state(db, digest)) is None or row["state"] == ImageState.AVAILABLE:
         return False
-    runs = "SELECT 1 FROM runs WHERE finished_at IS NULL AND runner = ?"
-    return row["state"] != ImageState.PROVISIONING_FAILED or db.one(runs, digest) is not None
+    return row["state"] != ImageState.PROVISIONING_FAILED or has_runs(db, digest)
+
+
+def has_runs(db: Db, digest: str) -> bool:
+    """Unfinished ones."""
+    return db.one("SELECT 1 FROM runs WHERE finished_at IS NULL AND runner = ?", digest) is not None
 
 
 def worth_retrying(db: Db, digest: str) -> bool:
@@ -249,6 +253,11 @@ def holders(db: Db, tenant: str, image: str) -> list[str]:
 
 def builtin(db: Db, name: str, stamp: str) -> str | None:
     found: str | None = db.value("SELECT image FROM builtin_images WHERE name = ? AND stamp = ?", name, stamp)
+    return found
+
+
+def builtin_name(db: Db, digest: str) -> str | None:
+    found: str | None = db.value("SELECT name FROM builtin_images WHERE image = ?", digest)
     return found
 
 

@@ -67,6 +67,14 @@ def release(db: Db, run_id: str, attempt_id: str, ending: Ending) -> bool:
     return True
 
 
+def revoke(db: Db, run_id: str, attempt_id: str) -> bool:
+    """As `release`, but the attempt is forgotten, and so is not one of those that the run may have."""
+    if not db.run("DELETE FROM leases WHERE run = ? AND attempt = ?", run_id, attempt_id):
+        return False
+    db.run("DELETE FROM attempts WHERE run = ? AND id = ?", run_id, attempt_id)
+    return True
+
+
 def held(db: Db, tenant: str | None) -> list[sqlite3.Row]:
     """A tenant's leases, or for the daemon and its operator everyone's."""
     return db.all(

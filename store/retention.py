@@ -76,12 +76,13 @@ def old_keys(db: Db, before: str, limit: int) -> int:
     )
 
 
-def loose_blobs(db: Db, folder: blobs.BlobFolder, limit: int) -> int:
-    """Blobs that no tenant refers to. A file outlives its row, for whoever found it a moment ago."""
+def loose_blobs(db: Db, files: list[str], limit: int) -> int:
+    """Blobs that no tenant refers to. The digests of those that had files are added to `files`."""
     rows = db.all("SELECT digest FROM loose_blobs LIMIT ?", limit)
     for (digest,) in rows:
         db.run("DELETE FROM loose_blobs WHERE digest = ?", digest)
-        if not db.one("SELECT 1 FROM blob_refs WHERE digest = ? LIMIT 1", digest):
-            folder.spare(digest)
-            db.run("DELETE FROM blobs WHERE digest = ?", digest)
+        if not db.one("SELECT 1 FROM blob_refs WHERE digest = ? LIMIT 1", digest) and db.value(
+            "DELETE FROM blobs WHERE digest = ? RETURNING content IS NULL", digest
+        ):
+            files.append(digest)
     return len(rows)

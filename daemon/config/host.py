@@ -75,6 +75,12 @@ class SandboxSettings(Model):
     #: Pinfold makes a folder of its own inside it.
     scratch_dir: Path | None = None
     min_free_mb: int = Field(default=512, ge=0)
+    #: Above the floor, and kept for small and accepted work.
+    headroom_mb: int | None = Field(default=None, ge=0)
+
+    @property
+    def headroom(self) -> int:
+        return min(2 * self.min_free_mb, 2048) if self.headroom_mb is None else self.headroom_mb
 
 
 class QuotaSettings(Model):

@@ -62,6 +62,9 @@ class Attempt:
         #: From here on the guest may have run.
         self.launched = False
         self.stopped: Exit | None = None
+        #: Set if the host failed and no guest ran. The run then waits, and the attempt does not count.
+        self.setback: BaseException | None = None
+        self.leased_at = trio.current_time()
         #: Around the driver's work, and around what is done ahead of the lease's commit.
         self.scope, self.ahead = trio.CancelScope(), trio.CancelScope()
         #: Set once a driver that resumes can answer for its run. A new daemon serves no request until then.

@@ -23,6 +23,7 @@ from pinfold.daemon.engine.checkpoints import Checkpoints
 from pinfold.daemon.engine.drivers import Driver, NewRun, UnreadableRun
 from pinfold.daemon.engine.executor import INTERRUPTED, Executor, Work
 from pinfold.daemon.engine.files_ahead import FilesAhead
+from pinfold.daemon.engine.pauses import HOST, Pauses
 from pinfold.daemon.engine.queue import RunQueue, ticket_of
 from pinfold.daemon.engine.transitions import Grant, RunListener, Transitions
 from pinfold.daemon.engine.waiting import Waiting
@@ -33,7 +34,7 @@ from pinfold.daemon.services.readiness import Readiness
 from pinfold.daemon.services.tasks import Tasks
 from pinfold.daemon.services.tenants import Tenants
 from pinfold.isolation.sharing.turns import turn
-from pinfold.protocols import lifecycle
+from pinfold.protocols import backoff, lifecycle
 from pinfold.protocols.api.runs import Failure, RunState
 from pinfold.protocols.api.tenants import Tenant
 from pinfold.protocols.endings import Ending, Exit
@@ -60,6 +61,10 @@ RENEWALS_PER_LEASE = 3
 LAST_COMMIT_SECONDS = 5
 #: Of waiting runs that all end at once, so many share a turn.
 ENDINGS_PER_TURN = 10
+#: A run that has seen this many workers die before its launch may be what kills them.
+FREE_DEATHS = 3
+#: A run's rows take about this much, beside its spec.
+RUN_BYTES = 4096
 _EXPIRED = Exit(
     Ending.LOST, detail="The lease expired: a step passed its deadline, or the daemon was paused."
 )
@@ -76,6 +81,14 @@ class Admission:
     attempt: Attempt | None = None
     #: Set by `Engine.storing_inputs` if it has stored them.
     inputs_stored: bool = False
+
+
+@dataclass(slots=True)
+class _Setbacks:
+    """Of one unfinished run."""
+
+    pause_seconds: float = 0
+    deaths: int = 0
 
 
 class Engine:
@@ -119,6 +132,8 @@ class Engine:
         self._queue = RunQueue(
             self.scheduler, images, tasks, tenants.max_queued, self._dispatch, self._fail_parked
         )
+        self._pauses = Pauses(self.scheduler, tasks, self._dispatch)
+        self._setbacks: dict[str, _Setbacks] = {}
         self._waiting: Waiting[RunRecord] = Waiting()
         self._between_renewals = trio.CancelScope()
         self._trio = trio.lowlevel.current_trio_token()
@@ -185,6 +200,7 @@ class Engine:
 
     def check_room(self, tenant: str, count: int = 1) -> None:
         self._readiness.check_accepting()
+        self._readiness.data.check(tenant, count * RUN_BYTES)
         self._queue.check_room(tenant, count)
 
     def reserve(self, tenant: str, count: int) -> AbstractContextManager[None]:
@@ -231,6 +247,7 @@ class Engine:
         )
 
         def begin() -> None:
+            self._readiness.data.charge(run.tenant, RUN_BYTES)
             if attempt is None:
                 self._queue.add(ticket_of(run))
                 self._dispatch()
@@ -259,6 +276,7 @@ class Engine:
         self._dispatch()
 
     def _dispatch(self, but: str | None = None) -> None:
+        self._pauses.during(None, self._readiness.reason_to_wait)
         for lease in () if self._readiness.draining else self.scheduler.schedule(trio.current_time()):
             attempt = self._new_attempt(new_id("att"), lease)
             if lease.ticket.run_id != but:
@@ -347,15 +365,54 @@ class Engine:
             ):
                 report = await self._executor.abandon(attempt, _EXPIRED)
             attempt.deadline = math.inf  # The outcome is known, and waits for the disk if it must.
+            self._charge_results(attempt)
             if attempt.kept:
                 attempt.kept = await self._files_ahead.outputs(run, attempt.kept)
             await self._store.write_with_retry(
-                lambda db: self._conclude(db, run, attempt.id, report, attempt)
+                partial(self._defer if self._is_excused(attempt) else self._end, attempt, report)
             )
         except Exception:
             log.exception("an outcome could not be stored", extra={"fields": {"run": run.id}})
             fault = Exit(Ending.LOST, detail="The daemon could not store the outcome; its log has the cause.")
             await self._end_without_attempt(run.tenant, run.id, attempt.id, fault)
+
+    def _charge_results(self, attempt: Attempt) -> None:
+        tenant, readiness = attempt.tenant, self._readiness
+        readiness.data.charge(tenant, attempt.output.size + sum(blob.size for blob in attempt.kept))
+        self._pauses.during(tenant, partial(readiness.reason_to_wait, tenant))
+
+    def _is_excused(self, attempt: Attempt) -> bool:
+        if attempt.setback is None:
+            if attempt.launched:
+                self._pauses.guest_ran(attempt.tenant)
+            return False
+        setbacks = self._setbacks.setdefault(attempt.run.id, _Setbacks())
+        setbacks.deaths += isinstance(attempt.setback, SandboxLost)
+        cost = trio.current_time() - attempt.leased_at
+        setbacks.pause_seconds = backoff.next_pause(setbacks.pause_seconds, cost)
+        return setbacks.deaths <= FREE_DEATHS
+
+    def _end(self, attempt: Attempt, report: Report, db: Db) -> None:
+        self._conclude(db, attempt.run, attempt.id, report, attempt)
+
+    def _defer(self, attempt: Attempt, report: Report, db: Db) -> None:
+        run = attempt.run
+        if runs.get(db, run.tenant, run.id, spec=False).cancelled:
+            return self._end(attempt, self._executor.report_without_attempt(run, Exit(Ending.CANCELLED)), db)
+        assert attempt.setback is not None
+        fault = attempt.setback.__cause__ if isinstance(attempt.setback, Problem) else None
+        cause = str(fault or attempt.setback).rstrip(".")
+        reason = f"The host cannot start runs now ({cause}). They start by themselves when it can."
+        self._transitions.defer(db, run, attempt.id, reason)
+
+        def rest() -> None:
+            self._pauses.after_fault(run.tenant, reason)
+            self._let_go(attempt)
+            seconds = self._setbacks[run.id].pause_seconds
+            self._queue.add_later(ticket_of(run), seconds, Failure(code=HOST, detail=reason))
+            self._dispatch()
+
+        db.on_commit(rest)
 
     def _fail_parked(self, tickets: Sequence[Ticket], problem: Problem) -> None:
         exit = Exit(Ending.FAILED_TO_START, detail=problem.detail)
@@ -402,6 +459,7 @@ class Engine:
         if run.report is None:
             self._queue.add(ticket_of(run))
         else:
+            self._setbacks.pop(run.id, None)
             self._waiting.wake(run.id, run)
             fields = {"run": run.id, "tenant": run.tenant, "kind": run.kind, "ending": run.report.exit.ending}
             level = logging.WARNING if run.report.exit.ending is Ending.LOST else logging.DEBUG

@@ -13,10 +13,12 @@ from pinfold.daemon.engine.attempt import MAIN_PROCESS, Attempt
 from pinfold.daemon.engine.checkpoints import Checkpoints
 from pinfold.daemon.engine.drivers import Driver, UnreadableRun
 from pinfold.daemon.services.images.catalog import Images
+from pinfold.isolation.files.faults import blame_host
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.exception_groups import first_error
+from pinfold.protocols.limits import Kind
 from pinfold.protocols.problems import Problem
-from pinfold.protocols.worker.errors import HostFault, SandboxLost, StartError, WorkerError
+from pinfold.protocols.worker.errors import HostFault, HostUnavailable, SandboxLost, StartError, WorkerError
 from pinfold.protocols.worker.facts import SandboxStatus
 from pinfold.protocols.worker.interface import Sandbox, Worker
 from pinfold.store.runs import Report, RunRecord
@@ -57,7 +59,7 @@ class Executor:
     async def create_ahead(self, attempt: Attempt, run: RunRecord) -> None:
         """While the lease is being committed. Only the guest must wait for that."""
         # A fault comes again when the attempt runs, and is reported then.
-        with attempt.ahead, suppress(Problem, WorkerError):
+        with attempt.ahead, suppress(Problem, WorkerError, OSError):
             await self._create(attempt, run, *self._load(run))
 
     async def _create(self, attempt: Attempt, run: RunRecord, driver: Driver[Any], spec: Any) -> Sandbox:
@@ -115,9 +117,16 @@ class Executor:
         try:
             with attempt.scope:
                 await trio.lowlevel.checkpoint_if_cancelled()
-                return _with_log(attempt, await work())
-        except Exception as error:
-            attempt.stopped = attempt.stopped or _exit_for(first_error(error), attempt.run)
+                report = await work()
+                # A session has told its user of the failure by now.
+                if _was_not_launched(report.exit) and attempt.run.kind is not Kind.SESSION:
+                    attempt.setback = HostUnavailable(report.exit.detail)
+                return _with_log(attempt, report)
+        except Exception as raised:
+            error = blame_host(first_error(raised))
+            if not attempt.stopped and _may_pass(error) and not await _has_guest(attempt):
+                attempt.setback, attempt.launched = error, False
+            attempt.stopped = attempt.stopped or _exit_for(error, attempt.run)
         finally:
             attempt.resumed.set()
         assert attempt.stopped is not None
@@ -150,6 +159,24 @@ class Executor:
         except Exception:
             log.exception("a lost run's files could not be saved", extra={"fields": {"run": attempt.run.id}})
         return None
+
+
+def _was_not_launched(exit: Exit) -> bool:
+    return exit.ending is Ending.FAILED_TO_START and exit.host_fault
+
+
+def _may_pass(error: BaseException) -> bool:
+    if isinstance(error, StorageUnavailable) and isinstance(error.__cause__, HostFault):
+        error = error.__cause__
+    return isinstance(error, HostUnavailable | StorageUnavailable | SandboxLost)
+
+
+async def _has_guest(attempt: Attempt) -> bool:
+    """Or may have had one. Only the worker knows whether a spawn that was sent made a process."""
+    if attempt.launched and attempt.box:
+        with trio.move_on_at(attempt.deadline), suppress(WorkerError):
+            return await attempt.box.process(MAIN_PROCESS) is not None
+    return attempt.launched
 
 
 def _with_log(attempt: Attempt, report: Report) -> Report:

@@ -48,8 +48,12 @@ class Output:
         self._stored = stored
         self._pending = bytearray()
 
+    @property
+    def size(self) -> int:
+        return self._stored + len(self._pending)
+
     def write(self, data: bytes) -> None:
-        kept = data[: MAX_LOG_BYTES - self._stored - len(self._pending)]
+        kept = data[: MAX_LOG_BYTES - self.size]
         self.truncated |= len(kept) < len(data)
         self._pending += kept
 

@@ -1,4 +1,4 @@
-"""Runs that wait: parked until their image is ready, and then in the scheduler's queue."""
+"""Runs that wait: parked until their image is ready or a pause is over, and then in the scheduler's queue."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import trio
 
+from pinfold.daemon.engine.pauses import HOST
 from pinfold.daemon.services.images.catalog import Images
 from pinfold.daemon.services.tasks import Tasks
 from pinfold.protocols.api.runs import Failure
@@ -39,6 +40,8 @@ class RunQueue:
         self._on_image_failed = on_image_failed
         self._parked: defaultdict[str, dict[str, Ticket]] = defaultdict(dict)
         self._parked_by_tenant: Counter[str] = Counter()
+        #: Those that met a fault of the host, and sit out a pause. By run id.
+        self._resting: dict[str, Failure] = {}
         #: Runs that have a place in their tenant's queue, and are not committed yet.
         self._arriving: Counter[str] = Counter()
 
@@ -71,6 +74,18 @@ class RunQueue:
         self._parked[ticket.runner][ticket.run_id] = ticket
         self._parked_by_tenant[ticket.tenant] += 1
 
+    def add_later(self, ticket: Ticket, seconds: float, why: Failure) -> None:
+        async def wake() -> None:
+            await trio.sleep(seconds)
+            if self._resting.pop(ticket.run_id, None):
+                self._parked_by_tenant[ticket.tenant] -= 1
+                self.add(ticket)
+                self._on_image_ready()
+
+        self._resting[ticket.run_id] = why
+        self._parked_by_tenant[ticket.tenant] += 1
+        self._tasks.spawn(wake)
+
     async def _await_image(self, runner: str) -> None:
         failure = None
         try:
@@ -89,13 +104,19 @@ class RunQueue:
 
     def withdraw(self, run: RunRecord) -> bool:
         """False if it is not waiting."""
-        if self._parked.get(run.runner, {}).pop(run.id, None):
+        if self._parked.get(run.runner, {}).pop(run.id, None) or self._resting.pop(run.id, None):
             self._parked_by_tenant[run.tenant] -= 1
             return True
         return self._scheduler.withdraw(run.id)
 
     def waiting_for(self, run: RunRecord) -> Failure | None:
+        if why := self._resting.get(run.id):
+            return why
         if run.id in self._parked.get(run.runner, ()):
+            if setback := self._images.setback(run.runner):
+                return Failure(
+                    code=HOST, detail=f"Its image waits for the host, and is tried again. {setback}"
+                )
             return Failure(code="image", detail="Its image is being provisioned.")
         wait = self._scheduler.waiting_for(run.id)
         return None if wait is None else Failure(code=wait.code, detail=wait.detail)

@@ -77,6 +77,14 @@ class Transitions:
         self._events.append(db, run.tenant, run.id, [*earlier, started])
         return replace(run, attempts=(*run.attempts, summary))
 
+    def defer(self, db: Db, run: RunRecord, attempt_id: str, reason: str) -> RunRecord:
+        """Queue the run again, as if it had never been leased."""
+        if not leases.revoke(db, run.id, attempt_id):
+            raise RuntimeError(f"{attempt_id} does not hold the lease of {run.id}")
+        runs.set_state(db, run, lifecycle.after(run.state, Change.DEFER))
+        self._events.append(db, run.tenant, run.id, [event("queued", {"run": run.id, "detail": reason})])
+        return runs.get(db, run.tenant, run.id)
+
     def conclude(
         self,
         db: Db,

@@ -22,6 +22,7 @@ from pinfold.daemon.http.call import Call
 from pinfold.daemon.http.connection import Connection
 from pinfold.daemon.http.readers import Readers
 from pinfold.daemon.http.routes import PUBLIC, Route
+from pinfold.daemon.http.storing import Storing
 from pinfold.daemon.http.streams import problem_document
 from pinfold.daemon.services.tenants import Tenants
 from pinfold.isolation.sharing.turns import in_thread, turn
@@ -51,7 +52,9 @@ _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 class HttpApp(QuartTrio):
     asgi_http_class = Connection
 
-    def __init__(self, routes: Sequence[Route], store: Store, tenants: Tenants, readers: Readers) -> None:
+    def __init__(
+        self, routes: Sequence[Route], store: Store, storing: Storing, tenants: Tenants, readers: Readers
+    ) -> None:
         super().__init__(
             "pinfold", static_folder=None, template_folder=None, root_path="/", instance_path="/"
         )
@@ -62,6 +65,7 @@ class HttpApp(QuartTrio):
             self.add_url_rule(route.path, endpoint, methods=[route.method])
         self._urls = self.url_map.bind("pinfold")
         self._store = store
+        self._storing = storing
         self._tenants = tenants
         self._readers = readers
         self._keys = ByKey[idempotency.Key, trio.Semaphore](partial(trio.Semaphore, 1))
@@ -138,9 +142,10 @@ class HttpApp(QuartTrio):
             return await in_thread(_parse, call, bytes(data))
 
     async def _perform(self, call: Call, arguments: dict[str, Any]) -> Any:
-        performing = call.route.handler(call, **arguments)
-        arguments.pop("body", None)  # So that a route can let go of it before a long wait.
-        reply = await self._answer(call, arguments, performing)
+        async with self._storing.around(call):
+            performing = call.route.handler(call, **arguments)
+            arguments.pop("body", None)  # So that a route can let go of it before a long wait.
+            reply = await self._answer(call, arguments, performing)
         if call.stored_reply is None and (call.key or call.audited):
             await self._store.write(lambda db: call.record(db, reply))
         return reply

@@ -47,6 +47,9 @@ class Call:
         self.replayed = False
         #: What the request holds only until it has made its write, or never will.
         self.until_commit = ExitStack()
+        #: How much of the body has been read, and who is told the size of each piece before the route gets it.
+        self.body_bytes = 0
+        self.on_chunk: Callable[[int], None] = lambda size: None
         self.key = None
         key = request.headers.get("Idempotency-Key")
         if key is not None and route.method == "POST":
@@ -105,6 +108,8 @@ class Call:
                 raise Problem(408, "body_timeout", detail) from None
             if (size := size + len(chunk)) > max_bytes:
                 raise too_large(max_bytes, advice)
+            self.body_bytes = size
+            self.on_chunk(len(chunk))
             if self.key is not None:
                 self.fingerprint.update(chunk)
             yield chunk

@@ -1,17 +1,20 @@
 """Blobs from trio: staging what arrives, and reading it back. Large content moves in threads."""
 
 import io
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import IO, BinaryIO
 
 import trio
 
 from pinfold.daemon.services.buffers import PIECE_BYTES
-from pinfold.isolation.sharing.turns import in_thread
+from pinfold.daemon.services.bulk import STEP_BLOBS
+from pinfold.isolation.sharing.turns import in_bulk_thread, in_thread, turn
 from pinfold.protocols.api.files import Content
 from pinfold.protocols.problems import invalid, not_found
 from pinfold.protocols.worker.specs import StoredBlob
-from pinfold.store import blobs
+from pinfold.store import blobs, retention
 from pinfold.store.blobs import CHUNK_BYTES, INLINE_BYTES, Blob, BlobFolder, BlobWriter
 from pinfold.store.store import Store
 
@@ -29,6 +32,59 @@ class Blobs:
     def __init__(self, store: Store, folder: BlobFolder) -> None:
         self._store = store
         self.folder = folder
+        #: No file is deleted while this is held.
+        self.deleting = trio.Lock()
+        self._holders: dict[trio.lowlevel.Task, set[str]] = {}
+
+    @contextmanager
+    def holding(self, afterwards: Callable[[list[str]], object]) -> Iterator[None]:
+        """What this task stages or finds keeps its file until the end. `afterwards` should then `free` those."""
+        task, holder = trio.lowlevel.current_task(), set[str]()
+        self._holders[task] = holder
+        try:
+            yield
+        finally:
+            del self._holders[task]
+            if holder:
+                self.folder.claims.release(holder)
+                afterwards(list(holder))
+
+    def _holder(self) -> set[str] | None:
+        return self._holders.get(trio.lowlevel.current_task())
+
+    async def free(self, digests: Sequence[str]) -> None:
+        """Delete the files of those that have no row and no claim."""
+        for start in range(0, len(digests), STEP_BLOBS):
+            async with self.deleting:
+                condemned = self.folder.claims.condemn(digests[start : start + STEP_BLOBS])
+                if unnamed := await self._store.read(partial(blobs.without_rows, digests=condemned)):
+                    await in_thread(self.folder.delete, unnamed)
+
+    async def reclaim(self) -> None:
+        """Delete the blobs that have lost their last reference."""
+        done = STEP_BLOBS
+        while done == STEP_BLOBS:
+            files: list[str] = []
+            async with turn():
+                done = await self._store.write(partial(retention.loose_blobs, files=files, limit=STEP_BLOBS))
+            await self.free(files)
+
+    async def sweep(self) -> None:
+        """As `reclaim`, and whatever else is in the folder: a crash leaves files, and so does a lost attempt."""
+        await self.reclaim()
+        await self.free(await in_bulk_thread(self.folder.digests))
+
+    async def _find(self, tenant: str, digest: str, sealed_too: bool = False) -> Blob | None:
+        """Work in the background needs no claim, since it reads only what its run or job refers to."""
+        holder, claims, meanwhile = self._holder(), self.folder.claims, set[str]()
+        claims.claim(digest, meanwhile)
+        try:
+            blob = await self._store.read(lambda db: blobs.find(db, tenant, digest, sealed_too=sealed_too))
+            if blob and blob.content is None and holder is not None:
+                claims.claim(digest, holder)
+            return blob
+        finally:
+            claims.release(meanwhile)
 
     async def stage_bytes(self, content: bytes) -> Blob:
         if len(content) <= INLINE_BYTES:
@@ -36,10 +92,10 @@ class Blobs:
         return await self.stage_file(io.BytesIO(content))
 
     async def stage_file(self, file: IO[bytes], max_bytes: int | None = None) -> Blob:
-        return await in_thread(self.folder.stage, file, max_bytes)
+        return await in_thread(self.folder.stage, file, max_bytes, self._holder())
 
     async def stage_stream(self, chunks: AsyncIterable[bytes], max_bytes: int | None = None) -> Blob:
-        writer = self.folder.writer(max_bytes)
+        writer = self.folder.writer(max_bytes, self._holder())
         try:
             gathered = bytearray()
             async for chunk in chunks:
@@ -55,7 +111,7 @@ class Blobs:
 
     async def named(self, tenant: str, digest: str, field: str) -> Blob:
         """The blob that a user named in `field`. Another tenant's and a sealed one look like none."""
-        if blob := await self._store.read(lambda db: blobs.find(db, tenant, digest)):
+        if blob := await self._find(tenant, digest):
             return blob
         raise invalid(field, f"there is no blob {digest}; upload it with POST /v1/blobs", "unknown_blob")
 
@@ -65,7 +121,7 @@ class Blobs:
         return [found.get(f) or await self.stage_bytes(c.inline() or b"") for f, c in contents.items()]
 
     async def get(self, tenant: str, digest: str, *, sealed_too: bool = False) -> Blob:
-        if blob := await self._store.read(lambda db: blobs.find(db, tenant, digest, sealed_too=sealed_too)):
+        if blob := await self._find(tenant, digest, sealed_too):
             return blob
         raise not_found("blob", digest)
 

@@ -1,16 +1,14 @@
-"""Whether the daemon accepts work."""
+"""Whether the daemon accepts work, and whether the disks have room to start it."""
 
-from pathlib import Path
-
-from pinfold.isolation.files.space import DiskFloor
+from pinfold.daemon.services.disk import DiskSpace
 from pinfold.protocols.problems import Problem
 from pinfold.store.store import StorageUnavailable
 
 
 class Readiness:
-    def __init__(self, data_dir: Path, floor: DiskFloor) -> None:
-        self._data_dir = data_dir
-        self._floor = floor
+    def __init__(self, data: DiskSpace, scratch: DiskSpace) -> None:
+        self.data = data
+        self._scratch = scratch
         self.draining = False
 
     def check_not_draining(self) -> None:
@@ -20,5 +18,17 @@ class Readiness:
     def check_accepting(self) -> None:
         """Refuse new work that the daemon could not see through."""
         self.check_not_draining()
-        if self._floor.reached(self._data_dir):
-            raise StorageUnavailable(f"less than sandbox.min_free_mb, {self._floor.mb} MB, is free")
+        if cause := self.data.shortage():
+            raise StorageUnavailable(cause)
+
+    def reason_to_wait(self, tenant: str | None = None) -> str | None:
+        """Why the tenant's runs should not start now or, without a tenant, why nobody's should."""
+        if tenant is None:
+            if cause := self.data.shortage() or self._scratch.shortage():
+                return f"The host's disk is full ({cause}). Runs start by themselves when there is room."
+        elif self.data.is_overdrawn(tenant):
+            return (
+                "The host's disk is nearly full, and this tenant has added its share of what is left. "
+                "Its runs start by themselves when there is room: delete blobs or images, or ask the operator."
+            )
+        return None

@@ -9,10 +9,9 @@ import trio
 
 from pinfold.daemon.config.host import RetentionSettings
 from pinfold.daemon.services import bulk
-from pinfold.isolation.sharing.turns import in_bulk_thread
+from pinfold.daemon.services.blobs import Blobs
 from pinfold.protocols.model import timestamp
-from pinfold.store import blobs, leftovers, retention
-from pinfold.store.blobs import BlobFolder
+from pinfold.store import leftovers, retention
 from pinfold.store.db import Db
 from pinfold.store.store import StorageUnavailable, Store
 
@@ -39,11 +38,9 @@ def cutoff(days: float) -> str:
 
 
 class Retention:
-    def __init__(
-        self, store: Store, blob_folder: BlobFolder, settings: Callable[[], RetentionSettings]
-    ) -> None:
+    def __init__(self, store: Store, blobs: Blobs, settings: Callable[[], RetentionSettings]) -> None:
         self._store = store
-        self._blob_folder = blob_folder
+        self._blobs = blobs
         self._settings = settings
 
     async def recover(self) -> None:
@@ -60,16 +57,14 @@ class Retention:
                 await _try(sweep)
 
     async def _delete_old(self) -> None:
-        days, folder = self._settings().days, self._blob_folder
+        days = self._settings().days
         steps: list[Callable[[Db], int]] = [
             partial(retention.old_jobs, before=cutoff(days), limit=BATCH),
             partial(retention.old_runs, before=cutoff(days), limit=BATCH),
             partial(leftovers.delete_some, limit=bulk.STEP_ROWS),
             partial(retention.old_uploads, before=cutoff(days), limit=BATCH),
             partial(retention.old_keys, before=cutoff(min(days, IDEMPOTENCY_DAYS)), limit=BATCH),
-            partial(retention.loose_blobs, folder=folder, limit=bulk.STEP_BLOBS),
         ]
         for step in steps:
             await bulk.write_until_done(self._store, step)
-        named = await self._store.read(blobs.file_digests)
-        await in_bulk_thread(folder.collect, named.__contains__)
+        await self._blobs.sweep()

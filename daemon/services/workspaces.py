@@ -33,7 +33,7 @@ def as_problems() -> Iterator[None]:
     except OverQuota as fault:
         raise Problem(413, "too_large", f"workspace: {fault}") from None
     except HostFault as fault:
-        raise StorageUnavailable(fault) from None
+        raise StorageUnavailable(fault) from fault
 
 
 async def blocking(work: Callable[[], T], *, bulk: bool = False) -> T:

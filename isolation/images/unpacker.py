@@ -70,7 +70,7 @@ class Unpacker:
         if trouble:
             raise trouble
         if process.returncode != 0:
-            raise OSError(errno.EIO, f"the unpacking process ended with status {process.returncode}")
+            raise OSError(errno.ECHILD, f"the unpacking process ended with status {process.returncode}")
         answer = json.loads(process.stdout)
         if "refused" in answer:
             raise BadImage(f"layer {digest} is refused: {answer['refused']}")

@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 from typing import BinaryIO
 
-from pinfold.protocols.worker.errors import HostFault, WorkerError
+from pinfold.isolation.files.faults import host_fault
+from pinfold.protocols.worker.errors import WorkerError
 from pinfold.protocols.worker.specs import ImageBlob, StoredBlob
 
 _DIGEST = re.compile(r"sha256:([0-9a-f]{64})")
@@ -29,4 +30,8 @@ class LocalBlobs:
         try:
             return self.path(source).open("rb")
         except OSError as error:
-            raise HostFault(f"{source.digest} cannot be read: {error.strerror}") from error
+            raise type(host_fault(error))(f"{source.digest} cannot be read: {error.strerror}") from error
+
+    def size(self, source: bytes | StoredBlob | ImageBlob) -> int:
+        with self.open(source) as file:
+            return file.seek(0, io.SEEK_END)

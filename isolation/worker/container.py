@@ -13,6 +13,7 @@ from pathlib import Path, PurePosixPath
 import trio
 
 from pinfold.isolation.files import safe_paths
+from pinfold.isolation.files.faults import HOST_ERRORS, host_fault
 from pinfold.isolation.files.ids import host_id
 from pinfold.isolation.linux import syscalls
 from pinfold.isolation.linux.accounts import Account
@@ -34,11 +35,6 @@ CREATE_SECONDS = 60
 MAX_REASON_BYTES = 2000
 #: Where each step has limits of its own, the init has this much beside them.
 INIT_MEMORY_MB, INIT_PIDS = 4, 2
-_SHORTAGES = (errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT)
-
-
-class ResourcesExhausted(StartError):
-    """It may be for want of something that other sandboxes hold."""
 
 
 def scratch_folders(host: HostEnvironment, name: str, spec: SandboxSpec) -> dict[str, str]:
@@ -105,7 +101,7 @@ class Container:
         return Account(user, user)
 
     async def create(self) -> None:
-        """Returns once the init is waiting under its limits. Raises StartError. Call `remove` either way."""
+        """Returns once the init is waiting under its limits. Raises StartError or HostFault. Always `remove` it."""
         try:
             self._control = control = Control()
             with control.far:
@@ -114,7 +110,7 @@ class Container:
                 reports = [await control.receive(), await control.receive()]
             values = {report.kind: report.value for report in reports if report}
             if values.keys() != {Kind.CREATED, Kind.READY}:
-                raise ResourcesExhausted(f"The container runtime failed: {self._failure_reason()}")
+                raise StartError(f"The container runtime failed: {self._failure_reason()}")
             self.init_pid = values[Kind.CREATED]
             self._init = os.pidfd_open(self.init_pid)
             if self._binds:
@@ -126,8 +122,9 @@ class Container:
         except trio.TooSlowError:
             raise StartError(f"The container runtime took more than {CREATE_SECONDS} seconds.") from None
         except (OSError, ValueError, safe_paths.UnsafePath) as error:
-            kind = ResourcesExhausted if getattr(error, "errno", None) in _SHORTAGES else StartError
-            raise kind(f"Could not prepare the sandbox: {error}") from error
+            if isinstance(error, OSError) and error.errno in HOST_ERRORS:
+                raise host_fault(error) from error
+            raise StartError(f"Could not prepare the sandbox: {error}") from error
 
     async def _limit(self) -> None:
         memory_mb, pids = self.spec.shape.memory_mb, self.spec.shape.pids

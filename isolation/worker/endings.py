@@ -1,5 +1,6 @@
 """What the init's report and the cgroup's counts say of how a process ended."""
 
+import errno
 import os
 import signal
 from dataclasses import replace
@@ -7,6 +8,9 @@ from dataclasses import replace
 from pinfold.isolation.worker.control import Kind, Message
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.worker.specs import ProcessSpec
+
+#: Of the account's processes, and of the host's open files. A program can cause the other errors of a launch.
+_SHORTAGES = (errno.EAGAIN, errno.ENFILE)
 
 
 def interpret(status: int | None, oom_kills: int, *, own_oom: bool, survives_oom_kills: bool) -> Exit:
@@ -32,7 +36,8 @@ def failed_launch(spec: ProcessSpec, report: Message) -> Exit:
         Kind.NO_FOLDER: f"enter {spec.cwd!r}",
         Kind.NO_PROGRAM: f"run {spec.argv[0]!r}",
     }[Kind(report.kind)]
-    return Exit(Ending.FAILED_TO_START, detail=f"Could not {what}: {os.strerror(report.value)}.")
+    detail = f"Could not {what}: {os.strerror(report.value)}."
+    return Exit(Ending.FAILED_TO_START, detail=detail, host_fault=report.value in _SHORTAGES)
 
 
 def timeout(seconds: float) -> Exit:

@@ -3,7 +3,7 @@
 import errno
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -65,6 +65,7 @@ class SandboxFiles:
         #: Held by the one thread at work in the folders, which their removal waits for.
         self._in_use = trio.Lock()
         self._closed = False
+        self._input_bytes = 0
 
     def _folder(self, folder: str) -> Path:
         if self._closed:
@@ -111,6 +112,8 @@ class SandboxFiles:
 
     async def put(self, files: Sequence[File]) -> None:
         def write(check: Callable[[], None] | None) -> None:
+            if check:
+                self._expect(file.content for file in files)
             for file in files:
                 with self._open(file.content) as source:
                     content = _Checked(source, check) if check else source
@@ -124,13 +127,24 @@ class SandboxFiles:
                 return write(None)
         await self._in_thread(partial(write, self._check_inputs))
 
-    def _check_inputs(self) -> None:
+    def _expect(self, sources: Iterable[Source]) -> None:
         """No quota is watched before the guest starts, and a run may name one blob many times."""
-        trio.from_thread.check_cancelled()
-        if (floor := self._storage.floor).reached(self._storage.scratch_dir):
+        floor, scratch = self._storage.floor, self._storage.scratch_dir
+        size = sum(self._storage.blobs.size(source) for source in sources if not isinstance(source, Upload))
+        self._input_bytes += size
+        if self._input_bytes > floor.capacity_bytes(scratch):
             raise StartError(
                 f"The run's inputs would leave the host less than {floor.mb} MB of disk. Send less."
             )
+        self._check_floor(size)
+
+    def _check_floor(self, size: int = 0) -> None:
+        if (floor := self._storage.floor).spare_bytes(self._storage.scratch_dir) < size:
+            raise HostDiskFull(f"less than sandbox.min_free_mb, {floor.mb} MB, would be free")
+
+    def _check_inputs(self) -> None:
+        trio.from_thread.check_cancelled()
+        self._check_floor()
 
     async def upload(self, name: str, offset: int, data: bytes) -> None:
         # The daemon may have given up, and discarded it, before this call began.
@@ -138,8 +152,7 @@ class SandboxFiles:
         storage = self._storage
         if self._closed:
             raise SandboxLost("The sandbox has been removed.")
-        if storage.floor.reached(storage.scratch_dir):
-            raise HostDiskFull(f"less than sandbox.min_free_mb, {storage.floor.mb} MB, is free")
+        self._check_floor(len(data))
         with file_faults():
             if name not in self._uploads:
                 self._uploads[name] = tempfile.TemporaryFile(dir=storage.scratch_dir)  # noqa: SIM115
@@ -179,6 +192,8 @@ class SandboxFiles:
 
         def lay() -> None:
             target = self._folder(folder)
+            if not self._quota:
+                self._expect([archive])
             with self._open(archive) as tar:
                 replaced = _check_room(tar, Tree(target), max_bytes, self._quota) if self._quota else 0
                 # A file is whole beside the one that it replaces, for a moment.

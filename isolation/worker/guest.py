@@ -16,6 +16,7 @@ from typing import BinaryIO
 
 import trio
 
+from pinfold.isolation.files.faults import HOST_ERRORS
 from pinfold.isolation.files.ids import host_id
 from pinfold.isolation.files.space import DiskFloor
 from pinfold.isolation.linux import cgroups, programs
@@ -159,7 +160,8 @@ class Guest:
                 self._tell_init(launch, stdio)
                 self._running[number], self._busy = launch, True
         except (ValueError, OSError) as error:
-            launch.exit = Exit(Ending.FAILED_TO_START, detail=f"Could not start: {error}.")
+            short = getattr(error, "errno", None) in HOST_ERRORS
+            launch.exit = Exit(Ending.FAILED_TO_START, detail=f"Could not start: {error}.", host_fault=short)
             launch.reported.set()
         if self._unused:
             self._nursery.start_soon(self._watch_disk)

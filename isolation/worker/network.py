@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 
 import trio
 
+from pinfold.isolation.files.faults import HOST_ERRORS
 from pinfold.isolation.linux.netns import listen_inside
 from pinfold.isolation.net.proxy import proxy_environment, serve_proxy
 from pinfold.isolation.worker.container import Container
 from pinfold.protocols.addresses import AllowList
 from pinfold.protocols.proxies import Proxy
-from pinfold.protocols.worker.errors import SandboxLost, StartError, WorkerError
+from pinfold.protocols.worker.errors import HostUnavailable, SandboxLost, StartError, WorkerError
 
 #: When the worker is out of descriptors or memory. The guest's connection keeps its place meanwhile.
 ACCEPT_PAUSE_SECONDS = 0.1
@@ -38,6 +39,8 @@ class Network:
             finally:
                 os.close(pidfd)
         except OSError as error:
+            if getattr(error, "errno", None) in HOST_ERRORS:
+                raise HostUnavailable(f"it cannot open a socket: {error}") from error
             raise StartError(f"Could not listen on port {port} of the sandbox: {error}") from error
         if self._closed:
             plain.close()

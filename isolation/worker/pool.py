@@ -15,16 +15,17 @@ import trio
 
 from pinfold.isolation.files import safe_paths
 from pinfold.isolation.linux.image import Image
-from pinfold.isolation.worker.container import Container, Containers, ResourcesExhausted
+from pinfold.isolation.worker.container import Container, Containers
 from pinfold.isolation.worker.files import Storage
 from pinfold.isolation.worker.sandbox import LiveSandbox
 from pinfold.protocols.endings import Ending
 from pinfold.protocols.ids import new_id
 from pinfold.protocols.keyed import ByKey
+from pinfold.protocols.limits import Shape
 from pinfold.protocols.sharing import HOST, current_tenant
-from pinfold.protocols.worker.errors import StartError
+from pinfold.protocols.worker.errors import HostDiskFull, HostFault, HostUnavailable, StartError
 from pinfold.protocols.worker.facts import Statistics
-from pinfold.protocols.worker.specs import CacheMount, SandboxSpec, Settings
+from pinfold.protocols.worker.specs import CacheMount, SandboxSpec, Scratch, SecurityProfile, Settings
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ REMOVAL_THREADS = 16
 #: With this many of a tenant's sandboxes still to be removed, its new ones wait. Or a slow disk would fill up.
 MAX_UNREMOVED = 256
 UNREMOVED_PAUSE_SECONDS = 0.05
+_SMALL = Shape("plain", vcpu=1, memory_mb=64, disk_mb=1)
 
 
 @dataclass(eq=False, slots=True)
@@ -46,7 +48,7 @@ class _SandboxEntry:
     #: Set when the creation has given a sandbox or an error.
     made: trio.Event = field(default_factory=trio.Event)
     box: LiveSandbox | None = None
-    error: StartError | None = None
+    error: StartError | HostFault | None = None
     handed_out: bool = False
     discarded: trio.Event = field(default_factory=trio.Event)
     gone: trio.Event = field(default_factory=trio.Event)
@@ -85,25 +87,53 @@ class Pool:
         self._spares_each = count
 
     async def take(self, spec: SandboxSpec, image: Image) -> LiveSandbox:
-        """A sandbox that has run nothing. Raises StartError. Always `discard` it."""
+        """A sandbox that has run nothing. Always `discard` it.
+
+        Raises StartError if the spec or the image is at fault, and HostUnavailable if the host is.
+        """
         if (floor := self._storage.floor).reached(self._storage.scratch_dir):
-            raise StartError(f"The host has less than {floor.mb} MB of disk free for sandboxes.")
+            raise HostDiskFull(f"less than sandbox.min_free_mb, {floor.mb} MB, is free")
         spare = next((entry for entry in self._spares if entry.spec == spec), None)
         if spare:
             self._spares.remove(spare)
         try:
             box = await self._hand_out(spare or self._begin(spec, image))
-        except ResourcesExhausted:
-            if not spare and not self._spares:
-                raise
-            # Spares count against the account's processes, namespaces and descriptors. Real work comes first.
-            for dropped in self._drop(self._spares):
-                await dropped.gone.wait()
-            box = await self._hand_out(self._begin(spec, image))
+        except (StartError, HostUnavailable):
+            try:
+                box = await self._try_again(spec, image)
+            except HostUnavailable:
+                if not self._spares:
+                    raise
+                # Spares count against the account's processes, namespaces and descriptors. Real work comes first.
+                for dropped in self._drop(self._spares):
+                    await dropped.gone.wait()
+                box = await self._try_again(spec, image)
         # A spare would take a writable cache away from the sandbox that is using it.
         if self._spares_each and not any(isinstance(m, CacheMount) and m.writable for m in spec.mounts):
             self._busy[spec] = trio.current_time()
         return box
+
+    async def _check_host(self, profile: SecurityProfile) -> None:
+        """Make a sandbox that has nothing of any tenant's. If that fails too, the fault is the host's."""
+        plain = self._begin(SandboxSpec("", "", _SMALL, (Scratch("/tmp"),), profile), Image("", ()))
+        try:
+            await self._hand_out(plain)
+        except StartError as error:
+            # What the runtime said may name the host's paths, so only the operator reads it.
+            log.warning("no sandbox can be made: %s", error)
+            raise HostUnavailable("it can make no sandbox; the daemon's log has the cause") from error
+        finally:
+            plain.discarded.set()
+        await plain.gone.wait()
+
+    async def _try_again(self, spec: SandboxSpec, image: Image) -> LiveSandbox:
+        """A runtime does not say whose fault a failure is. It is the spec's only if the host works on either side."""
+        await self._check_host(spec.profile)
+        try:
+            return await self._hand_out(self._begin(spec, image))
+        except StartError:
+            await self._check_host(spec.profile)
+            raise
 
     def discard(self, box: LiveSandbox) -> None:
         """Kill what runs in it, and remove it in the background."""
@@ -171,7 +201,7 @@ class Pool:
                 await trio.sleep(UNREMOVED_PAUSE_SECONDS)
             await container.create()
             await self._serve(entry)
-        except StartError as error:
+        except (StartError, HostFault) as error:
             entry.error = error
         except Exception:
             log.exception("sandbox %s failed in the worker", container.name)

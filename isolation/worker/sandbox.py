@@ -8,7 +8,7 @@ from typing import NoReturn
 import trio
 
 from pinfold.isolation.files import safe_paths
-from pinfold.isolation.files.faults import file_faults
+from pinfold.isolation.files.faults import HOST_ERRORS, file_faults, host_fault
 from pinfold.isolation.linux.bootstrap import SANDBOXES
 from pinfold.isolation.linux.disk import DiskQuota
 from pinfold.isolation.linux.posture import read_posture
@@ -117,6 +117,8 @@ class LiveSandbox(SandboxFiles):
         try:
             return read_posture(self._container.init_pid)
         except OSError as error:
+            if error.errno in HOST_ERRORS:
+                raise host_fault(error) from error
             raise StartError("The sandbox had gone before it could be inspected.") from error
 
     async def save_cache(self, folder: str, path: str, key: CacheKey, limit: TreeSize | None) -> bool:

@@ -11,6 +11,7 @@ import msgspec
 import trio
 from msgspec import Raw
 
+from pinfold.isolation.files.faults import blame_host
 from pinfold.isolation.net.frames import FrameSocket
 from pinfold.isolation.worker.worker import Worker
 from pinfold.protocols.exception_groups import first_error
@@ -112,6 +113,7 @@ class _Calls:
 
 
 def _describe(error: BaseException, method: str) -> tuple[str, str]:
+    error = blame_host(error)
     if not isinstance(error, WorkerError):
         log.error("the worker failed in %s", method, exc_info=error)
         return WorkerError.__name__, "The worker failed; the daemon's log has the cause."

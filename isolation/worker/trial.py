@@ -20,7 +20,7 @@ from pinfold.isolation.worker.worker import open_worker
 from pinfold.protocols.limits import Shape
 from pinfold.protocols.oci import manifests
 from pinfold.protocols.oci.images import ARCHITECTURE
-from pinfold.protocols.worker.errors import StartError
+from pinfold.protocols.worker.errors import HostFault, StartError
 from pinfold.protocols.worker.facts import Posture
 from pinfold.protocols.worker.specs import GUEST_USER, ProcessSpec, SandboxSpec, Scratch
 
@@ -73,8 +73,8 @@ async def _run_guest(host: bootstrap.HostEnvironment, runtime: str, folder: Path
                 "trial", SandboxSpec("doctor", _empty_image(blobs), _SHAPE, (Scratch("/tmp"),))
             )
             posture = await box.inspect()
-        except StartError as error:
-            return str(error)
+        except (StartError, HostFault) as error:
+            return str(error.__cause__ if isinstance(error.__cause__, StartError) else error)
         ended = await (await box.spawn("trial", _PROCESS)).wait()
     if ended.exit_code != _EXIT_CODE:
         return f"The trial guest did not run: {ended.detail or ended}"

@@ -27,7 +27,7 @@ from pinfold.isolation.worker.records import read_records
 from pinfold.isolation.worker.sandbox import LiveSandbox, RecoveredSandbox
 from pinfold.protocols.endings import Ending
 from pinfold.protocols.ids import new_id
-from pinfold.protocols.worker.errors import BadImage, HostFault, SandboxLost, StartError
+from pinfold.protocols.worker.errors import BadImage, HostFault, HostUnavailable, SandboxLost, StartError
 from pinfold.protocols.worker.facts import LogRecord, SandboxStatus, Statistics, TreeSize, WorkerInfo
 from pinfold.protocols.worker.specs import CacheKey, CacheLimits, SandboxSpec, Settings
 
@@ -114,6 +114,8 @@ class Worker:
     async def _take(self, spec: SandboxSpec) -> LiveSandbox:
         try:
             image = await self._images.load(spec.image)
+        except HostUnavailable:
+            raise
         except (BadImage, HostFault) as error:
             raise StartError(f"The image could not be prepared: {error}.") from error
         return await self._pool.take(spec, image)

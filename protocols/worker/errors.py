@@ -17,7 +17,11 @@ class HostFault(WorkerError):
     """The worker's host is short of disk, memory or descriptors, or is failing. The guest is not to blame."""
 
 
-class HostDiskFull(HostFault):
+class HostUnavailable(HostFault):
+    """Any other work would fail just the same, and this work may succeed later."""
+
+
+class HostDiskFull(HostUnavailable):
     pass
 
 
@@ -45,7 +49,7 @@ class StreamBroken(WorkerError):
 ERRORS: dict[str, type[WorkerError]] = {
     error.__name__: error
     for error in (
-        *(WorkerError, SandboxLost, StartError, HostFault, HostDiskFull),
+        *(WorkerError, SandboxLost, StartError, HostFault, HostUnavailable, HostDiskFull),
         *(NoSuchFile, BadFiles, OverQuota, BadImage, StreamBroken),
     )
 }

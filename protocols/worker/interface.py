@@ -77,7 +77,7 @@ class Sandbox(Protocol):
     """A `folder` is the path of one of its mounts. Files are reached from outside, and never through a link."""
 
     async def put(self, files: Sequence[File]) -> None:
-        """Write inputs. Raises StartError if they would take the host to its floor of free disk."""
+        """Write inputs. Raises HostDiskFull if the disk has no room now, and StartError if it never will."""
 
     async def upload(self, name: str, offset: int, data: bytes) -> None:
         """Add to the source `Upload(name)`, which the guest cannot see."""

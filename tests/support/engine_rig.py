@@ -11,11 +11,11 @@ from pinfold.daemon.config import Config
 from pinfold.daemon.engine.engine import Engine
 from pinfold.daemon.engine.output import read_log
 from pinfold.daemon.services.blobs import Blobs
+from pinfold.daemon.services.disk import DiskSpace
 from pinfold.daemon.services.events import EventLog
 from pinfold.daemon.services.readiness import Readiness
 from pinfold.daemon.services.tasks import Tasks
 from pinfold.daemon.services.tenants import Tenants
-from pinfold.isolation.files.space import DiskFloor
 from pinfold.protocols.api.runs import CommandRequest
 from pinfold.protocols.oci.images import ImageDefaults
 from pinfold.protocols.worker.specs import Settings
@@ -29,6 +29,16 @@ from tests.support.guests import request
 
 TENANT = "default"
 VCPU, MEMORY_MB = 64, 1 << 20
+HEADROOM_MB = 64
+
+
+class FakeDisk:
+    """In place of `DiskFloor`. A test says what is free above the floor."""
+
+    mb, spare = 32, 1 << 40
+
+    def spare_bytes(self, path):
+        return self.spare
 
 
 class _Threadless(_Connection):
@@ -46,6 +56,9 @@ class _ReadyImages:
     def get(self, digest):
         return ImageDefaults()
 
+    def setback(self, digest):
+        return None
+
 
 class Rig:
     """The worker and the database outlast each daemon."""
@@ -60,6 +73,7 @@ class Rig:
         connection = _Threadless(None, self.db)
         self.store = Store(connection, [connection])
         self.config = Config()
+        self.disk = FakeDisk()
         self._nursery, self._folder = nursery, folder
 
     async def start(self, config=None):
@@ -80,7 +94,8 @@ class Rig:
         async with trio.open_nursery() as self._daemon:
             self.images = _ReadyImages()
             blobs = self.blobs = Blobs(store, BlobFolder(self._folder / "blobs"))
-            self.readiness = Readiness(self._folder, DiskFloor(0))
+            disk = DiskSpace(self._folder, self.disk, HEADROOM_MB)
+            self.readiness = Readiness(disk, disk)
             self._tenants = Tenants(store, section("quotas"), section("scheduler"), section("retention"))
             self._driver = CommandDriver(blobs, section("shape_table"))
             self.engine = Engine(

@@ -146,9 +146,12 @@ def _cancelled_on_exit(client: Client, run_id: str) -> Iterator[None]:
 def _follow(client: Client, run_id: str, *, echo: bool) -> None:
     started = threading.Event()
     threading.Thread(target=_explain_wait, args=(client, run_id, started), daemon=True).start()
+    said = None
     for event in client.runs.events(run_id):
         if event.type != "queued":
             started.set()
+        elif (why := event.data.get("detail")) and why != said:  # The host failed, and it waits again.
+            terminal.note(f"pinfold: queued. {(said := why)}")
         if event.type == "output" and echo:
             data = event.data
             sys.stdout.buffer.write(

@@ -12,6 +12,7 @@ from pinfold.daemon.http import streams
 from pinfold.daemon.http.call import Call
 from pinfold.daemon.http.openapi import ApiDocument
 from pinfold.daemon.http.routes import ANYONE, OPERATOR, PUBLIC, Routes
+from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.readiness import Readiness
 from pinfold.daemon.services.tasks import Tasks
 from pinfold.daemon.services.tenants import Tenants
@@ -45,6 +46,7 @@ def routes(
     metrics: Metrics,
     api_document: ApiDocument,
     state: StateDir,
+    blobs: Blobs,
     worker_info: Callable[[], WorkerInfo],
     prepare_restart: Callable[[], Awaitable[Callable[[], object]]],
     public_key: str,
@@ -137,7 +139,8 @@ def routes(
     @api.post("/v1/backup", status=200, scopes=OPERATOR, download="application/x-tar")
     async def create_backup(call: Call) -> Response:
         """Download all that the daemon keeps, for every tenant, as it is now."""
-        snapshot = await in_thread(backup.take_snapshot, state)
+        async with blobs.deleting:
+            snapshot = await in_thread(backup.take_snapshot, state)
         call.afterwards(lambda: tasks.spawn(backup.discard, snapshot))
         return streams.download(backup.as_tar(snapshot), "pinfold-backup.tar", "application/x-tar")
 

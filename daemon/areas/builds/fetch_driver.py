@@ -13,6 +13,7 @@ from pinfold.daemon.config.egress import EgressSettings
 from pinfold.daemon.engine.attempt import Attempt
 from pinfold.daemon.engine.drivers import Driver, Report, RunRecord, StorageUnavailable
 from pinfold.daemon.services.blobs import Blobs
+from pinfold.daemon.services.disk import DiskSpace, Intake
 from pinfold.daemon.services.events import EventLog
 from pinfold.daemon.services.outbound import Outbound
 from pinfold.daemon.services.tenants import Tenants
@@ -70,6 +71,7 @@ class FetchDriver(Driver[BuildSpec]):
     def __init__(
         self,
         blobs: Blobs,
+        disk: DiskSpace,
         tenants: Tenants,
         events: EventLog,
         outbound: Outbound,
@@ -77,6 +79,7 @@ class FetchDriver(Driver[BuildSpec]):
         egress: Callable[[], EgressSettings],
     ) -> None:
         self._blobs = blobs
+        self._disk = disk
         self._tenants = tenants
         self._events = events
         self._outbound = outbound
@@ -130,7 +133,7 @@ class FetchDriver(Driver[BuildSpec]):
         )
         try:
             async with download(box, WORK, FileContent("context.tar"), max(0, room)) as chunks:
-                context = await self._blobs.stage_stream(chunks)
+                context = await self._blobs.stage_stream(Intake(self._disk, attempt.tenant).pass_on(chunks))
         except BadFiles:
             raise self._tenants.storage_full() from None
         attempt.keep("Dockerfile", dockerfile)

@@ -68,6 +68,8 @@ def routes(
                 out.seek(0)
                 out.truncate()
             ended = await engine.finished(run.tenant, run.id)
+            # The kept workspace is unpacked first.
+            transfers.disk.check(run.tenant, (await workspaces.kept(blobs, ended)).size)
             await workspaces.export_kept(blobs, ended, export, out, transfers.folder)
 
     async def spooled(run: RunRecord, export: Export) -> IO[bytes]:

@@ -16,6 +16,7 @@ from pathlib import Path
 import trio
 
 from pinfold.daemon.config.images import ImagesConfig
+from pinfold.daemon.services.disk import DiskSpace
 from pinfold.daemon.services.images import builtin, registries
 from pinfold.daemon.services.images.archive import ArchiveReader
 from pinfold.daemon.services.images.blob_store import ImageBlobStore
@@ -27,7 +28,6 @@ from pinfold.daemon.services.outbound import Outbound
 from pinfold.daemon.services.readiness import Readiness
 from pinfold.daemon.services.tasks import Tasks
 from pinfold.daemon.services.tenants import Tenants
-from pinfold.isolation.files.space import DiskFloor
 from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.api.images import ImageState, ImageView, Source
 from pinfold.protocols.keyed import ByKey
@@ -60,7 +60,7 @@ class Images:
         settings: Callable[[], ImagesConfig],
         blob_store: ImageBlobStore,
         worker: Worker,
-        floor: DiskFloor,
+        disk: DiskSpace,
         logins: Logins,
         programs: Mapping[str, Path],
     ) -> None:
@@ -75,7 +75,7 @@ class Images:
         self.logins = logins
         # What a failed pull has written counts against no quota, so it goes at once.
         tidy = partial(tasks.spawn, self.collect)
-        self.loader = ImageLoader(outbound, settings, store, blob_store, worker, floor, tidy)
+        self.loader = ImageLoader(outbound, settings, store, blob_store, worker, disk, tidy)
         self._builtins: dict[str, str] = {}
         #: Runtime digests, and whether a login opened each. An entry is made and dropped as its row is committed.
         self._known: dict[tuple[str, Reference], tuple[str, bool]] = {}
@@ -120,6 +120,10 @@ class Images:
     async def ready(self, digest: str) -> ImageDefaults:
         """Wait for the image. Raises Problem if it cannot be provisioned."""
         return await self.loader.ready(digest)
+
+    def setback(self, digest: str) -> str | None:
+        """The fault of the host that its provisioning has met."""
+        return progress.setback if (progress := self.loader.progress(digest)) else None
 
     def with_progress(self, view: ImageView) -> ImageView:
         progress = None if view.state.settled else self.loader.progress(view.runtime_digest)
@@ -266,6 +270,8 @@ class Images:
         reference, text, manifest = await self._resolve(named, None)
         loader.provisioner.check_size(manifest)
         digest = manifests.digest_of(text)
+        if not self.get(digest):
+            loader.provisioner.check_room(manifest)
         async with loader.pinned([digest, *manifest.blobs]):
             await in_thread(self.blob_store.put, text)
             while (view := await self._store.write(refer)) is None:

@@ -19,11 +19,12 @@ from pathlib import Path
 import trio
 
 from pinfold.daemon.config.images import ImagesConfig
+from pinfold.daemon.services.disk import DiskSpace
 from pinfold.daemon.services.images.blob_store import ImageBlobStore
-from pinfold.daemon.services.images.provisioner import Origin, Progress, Provisioner, as_problems
+from pinfold.daemon.services.images.provisioner import Origin, Progress, Provisioner, as_problems, may_pass
 from pinfold.daemon.services.outbound import Outbound
-from pinfold.isolation.files.space import DiskFloor
 from pinfold.isolation.sharing.turns import in_thread
+from pinfold.protocols import backoff
 from pinfold.protocols.api.images import ImageState
 from pinfold.protocols.limits import MB
 from pinfold.protocols.oci.images import ImageDefaults
@@ -56,6 +57,7 @@ class _Work:
     #: How often each tenant's references were begun, and whose is in use.
     turns: Counter[str] = field(default_factory=Counter)
     tenant: str | None = None
+    pause_seconds: float = 0
 
     def untried(self, db: Db, digest: str) -> dict[str, str]:
         return {source: who for source, who in images.sources(db, digest).items() if source not in self.tried}
@@ -69,7 +71,7 @@ class ImageLoader:
         store: Store,
         blob_store: ImageBlobStore,
         worker: Worker,
-        floor: DiskFloor,
+        disk: DiskSpace,
         on_failure: Callable[[], object],
     ) -> None:
         self._config = config
@@ -77,7 +79,7 @@ class ImageLoader:
         self._store = store
         self._blob_store = blob_store
         self._worker = worker
-        self.provisioner = Provisioner(outbound, config, store, blob_store, worker, floor)
+        self.provisioner = Provisioner(outbound, config, store, blob_store, worker, disk)
         self.lock = trio.Lock()
         self.loaded: dict[str, ImageDefaults] = {}
         self._work: dict[str, _Work] = {}
@@ -185,11 +187,33 @@ class ImageLoader:
             return None
 
         while (source := await self._store.write_with_retry(next_source)) is not None:
-            with as_problems():
-                manifest = await in_thread(self._blob_store.manifest, digest)
+            began = trio.current_time()
+            try:
+                with as_problems():
+                    manifest = await in_thread(self._blob_store.manifest, digest)
+            except Problem as problem:
+                if await self._wait_out(digest, problem, work, began):
+                    continue
+                raise
             async with self.pinned([digest, *manifest.blobs]):
                 if await self._try(digest, manifest, source, work):
                     return
+            if source in tried and await self._wait_out(digest, tried[source], work, began):
+                del tried[source]
+            elif not source:  # Only the cache could not be filled. The next use tries again.
+                return self._finish(digest, work, tried[source].detail)
+
+    async def _wait_out(self, digest: str, problem: Problem, work: _Work, began: float) -> bool:
+        """Whether to try again: a fault of the host must not fail the runs that wait for the image."""
+        if not may_pass(problem):
+            return False
+        work.progress.setback = problem.detail
+        work.pause_seconds = backoff.next_pause(work.pause_seconds, trio.current_time() - began)
+        # The run that named the image may not be committed yet.
+        await trio.sleep(backoff.FIRST_SECONDS)
+        if awaited := await self._store.read(lambda db: images.has_runs(db, digest)):
+            await trio.sleep(work.pause_seconds - backoff.FIRST_SECONDS)
+        return awaited
 
     async def _give_way(self, digest: str, work: _Work, turn: trio.CancelScope) -> None:
         """Each of a tenant's turns is twice as long as its last, so that a slow registry finishes in the end."""
@@ -211,14 +235,14 @@ class ImageLoader:
             if source:
                 turn.start_soon(self._give_way, digest, work, turn.cancel_scope)
             try:
-                done = await self.provisioner.provision(digest, manifest, origin, work.progress)
+                done = await self.provisioner.provision(
+                    digest, manifest, origin, work.progress, new=bool(source)
+                )
             except Problem as problem:
                 work.tried[source] = problem
             turn.cancel_scope.cancel()
         if done is None:
-            if not source:  # Only the cache could not be filled. The next use tries again.
-                self._finish(digest, work, work.tried[source].detail)
-            return not source
+            return False
         if source:
             await self._store.write_with_retry(lambda db: images.succeed(db, digest, done.sizes))
         self._finish(digest, work, done.image)

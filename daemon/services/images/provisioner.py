@@ -1,7 +1,6 @@
 """The work that makes one image runnable: fetch the blobs that are missing, and unpack them under limits."""
 
 import contextlib
-import errno
 import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,12 +9,12 @@ from functools import partial
 import trio
 
 from pinfold.daemon.config.images import ImagesConfig
+from pinfold.daemon.services.disk import DiskSpace
 from pinfold.daemon.services.images import registries
 from pinfold.daemon.services.images.blob_store import ImageBlobStore
 from pinfold.daemon.services.images.repository import Login, Repository
 from pinfold.daemon.services.outbound import Outbound
 from pinfold.isolation.files.faults import host_fault
-from pinfold.isolation.files.space import DiskFloor
 from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.api.images import ImageProgress
 from pinfold.protocols.exception_groups import first_error
@@ -24,7 +23,7 @@ from pinfold.protocols.oci.images import ImageDefaults
 from pinfold.protocols.oci.manifests import Descriptor, Manifest, bad_image
 from pinfold.protocols.oci.references import Reference
 from pinfold.protocols.problems import Problem
-from pinfold.protocols.worker.errors import BadImage, HostDiskFull, HostFault, SandboxLost
+from pinfold.protocols.worker.errors import BadImage, HostDiskFull, HostFault, HostUnavailable, SandboxLost
 from pinfold.protocols.worker.facts import TreeSize
 from pinfold.protocols.worker.interface import Worker
 from pinfold.store import images
@@ -45,6 +44,8 @@ class Progress:
     unpacked: dict[str, int] = field(default_factory=dict)
     #: Set once every blob is here and verified, or the work has ended.
     fetched: trio.Event = field(default_factory=trio.Event)
+    #: The fault of the host that it last had to wait out.
+    setback: str | None = None
 
     def view(self) -> ImageProgress:
         return ImageProgress(
@@ -84,7 +85,12 @@ def as_problems() -> Iterator[None]:
         if isinstance(cause, HostDiskFull):
             raise StorageUnavailable(cause) from None
         detail = f"The host could not prepare the image: {str(cause).rstrip('.')}. Try again, or tell the operator."
-        raise Problem(503, "image_unavailable", detail) from error
+        raise Problem(503, "image_unavailable", detail) from cause
+
+
+def may_pass(problem: Problem) -> bool:
+    """Whether the host is at fault, and not the image or its registry."""
+    return isinstance(problem, StorageUnavailable) or isinstance(problem.__cause__, HostUnavailable)
 
 
 async def _all(steps: Iterable[Callable[[], Awaitable[None]]]) -> None:
@@ -114,19 +120,18 @@ class Provisioner:
         store: Store,
         blob_store: ImageBlobStore,
         worker: Worker,
-        floor: DiskFloor,
+        disk: DiskSpace,
     ) -> None:
         self._outbound = outbound
         self._config = config
         self._store = store
         self._blob_store = blob_store
         self._worker = worker
-        self._floor = floor
+        self._disk = disk
 
-    def check_room(self) -> None:
-        """Images stop short of the end of the disk, which the database needs."""
-        if self._floor.reached(self._blob_store.folder):
-            raise StorageUnavailable(os.strerror(errno.ENOSPC))
+    def check_room(self, manifest: Manifest | None = None) -> None:
+        """Images stay out of the disk's headroom, even once the manifest's blobs have come."""
+        self._disk.check_bulk(sum(manifest.blobs.values()) if manifest else 0)
 
     def check_size(self, manifest: Manifest) -> None:
         if (size := sum(manifest.blobs.values())) > self._config().max_size_mb * MB:
@@ -156,25 +161,28 @@ class Provisioner:
             await self._store.write(lambda db: images.mark_public(db, image, blob.digest))
 
     async def provision(
-        self, digest: str, manifest: Manifest, origin: Origin | None, progress: Progress
+        self, digest: str, manifest: Manifest, origin: Origin | None, progress: Progress, *, new: bool = True
     ) -> Provisioned:
-        """With no `origin`, the blobs are all here. Raises only Problem."""
+        """With no `origin`, the blobs are all here. One that is not `new` may use the headroom. Raises only Problem."""
         with as_problems():
             async with contextlib.AsyncExitStack() as stack:
                 download = None
                 if origin:
                     self.check_size(manifest)
+                    self.check_room(manifest)
                     repository = await stack.enter_async_context(
                         registries.for_pull(
                             self._outbound, self._config(), origin.reference, origin.login, known_public=True
                         )
                     )
                     download = partial(self._fetch, repository, origin, digest, progress=progress)
-                return await self._provision(digest, manifest, download, progress)
+                return await self._provision(digest, manifest, download, progress, new)
 
-    async def _follow_unpacking(self, digest: str, progress: Progress) -> None:
+    async def _follow_unpacking(self, digest: str, progress: Progress, new: bool) -> None:
         while True:
             await trio.sleep(PROGRESS_SECONDS)
+            if new:
+                self.check_room()
             progress.unpacked[digest] = await self._worker.unpack_progress(digest) or progress.unpacked.get(
                 digest, 0
             )
@@ -185,6 +193,7 @@ class Provisioner:
         manifest: Manifest,
         download: Callable[[Descriptor], Awaitable[None]] | None,
         progress: Progress,
+        new: bool,
     ) -> Provisioned:
         downloads, unpacking = trio.Semaphore(MAX_DOWNLOADS), trio.Semaphore(MAX_UNPACKING)
         sizes: dict[str, TreeSize] = {}
@@ -208,10 +217,12 @@ class Provisioner:
         async def layer(blob: Descriptor) -> None:
             await fetch(blob)
             async with unpacking, trio.open_nursery() as nursery:
-                nursery.start_soon(self._follow_unpacking, blob.digest, progress)
+                nursery.start_soon(self._follow_unpacking, blob.digest, progress, new)
                 sizes[blob.digest] = await self._worker.unpack_layer(blob.digest, room())
                 nursery.cancel_scope.cancel()
             progress.unpacked[blob.digest] = blob.size
+            if new:
+                self.check_room()
             if room().bytes < 0:
                 raise BadImage("its layers unpack to more than images.max_unpacked_mb allows")
             if room().files < 0:

@@ -48,7 +48,7 @@ async def admissions(rig, runs=20, files=25, size=1, tenant=TENANT):
 
 async def sweep(rig):
     settings = rig.config.retention.model_copy(update={"days": 1e-12})
-    retention = Retention(rig.store, rig.blobs.folder, lambda: settings)
+    retention = Retention(rig.store, rig.blobs, lambda: settings)
     await retention.recover()
     await retention._delete_old()
 

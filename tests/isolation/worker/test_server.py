@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import struct
 import subprocess
@@ -21,7 +22,7 @@ from pinfold.isolation.worker.files import SandboxFiles, Storage
 from pinfold.protocols.endings import Ending
 from pinfold.protocols.limits import MB, Shape
 from pinfold.protocols.worker import wire
-from pinfold.protocols.worker.errors import BadFiles, OverQuota, StartError, WorkerError
+from pinfold.protocols.worker.errors import BadFiles, HostDiskFull, OverQuota, StartError, WorkerError
 from pinfold.protocols.worker.facts import Statistics
 from pinfold.protocols.worker.specs import File, Pipe, Scratch, Settings, Tar
 from tests.support.images import entry, tar
@@ -163,12 +164,14 @@ async def test_a_second_tar_is_laid_over_the_first_in_a_mount_within(worker):
     assert await run(box, "cat open/deep/*") == b"ab"
 
 
-async def test_inputs_are_not_copied_onto_a_disk_that_is_at_its_floor(tmp_path):
-    files = SandboxFiles(
-        {"/in": tmp_path}, (), Storage(LocalBlobs(tmp_path, tmp_path), tmp_path, DiskFloor(10**12))
-    )
-    with pytest.raises(StartError, match="inputs would leave the host"):
+@pytest.mark.parametrize(("above", "fault"), [("total", StartError), ("free", HostDiskFull)])
+async def test_inputs_wait_for_room_on_the_disk_unless_they_can_never_fit(tmp_path, above, fault):
+    floor = DiskFloor(getattr(shutil.disk_usage(tmp_path), above) // MB + 100)
+    files = SandboxFiles({"/in": tmp_path}, (), Storage(LocalBlobs(tmp_path, tmp_path), tmp_path, floor))
+    with pytest.raises(fault, match="less than"):
         await files.put([File("/in", "input", bytes(100_000))])
+    with pytest.raises(fault, match="less than"):
+        await files.unpack("/in", tar(entry("input", b"x")), 0, MB)
     assert os.listdir(tmp_path) == []
 
 

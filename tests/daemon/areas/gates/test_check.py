@@ -137,15 +137,15 @@ def test_a_host_that_runs_out_of_disk_is_no_finding_about_the_entry(repository):
 
     with OnSmallScratch("[sandbox]\nmin_free_mb = 24") as daemon:
         client = daemon.start().client()
-        for commit in (
-            lambda: writing("while head -c 1M /dev/zero >>big; do sleep 0.05; done; sleep 60"),
-            lambda: writing("head -c 40M /dev/zero >big"),
-            lambda: repository.commit({"big": "0" * 40_000_000}),
+        for ending, commit in (
+            ("lost", lambda: writing("while head -c 1M /dev/zero >>big; do sleep 0.05; done; sleep 60")),
+            ("lost", lambda: writing("head -c 40M /dev/zero >big")),
+            ("failed_to_start", lambda: repository.commit({"big": "0" * 40_000_000})),
         ):
             gate = repository.submit(client, commit())
             assert (gate.outcome, gate.error.code) == (None, "sandbox_failed")
             run = client.runs.list(job=gate.id).items[0]
-            assert (run.step, run.attempts[0].ending) == ("round 1", "lost")
+            assert (run.step, run.attempts[0].ending) == ("round 1", ending)
             eventually(lambda: client.runs.submit(TRUE, wait=60).outcome.exit_code == 0)
 
 

@@ -6,6 +6,7 @@ import pytest
 import trio
 
 from pinfold.daemon.config.images import ImagesConfig
+from pinfold.daemon.services.disk import DiskSpace
 from pinfold.daemon.services.images.blob_store import ImageBlobStore
 from pinfold.daemon.services.images.loader import ImageLoader
 from pinfold.isolation.files.space import DiskFloor
@@ -33,10 +34,8 @@ def test_an_import_that_ends_during_a_collection_keeps_its_files(tmp_path):
 
     async def race():
         async with open_store(tmp_path / "db") as store, contextlib.AsyncExitStack() as importing:
-            loader, read = (
-                ImageLoader(ImagesConfig, store, blob_store, NoLayers(), DiskFloor(0), pytest.fail),
-                store.read,
-            )
+            disk, read = DiskSpace(tmp_path, DiskFloor(0), 0), store.read
+            loader = ImageLoader(None, ImagesConfig, store, blob_store, NoLayers(), disk, pytest.fail)
             await importing.enter_async_context(loader.pinned([kept]))
 
             async def overtaken(function):

@@ -1,0 +1,58 @@
+"""Who waits for the host. A fault pauses only the tenant that met it, so no tenant's runs can stop another's."""
+
+import logging
+from collections.abc import Callable
+
+import trio
+
+from pinfold.daemon.services.tasks import Tasks
+from pinfold.protocols import backoff
+from pinfold.scheduler.leases import Wait
+from pinfold.scheduler.machine import Scheduler
+
+log = logging.getLogger(__name__)
+
+#: The code of every such wait.
+HOST = "host"
+#: Between looks at something that costs nothing to look at, such as the disk's free space.
+LOOK_SECONDS = 1.0
+
+#: Gives the reason to wait, for as long as there is one.
+Look = Callable[[], str | None]
+
+
+class Pauses:
+    def __init__(self, scheduler: Scheduler, tasks: Tasks, on_end: Callable[[], None]) -> None:
+        self._scheduler = scheduler
+        self._tasks = tasks
+        self._on_end = on_end
+        #: The key None stands for everyone.
+        self._paused: set[str | None] = set()
+        self._last_seconds: dict[str, float] = {}
+
+    def after_fault(self, tenant: str, reason: str) -> None:
+        """Each pause is longer than the last, until one of the tenant's guests has run."""
+        if tenant not in self._paused:
+            seconds = self._last_seconds[tenant] = backoff.next_pause(self._last_seconds.get(tenant, 0))
+            self._begin(tenant, reason, seconds, lambda: None)
+
+    def guest_ran(self, tenant: str) -> None:
+        self._last_seconds.pop(tenant, None)
+
+    def during(self, tenant: str | None, look: Look) -> None:
+        if tenant not in self._paused and (reason := look()):
+            self._begin(tenant, reason, LOOK_SECONDS, look)
+
+    def _begin(self, tenant: str | None, reason: str, seconds: float, look: Look) -> None:
+        async def end() -> None:
+            await trio.sleep(seconds)
+            while look():
+                await trio.sleep(seconds)
+            self._paused.remove(tenant)
+            self._scheduler.pause(tenant, None)
+            self._on_end()
+
+        log.warning("runs wait for the host", extra={"fields": {"tenant": tenant, "cause": reason}})
+        self._paused.add(tenant)
+        self._scheduler.pause(tenant, Wait(HOST, reason))
+        self._tasks.spawn(end)

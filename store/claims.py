@@ -1,0 +1,54 @@
+"""Who may still need a blob's file though no row names it: whoever has just staged it, or has just found it.
+
+To delete a file, `condemn` it, then see that it has no row, and then remove it if it is still condemned. A claim
+lifts the sentence, so a row that comes meanwhile keeps its file.
+"""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterable
+
+#: A claim without a holder lasts this long, which is ample for the commit that follows.
+GRACE_SECONDS = 3600
+
+
+class Claims:
+    """Safe to call from any thread. One deletion goes on at a time."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self._held: Counter[str] = Counter()
+        #: When each claim without a holder ends, soonest first.
+        self._timed: dict[str, float] = {}
+        self._condemned: set[str] = set()
+
+    def claim(self, digest: str, holder: set[str] | None) -> None:
+        """`holder` gathers the digests, for `release`."""
+        with self.lock:
+            self._condemned.discard(digest)
+            if holder is None:
+                self._timed.pop(digest, None)
+                self._timed[digest] = time.monotonic() + GRACE_SECONDS
+            elif digest not in holder:
+                holder.add(digest)
+                self._held[digest] += 1
+
+    def release(self, digests: Iterable[str]) -> None:
+        with self.lock:
+            for digest in digests:
+                self._held[digest] -= 1
+                if not self._held[digest]:
+                    del self._held[digest]
+
+    def condemn(self, digests: Iterable[str]) -> list[str]:
+        """Those that nobody claims, in place of any that were condemned before."""
+        with self.lock:
+            while self._timed and self._timed[soonest := next(iter(self._timed))] <= time.monotonic():
+                del self._timed[soonest]
+            self._condemned = {d for d in digests if d not in self._held and d not in self._timed}
+            return list(self._condemned)
+
+    def is_condemned(self, digest: str) -> bool:
+        """Hold `lock` from this until the file is gone."""
+        return digest in self._condemned
