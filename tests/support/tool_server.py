@@ -91,5 +91,8 @@ class McpServer:
         return self
 
     def __exit__(self, *_):
+        self.stop()
+
+    def stop(self):
         self._server.should_exit = True
         self._thread.join()

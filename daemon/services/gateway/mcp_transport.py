@@ -79,7 +79,9 @@ class KeyedTransport(httpx2.AsyncBaseTransport):
         try:
             reply = await self._http.send(outgoing, stream=True)
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-            raise Fault(f"could not be reached ({failure_reason(error) or type(error).__name__})") from None
+            # A GET resumes a request that the server already has.
+            kind = BrokeOff if request.method == "GET" else Fault
+            raise kind(f"could not be reached ({failure_reason(error) or type(error).__name__})") from None
         except httpx.HTTPError as error:
             # The error's own text can quote a header.
             raise BrokeOff(f"broke off ({type(error).__name__})") from None
@@ -87,7 +89,8 @@ class KeyedTransport(httpx2.AsyncBaseTransport):
             self.status = reply.status_code
             if self.connected and _is_refusal(reply):
                 await reply.aclose()
-                raise Fault(f"answered HTTP {reply.status_code}")
+                kind = BrokeOff if reply.status_code in (502, 504) else Fault
+                raise kind(f"answered HTTP {reply.status_code}")
         kept = [(n, redact(v, key)) for n, v in reply.headers.raw if n.lower() not in _OUTDATED_HEADERS]
         return httpx2.Response(reply.status_code, headers=kept, stream=_Body(reply, key))
 

@@ -267,6 +267,17 @@ async def test_a_server_that_fails_for_a_while_is_used_again(upstream, session):
     assert await looked_up(session) == "lookup got {}"
 
 
+@pytest.mark.slow
+async def test_a_tool_whose_server_goes_away_may_have_acted_and_the_next_has_not(gateway, upstream, session):
+    stall(upstream)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(looked_up, session)
+        await until(lambda: upstream.called)
+        await trio.to_thread.run_sync(upstream.stop)
+    assert "could not be reached" in await looked_up(session)
+    assert await outcomes(gateway, session) == [("lookup", "failed"), ("lookup", "interrupted")]
+
+
 @against(*KINDS)
 async def test_a_reply_has_a_limit(session, monkeypatch):
     monkeypatch.setattr(mcp_transport, "MAX_REPLY_BYTES", 2000)
