@@ -81,6 +81,7 @@ from pinfold.daemon.services.tasks import Tasks
 from pinfold.daemon.services.tenants import Tenants
 from pinfold.daemon.state import StateDir
 from pinfold.daemon.workers.local import LocalWorker
+from pinfold.isolation.files.removal import remove_all
 from pinfold.isolation.files.space import DiskFloor
 from pinfold.protocols.worker.specs import Settings
 from pinfold.store import audit
@@ -288,10 +289,11 @@ class App:
             images.collect,
             outbox.sweep,
         ]
+        #: Of the last daemon's. They may be very many files, so this one serves while it deletes them.
+        self._leftovers = [*state.temporary.iterdir(), *backup.snapshots(state)]
         #: In this order, before the first request.
         self._start_steps: list[Callable[[], Awaitable[object]]] = [
             partial(tenants.load, state.admin_token),
-            partial(trio.to_thread.run_sync, backup.remove_snapshots, state),
             retention.recover,
             outbox.resume,
             engine.recover,
@@ -311,11 +313,21 @@ class App:
             await step()
         for name, task in self._essential_tasks.items():
             self._tasks.spawn_essential(name, task)
+        self._tasks.spawn(remove_all, self._leftovers)
 
-    def reload(self, config: Config, path: Path | None) -> None:
+    def _use(self, config: Config) -> None:
         self.config = config
         for hook in self._reload_hooks:
             hook()
+
+    def reload(self, config: Config, path: Path | None) -> None:
+        """If a part raises, all go back to the old config."""
+        old = self.config
+        try:
+            self._use(config)
+        except Exception:
+            self._use(old)
+            raise
         self._tasks.spawn(
             self._store.write, lambda db: audit.record(db, "daemon", "reload_config", str(path))
         )

@@ -45,6 +45,8 @@ log = logging.getLogger(__name__)
 GIL_SWITCH_SECONDS = 0.0002
 #: Between collections. At the default 700, a burst of events or a long queue spends much of its time in them.
 GC_ALLOCATIONS = 10_000
+#: Signals wait meanwhile, so a file on a dead mount must not hold them for ever.
+READ_CONFIG_SECONDS = 10
 #: Not 2, which says that the daemon cannot start, and so tells systemd not to try again.
 ESSENTIAL_TASK_DIED = os.EX_SOFTWARE
 
@@ -84,7 +86,7 @@ def serve(options: Options) -> None:
         addresses = options.listen or config.server.listen or [f"unix:{state.socket}", DEFAULT_ADDRESS]
         sockets = sockets or [listeners.bind(address) for address in addresses]
         tls = listeners.tls_context(config.server, sockets)
-        state.empty_temporary()
+        state.make_temporary()
         sys.setswitchinterval(GIL_SWITCH_SECONDS)
         end = trio.run(_live, options, config, state, sockets, tls)
     except* (BadConfig, DatabaseOpenError, CannotStart, Problem, WorkerUnavailable) as group:
@@ -176,7 +178,7 @@ async def _await_end(received: AsyncIterator[int], app: App, config: Path | None
 async def _prepare_restart(config: Path | None) -> Callable[[], object]:
     """Gives the function that begins it. A config that would stop the next daemon is refused while this one lives."""
     try:
-        await trio.to_thread.run_sync(load_to_serve, config)
+        await _read_config(config)
     except BadConfig as error:
         raise Problem(409, "bad_config", f"{error} The daemon goes on as it is.") from None
     return partial(signal.raise_signal, signals.RESTART)
@@ -187,12 +189,33 @@ def _become_new_daemon(sockets: list[socket.socket]) -> NoReturn:
     os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | systemd.pass_on(sockets))
 
 
+async def _read_config(path: Path | None) -> Config:
+    """For a daemon that is serving. Raises only BadConfig, and never hangs."""
+    try:
+        with trio.fail_after(READ_CONFIG_SECONDS):
+            return await trio.to_thread.run_sync(load_to_serve, path, abandon_on_cancel=True)
+    except trio.TooSlowError:
+        raise BadConfig(
+            f"{path}, or a file that it names, was not read in {READ_CONFIG_SECONDS} seconds."
+        ) from None
+    except BadConfig:
+        raise
+    except Exception as error:
+        raise BadConfig(f"{path} cannot be used: {error!r}.") from None
+
+
 async def _reload(app: App, path: Path | None) -> None:
     try:
-        config = await trio.to_thread.run_sync(load_to_serve, path)
-    except BadConfig as error:
-        log.error("the config was not reloaded, and the old one stays", extra={"fields": {"cause": error}})
-        return
+        _apply(app, await _read_config(path), path)
+    except Exception as error:
+        log.error(
+            "the config was not reloaded, and the old one stays",
+            exc_info=None if isinstance(error, BadConfig) else error,
+            extra={"fields": {"cause": error}},
+        )
+
+
+def _apply(app: App, config: Config, path: Path | None) -> None:
     old = app.config
     fixed = {"listen", "tls_certificate", "tls_key"}
     if config.sandbox != old.sandbox or config.server.model_dump(include=fixed) != old.server.model_dump(
@@ -201,8 +224,8 @@ async def _reload(app: App, path: Path | None) -> None:
         log.warning("changes to [sandbox] and to TLS take a restart, and to listeners a stop and a start")
     if config.builds.buildah != old.builds.buildah:
         log.warning("a change to [builds] buildah takes a restart")
-    logs.set_level(config.server.log_level)
     app.reload(config.model_copy(update={"sandbox": old.sandbox}), path)
+    logs.set_level(config.server.log_level)
     log.info("reloaded")
 
 

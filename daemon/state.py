@@ -4,14 +4,15 @@
 are disposable.
 """
 
+import errno
 import fcntl
 import hashlib
 import os
 import secrets
+import stat
 from dataclasses import dataclass
 from pathlib import Path
 
-from pinfold.isolation.files import safe_paths
 from pinfold.protocols.places import ADMIN_TOKEN_NAME, SOCKET_NAME
 from pinfold.protocols.signatures import Signer
 from pinfold.store.blobs import sync_folder
@@ -47,7 +48,7 @@ class StateDir:
 
     @property
     def temporary(self) -> Path:
-        """The daemon's own, on the scratch disk. It is emptied at each start."""
+        """The daemon's own, on the scratch disk. What a daemon leaves there, the next deletes."""
         return self.scratch.with_name(f"{self.scratch.name}-daemon")
 
     @property
@@ -95,10 +96,13 @@ class StateDir:
             ) from None
         return fd
 
-    def empty_temporary(self) -> None:
+    def make_temporary(self) -> None:
         try:
-            safe_paths.remove(self.temporary)
-            self.temporary.mkdir(mode=0o700, parents=True)
+            self.temporary.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # The folder above may be shared with other accounts.
+            status = self.temporary.lstat()
+            if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
+                raise PermissionError(errno.EACCES, "it is not a folder of the daemon's own")
         except OSError as error:
             raise CannotStart(
                 f"The folder {self.temporary} cannot be used: {error.strerror}. Check that the daemon's account "

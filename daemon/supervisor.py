@@ -50,6 +50,7 @@ class Supervisor:
         signal.set_wakeup_fd(wakeup)
         for number in (*_FORWARDED, signal.SIGCHLD):
             signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _FORWARDED)
         #: Signals wait here while a daemon starts, since they would kill it.
         self._held: set[int] = set()
         self._ready_at = self._deadline = math.inf

@@ -26,7 +26,7 @@ from pinfold.daemon.config.sessions import SessionSettings
 from pinfold.daemon.config.webhooks import WebhookSettings
 from pinfold.protocols.limits import Kind, Shape
 from pinfold.protocols.model import Model, Name
-from pinfold.protocols.problems import Problem
+from pinfold.protocols.problems import Problem, invalid
 from pinfold.protocols.text import Unreadable, decode_text, validate
 from pinfold.scheduler.policy import Policy, Pool
 from pinfold.scheduler.shapes import DEFAULT_SHAPES
@@ -82,12 +82,23 @@ class Config(Model):
         )
 
 
+def _check_integers(value: object, key: str = "") -> None:
+    """TOML's have 64 bits, and so have the database's and the worker's. `tomllib` takes any."""
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        raise invalid(key, "the number has too many digits")
+    for name, item in (
+        value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    ):
+        _check_integers(item, f"{key}.{name}" if key else str(name))
+
+
 def load(path: Path | None) -> Config:
     if path is None:
         return Config()
     try:
         text = decode_text(path.read_bytes())
-        return validate(TypeAdapter(Config), tomllib.loads(text))
+        _check_integers(document := tomllib.loads(text))
+        return validate(TypeAdapter(Config), document)
     except OSError as error:
         raise BadConfig(f"The config file {path} cannot be read: {error.strerror}.") from None
     except Unreadable as error:
@@ -97,6 +108,8 @@ def load(path: Path | None) -> Config:
         raise BadConfig(f"{path} is not valid TOML: {cause}.") from None
     except Problem as problem:
         raise BadConfig(f"{path}: {problem.detail}") from None
+    except ValueError:  # Python reads no integer of more than 4,300 digits.
+        raise BadConfig(f"{path} has a number with too many digits.") from None
 
 
 def load_to_serve(path: Path | None) -> Config:

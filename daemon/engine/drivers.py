@@ -114,7 +114,7 @@ class Driver(ABC, Generic[S]):
         """Fill the sandbox, `attempt.spawn` the guest, and read what it left.
 
         Raising a Problem ends the run as `failed_to_start`, with that detail. Until the spawn, it must be
-        harmless to start again with a new sandbox.
+        harmless to start again with a new sandbox, as happens after a fault of the host.
         """
 
     async def resume(

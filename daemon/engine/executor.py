@@ -75,7 +75,13 @@ class Executor:
         run = attempt.run
         driver, spec = self._load(run)
         attempt.image = self._images.get(run.runner) or await self._images.ready(run.runner)
-        return await driver.run(attempt, await self._create(attempt, run, driver, spec), spec)
+        try:
+            box = await self._create(attempt, run, driver, spec)
+        except StartError:
+            if not await self._images.restore(run.runner):
+                raise
+            box = await self._create(attempt, run, driver, spec)
+        return await driver.run(attempt, box, spec)
 
     async def attach(
         self, attempt: Attempt, run: RunRecord, status: SandboxStatus | None, *, same_worker: bool

@@ -1,6 +1,6 @@
 """Hypercorn on our own listeners, with each connection supervised on its own.
 
-This is the one file that uses Hypercorn's internals. Its public `serve` cannot drop a peer that stops reading,
+Only this and `refusals.py` use Hypercorn's internals. Its public `serve` cannot drop a peer that stops reading,
 and lets one connection's failure end them all.
 """
 
@@ -17,10 +17,12 @@ import trio
 from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.config import Config
 from hypercorn.events import Event, RawData
+from hypercorn.protocol.h11 import H11Protocol
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
 from quart_trio import QuartTrio
 
+from pinfold.daemon.http.refusals import Http1
 from pinfold.daemon.listeners import is_local
 
 log = logging.getLogger(__name__)
@@ -72,6 +74,11 @@ class _IdleTimer:
 
 
 class _Conversation(TCPServer):
+    async def _read_data(self) -> None:
+        if type(self.protocol.protocol) is H11Protocol:
+            self.protocol.protocol.__class__ = Http1  # Hypercorn has no way to name another class.
+        await super()._read_data()
+
     async def protocol_send(self, event: Event) -> None:
         if not isinstance(event, RawData) or event.data:
             await super().protocol_send(event)

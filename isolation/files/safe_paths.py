@@ -193,8 +193,8 @@ def walk_with_parents(
                 unfinished.close()
 
 
-def remove(path: Path | str) -> None:
-    """Delete a tree, however deep, that nothing writes to any more. It need not exist."""
+def remove(path: Path | str, check: Callable[[], None] = lambda: None) -> None:
+    """Delete a tree, however deep, that nothing writes to any more. It need not exist. `check` may raise to stop it."""
     try:
         return os.rmdir(path)
     except FileNotFoundError:
@@ -202,16 +202,16 @@ def remove(path: Path | str) -> None:
     except OSError as error:
         if error.errno != errno.ENOTEMPTY:
             raise
-    empty(path)
+    empty(path, check)
     os.rmdir(path)
 
 
-def empty(path: Path | str) -> None:
+def empty(path: Path | str, check: Callable[[], None] = lambda: None) -> None:
     """As `remove`, but the folder itself stays."""
     fd = os.open(path, FOLDER_FLAGS)
     # shutil.rmtree recurses and holds a descriptor for each level, and a guest chooses the depth.
     try:
-        levels = [_unlink_files(fd)]
+        levels = [_unlink_files(fd, check)]
         while True:
             descend = bool(levels[-1])
             if not descend and len(levels) == 1:
@@ -220,7 +220,7 @@ def empty(path: Path | str) -> None:
             os.close(fd)
             fd = step
             if descend:
-                levels.append(_unlink_files(fd))
+                levels.append(_unlink_files(fd, check))
             else:
                 levels.pop()
                 os.rmdir(levels[-1].pop(), dir_fd=fd)
@@ -228,11 +228,13 @@ def empty(path: Path | str) -> None:
         os.close(fd)
 
 
-def _unlink_files(folder: int) -> list[str]:
+def _unlink_files(folder: int, check: Callable[[], None]) -> list[str]:
     """Unlink all but the folders, and name those."""
+    check()
     folders = []
     with os.scandir(folder) as listing:
         for item in listing:
+            check()
             give_way()
             if item.is_dir(follow_symlinks=False):
                 folders.append(item.name)

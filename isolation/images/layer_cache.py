@@ -16,6 +16,7 @@ from pathlib import Path
 
 from pinfold.isolation.files import safe_paths
 from pinfold.isolation.images.layer import OPAQUE, Unpacked
+from pinfold.isolation.linux.image import Stamp, stamp_of
 from pinfold.protocols.worker.errors import BadImage
 from pinfold.protocols.worker.facts import TreeSize
 
@@ -30,6 +31,8 @@ class LayerCache:
         self.folder = folder
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._boot = _BOOT_ID.read_text().strip()
+        #: Each layer as this worker first saw it. By diff id.
+        self.stamps: dict[str, Stamp | None] = {}
 
     def _hidden(self) -> Path:
         return self.folder / f".{secrets.token_hex(8)}"
@@ -55,17 +58,22 @@ class LayerCache:
             return None
         unpacked, boot = own
         # A power cut may have emptied the files of a folder that an earlier boot never synced.
-        return unpacked if boot in (None, self._boot) and self.layer(unpacked.diff_id).is_dir() else None
+        if boot not in (None, self._boot) or not (stamp := stamp_of(self.layer(unpacked.diff_id))):
+            return None
+        return unpacked if self.stamps.setdefault(unpacked.diff_id, stamp) == stamp else None
 
     def new_folder(self) -> Path:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         (folder := self._hidden()).mkdir(mode=0o700)
         return folder
 
     def keep_layer(self, digest: str, folder: Path, unpacked: Unpacked) -> None:
         """One call at a time. `folder` stays where it is if the cache has that layer already."""
         if not self.unpacked(unpacked.diff_id):
+            self.layer(unpacked.diff_id).with_suffix(".json").unlink(missing_ok=True)
             safe_paths.remove(self.layer(unpacked.diff_id))
             folder.rename(self.layer(unpacked.diff_id))
+            self.stamps[unpacked.diff_id] = stamp_of(self.layer(unpacked.diff_id))
             self._write_record(unpacked.diff_id, unpacked, self._boot)
         if digest != unpacked.diff_id:
             self._write_record(digest, unpacked, None)
@@ -106,5 +114,6 @@ class LayerCache:
     def move_to_trash(self, wanted: Set[str]) -> list[Path]:
         """Hide all that the `wanted` blobs do not need. Deleting is slow, so the caller does that later."""
         needed = {*wanted, *(found[0].diff_id for digest in wanted if (found := self._record(digest)))}
+        self.stamps = {diff_id: stamp for diff_id, stamp in self.stamps.copy().items() if diff_id in needed}
         unwanted = [path for path in self.folder.glob("[!.]*") if f"sha256:{path.stem}" not in needed]
         return [path.rename(self._hidden()) for path in unwanted]

@@ -13,6 +13,7 @@ import re
 import resource
 import secrets
 import shutil
+from contextlib import suppress
 from dataclasses import astuple, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -78,6 +79,8 @@ def enter(cache_dir: Path, scratch_dir: Path) -> HostEnvironment:
         # The worker goes through the last one's sandboxes itself, since some have files to recover.
         recoverable = _recorded(scratch_dir).get("ids") == mapping
         stale = [path for path in _content(scratch_dir) if not (recoverable and path.name == SANDBOXES)]
+        if _recorded(scratch_dir).get("ids", _recorded(cache_dir).get("ids")) == mapping:
+            stale = _leave_to_sweep(stale, scratch_dir)
         _enter_and_delete(ids, stale + (_content(cache_dir) if remapped else []))
         _record(scratch_dir, boot_id=_boot_id(), cgroups=folders, ids=mapping)
         _record(cache_dir, ids=mapping)
@@ -203,6 +206,21 @@ def _prove_limits(own: hierarchy.Hierarchy, name: str, vcpu: float) -> None:
             "The kernel needs CONFIG_MEMCG, CONFIG_CFS_BANDWIDTH and CONFIG_CGROUP_PIDS, and swap must be "
             "off or counted (swapaccount=1). The daemon's cgroup must be delegated to its account.",
         ) from error
+
+
+def _leave_to_sweep(paths: list[Path], scratch_dir: Path) -> list[Path]:
+    """Make them one stray sandbox, which the worker deletes while it serves. Gives those that cannot be moved."""
+    if not paths:
+        return []
+    (stray := scratch_dir / f"stale-{secrets.token_hex(4)}.0").mkdir()
+    for path in paths:
+        with suppress(OSError):
+            path.rename(stray / path.name)
+    if (sandboxes := scratch_dir / SANDBOXES) in paths and sandboxes.exists():
+        return _content(scratch_dir)
+    sandboxes.mkdir(exist_ok=True)
+    stray.rename(sandboxes / stray.name)
+    return [path for path in paths if path != sandboxes and os.path.lexists(path)]
 
 
 def _enter_and_delete(ids: userns.IdMap, paths: list[Path]) -> None:

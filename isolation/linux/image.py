@@ -1,9 +1,21 @@
 """An image that is ready to run."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from pinfold.isolation.linux.accounts import Account
+
+#: Tells a layer's folder from a later one of the same name, and from itself with an entry deleted.
+Stamp = tuple[int, int]
+
+
+def stamp_of(layer: Path) -> Stamp | None:
+    try:
+        status = os.stat(layer)
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_ctime_ns
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,3 +29,9 @@ class Image:
     workdir: str = "/"
     #: Its `USER`, unless that is root.
     account: Account | None = None
+    #: Of each layer, when the image was loaded.
+    stamps: tuple[Stamp | None, ...] = ()
+
+    def is_whole(self) -> bool:
+        """False once someone has deleted one of its layers."""
+        return all(stamp_of(layer) == stamp for layer, stamp in zip(self.layers, self.stamps, strict=False))

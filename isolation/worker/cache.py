@@ -16,7 +16,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -57,7 +57,7 @@ class FolderCache:
 
     @contextmanager
     def _draft(self) -> Iterator[Path]:
-        (draft := self._new_draft()).mkdir()
+        (draft := self._new_draft()).mkdir(parents=True)
         try:
             yield draft
         finally:
@@ -107,10 +107,10 @@ class FolderCache:
         with self._lock:
             return checkout in self._checkouts and self._enter(checkout.parent, self._checkouts[checkout])
 
-    def discard(self, checkout: Path) -> None:
+    def discard(self, checkout: Path, check: Callable[[], None] = lambda: None) -> None:
         with self._lock:
             self._checkouts.pop(checkout, None)
-        safe_paths.remove(checkout.parent)
+        safe_paths.remove(checkout.parent, check)
 
     def save(self, source: Path, key: CacheKey, owner: int, limit: TreeSize | None) -> bool:
         """Take a folder that nothing writes to any more."""

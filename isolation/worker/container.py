@@ -6,7 +6,7 @@ import os
 import signal
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath
 
@@ -15,6 +15,7 @@ import trio
 from pinfold.isolation.files import safe_paths
 from pinfold.isolation.files.faults import HOST_ERRORS, host_fault
 from pinfold.isolation.files.ids import host_id
+from pinfold.isolation.files.removal import Patience
 from pinfold.isolation.linux import syscalls
 from pinfold.isolation.linux.accounts import Account
 from pinfold.isolation.linux.bootstrap import INIT, HostEnvironment
@@ -62,6 +63,7 @@ class Containers:
     runtime: Runtime
     roots: RootfsCache
     cache: FolderCache
+    patience: Patience = field(default_factory=Patience)
 
 
 class Container:
@@ -262,10 +264,10 @@ class Container:
         self._unmount()
         safe_paths.remove(self._bundle)
         for checkout in self.checkouts.values():
-            self._maker.cache.discard(checkout)
+            self._maker.cache.discard(checkout, self._maker.patience.check)
         with sliced(self.spec.tenant):
             for folder in () if keep_files else self.folders.values():
-                safe_paths.remove(folder)
+                safe_paths.remove(folder, self._maker.patience.check)
 
     def _interrupt(self, shim: int) -> None:
         # A runtime that has not yet joined the cgroup finds it gone, and so never starts.

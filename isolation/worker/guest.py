@@ -266,6 +266,15 @@ class Guest:
             self.stop(Exit(Ending.LOST, detail=f"Could not limit the sandbox's CPU: {error}"))
 
     async def _conclude(self, launch: Launch) -> Exit:
+        exit = await self._read_exit(launch)
+        failed = exit.exit_code or exit.ending in (Ending.SIGNALED, Ending.FAILED_TO_START)
+        if failed and not self._container.image.is_whole():
+            return Exit(
+                Ending.LOST, usage=exit.usage, detail="Its image's layers were deleted from the host's cache."
+            )
+        return exit
+
+    async def _read_exit(self, launch: Launch) -> Exit:
         end, spec = launch.end, launch.spec
         if launch.exit and launch.exit.ending is Ending.FAILED_TO_START:
             return await self._explain(launch.exit, spec) if launch.exec_failed else launch.exit

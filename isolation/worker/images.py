@@ -1,6 +1,5 @@
 """The images that this worker can mount. Each is made ready on first use, from its digest alone."""
 
-import logging
 import sys
 from collections.abc import Iterator, Set
 from contextlib import contextmanager
@@ -8,8 +7,8 @@ from pathlib import Path
 
 import trio
 
-from pinfold.isolation.files import safe_paths
 from pinfold.isolation.files.faults import host_fault
+from pinfold.isolation.files.removal import remove_all
 from pinfold.isolation.files.space import DiskFloor
 from pinfold.isolation.images.layer_cache import LayerCache
 from pinfold.isolation.images.unpacker import Unpacker
@@ -20,10 +19,8 @@ from pinfold.protocols.oci import manifests
 from pinfold.protocols.oci.images import ARCHITECTURE, ImageDefaults
 from pinfold.protocols.oci.manifests import Config, Manifest
 from pinfold.protocols.problems import Problem
-from pinfold.protocols.worker.errors import BadImage
+from pinfold.protocols.worker.errors import BadImage, HostFault, HostUnavailable
 from pinfold.protocols.worker.facts import TreeSize
-
-log = logging.getLogger(__name__)
 
 #: For a layer that is unpacked again. The daemon held it to the operator's limits when it first came.
 _UNLIMITED = TreeSize(sys.maxsize, sys.maxsize)
@@ -48,7 +45,7 @@ class Images:
         self._loaded: dict[str, Image] = {}
         #: A layer that was collected and unpacked anew during a sync must not be marked as synced.
         self._tidying = trio.Lock()
-        nursery.start_soon(_delete, self._cache.orphans())
+        nursery.start_soon(remove_all, self._cache.orphans())
 
     async def unpack(self, digest: str, limit: TreeSize) -> TreeSize:
         with _faults():
@@ -58,8 +55,24 @@ class Images:
         return self._unpacker.progress.get(digest, 0)
 
     async def load(self, digest: str) -> Image:
-        if image := self._loaded.get(digest):
+        """Layers that were deleted under the worker are unpacked again, even while the deletion goes on."""
+        if (image := self._loaded.get(digest)) and image.is_whole():
             return image
+        try:
+            image = await self._load(digest)
+        except (BadImage, HostFault) as error:
+            # It has been loaded before, so if its blobs are still here then it is not at fault.
+            if (
+                image
+                and not isinstance(error, HostUnavailable)
+                and await trio.to_thread.run_sync(self._has_blobs, digest)
+            ):
+                raise HostUnavailable("an image's layers were deleted, and are not back yet") from error
+            raise
+        self._loaded[digest] = image
+        return image
+
+    async def _load(self, digest: str) -> Image:
         with _faults():
             manifest, config = await trio.to_thread.run_sync(self._read, digest)
             digests = [layer.digest for layer in manifest.layers]
@@ -68,7 +81,14 @@ class Images:
             layers = await trio.to_thread.run_sync(self._cache.stack, digests, config.rootfs.diff_ids)
             account = await trio.to_thread.run_sync(accounts.of_image, config.process.user or "", layers)
         defaults = ImageDefaults.of(config)
-        return self._loaded.setdefault(digest, Image(digest, layers, defaults.env, defaults.workdir, account))
+        stamps = tuple(self._cache.stamps.get(f"sha256:{layer.name}") for layer in layers)
+        return Image(digest, layers, defaults.env, defaults.workdir, account, stamps)
+
+    def _has_blobs(self, digest: str) -> bool:
+        try:
+            return all(self._blobs.image(blob).exists() for blob in self._read(digest)[0].blobs)
+        except FileNotFoundError:
+            return False
 
     def _read(self, digest: str) -> tuple[Manifest, Config]:
         manifest = manifests.parse_manifest(self._blobs.image(digest).read_bytes())
@@ -83,18 +103,8 @@ class Images:
         async with self._tidying, self._unpacker.keeping:
             with _faults():
                 trash = await trio.to_thread.run_sync(self._cache.move_to_trash, wanted_blobs)
-            self._nursery.start_soon(_delete, trash)
+            self._nursery.start_soon(remove_all, trash)
 
     async def sync(self) -> None:
         async with self._tidying:
             await trio.to_thread.run_sync(self._cache.sync)
-
-
-async def _delete(paths: list[Path]) -> None:
-    for path in paths:
-        try:
-            await trio.to_thread.run_sync(
-                safe_paths.remove if path.is_dir() else Path.unlink, path, abandon_on_cancel=True
-            )
-        except OSError as error:
-            log.warning("could not delete %s: %s", path, error)

@@ -93,6 +93,7 @@ class Pool:
         """
         if (floor := self._storage.floor).reached(self._storage.scratch_dir):
             raise HostDiskFull(f"less than sandbox.min_free_mb, {floor.mb} MB, is free")
+        self._drop([e for e in self._spares if e.spec.image == spec.image and e.container.image != image])
         spare = next((entry for entry in self._spares if entry.spec == spec), None)
         if spare:
             self._spares.remove(spare)
@@ -132,6 +133,8 @@ class Pool:
         try:
             return await self._hand_out(self._begin(spec, image))
         except StartError:
+            if not image.is_whole():
+                raise HostUnavailable("an image's layers were deleted") from None
             await self._check_host(spec.profile)
             raise
 
@@ -273,4 +276,4 @@ class Pool:
         host.cgroup.child(name).remove()
         (host.sandboxes / f"{name}.json").unlink(missing_ok=True)
         for folder in host.sandboxes.glob(f"{name}.*"):
-            safe_paths.remove(folder)
+            safe_paths.remove(folder, self._containers.patience.check)

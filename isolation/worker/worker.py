@@ -234,7 +234,7 @@ class Worker:
 async def open_worker(
     host: HostEnvironment, runtime: str, blobs: LocalBlobs, floor: DiskFloor, stamp: str = ""
 ) -> AsyncIterator[Worker]:
-    """Raises UnsupportedHost. On the way out every guest is killed, and only files that are to be kept stay."""
+    """Raises UnsupportedHost. On the way out every guest is killed, and its files go if they are not too many."""
     cache = FolderCache(host.cache_dir / "folders")
     cache.adopt_released(host.cache_dir)
     containers = Containers(host, find_runtime(runtime), RootfsCache(host.mount_dir), cache)
@@ -242,7 +242,10 @@ async def open_worker(
         host.cgroup.create()
         with LogBuffer().collecting() as logs:
             async with trio.open_nursery() as nursery:
-                yield Worker(containers, Storage(blobs, host.scratch_dir, floor), logs, stamp, nursery)
+                try:
+                    yield Worker(containers, Storage(blobs, host.scratch_dir, floor), logs, stamp, nursery)
+                finally:
+                    containers.patience.run_out()
                 nursery.cancel_scope.cancel()
     finally:
         containers.runtime.close()

@@ -56,6 +56,9 @@ class _ReadyImages:
     def get(self, digest):
         return ImageDefaults()
 
+    async def restore(self, digest):
+        return False
+
     def setback(self, digest):
         return None
 

@@ -1,6 +1,7 @@
 """The commands that act on this host itself, and so import the daemon."""
 
 import os
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -57,6 +58,8 @@ def serve(
     as_json: Annotated[bool, typer.Option("--json", help="Log JSON lines.")] = False,
 ) -> None:
     """Run the daemon. SIGTERM drains it, SIGHUP reloads the config, and SIGUSR2 restarts it."""
+    # A reload that comes during the start waits for its end. By default it would kill the process.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     from pinfold.daemon import supervisor
     from pinfold.isolation.linux import hierarchy
 

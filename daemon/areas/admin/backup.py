@@ -54,9 +54,8 @@ async def discard(snapshot: Path) -> None:
     await in_thread(shutil.rmtree, snapshot)
 
 
-def remove_snapshots(state: StateDir) -> None:
-    for snapshot in state.data.glob(f"{_PREFIX}*"):
-        shutil.rmtree(snapshot)
+def snapshots(state: StateDir) -> list[Path]:
+    return list(state.data.glob(f"{_PREFIX}*"))
 
 
 def _pieces(snapshot: Path) -> Iterator[bytes]:

@@ -205,7 +205,10 @@ def routes(
 
     @api.get("/v1/runs/<run_id>/events", download=streams.EVENT_STREAM)
     async def follow_run(call: Call, run_id: str, query: EventQuery) -> Response:
-        """Follow a run: `queued`, `started`, `output` or `step`, `lost`, and last `finished`."""
+        """Follow a run: `queued`, `started`, `output` or `step`, `lost`, and last `finished`.
+
+        `queued` comes again, with a `detail`, if the host failed before the guest was launched.
+        """
         await call.read(lambda db: runs.get(db, call.tenant, run_id, spec=False))
         return event_streams.follow(call, run_id, query)
 

@@ -76,6 +76,7 @@ class ImageBlobStore:
         return self.folder / _hex(digest)
 
     def draft(self) -> PendingBlob:
+        self.folder.mkdir(mode=0o700, exist_ok=True)
         return PendingBlob(_hidden(self.folder))
 
     def put(self, data: bytes) -> str:
@@ -88,6 +89,13 @@ class ImageBlobStore:
         manifest = manifests.parse_manifest(self.blob(digest).read_bytes())
         assert isinstance(manifest, Manifest), "an index is never a runtime digest"
         return manifest
+
+    def is_whole(self, digest: str) -> bool:
+        """Whether the image's manifest is here, with all that it names."""
+        try:
+            return all(self.blob(blob).exists() for blob in self.manifest(digest).blobs)
+        except FileNotFoundError:
+            return False
 
     def config(self, manifest: Manifest) -> Config:
         return manifests.parse_config(self.blob(manifest.config.digest).read_bytes(), manifest, ARCHITECTURE)

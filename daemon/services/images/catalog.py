@@ -119,6 +119,10 @@ class Images:
 
     async def ready(self, digest: str) -> ImageDefaults:
         """Wait for the image. Raises Problem if it cannot be provisioned."""
+        if not self.get(digest):
+            # If that fails, so does the loader, which knows whether to wait.
+            with contextlib.suppress(Problem):
+                await self.restore(digest)
         return await self.loader.ready(digest)
 
     def setback(self, digest: str) -> str | None:
@@ -155,19 +159,35 @@ class Images:
     async def _builtin(self, name: str) -> None:
         if name not in builtin.RECIPES:
             raise invalid("image", f"the built-in images are {', '.join(builtin.RECIPES)}")
-        store = self._store
         async with self._assembling[name]:
-            if name in self._builtins:
-                return
             with as_problems():
-                stamp = await in_thread(builtin.stamp, self._programs)
-                if not (digest := await store.read(lambda db: images.builtin(db, name, stamp))):
-                    async with self.loader.lock:
-                        made = digest = await in_thread(builtin.pack, name, self.blob_store, self._programs)
-                        blobs = self.blob_store.manifest(made).blobs
-                        await store.write(lambda db: images.set_builtin(db, name, stamp, made, blobs))
-            await self.ready(digest)
-            self._builtins[name] = digest
+                if not (digest := self._builtins.get(name)):
+                    stamp = await in_thread(builtin.stamp, self._programs)
+                    digest = await self._store.read(lambda db: images.builtin(db, name, stamp))
+                whole = digest is not None and await in_thread(self.blob_store.is_whole, digest)
+                if digest is None or not whole:
+                    digest = await self._pack(name)
+        await self.loader.ready(digest)
+        self._builtins[name] = digest
+
+    async def _pack(self, name: str) -> str:
+        """The digest is the same as before, unless the host's programs have changed."""
+        stamp = await in_thread(builtin.stamp, self._programs)
+        async with self.loader.lock:
+            digest = await in_thread(builtin.pack, name, self.blob_store, self._programs)
+            blobs = self.blob_store.manifest(digest).blobs
+            await self._store.write(lambda db: images.set_builtin(db, name, stamp, digest, blobs))
+        if self._builtins.get(name) != digest:
+            self._builtins.pop(name, None)
+        return digest
+
+    async def restore(self, digest: str) -> bool:
+        """If it is a built-in image, see that it has its packed layers. Gives whether it is one, and has."""
+        if not (name := await self._store.read(lambda db: images.builtin_name(db, digest))):
+            return False
+        async with self._assembling[name]:
+            with as_problems():
+                return await in_thread(self.blob_store.is_whole, digest) or await self._pack(name) == digest
 
     @contextlib.contextmanager
     def _arrival(self, tenant: str, unsettled: int) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Accepted work waits out a fault of the host. On a real daemon."""
+"""Accepted work waits out a fault of the host, or the daemon mends it. On a real daemon."""
 
 import os
 import shutil
@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.support.daemon import Daemon, eventually
-from tests.support.guests import output, request, shell
+from tests.support.guests import QUICK, output, request, running, shell
 
 pytestmark = pytest.mark.slow
 
@@ -55,3 +55,28 @@ def test_runs_wait_for_a_runtime_that_is_broken_and_for_descriptors():
         limit(1000)
         assert ran_once(client, run)
         assert daemon.worker_pid() == worker
+
+
+def test_deleted_layers_are_unpacked_again_and_a_built_in_image_is_packed_again():
+    with Daemon() as daemon:
+        client, state = daemon.start().client(), daemon.state_dir
+        answer = "exec python3 -c 'import json; print(6 * 7)'"
+        assert output(shell(client, answer, limits=QUICK)) == "42"
+
+        victim = running(client, f"until [ -e go ]; do :; done; {answer}", limits=QUICK)
+        shutil.rmtree(state / "cache/layers")
+        for workspace in (state / "scratch/sandboxes").glob("*.0"):
+            (workspace / "go").touch()
+        outcome = client.runs.get(victim.id, wait=60).outcome
+        assert (outcome.ending, "layers were deleted" in outcome.detail) == ("lost", True)
+        assert output(shell(client, answer, limits=QUICK)) == "42"
+
+        for folder in (state / "cache/layers").glob("*/usr"):
+            shutil.rmtree(folder)
+        shutil.rmtree(state / "data/images")
+        assert output(shell(client, answer, limits=QUICK)) == "42"
+
+        assert daemon.stop() == 0
+        for folder in ("cache", "data/images"):
+            shutil.rmtree(state / folder)
+        assert output(shell(daemon.start().client(), answer, limits=QUICK)) == "42"

@@ -1,5 +1,6 @@
 """The server reaches into Hypercorn. Each test here fails if the part that it relies on moves."""
 
+import json
 import socket
 from contextlib import asynccontextmanager
 
@@ -123,3 +124,31 @@ async def test_a_reply_that_ends_during_a_stop_is_the_connections_last(app, mock
         await read_until(stream, b"0\r\n\r\n")
         assert await stream.receive_some() == b""
         mock_clock.autojump_threshold = 0
+
+
+UPGRADE = "Connection: Upgrade\r\nUpgrade: websocket\r\n"
+HANDSHAKE = f"{UPGRADE}Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==\r\n"
+
+
+@pytest.mark.parametrize(
+    ("sent", "status", "code"),
+    [
+        (f"GET / HTTP/1.1\r\nHost: h\r\n{HANDSHAKE}\r\n", 400, "upgrade_not_supported"),
+        (f"GET / HTTP/1.1\r\nHost: h\r\n{UPGRADE}\r\n", 400, "upgrade_not_supported"),
+        ("GET / HTTP/1.1\r\n\r\n", 400, "malformed_request"),
+        ("hello\r\n\r\n", 400, "malformed_request"),
+        ("GET http://[ HTTP/1.1\r\nHost: h\r\n\r\n", 400, "malformed_request"),
+        ("GET ?a HTTP/1.1\r\nHost: h\r\n\r\n", 400, "malformed_request"),
+        ("POST / HTTP/1.1\r\nHost: h\r\nContent-Length: x\r\n\r\n", 400, "malformed_request"),
+        ("POST / HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: gzip\r\n\r\n", 501, "not_implemented"),
+        ("GET / HTTP/1.1\r\nHost: " + "h" * 17_000, 431, "headers_too_large"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+async def test_what_never_reaches_the_app_is_refused_with_a_problem_document(app, sent, status, code):
+    async with connected(app) as (_, stream):
+        await stream.send_all(sent.encode())
+        head, _, body = b"".join([piece async for piece in stream]).partition(b"\r\n\r\n")
+    assert head.startswith(b"HTTP/1.1 %d" % status)
+    assert b"content-type: application/problem+json" in head
+    assert (json.loads(body)["status"], json.loads(body)["code"]) == (status, code)
