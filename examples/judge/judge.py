@@ -20,8 +20,8 @@ ACCEPTED, REJECTED = 42, 43
 
 def build(client, image, source):
     """A command and the files that it needs, or None if the source does not compile."""
-    found = sorted(source.iterdir()) if source.is_dir() else [source]
-    files = {path.name: path.read_bytes() for path in found if path.is_file()}
+    found = [path for path in (source, *sorted(source.rglob("*"))) if path.is_file()]
+    files = {path.name: path.read_bytes() for path in found}
     if sources := [f"./{name}" for name in files if name.endswith((".cc", ".cpp"))]:
         done = client.run(["g++", "-O2", *sources], image=image, files=files, outputs=["a.out"], **LIMITS)
         if done.ending in ("lost", "cancelled", "failed_to_start"):
