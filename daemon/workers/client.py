@@ -13,7 +13,9 @@ from pinfold.protocols.worker.facts import (
     Chunk,
     FileInfo,
     LogRecord,
+    Pieces,
     Posture,
+    ProcessInfo,
     ProcessStatus,
     SandboxStatus,
     Statistics,
@@ -26,11 +28,13 @@ from pinfold.protocols.worker.specs import (
     CacheLimits,
     Export,
     File,
+    Hold,
     Output,
     ProcessSpec,
     SandboxSpec,
     Settings,
     Source,
+    TerminalSize,
 )
 from pinfold.protocols.worker.steps import Plan
 
@@ -85,6 +89,12 @@ class _Process(_Remote):
     ) -> Chunk:
         return cast(Chunk, await self._call("read", output, offset, max_bytes, keep_from, gather_seconds))
 
+    async def follow(self, offset: int) -> Pieces:
+        return cast(Pieces, await self._call("follow", offset))
+
+    async def resize(self, size: TerminalSize) -> None:
+        await self._call("resize", size)
+
     async def write(self, offset: int, data: bytes) -> bool:
         return cast(bool, await self._call("write", offset, data))
 
@@ -132,7 +142,7 @@ class _Sandbox(_Remote):
     async def save_cache(self, folder: str, path: str, key: CacheKey, limit: TreeSize | None) -> bool:
         return cast(bool, await self._call("save_cache", folder, path, key, limit))
 
-    async def spawn(self, process_id: str, spec: ProcessSpec | Plan) -> Process:
+    async def spawn(self, process_id: str, spec: ProcessSpec | Plan | Hold) -> Process:
         # Not awaited, so that a short run's first read goes to the worker together with this.
         process = _Process(self._connection, *self._target, process_id)
         process.spawning = self._connection.begin(self._target, "spawn", process_id, spec)
@@ -141,6 +151,12 @@ class _Sandbox(_Remote):
     async def process(self, process_id: str) -> Process | None:
         exists = await self._call("process", process_id)
         return _Process(self._connection, *self._target, process_id) if exists else None
+
+    async def list_processes(self) -> list[ProcessInfo]:
+        return cast(list[ProcessInfo], await self._call("list_processes"))
+
+    def forget(self, process_id: str) -> None:
+        self._connection.tell(self._target, "forget", process_id)
 
     async def listen(self, port: int) -> None:
         await self._call("listen", port)

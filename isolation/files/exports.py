@@ -1,4 +1,4 @@
-"""Files on their way out of a folder: one file, a tar, fingerprints or a patch. Everything here blocks."""
+"""Files on their way out of a folder: one file, a tar, fingerprints, a patch or a layer. Everything here blocks."""
 
 import json
 import os
@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import IO
 
 from pinfold.isolation.files import projects, safe_paths, trees
+from pinfold.isolation.files.layers import write_layer
 from pinfold.isolation.files.trees import Tree, TreeLimits
-from pinfold.protocols.worker.specs import Export, FileContent, Fingerprints, Patch, StoredBlob, Tar
+from pinfold.protocols.worker.specs import Export, FileContent, Fingerprints, Layer, Patch, StoredBlob, Tar
 
 
 def write_export(
@@ -38,6 +39,8 @@ def write_export(
                 projects.entries(tree, projects.ignored(tree), include), TreeLimits(max_bytes)
             )
             out.write(json.dumps(projects.portable(prints)).encode())
+        case Layer():
+            write_layer(folder, out)
         case Patch(base):
             with tempfile.TemporaryDirectory(prefix="base-", dir=temporary) as old:
                 if base is not None:

@@ -16,17 +16,14 @@ from pathlib import Path
 from typing import cast
 
 from pinfold.isolation.files import ids
+from pinfold.isolation.files.layers import MAX_PATH_BYTES, OPAQUE, OPAQUE_WHITEOUT, WHITEOUT
 from pinfold.isolation.files.tar_stream import TarStream
 from pinfold.protocols.worker.errors import BadImage
 from pinfold.protocols.worker.facts import TreeSize
 
-OPAQUE = "user.overlay.opaque"
 #: Deeper than any node_modules, and shallow enough for the recursive tools that clean up.
 MAX_DEPTH = 256
-MAX_PATH_BYTES = 4096
 
-_WHITEOUT = ".wh."
-_OPAQUE_WHITEOUT = ".wh..wh..opq"
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC
 # No guest can gain ids, and on the host a set-id file would lend out a subordinate one.
@@ -141,8 +138,8 @@ class _Tree:
 
     def _whiteout(self, parent: int, name: str) -> None:
         """A whiteout hides only lower layers, wherever it comes in its own."""
-        hidden = name.removeprefix(_WHITEOUT)
-        if name == _OPAQUE_WHITEOUT:
+        hidden = name.removeprefix(WHITEOUT)
+        if name == OPAQUE_WHITEOUT:
             os.setxattr(parent, OPAQUE, b"y")
         elif hidden in ("", ".", ".."):
             raise BadImage(f"the whiteout {name!r} names no file")
@@ -212,7 +209,7 @@ class _Tree:
             if not entry.isdir():
                 raise BadImage("its root is not a folder")
             return
-        if any(part.startswith(_WHITEOUT) for part in parts[:-1]):
+        if any(part.startswith(WHITEOUT) for part in parts[:-1]):
             return  # AUFS kept its own records in such folders.
         if entry.ischr() or entry.isblk():
             # Bootstrapped base images carry /dev/null and its like, which the sandbox's /dev covers.
@@ -220,7 +217,7 @@ class _Tree:
                 return
             raise BadImage(f"{entry.name[:200]!r} is a device")
         name = parts[-1]
-        if name.startswith(_WHITEOUT):
+        if name.startswith(WHITEOUT):
             self._whiteout(self._enter(parts[:-1]), name)
         elif entry.isdir():
             self._folder(parts, entry)

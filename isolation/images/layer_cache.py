@@ -15,7 +15,8 @@ from collections.abc import Sequence, Set
 from pathlib import Path
 
 from pinfold.isolation.files import safe_paths
-from pinfold.isolation.images.layer import OPAQUE, Unpacked
+from pinfold.isolation.files.layers import OPAQUE
+from pinfold.isolation.images.layer import Unpacked
 from pinfold.isolation.linux.image import Stamp, stamp_of
 from pinfold.protocols.worker.errors import BadImage
 from pinfold.protocols.worker.facts import TreeSize

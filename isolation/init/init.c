@@ -14,6 +14,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -26,15 +27,18 @@
 #include <unistd.h>
 
 /*
- * After stdin, stdout and stderr comes a file of C strings: the folder, the arguments, the environment. Last come
- * the files through which the process joins cgroups of its own, if it has any. Unused places hold -1.
+ * After stdin, stdout and stderr comes a file of C strings: groups, the folder, the arguments, the environment.
+ * Last come the files through which the process joins cgroups of its own, if it has any. Unused places hold -1.
  */
 enum { STRINGS = 3, CGROUPS, LAUNCH_FDS = CGROUPS + 4 };
+
+enum { GROUPS, FOLDER, ARGV };
+enum { MAX_GROUPS = 256 };
 
 static struct process {
     pid_t pid; /* 0 while the slot is free */
     uid_t user;
-    bool kill_others, killed;
+    bool login, kill_others, killed;
     int64_t started_ns;
 } processes[MAX_PROCESSES];
 
@@ -66,7 +70,7 @@ static struct message recv_message(int fds[LAUNCH_FDS])
     return message;
 }
 
-/* The folder, argv, NULL, the environment, NULL. The caller frees it. */
+/* The groups, the folder, argv, NULL, the environment, NULL. The caller frees it. */
 static char **split_strings(char *text, size_t size, int argc)
 {
     size_t count = 0;
@@ -76,7 +80,7 @@ static char **split_strings(char *text, size_t size, int argc)
     count = 0;
     for (char *at = text; strings && at < text + size; at += strlen(at) + 1) {
         strings[count++] = at;
-        if (count == 1 + (size_t)argc)
+        if (count == ARGV + (size_t)argc)
             count++;
     }
     return strings;
@@ -104,6 +108,16 @@ static bool set_users(uid_t real_and_effective, uid_t saved)
     return syscall(SYS_setresuid, real_and_effective, real_and_effective, saved) == 0 && prctl(PR_SET_DUMPABLE, 0) == 0;
 }
 
+/* Numbers with spaces between them. */
+static bool set_groups(char *text)
+{
+    gid_t groups[MAX_GROUPS];
+    int count = 0;
+    while (*text && count < MAX_GROUPS)
+        groups[count++] = strtoul(text, &text, 10);
+    return syscall(SYS_setgroups, count, groups) == 0;
+}
+
 static _Noreturn void become_guest(struct message order, int fds[LAUNCH_FDS], char **strings)
 {
     setsid();
@@ -112,25 +126,33 @@ static _Noreturn void become_guest(struct message order, int fds[LAUNCH_FDS], ch
         if (!join_cgroup(fds[i]))
             fail_launch(NOT_CONFINED, order.process);
     gid_t group = order.group;
-    if (order.user && (syscall(SYS_setresgid, group, group, group) < 0 || !set_users(order.user, order.user)))
+    bool login = order.flags & LOGIN;
+    if ((order.flags & TERMINAL && ioctl(fds[0], TIOCSCTTY, 0) < 0) || (login && !set_groups(strings[GROUPS])))
         fail_launch(NOT_CONFINED, order.process);
-    if (chdir(strings[0]) < 0)
+    if ((order.user || login) && (syscall(SYS_setresgid, group, group, group) < 0 || !set_users(order.user, order.user)))
+        fail_launch(NOT_CONFINED, order.process);
+    if (chdir(strings[FOLDER]) < 0)
         fail_launch(NO_FOLDER, order.process);
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
-    if (dup2(fds[0], 0) == 0 && dup2(fds[1], 1) == 1 && dup2(fds[2], 2) == 2)
-        execvp(strings[1], strings + 1);
+    if (dup2(fds[0], 0) == 0 && dup2(fds[1], 1) == 1 && dup2(fds[2], 2) == 2) {
+        if (order.flags & FILE_TOOL) {
+            close_from(CONTROL);
+            file_tool(strings + ARGV);
+        }
+        execvp(strings[ARGV], strings + ARGV);
+    }
     fail_launch(NO_PROGRAM, order.process);
 }
 
 static pid_t start_child(struct message order, int fds[LAUNCH_FDS], char **strings)
 {
-    environ = strings + order.value + 2; /* execvp searches the guest's PATH */
+    environ = strings + ARGV + order.value + 1; /* execvp searches the guest's PATH */
     siginfo_t ignored;
     bool alone = waitid(P_ALL, 0, &ignored, WEXITED | WNOHANG | WNOWAIT | __WALL) < 0 && errno == ECHILD;
     /* vfork is quicker, but waits for the exec. That is safe only while there is no guest to stop the child. */
-    pid_t child = alone ? vfork() : fork();
+    pid_t child = alone && !(order.flags & FILE_TOOL) ? vfork() : fork();
     if (child == 0)
         become_guest(order, fds, strings);
     return child;
@@ -148,7 +170,10 @@ static void launch(struct message order, int fds[LAUNCH_FDS])
         send_message((struct message){.kind = NO_PROGRAM, .process = order.process, .value = errno});
         send_message((struct message){.kind = ENDED, .process = order.process});
     } else {
-        processes[order.process] = (struct process){child, order.user, order.flags & KILL_OTHERS, false, started_ns};
+        processes[order.process] =
+            (struct process){child, order.user, order.flags & LOGIN, order.flags & KILL_OTHERS, false, started_ns};
+        if (order.flags & LOGIN)
+            send_message((struct message){.kind = STARTED, .process = order.process, .value = child});
     }
     environ = NULL;
     free(strings);
@@ -189,7 +214,7 @@ static void report_end(int number, int status, struct rusage usage)
         kill(-1, SIGKILL);
         reap(0);
     }
-    if (!ended.user)
+    if (!ended.user && !ended.login)
         getrusage(RUSAGE_CHILDREN, &usage);
     send_message((struct message){
         .kind = ENDED, .process = number, .value = status, .flags = ended.killed,

@@ -28,10 +28,17 @@ enum kind {
     NO_FOLDER,    /* init: chdir failed with errno `value`; ENDED follows */
     NO_PROGRAM,   /* init: fork or exec failed with errno `value`; ENDED follows */
     ENDED,        /* init: value is the wait status; flags is 1 if the worker's SIGKILL came before the end */
+    STARTED,      /* init: value is the pid of a LOGIN, as the guest sees it */
 };
 
 /* Of a launch. The low bits are the umask. */
-enum { UMASK_BITS = 0777, KILL_OTHERS = 01000 };
+enum {
+    UMASK_BITS = 0777,
+    KILL_OTHERS = 01000,
+    LOGIN = 02000,      /* it takes its user even if that is root, and the groups among its strings */
+    TERMINAL = 04000,   /* its stdin becomes its controlling terminal */
+    FILE_TOOL = 010000, /* its arguments are for files.c, and name no program */
+};
 
 struct message {
     int32_t kind;
@@ -43,7 +50,7 @@ struct message {
      * For such a process, KILL_OTHERS reaches only its own user's.
      */
     int32_t user, group;
-    /* Of ENDED. The last two cover every process that the init has reaped, or with `user` this one's own tree. */
+    /* Of ENDED. The last two cover every process that the init has reaped, or with `user` or LOGIN this one's own tree. */
     int64_t wall_ns, max_rss_kib, written_blocks;
 };
 
@@ -54,5 +61,6 @@ _Noreturn void die(const char *what);
 void send_message(struct message message);
 void close_from(unsigned first);
 
+_Noreturn void file_tool(char **arguments);
 int init(void);
 int shim(char **options);

@@ -1,5 +1,6 @@
 """An image's users and groups. Its files are hostile, and may be missing."""
 
+import itertools
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -65,3 +66,29 @@ def of_image(named: str, layers: Sequence[Path]) -> Account | None:
     return (
         resolve(named, read_lines(layers, "etc/passwd"), read_lines(layers, "etc/group")) if named else None
     )
+
+
+@dataclass(frozen=True, slots=True)
+class Login:
+    account: Account
+    name: str
+    home: str
+
+
+def login(named: str, passwd: Sequence[bytes], group: Sequence[bytes]) -> Login | None:
+    """As `resolve`, but root is a user too. None for a name that `passwd` lacks."""
+    name = named.partition(":")[0]
+    row = next((row for row in _table(passwd) if row[2 if name.isdigit() else 0] == name.encode()), None)
+    account = resolve(named, passwd, group)
+    if not (account or row or name in ("root", "0")):
+        return None
+    found = [field.decode(errors="replace").replace("\0", "") for field in row or ()]
+    home = found[5] if len(found) > 5 and found[5].startswith("/") else "/"
+    return Login(account or Account(0, 0), found[0] if found else name, home)
+
+
+def new_entries(name: str, passwd: Sequence[bytes], group: Sequence[bytes]) -> tuple[bytes, bytes]:
+    """A line for each file, with the first id from 1000 that neither has."""
+    taken = {row[2] for row in (*_table(passwd), *_table(group))}
+    number = next(number for number in itertools.count(1000) if b"%d" % number not in taken)
+    return f"{name}:x:{number}:{number}::/home/{name}:/bin/bash".encode(), f"{name}:x:{number}:".encode()

@@ -134,6 +134,12 @@ class Cgroup(ABC):
         top = self.folders["pids"]
         return [pid for folder in (top, *_subfolders(top)) for pid in _pids(folder)]
 
+    def kill(self) -> None:
+        """Those that are in it now. One that is being forked may be missed."""
+        for pid in self.pids():
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
     def is_empty(self) -> bool:
         """A process counts until it is reaped."""
         return not _Pids(self.folders["pids"]).current

@@ -27,6 +27,8 @@ LITTLE_FRACTION = 0.25
 #: most, so it is walked only now and then, and one that has used none is not walked at all.
 BUSY_NS = 20_000_000
 QUIET_SECONDS = 5
+#: One that has used none for this long is looked at less often, so that many idle guests cost nothing.
+IDLE_SECONDS, IDLE_POLL_SECONDS = 10, 0.5
 #: Room for the largest node_modules. Each also costs a block of the quota, so small shapes run out sooner.
 MAX_FILES = 1_000_000
 BLOCK_BYTES = 4096
@@ -38,14 +40,14 @@ WRITER_BYTES = MB
 FASTEST_BYTES_PER_SECOND = 16_384 * MB
 
 
-async def _next_poll() -> None:
+async def _next_poll(seconds: float = POLL_SECONDS) -> None:
     """On a beat that all sandboxes share, so that many of them wake the event loop once."""
-    await trio.sleep_until((trio.current_time() // POLL_SECONDS + 1) * POLL_SECONDS)
+    await trio.sleep_until((trio.current_time() // seconds + 1) * seconds)
 
 
-def _sizes(folders: Sequence[str], pids: Iterable[int]) -> Iterator[int]:
+def _sizes(folders: Sequence[str], pids: Iterable[int], other_devices: Iterable[int] = ()) -> Iterator[int]:
     seen: set[tuple[int, int]] = set()
-    devices: set[int] = set()
+    devices = set(other_devices)
 
     def size(status: os.stat_result) -> int:
         if status.st_nlink != 1 and not stat.S_ISDIR(status.st_mode):
@@ -93,7 +95,15 @@ def _bytes_written(pids: Iterable[int]) -> int:
 class DiskQuota:
     """One quota over all of a sandbox's writable folders. A check gives the reason to stop it, or None."""
 
-    def __init__(self, folders: Sequence[str], limit_mb: int, pids: Callable[[], list[int]]) -> None:
+    def __init__(
+        self,
+        folders: Sequence[str],
+        limit_mb: int,
+        pids: Callable[[], list[int]],
+        devices: Sequence[int] = (),
+    ) -> None:
+        """`devices` are those under which the guest sees these folders' files, where that is not their own."""
+        self._devices = devices
         self._folders = list(folders)
         self._limit_mb = limit_mb
         self._pids = pids
@@ -112,7 +122,9 @@ class DiskQuota:
     def _measure(self, *, alive: bool, give_up_after: int | None = None) -> str | None:
         used = -self._excused_bytes
         try:
-            for count, size in enumerate(_sizes(self._folders, self._pids() if alive else ()), 1):
+            for count, size in enumerate(
+                _sizes(self._folders, self._pids() if alive else (), self._devices), 1
+            ):
                 used += size
                 if used >= self._limit_mb * MB:
                     return f"It used all of its {self._limit_mb} MB of disk."
@@ -157,7 +169,9 @@ class DiskQuota:
             while time.monotonic() < rested and free_before - floor.spare_bytes(scratch) < little:
                 await _next_poll()
             while cpu_ns() - cpu_before < (BUSY_NS if time.monotonic() - began < QUIET_SECONDS else 1):
-                await _next_poll()
+                await _next_poll(
+                    POLL_SECONDS if time.monotonic() - began < IDLE_SECONDS else IDLE_POLL_SECONDS
+                )
 
     async def watch_floor(self, scratch: Path, floor: DiskFloor) -> str:
         """Apart from `watch`, which a guest can slow down with many files or blind by hiding them."""

@@ -1,14 +1,14 @@
-"""Root filesystems: an image's layers, read-only, under a top layer that the daemon writes.
+"""Root filesystems: an image's layers under a top layer that the daemon writes.
 
 The top layer makes every mount point a real folder, whatever the image has there, and adds the init and the
-few files that programs expect of a machine. A running sandbox has its own copy of the mount, so the daemon's
-is needed only while the runtime works.
+few files that programs expect of a machine. A running sandbox has its own copy of the mount, but holds the root
+all the same, since the top layer is deleted with it.
 """
 
 import itertools
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -60,6 +60,15 @@ class Root:
     def path(self) -> Path:
         return self.folder / "root"
 
+    @property
+    def top(self) -> Path:
+        return self.folder / "top"
+
+    @property
+    def layers(self) -> list[Path]:
+        """Highest first. overlayfs refuses a layer twice, and only its highest place matters."""
+        return list(dict.fromkeys([self.top, *reversed(self.key.image.layers), self.folder / "bottom"]))
+
 
 class RootfsCache:
     """Safe to call from any thread. `hold` and `drop` block."""
@@ -97,27 +106,33 @@ class RootfsCache:
 
     def _mount(self, key: RootKey) -> Root:
         root = Root(key, self._mount_dir / "roots" / str(next(self._numbers)))
-        top, bottom = root.folder / "top", root.folder / "bottom"
+        top, bottom = root.top, root.folder / "bottom"
         try:
             _make_folder(root.folder, "root")
             _write_top(top, key)
             os.link(self._mount_dir / INIT.name, top / GUEST_INIT.lstrip("/"))
             # An image may name a working folder that none of its layers has. Down here it hides nothing.
             _make_folder(bottom, os.path.normpath("/" + key.image.workdir))
-            # overlayfs refuses a layer twice, and only its highest place matters.
-            _overlay(root.path, dict.fromkeys([top, *reversed(key.image.layers), bottom]))
+            overlay(root.path, root.layers)
         except BaseException:
             safe_paths.remove(root.folder)
             raise
         return root
 
 
-def _overlay(target: Path, highest_first: Iterable[Path]) -> None:
+def overlay(target: Path, highest_first: Iterable[Path], upper_and_work: Sequence[str] = ()) -> None:
+    """It is read-only without the last."""
     with ExitStack() as stack:
         # Descriptors keep the options within their one page, and the host's paths out of the guest's sight.
         fds = [stack.enter_context(safe_paths.open_folder(layer)) for layer in highest_first]
         options = "userxattr,lowerdir=" + ":".join(f"/proc/self/fd/{fd}" for fd in fds)
-        flags = syscalls.MS_RDONLY | syscalls.MS_NOSUID | syscalls.MS_NODEV
+        flags = syscalls.MS_NOSUID | syscalls.MS_NODEV
+        if upper_and_work:
+            upper, work = (stack.enter_context(safe_paths.open_folder(path)) for path in upper_and_work)
+            # Unless it is volatile, each unmount syncs the whole of the host's disk.
+            options += f",upperdir=/proc/self/fd/{upper},workdir=/proc/self/fd/{work},volatile"
+        else:
+            flags |= syscalls.MS_RDONLY
         syscalls.mount("overlay", target, "overlay", flags, options)
 
 

@@ -22,6 +22,7 @@ CAPABILITIES = {
     "SYS_CHROOT",
     # For the init alone. Each process that it launches is another user, and so has none.
     SecurityProfile.STEPS: "SETGID SETUID KILL",
+    SecurityProfile.DEV: "CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETFCAP SETGID SETUID",
 }
 
 # The kernel counts these for the daemon's whole account, so one guest could use up everyone's.
@@ -46,7 +47,7 @@ def configuration(root: str, spec: SandboxSpec, account: Account, mounts: Sequen
     own = {
         "ociVersion": "1.0.2",
         "hostname": HOSTNAME,
-        "root": {"path": root, "readonly": True},
+        "root": {"path": root, "readonly": spec.profile is not SecurityProfile.DEV},
         "mounts": [*_kernel_mounts(spec.profile, spec.shape, by_controller), *map(_bind, mounts)],
     }
     return f"{json.dumps(own)[:-1]}, {_confinement(spec.profile, account)[1:]}"
@@ -75,12 +76,14 @@ def _process(profile: SecurityProfile, account: Account) -> dict[str, Any]:
 
 
 def _kernel_mounts(profile: SecurityProfile, shape: Shape, by_controller: bool) -> list[dict[str, Any]]:
+    # No kill frees these pages, so with all of its memory in them a sandbox that is to last would lose its init.
+    shared_mb = shape.memory_mb // (2 if profile is SecurityProfile.DEV else 1)
     table = [
         ("/proc", "proc", "nosuid nodev noexec" + (" hidepid=2" if profile is SecurityProfile.STEPS else "")),
         ("/dev", "tmpfs", "nosuid noexec mode=755 size=64k nr_inodes=64"),
         ("/dev/pts", "devpts", f"nosuid noexec newinstance ptmxmode=0666 mode=0620 max={MAX_TERMINALS}"),
         # Its pages count as the guest's memory, so that limit is the one that holds.
-        ("/dev/shm", "tmpfs", f"nosuid nodev mode=1777 size={shape.memory_mb}m"),
+        ("/dev/shm", "tmpfs", f"nosuid nodev mode=1777 size={shared_mb}m"),
     ]
     if by_controller:
         # .NET knows cgroup v1 by the tmpfs that holds its controllers.

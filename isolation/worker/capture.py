@@ -25,7 +25,7 @@ class Capture:
         self.head = b""
         self.size = 0
         self.overflowed = False
-        self._pipe = pipe
+        self.pipe = pipe
         self._max_bytes = max_bytes
         self._head_bytes = head_bytes
         self._floor = floor
@@ -34,25 +34,25 @@ class Capture:
 
     async def fill(self, on_overflow: Callable[[], None]) -> None:
         """Until the pipe ends, or the limit is passed. Cancelled, it takes what the pipe holds at that moment."""
-        os.set_blocking(self._pipe, False)
+        os.set_blocking(self.pipe, False)
         try:
             while self._open:
-                await trio.lowlevel.wait_readable(self._pipe)
+                await trio.lowlevel.wait_readable(self.pipe)
                 if self._read(BUFFER_BYTES if self.size > PIECE_BYTES else PIECE_BYTES) == PIECE_BYTES:
                     # The pipe was full. In a larger one, the writer waits less for the worker.
                     with suppress(OSError):
-                        fcntl.fcntl(self._pipe, fcntl.F_SETPIPE_SZ, BUFFER_BYTES)
+                        fcntl.fcntl(self.pipe, fcntl.F_SETPIPE_SZ, BUFFER_BYTES)
                 if self.overflowed:
                     on_overflow()
                 elif len(self._buffer) >= BUFFER_BYTES:
                     await self.flush()
         finally:
             if self._open:
-                self._read(fcntl.fcntl(self._pipe, fcntl.F_GETPIPE_SZ))
+                self._read(fcntl.fcntl(self.pipe, fcntl.F_GETPIPE_SZ))
 
     def _read(self, size: int) -> int:
         try:
-            data = os.read(self._pipe, size)
+            data = os.read(self.pipe, size)
         except BlockingIOError:
             return 0
         kept = data[: self._max_bytes - self.size]

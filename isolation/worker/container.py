@@ -24,11 +24,13 @@ from pinfold.isolation.linux.rootfs import Root, RootfsCache, RootKey
 from pinfold.isolation.runtimes.configuration import Mount, configuration
 from pinfold.isolation.runtimes.runtime import CONTROL_FD, PROGRAM_FD, Runtime
 from pinfold.isolation.sharing.slices import sliced
+from pinfold.isolation.worker.blobs import LocalBlobs
 from pinfold.isolation.worker.cache import FolderCache
 from pinfold.isolation.worker.control import Control, Kind
+from pinfold.isolation.worker.writable_root import WritableRoot
 from pinfold.protocols.limits import MB
-from pinfold.protocols.worker.errors import StartError
-from pinfold.protocols.worker.specs import CacheMount, SandboxSpec, Scratch, SecurityProfile
+from pinfold.protocols.worker.errors import BadImage, StartError
+from pinfold.protocols.worker.specs import ROOT, ROOT_WORK, CacheMount, SandboxSpec, Scratch, SecurityProfile
 
 #: A runtime needs a hundredth of a second, and some seconds on an emulated processor under load.
 CREATE_SECONDS = 60
@@ -63,6 +65,7 @@ class Containers:
     runtime: Runtime
     roots: RootfsCache
     cache: FolderCache
+    blobs: LocalBlobs
     patience: Patience = field(default_factory=Patience)
 
 
@@ -81,6 +84,7 @@ class Container:
         #: How many processors its programs should count.
         self.cpus = math.ceil(self.vcpu)
         self.account = (image.account if spec.as_image_user else None) or Account(spec.user, spec.user)
+        self.writable_root: WritableRoot | None = None
         self._maker = maker
         self._control: Control | None = None
         self._bundle = f"{maker.host.mount_dir}/bundles/{name}"
@@ -117,20 +121,18 @@ class Container:
             self._init = os.pidfd_open(self.init_pid)
             if self._binds:
                 await trio.to_thread.run_sync(self._unmount)
-            else:
-                self._unmount()
             # Only now, so that the runtime's own work is neither throttled nor charged to the guest.
             await self._limit()
         except trio.TooSlowError:
             raise StartError(f"The container runtime took more than {CREATE_SECONDS} seconds.") from None
-        except (OSError, ValueError, safe_paths.UnsafePath) as error:
+        except (OSError, ValueError, safe_paths.UnsafePath, BadImage) as error:
             if isinstance(error, OSError) and error.errno in HOST_ERRORS:
                 raise host_fault(error) from error
             raise StartError(f"Could not prepare the sandbox: {error}") from error
 
     async def _limit(self) -> None:
         memory_mb, pids = self.spec.shape.memory_mb, self.spec.shape.pids
-        if self.spec.profile is SecurityProfile.STEPS:
+        if self.spec.profile in (SecurityProfile.STEPS, SecurityProfile.DEV):
             await trio.to_thread.run_sync(self.cgroup.divide, self.init_pid, host_id(0))
             memory_mb, pids = memory_mb + INIT_MEMORY_MB, pids + INIT_PIDS
         self.cgroup.limit(self.vcpu, memory_mb * MB, pids)
@@ -150,9 +152,22 @@ class Container:
         key = RootKey(spec.tenant, self.image, _make_mount_points(mounts), accounts, self.cpus)
         mounts += [Mount(source, path) for path, source in self.cgroup.guest_mounts().items()]
         self._root = self._maker.roots.hold(key)
+        root = self._mount_writable(self._root) if spec.profile is SecurityProfile.DEV else self._root.path
         with open(f"{self._bundle}/config.json", "xb", buffering=0) as file:
-            file.write(configuration(str(self._root.path), spec, self.account, mounts).encode())
+            file.write(configuration(str(root), spec, self.account, mounts).encode())
         self._spawn(control_fd)
+
+    def _mount_writable(self, root: Root) -> Path:
+        self.writable_root = WritableRoot(
+            root, self.folders[ROOT.path], self.folders[ROOT_WORK.path], self.spec
+        )
+        with sliced(self.spec.tenant):
+            self.writable_root.fill(self._maker.blobs)
+        (point := Path(self._bundle, "root")).mkdir()
+        self.writable_root.mount(point)
+        self._binds.append(point)
+        self.writable_root.find_device(point)
+        return point
 
     def _make(self, scratch: Scratch) -> Mount | None:
         path = self.folders[scratch.path]
@@ -206,10 +221,7 @@ class Container:
         return said.decode(errors="replace").strip() or "it was killed"
 
     def _unmount(self) -> None:
-        """Let go of the mounts that only the runtime needed. Blocks if there are cache mounts."""
-        if self._root:
-            self._maker.roots.release(self._root)
-            self._root = None
+        """Let go of the mounts that only the runtime needed. Blocks if there are any."""
         while self._binds:
             syscalls.umount2(self._binds[-1], syscalls.MNT_DETACH)
             self._binds.pop()
@@ -262,6 +274,9 @@ class Container:
         self.cgroup.remove()
         # Before the bundle is deleted, or that would reach into the cache.
         self._unmount()
+        if self._root:
+            self._maker.roots.release(self._root)
+            self._root = None
         safe_paths.remove(self._bundle)
         for checkout in self.checkouts.values():
             self._maker.cache.discard(checkout, self._maker.patience.check)

@@ -5,14 +5,20 @@ import socket
 import struct
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from enum import IntEnum
+from enum import IntEnum, IntFlag
 from typing import NamedTuple
 
 import trio
 
 MAX_PROCESSES = 256
 _MESSAGE = struct.Struct("iiiiiiqqq")
-_KILL_OTHERS = 0o1000
+
+
+class Flag(IntFlag):
+    KILL_OTHERS = 0o1000
+    LOGIN = 0o2000
+    TERMINAL = 0o4000
+    FILE_TOOL = 0o10000
 
 
 class Kind(IntEnum):
@@ -24,6 +30,7 @@ class Kind(IntEnum):
     NO_FOLDER = 6
     NO_PROGRAM = 7
     ENDED = 8
+    STARTED = 9
 
 
 class Message(NamedTuple):
@@ -65,14 +72,19 @@ class Control:
         cwd: str,
         stdio: Sequence[int],
         *,
-        umask: int,
-        kill_others: bool,
+        flags: int,
         user: int = 0,
         group: int = 0,
+        groups: Sequence[int] = (),
         cgroups: Sequence[int] = (),
     ) -> None:
-        """Raises ValueError for text that no process can be given."""
-        strings = [cwd, *argv, *(f"{name}={value}" for name, value in env.items())]
+        """`flags` holds the umask too. Raises ValueError for text that no process can be given."""
+        strings = [
+            " ".join(map(str, groups)),
+            cwd,
+            *argv,
+            *(f"{name}={value}" for name, value in env.items()),
+        ]
         if not argv:
             raise ValueError("there is no command to run")
         if any("\0" in text for text in strings):
@@ -80,7 +92,6 @@ class Control:
         # A file, unlike a packet, holds a command line of any length without blocking.
         with open(os.memfd_create("launch"), "wb", buffering=0) as file:
             file.write("\0".join([*strings, ""]).encode())
-            flags = umask | (_KILL_OTHERS if kill_others else 0)
             message = Message(Kind.LAUNCH, process, len(argv), flags, user, group)
             # An init that has died is reported by `receive`.
             with suppress(ConnectionError):

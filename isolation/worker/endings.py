@@ -32,7 +32,7 @@ def interpret(status: int | None, oom_kills: int, *, own_oom: bool, survives_oom
 
 def failed_launch(spec: ProcessSpec, report: Message) -> Exit:
     what = {
-        Kind.NOT_CONFINED: "give the step its user and its limits",
+        Kind.NOT_CONFINED: "give the process its user and its limits",
         Kind.NO_FOLDER: f"enter {spec.cwd!r}",
         Kind.NO_PROGRAM: f"run {spec.argv[0]!r}",
     }[Kind(report.kind)]

@@ -25,9 +25,9 @@ from pinfold.isolation.linux.disk import POLL_SECONDS, DiskQuota
 from pinfold.isolation.sharing.turns import in_thread
 from pinfold.isolation.worker import endings
 from pinfold.isolation.worker.container import Container
-from pinfold.isolation.worker.control import MAX_PROCESSES, Kind, Message
+from pinfold.isolation.worker.control import MAX_PROCESSES, Flag, Kind, Message
 from pinfold.isolation.worker.launch import Launch, OwnLimits
-from pinfold.isolation.worker.process import PipedProcess
+from pinfold.isolation.worker.process import PipedProcess, Process
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.limits import MB
 from pinfold.protocols.worker.errors import StartError, WorkerError
@@ -111,11 +111,13 @@ class Guest:
             launch.reported.set()
             del self._running[message.process]
             self._busy = bool(self._running) or not launch.spec.kill_others_on_exit
+        elif message.kind == Kind.STARTED:
+            launch.on_start(message.value)
         else:
             launch.exit = endings.failed_launch(launch.spec, message)
             launch.exec_failed = message.kind == Kind.NO_PROGRAM
 
-    def spawn(self, spec: ProcessSpec, input: BinaryIO | None) -> PipedProcess:
+    def spawn(self, spec: ProcessSpec, input: BinaryIO | None) -> Process:
         """Raises OSError if the worker has no descriptors left."""
         process = PipedProcess(spec, input)
         with ExitStack() as on_error:
@@ -144,8 +146,7 @@ class Guest:
     def launch(self, spec: ProcessSpec, stdio: Sequence[int], own: OwnLimits | None = None) -> Launch:
         """With `own` limits, `wait` must follow. Raises OSError if the worker has no descriptors left."""
         container = self._container
-        if (own is not None) != (container.spec.profile is SecurityProfile.STEPS) or (own and not own.user):
-            raise WorkerError("Steps run only in a sandbox that was made for them, and never as its root.")
+        self._check_allowed(spec, own)
         number = next((number for number in range(MAX_PROCESSES) if number not in self._running), None)
         if number is None:
             raise StartError(f"A sandbox runs at most {MAX_PROCESSES} commands at once.")
@@ -154,7 +155,8 @@ class Guest:
         else:
             launch = Launch(spec, number, container.cgroup, self._unused or container.cgroup.read())
         try:
-            if self.dead.is_set():
+            launch.exit = self._refusal(spec, own)
+            if self.dead.is_set() or launch.exit:
                 launch.reported.set()
             else:
                 self._tell_init(launch, stdio)
@@ -167,6 +169,23 @@ class Guest:
             self._nursery.start_soon(self._watch_disk)
         self._unused = None
         return launch
+
+    def as_user(self, spec: ProcessSpec, own: OwnLimits) -> tuple[ProcessSpec, OwnLimits]:
+        """A step, as this kind of sandbox runs it."""
+        return spec, own
+
+    def _check_allowed(self, spec: ProcessSpec, own: OwnLimits | None) -> None:
+        if (own is not None) != (self._container.spec.profile is SecurityProfile.STEPS) or (
+            own and not own.user
+        ):
+            raise WorkerError("Steps run only in a sandbox that was made for them, and never as its root.")
+
+    def _refusal(self, spec: ProcessSpec, own: OwnLimits | None) -> Exit | None:
+        """The ending of a process that is not to start."""
+        return None
+
+    def release(self, launch: Launch, pipes: Sequence[int]) -> None:
+        """After `wait`, and before the caller closes these reading ends of the process's output."""
 
     def _make_cgroup(self, own: OwnLimits) -> cgroups.Cgroup:
         part = self._container.cgroup.part(f"step-{next(self._part_numbers)}")
@@ -186,7 +205,15 @@ class Guest:
 
     def _tell_init(self, launch: Launch, stdio: Sequence[int]) -> None:
         container, spec, own = self._container, launch.spec, launch.own
-        account = container.account_for(own.user) if own else None
+        account = (own.account or container.account_for(own.user)) if own else None
+        flags = own.umask if own else 0 if container.spec.profile is SecurityProfile.GATE else 0o022
+        for flag, wanted in (
+            (Flag.KILL_OTHERS, spec.kill_others_on_exit),
+            (Flag.LOGIN, own and own.account),
+            (Flag.TERMINAL, spec.terminal),
+            (Flag.FILE_TOOL, spec.file_tool),
+        ):
+            flags |= flag.value if wanted else 0
         join_files: list[int] = []
         try:
             join_files.extend(launch.cgroup.open_join_files(host_id(0)) if own else ())
@@ -196,10 +223,10 @@ class Guest:
                 self._environment(spec),
                 spec.cwd,
                 stdio,
-                umask=own.umask if own else 0 if container.spec.profile is SecurityProfile.GATE else 0o022,
-                kill_others=spec.kill_others_on_exit,
+                flags=flags,
                 user=account.user if account else 0,
                 group=account.group if account else 0,
+                groups=account.other_groups if account else (),
                 cgroups=join_files,
             )
         finally:
@@ -208,6 +235,7 @@ class Guest:
 
     def signal(self, launch: Launch, number: int) -> None:
         if self._running.get(launch.number) is launch:
+            launch.killed |= number == signal.SIGKILL
             self._container.control.signal(launch.number, number)
 
     async def wait(self, launch: Launch) -> Exit:
@@ -224,10 +252,11 @@ class Guest:
             launch.cgroup.close()
 
     async def _await_stragglers(self, launch: Launch) -> None:
-        """The init has killed them."""
         self._unthrottle(launch)
         with trio.move_on_after(cgroups.KILL_SECONDS) as waiting:
             while not launch.cgroup.is_empty():
+                if not launch.spec.kill_others_on_exit:
+                    launch.cgroup.kill()
                 await trio.sleep(EMPTY_POLL_SECONDS)
         if waiting.cancelled_caught:
             self.stop(Exit(Ending.TIMEOUT, detail="A step left processes that did not die when killed."))
@@ -293,11 +322,13 @@ class Guest:
                 survives_oom_kills=spec.survives_oom_kills,
             )
             killed_late = end and end.flags and launch.exit and found.signal == signal.SIGKILL
-            if end and (launch.wall_seconds >= spec.wall_seconds or killed_late):
+            if killed_late and launch.exit:
+                found = launch.exit
+            elif end and launch.wall_seconds >= spec.wall_seconds:
                 found = endings.timeout(spec.wall_seconds)
             elif end and found.ending in (Ending.EXITED, Ending.SIGNALED):
                 found = await self._check_disk(found, launch)
-            if found.ending is Ending.EXITED and found.exit_code in _NOT_RUN_CODES:
+            if found.ending is Ending.EXITED and found.exit_code in _NOT_RUN_CODES and not spec.file_tool:
                 found = await self._explain(found, spec)
             return replace(found, usage=usage)
         except OSError as error:

@@ -1,12 +1,15 @@
 """One process that an init was told to start, and the meter of what it uses."""
 
+import math
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 import trio
 
+from pinfold.isolation.linux.accounts import Account
 from pinfold.isolation.linux.cgroups import Cgroup, CgroupStats
 from pinfold.isolation.worker.control import Message
 from pinfold.protocols.endings import Exit, Usage
@@ -29,6 +32,8 @@ class OwnLimits:
     pids: int
     cpu_seconds: float | None = None
     umask: int = 0o022
+    #: In place of `user`, with the profile DEV.
+    account: Account | None = None
 
 
 @dataclass(slots=True)
@@ -49,6 +54,9 @@ class Launch:
     exit: Exit | None = None
     exec_failed: bool = False
     sampled_bytes: int = 0
+    #: The worker has asked for its death.
+    killed: bool = False
+    on_start: Callable[[int], None] = lambda pid: None
 
     @property
     def wall_seconds(self) -> float:
@@ -64,7 +72,9 @@ class Launch:
         cpu_used = 0.0
         while (age := self.wall_seconds) < self.spec.wall_seconds:
             pause = min(max(MIN_SAMPLE_SECONDS, SAMPLE_SHARE * age), MAX_SAMPLE_SECONDS)
-            if cpu_limit is not None:
+            if self.spec.wall_seconds == math.inf and cpu_limit is None:
+                pause = math.inf  # It may idle for days, so its peak is left to the cgroup's count.
+            elif cpu_limit is not None:
                 if cpu_used >= cpu_limit:
                     return
                 # Within one period of its quota, a process can use every core.

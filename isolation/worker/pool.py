@@ -109,8 +109,9 @@ class Pool:
                 for dropped in self._drop(self._spares):
                     await dropped.gone.wait()
                 box = await self._try_again(spec, image)
-        # A spare would take a writable cache away from the sandbox that is using it.
-        if self._spares_each and not any(isinstance(m, CacheMount) and m.writable for m in spec.mounts):
+        # A spare would take a writable cache away from the sandbox that is using it, and a saved root is used once.
+        is_unique = spec.saved_root or any(isinstance(m, CacheMount) and m.writable for m in spec.mounts)
+        if self._spares_each and not is_unique:
             self._busy[spec] = trio.current_time()
         return box
 
@@ -234,7 +235,7 @@ class Pool:
             box = LiveSandbox(
                 entry.container, self._storage, self._containers.cache, nursery, refill, self._settings
             )
-            await box.excuse_checkouts()
+            await box.count_files()
             entry.box = box
             entry.made.set()
             nursery.start_soon(follow, entry.box)

@@ -1,6 +1,7 @@
 """What the daemon sees of a process: its three streams and its ending. guest.py launches it and keeps its limits."""
 
 import os
+import signal
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -8,12 +9,13 @@ from typing import BinaryIO
 
 import trio
 
-from pinfold.isolation.worker.spool import Spool
+from pinfold.isolation.worker.spool import MAX_UNREAD_BYTES, Spool
 from pinfold.isolation.worker.stdin import Stdin
 from pinfold.protocols.endings import Exit
-from pinfold.protocols.worker.facts import Chunk, ProcessStatus
+from pinfold.protocols.worker.errors import WorkerError
+from pinfold.protocols.worker.facts import Chunk, Pieces, ProcessInfo, ProcessStatus
 from pinfold.protocols.worker.interface import CHUNK_BYTES
-from pinfold.protocols.worker.specs import Output, ProcessSpec
+from pinfold.protocols.worker.specs import Output, ProcessSpec, TerminalSize
 
 
 def guest_pipe() -> tuple[int, int]:
@@ -27,6 +29,9 @@ def guest_pipe() -> tuple[int, int]:
 class Process:
     def __init__(self, wall_seconds: float, stdin: Stdin, stdout: Spool, stderr: Spool) -> None:
         self.send_signal: Callable[[int], None] = lambda number: None
+        self.note = b""
+        self._pid = 0
+        self._started = trio.Event()
         self._wall_seconds = wall_seconds
         self._started_at = time.monotonic()
         self._stdin = stdin
@@ -34,11 +39,32 @@ class Process:
         self._exit: Exit | None = None
         self._ended = trio.Event()
 
+    def started(self, pid: int) -> None:
+        self._pid = pid
+        self._started.set()
+
+    async def describe(self, process_id: str) -> ProcessInfo:
+        """One with a note has a pid, and is waited for until the init has told it."""
+        if self.note:
+            await self._started.wait()
+        return ProcessInfo(process_id, self.note, self._pid, self._exit)
+
+    def forget(self) -> None:
+        """Nobody will read it again."""
+        self.send_signal(signal.SIGKILL)
+
+    async def follow(self, offset: int) -> Pieces:
+        raise WorkerError("The process has no journal.")
+
+    async def resize(self, size: TerminalSize) -> None:
+        raise WorkerError("The process has no terminal.")
+
     def end(self, exit: Exit) -> None:
         """The first ending stands."""
         self._exit = self._exit or exit
         self._stdin.close()
         self._ended.set()
+        self._started.set()
         for spool in self._spools.values():
             spool.wake()
 
@@ -96,7 +122,8 @@ class PipedProcess(Process):
             on_error.callback(stdin.close)
             if spec.stdin is None:
                 self.guest_ends.append(os.open(os.devnull, os.O_RDONLY))
-            stdout = Spool(self._pipe(guest_reads=False), spec.output_bytes)
+            max_unread = CHUNK_BYTES if spec.file_tool else MAX_UNREAD_BYTES
+            stdout = Spool(self._pipe(guest_reads=False), spec.output_bytes, max_unread)
             on_error.callback(stdout.close)
             stderr = Spool(self._pipe(guest_reads=False) if spec.separate_stderr else None, spec.output_bytes)
             if not spec.separate_stderr:
@@ -112,6 +139,9 @@ class PipedProcess(Process):
     def close_guest_ends(self) -> None:
         while self.guest_ends:
             os.close(self.guest_ends.pop())
+
+    def reading_ends(self) -> list[int]:
+        return [spool.pipe for spool in self._spools.values() if spool.pipe is not None]
 
     def start_streams(self, nursery: trio.Nursery) -> None:
         for spool in self._spools.values():

@@ -14,6 +14,7 @@ from pinfold.isolation.linux.disk import DiskQuota
 from pinfold.isolation.linux.posture import read_posture
 from pinfold.isolation.worker.cache import FolderCache
 from pinfold.isolation.worker.container import Container
+from pinfold.isolation.worker.dev_guest import DevGuest
 from pinfold.isolation.worker.files import SandboxFiles, Storage
 from pinfold.isolation.worker.guest import Guest
 from pinfold.isolation.worker.network import Network
@@ -23,9 +24,9 @@ from pinfold.isolation.worker.steps import Steps
 from pinfold.isolation.worker.streams import Connection
 from pinfold.protocols import authorities
 from pinfold.protocols.endings import Ending, Exit
-from pinfold.protocols.worker.errors import BadFiles, SandboxLost, StartError
-from pinfold.protocols.worker.facts import Posture, TreeSize
-from pinfold.protocols.worker.specs import CacheKey, File, Pipe, ProcessSpec, Scratch, Settings
+from pinfold.protocols.worker.errors import BadFiles, SandboxLost, StartError, WorkerError
+from pinfold.protocols.worker.facts import Posture, ProcessInfo, TreeSize
+from pinfold.protocols.worker.specs import GIVEN, CacheKey, File, Hold, Pipe, ProcessSpec, Scratch, Settings
 from pinfold.protocols.worker.steps import Plan
 
 
@@ -43,14 +44,16 @@ class LiveSandbox(SandboxFiles):
         spec = container.spec
         super().__init__({**container.folders, **container.checkouts}, spec.mounts, storage)
         writable = [container.folders[m.path] for m in spec.mounts if isinstance(m, Scratch) and m.writable]
-        self._disk = DiskQuota(writable, spec.shape.disk_mb, container.cgroup.pids)
+        devices = [container.writable_root.device] if container.writable_root else []
+        self._disk = DiskQuota(writable, spec.shape.disk_mb, container.cgroup.pids, devices)
         self._container = container
         self._cache = cache
         self._sandboxes = storage.scratch_dir / SANDBOXES
         self._network = Network(container, nursery, lambda: settings().proxy)
         self._settings = settings
         self._trusting: dict[str, str] | None = None
-        self.guest = Guest(container, self._disk, storage.scratch_dir, storage.floor, nursery, on_lasting)
+        kind = DevGuest if container.writable_root else Guest
+        self.guest = kind(container, self._disk, storage.scratch_dir, storage.floor, nursery, on_lasting)
         self.processes: dict[str, Process] = {}
         self._nursery = nursery
         self.name, self.tenant = container.name, spec.tenant
@@ -62,12 +65,14 @@ class LiveSandbox(SandboxFiles):
     def _owner(self, named: int) -> int:
         return self._container.account_for(named).user
 
-    async def excuse_checkouts(self) -> None:
-        """Before it is handed out. What a cache held already is not the guest's doing."""
+    async def count_files(self) -> None:
+        """Before it is handed out. What a cache held already is not the guest's doing, but a saved root is."""
         if checkouts := [str(folder) for folder in self._container.checkouts.values()]:
             await self._in_thread(lambda: self._disk.add_filled(checkouts))
+        if isinstance(self.guest, DevGuest) and self._container.spec.saved_root:
+            await self.guest.measure()
 
-    async def spawn(self, process_id: str, spec: ProcessSpec | Plan) -> Process:
+    async def spawn(self, process_id: str, spec: ProcessSpec | Plan | Hold) -> Process:
         container = self._container
         if self._closed:
             raise SandboxLost("The sandbox has been removed.")
@@ -76,12 +81,17 @@ class LiveSandbox(SandboxFiles):
             with file_faults():
                 if container.spec.keep_files and not self.record:
                     self.record = write_record(self._sandboxes, container.name, self.id, container.folders)
-                self.processes[process_id] = self._start(spec)
+                self.processes[process_id] = self._start(process_id, spec)
         return self.processes[process_id]
 
-    def _start(self, spec: ProcessSpec | Plan) -> Process:
+    def _start(self, process_id: str, spec: ProcessSpec | Plan | Hold) -> Process:
+        if isinstance(spec, Hold):
+            if not isinstance(self.guest, DevGuest):
+                raise WorkerError("Only a sandbox with the profile DEV can be held.")
+            return self.guest.hold()
         if isinstance(spec, Plan):
-            steps = Steps(spec, self._container, self.guest, self._storage)
+            prefix = f"{process_id}." if self._container.writable_root else ""
+            steps = Steps(spec, self._container, self.guest, self._storage, prefix)
             self._nursery.start_soon(steps.run)
             return steps.process
         source = None if isinstance(spec.stdin, Pipe | None) else self._storage.blobs.open(spec.stdin)
@@ -89,6 +99,13 @@ class LiveSandbox(SandboxFiles):
 
     async def process(self, process_id: str) -> Process | None:
         return self.processes.get(process_id)
+
+    async def list_processes(self) -> list[ProcessInfo]:
+        return [await process.describe(name) for name, process in list(self.processes.items())]
+
+    def forget(self, process_id: str) -> None:
+        if process := self.processes.pop(process_id, None):
+            process.forget()
 
     async def listen(self, port: int) -> None:
         await self._network.listen(port)
@@ -103,12 +120,11 @@ class LiveSandbox(SandboxFiles):
 
     async def _give_authorities(self) -> dict[str, str]:
         bundle = self._settings().authorities
-        if not bundle or authorities.FOLDER not in self._container.folders:
+        folder = GIVEN.path if self._container.writable_root else authorities.FOLDER
+        if not bundle or folder not in self._container.folders:
             return {}
-        await self.put([File(authorities.FOLDER, authorities.FILENAME, bundle)])
-        return authorities.environment(
-            f"{authorities.FOLDER}/{authorities.FILENAME}", self._container.image.env
-        )
+        await self.put([File(folder, authorities.FILENAME, bundle)])
+        return authorities.environment(f"{folder}/{authorities.FILENAME}", self._container.image.env)
 
     async def refused(self, known: int, wait: bool) -> list[str]:
         return await self._network.refused(known, wait)
@@ -155,10 +171,13 @@ class RecoveredSandbox(SandboxFiles):
     async def process(self, process_id: str) -> None:
         return None
 
+    def forget(self, process_id: str) -> None:
+        """It has none."""
+
     def stop(self, ending: Ending, detail: str | None) -> None:
         """Its guest died with the worker that had it."""
 
     async def _needs_guest(self, *arguments: object) -> NoReturn:
         raise SandboxLost("Only the sandbox's files are left.")
 
-    spawn = listen = accept = allow_egress = refused = inspect = save_cache = _needs_guest
+    spawn = list_processes = listen = accept = allow_egress = refused = inspect = save_cache = _needs_guest

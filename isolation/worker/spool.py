@@ -20,11 +20,12 @@ _FLOOD_PAUSE_SECONDS = 0.0002
 
 
 class Spool:
-    def __init__(self, pipe: int | None, max_bytes: int | None) -> None:
+    def __init__(self, pipe: int | None, max_bytes: int | None, max_unread: int = MAX_UNREAD_BYTES) -> None:
         """It takes the pipe's reading end. What follows the first `max_bytes` is dropped."""
         self.truncated = False
-        self._pipe = pipe
+        self.pipe = pipe
         self._max_bytes = max_bytes
+        self._max_unread = max_unread
         self._data = bytearray()
         #: The offsets of `_data[0]`, and of the first byte that no reader has had.
         self._start = self._unread = 0
@@ -38,7 +39,7 @@ class Spool:
 
     @property
     def closed(self) -> bool:
-        return self._pipe is None
+        return self.pipe is None
 
     async def changed(self) -> None:
         await self._changed.wait()
@@ -71,42 +72,42 @@ class Spool:
             raise WorkerError(f"The output is held from {self._start} to {self.end}, and not at {offset}.")
 
     def _full(self) -> bool:
-        return self._max_bytes is None and self.end - self._unread >= MAX_UNREAD_BYTES
+        return self._max_bytes is None and self.end - self._unread >= self._max_unread
 
     async def fill(self) -> None:
         """Until the pipe ends. Cancelled, it takes what the pipe holds at that moment."""
         try:
-            while self._pipe is not None:
+            while self.pipe is not None:
                 if self._full():
                     await self.changed()
                 else:
-                    await trio.lowlevel.wait_readable(self._pipe)
+                    await trio.lowlevel.wait_readable(self.pipe)
                     self._read(_READ_BYTES)
         finally:
-            if self._pipe is not None:
-                self._read(fcntl.fcntl(self._pipe, fcntl.F_GETPIPE_SZ))
+            if self.pipe is not None:
+                self._read(fcntl.fcntl(self.pipe, fcntl.F_GETPIPE_SZ))
             self.close()
 
     def _read(self, size: int) -> None:
-        assert self._pipe is not None
+        assert self.pipe is not None
         try:
-            data = os.read(self._pipe, size)
+            data = os.read(self.pipe, size)
         except BlockingIOError:
             return
         kept = data if self._max_bytes is None else data[: self._max_bytes - self.end]
         self._data += kept
         if len(kept) < len(data):
             self.truncated = True
-            threading.Thread(target=_drop_all, args=(self._pipe,), daemon=True).start()
-            self._pipe = None
+            threading.Thread(target=_drop_all, args=(self.pipe,), daemon=True).start()
+            self.pipe = None
         elif not data:
             self.close()
         self.wake()
 
     def close(self) -> None:
-        if self._pipe is not None:
-            os.close(self._pipe)
-            self._pipe = None
+        if self.pipe is not None:
+            os.close(self.pipe)
+            self.pipe = None
             self.wake()
 
 

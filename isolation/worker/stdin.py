@@ -28,13 +28,13 @@ class Stdin:
                     return False
                 try:
                     self.offset += os.write(self._pipe, memoryview(data)[self.offset - offset :])
-                except BrokenPipeError:
-                    self.close()
                 except BlockingIOError:
                     try:
                         await trio.lowlevel.wait_writable(self._pipe)
                     except trio.ClosedResourceError:
                         return False
+                except OSError:  # A pipe says EPIPE, and a terminal EIO.
+                    self.close()
             return True
 
     async def feed(self, source: BinaryIO) -> None:

@@ -35,7 +35,7 @@ from pinfold.protocols.endings import Ending, Exit, StepEnding, Usage
 from pinfold.protocols.exception_groups import first_error
 from pinfold.protocols.limits import MB
 from pinfold.protocols.tokens import same_tokens
-from pinfold.protocols.worker.errors import WorkerError
+from pinfold.protocols.worker.errors import StartError, WorkerError
 from pinfold.protocols.worker.specs import ProcessSpec
 from pinfold.protocols.worker.steps import (
     INTERACTOR_FOLDER,
@@ -79,7 +79,9 @@ class _Program:
 
 
 class Steps:
-    def __init__(self, plan: Plan, container: Container, guest: Guest, storage: Storage) -> None:
+    def __init__(self, plan: Plan, container: Container, guest: Guest, storage: Storage, prefix: str) -> None:
+        """`prefix` keeps its files apart from those of other plans in the sandbox."""
+        self._prefix = prefix
         self._results = Spool(None, None)
         #: What the daemon sees. Its output is the results.
         self.process = Process(plan.wall_seconds, Stdin(None), self._results, Spool(None, None))
@@ -97,11 +99,13 @@ class Steps:
         try:
             with file_faults():
                 exit = await self._run_all()
+        except* StartError as group:
+            exit = Exit(Ending.FAILED_TO_START, detail=str(first_error(group)))
         except* (OSError, WorkerError) as group:
             exit = Exit(
                 Ending.LOST, detail=f"The host's disk or memory is full or failing ({first_error(group)})."
             )
-            self._guest.stop(exit)
+            self.process.send_signal(signal.SIGKILL)
         finally:
             while self._reported < len(self._plan.steps):
                 self._report(StepResult(StepEnding.SKIPPED))
@@ -142,13 +146,16 @@ class Steps:
     async def _run_step(self, step: Step, wall_seconds: float, files: ExitStack) -> list[_Program]:
         """Its programs, in the order in which they ended."""
         sandbox = self._container.spec
-        spec = ProcessSpec(step.argv, self._plan.env | step.env, step.cwd, wall_seconds)
+        spec = ProcessSpec(step.argv, self._plan.env | step.env, step.cwd, wall_seconds, user=step.user)
         limits = OwnLimits(sandbox.user, step.memory_mb, sandbox.shape.pids, step.cpu_seconds)
+        spec, limits = self._guest.as_user(spec, limits)
         if step.interactor:
             return await self._interact(step, step.interactor, spec, limits, files)
         stdin = await self._open_stdin(step.stdin, files)
         program = self._start(step, spec, limits, stdin, _Pipe(files), files)
+        self.process.send_signal = partial(self._guest.signal, program.launch)
         await self._follow(program, [program.stdout, program.stderr])
+        self._guest.release(program.launch, [program.stdout.pipe, program.stderr.pipe])
         return [program]
 
     async def _interact(
@@ -215,7 +222,9 @@ class Steps:
         self, step: Step, spec: ProcessSpec, limits: OwnLimits, stdin: int, stdout: _Pipe, files: ExitStack
     ) -> _Program:
         def capture(stream: str, pipe: _Pipe) -> Capture:
-            path = self._streams / stream_name(self._reported, stream, of_interactor=is_interactor)
+            path = self._streams / (
+                self._prefix + stream_name(self._reported, stream, of_interactor=is_interactor)
+            )
             return Capture(pipe.reading, path, step.output_bytes, self._plan.head_bytes, self._storage.floor)
 
         is_interactor, stderr = limits.user != self._container.spec.user, _Pipe(files)

@@ -237,7 +237,7 @@ async def open_worker(
     """Raises UnsupportedHost. On the way out every guest is killed, and its files go if they are not too many."""
     cache = FolderCache(host.cache_dir / "folders")
     cache.adopt_released(host.cache_dir)
-    containers = Containers(host, find_runtime(runtime), RootfsCache(host.mount_dir), cache)
+    containers = Containers(host, find_runtime(runtime), RootfsCache(host.mount_dir), cache, blobs)
     try:
         host.cgroup.create()
         with LogBuffer().collecting() as logs:

@@ -77,6 +77,28 @@ class ProcessStatus(Struct, frozen=True):
     stdout_offset: int
 
 
+class Piece(Struct, frozen=True, array_like=True):
+    """Of a journal, in which both streams count towards one offset."""
+
+    end: int
+    is_stderr: bool
+    data: bytes
+
+
+class Pieces(Struct, frozen=True):
+    pieces: list[Piece]
+    #: Set if the process has ended and the journal holds nothing more.
+    exit: Exit | None = None
+
+
+class ProcessInfo(Struct, frozen=True):
+    id: str
+    note: bytes
+    #: As the guest sees it. 0 if it never started, or if the profile is not DEV.
+    pid: int
+    exit: Exit | None
+
+
 @dataclass(frozen=True, slots=True)
 class Posture:
     """What the kernel says of a sandbox, read from outside."""

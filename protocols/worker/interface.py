@@ -13,7 +13,9 @@ from pinfold.protocols.worker.facts import (
     Chunk,
     FileInfo,
     LogRecord,
+    Pieces,
     Posture,
+    ProcessInfo,
     ProcessStatus,
     SandboxStatus,
     Statistics,
@@ -25,11 +27,13 @@ from pinfold.protocols.worker.specs import (
     CacheLimits,
     Export,
     File,
+    Hold,
     Output,
     ProcessSpec,
     SandboxSpec,
     Settings,
     Source,
+    TerminalSize,
 )
 from pinfold.protocols.worker.steps import Plan
 
@@ -60,6 +64,11 @@ class Process(Protocol):
 
         Output before `keep_from` is dropped, and cannot be read again.
         """
+
+    async def follow(self, offset: int) -> Pieces:
+        """Wait for what its journal has from `offset` on, or for the end. The oldest may have been dropped."""
+
+    async def resize(self, size: TerminalSize) -> None: ...
 
     async def write(self, offset: int, data: bytes) -> bool:
         """Add to standard input what is not there yet. False if the process no longer reads it."""
@@ -107,13 +116,19 @@ class Sandbox(Protocol):
     async def save_cache(self, folder: str, path: str, key: CacheKey, limit: TreeSize | None) -> bool:
         """End the guest, and move a folder to the cache. False if it is over `limit` or outdated, or too late."""
 
-    async def spawn(self, process_id: str, spec: ProcessSpec | Plan) -> Process:
+    async def spawn(self, process_id: str, spec: ProcessSpec | Plan | Hold) -> Process:
         """A command that cannot run is an ending like any other.
 
         It need not wait for the worker, so the first call on the process may raise what this would have.
         """
 
     async def process(self, process_id: str) -> Process | None: ...
+
+    async def list_processes(self) -> list[ProcessInfo]:
+        """Oldest first, with those that have ended."""
+
+    def forget(self, process_id: str) -> None:
+        """Kill it if it runs, and drop it with its output. It need not exist."""
 
     async def listen(self, port: int) -> None:
         """Listen on the guest's 127.0.0.1. Its connections wait until they are accepted, however long."""

@@ -1,5 +1,6 @@
 """What the daemon asks of a worker. Every path and every user id is as the guest sees it."""
 
+import math
 from enum import StrEnum
 
 from msgspec import Struct
@@ -38,6 +39,9 @@ class SecurityProfile(StrEnum):
     BUILD = "build"
     #: As strict, but for a `Plan`: each process has a cgroup of its own, and cannot see those of other users.
     STEPS = "steps"
+    #: A root that can be written, in which each process has a user of its choice, root included, and a cgroup of
+    #: its own. Give it `DEV_MOUNTS`.
+    DEV = "dev"
 
 
 class CacheKey(Struct, frozen=True):
@@ -75,6 +79,14 @@ class CacheMount(Struct, frozen=True, tag=True):
     fresh: bool = False
 
 
+#: What the guest has changed in a writable root, and a folder that overlayfs needs beside that.
+ROOT = Scratch("/.root", owner=0, hidden=True)
+ROOT_WORK = Scratch("/.work", writable=False, owner=0, hidden=True)
+#: Files of Pinfold's that a guest with a writable root can read, and that are not saved with it.
+GIVEN = Scratch("/.pinfold", writable=False, owner=0)
+DEV_MOUNTS = (ROOT, ROOT_WORK, GIVEN)
+
+
 class SandboxSpec(Struct, frozen=True):
     """All that is fixed before a sandbox runs anything. Sandboxes of equal specs are interchangeable."""
 
@@ -92,6 +104,11 @@ class SandboxSpec(Struct, frozen=True):
     as_image_user: bool = False
     #: It gets the CPU that other sandboxes leave, up to its shape's.
     low_weight: bool = False
+    #: With a writable root: the digest of a blob that `Layer` gave, to start from.
+    saved_root: str | None = None
+    #: With a writable root: who owns `/workspace`, and runs what names no user. It is made if the image lacks it.
+    #: By default it is the image's `USER`, or root.
+    login: str | None = None
 
 
 # Files
@@ -153,7 +170,11 @@ class Patch(Struct, frozen=True, tag=True):
     base: bytes | StoredBlob | None
 
 
-Export = FileContent | Tar | Fingerprints | Patch
+class Layer(Struct, frozen=True, tag=True):
+    """Of `ROOT`: what has changed since the image, as an uncompressed OCI layer."""
+
+
+Export = FileContent | Tar | Fingerprints | Patch | Layer
 
 
 class CacheLimits(Struct, frozen=True):
@@ -176,6 +197,11 @@ class Pipe(Struct, frozen=True, tag=True):
     """Standard input comes from `Process.write`."""
 
 
+class TerminalSize(Struct, frozen=True):
+    columns: int
+    rows: int
+
+
 class ProcessSpec(Struct, frozen=True, tag=True):
     argv: tuple[str, ...]
     #: Laid over the image's.
@@ -192,3 +218,20 @@ class ProcessSpec(Struct, frozen=True, tag=True):
     kill_others_on_exit: bool = True
     #: It ends `out_of_memory` only if it was itself killed. Otherwise a kill of any process counts.
     survives_oom_kills: bool = False
+    # The rest is for the profile DEV, where `cwd` may also be `~`, the user's home.
+    #: A name or a number, with `:group` or without.
+    user: str | None = None
+    #: Its three streams are one terminal of this size.
+    terminal: TerminalSize | None = None
+    #: Its output is kept for `Process.follow`, and not for `read`.
+    journal: bool = False
+    #: `argv` is an operation of `file_tool.py`, and names no program.
+    file_tool: bool = False
+    #: The daemon's own, which `list_processes` gives back.
+    note: bytes = b""
+
+
+class Hold(Struct, frozen=True, tag=True):
+    """Spawned like a process, it runs nothing, and ends when the sandbox does."""
+
+    wall_seconds: float = math.inf

@@ -1,7 +1,7 @@
 """Programs that a worker runs in turn in one sandbox, and what it reports of each.
 
-A `Plan` is spawned like a process, in a sandbox with the profile `STEPS`. The worker takes it to its end by itself.
-That process's output is one `StepResult` for each step, as JSON lines, and its ending is the plan's.
+A `Plan` is spawned like a process, in a sandbox with the profile `STEPS` or `DEV`. The worker takes it to its end
+by itself. That process's output is one `StepResult` for each step, as JSON lines, and its ending is the plan's.
 """
 
 from msgspec import Struct
@@ -52,6 +52,8 @@ class Step(Struct, frozen=True):
     interactor: Interactor | None = None
     #: Unless it passes, the steps after it are skipped.
     required: bool = False
+    #: For the profile DEV, where what a step leaves running lives on, unless a limit ended the step.
+    user: str | None = None
 
 
 class Plan(Struct, frozen=True, tag=True):

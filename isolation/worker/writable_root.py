@@ -1,0 +1,80 @@
+"""The root of a sandbox with the profile DEV: an overlay whose upper folder holds all that the guest changes."""
+
+import os
+import sys
+from pathlib import Path
+
+from pinfold.isolation.files.ids import host_id
+from pinfold.isolation.images import layer
+from pinfold.isolation.linux import accounts, rootfs
+from pinfold.isolation.linux.accounts import Account, Login
+from pinfold.isolation.linux.rootfs import Root
+from pinfold.isolation.worker.blobs import LocalBlobs
+from pinfold.protocols.worker.facts import TreeSize
+from pinfold.protocols.worker.specs import GIVEN, SandboxSpec, StoredBlob
+
+_ROOT = Account(0, 0)
+
+
+class WritableRoot:
+    def __init__(self, root: Root, upper: str, work: str, spec: SandboxSpec) -> None:
+        self._root = root
+        self._upper = Path(upper)
+        self._work = work
+        self._spec = spec
+        #: The device that the guest sees its new files on.
+        self.device = 0
+
+    def login(self, named: str | None) -> Login | None:
+        """By the guest's own tables as they are now. Each is one small file."""
+        own = self._root.key.image.account
+        if not (named := named or self._spec.login) and own:
+            found = accounts.login(str(own.user), *self._tables())
+            return found and Login(own, found.name, found.home)
+        return accounts.login(named or "0", *self._tables())
+
+    def _tables(self) -> tuple[list[bytes], list[bytes]]:
+        layers = self._root.top, self._upper
+        return accounts.read_lines(layers, "etc/passwd"), accounts.read_lines(layers, "etc/group")
+
+    def fill(self, blobs: LocalBlobs) -> None:
+        """Blocks."""
+        if self._spec.saved_root:
+            with blobs.open(StoredBlob(self._spec.saved_root)) as saved:
+                layer.unpack(saved, self._upper, TreeSize(sys.maxsize, sys.maxsize))  # type: ignore[arg-type]
+            return
+        is_new = self.login(None) is None
+        if is_new:
+            self._add_user(self._spec.login or "")
+        login = self.login(None)
+        account = login.account if login else _ROOT
+        self._make("tmp", _ROOT, 0o1777)
+        self._make("workspace", account, 0o755)
+        if is_new:
+            self._make("home", _ROOT, 0o755)
+            self._make(f"home/{self._spec.login}", account, 0o755)
+
+    def _add_user(self, name: str) -> None:
+        self._make("etc", _ROOT, 0o755)
+        tables = self._tables()
+        for file, lines, new in zip(
+            ("passwd", "group"), tables, accounts.new_entries(name, *tables), strict=True
+        ):
+            (self._upper / "etc" / file).write_bytes(b"\n".join([*lines, new, b""]))
+            self._own(f"etc/{file}", _ROOT, 0o644)
+
+    def _make(self, path: str, account: Account, mode: int) -> None:
+        (self._upper / path).mkdir()
+        self._own(path, account, mode)
+
+    def _own(self, path: str, account: Account, mode: int) -> None:
+        os.chown(self._upper / path, host_id(account.user), host_id(account.group))
+        os.chmod(self._upper / path, mode)
+
+    def mount(self, point: Path) -> None:
+        rootfs.overlay(point, self._root.layers, (str(self._upper), self._work))
+
+    def find_device(self, point: Path) -> None:
+        """The file lies beneath a mount point, where no guest sees it and no layer holds it."""
+        (probe := point / GIVEN.path.lstrip("/") / "probe").touch()
+        self.device = probe.stat().st_dev
