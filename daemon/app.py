@@ -41,6 +41,14 @@ from pinfold.daemon.areas.images import routes as image_routes
 from pinfold.daemon.areas.runs import routes as run_routes
 from pinfold.daemon.areas.runs.driver import CommandDriver
 from pinfold.daemon.areas.runs.uploads import Uploads
+from pinfold.daemon.areas.sandboxes import access
+from pinfold.daemon.areas.sandboxes import routes as sandbox_routes
+from pinfold.daemon.areas.sandboxes.connections import Connections
+from pinfold.daemon.areas.sandboxes.drafts import Drafts
+from pinfold.daemon.areas.sandboxes.driver import SandboxDriver
+from pinfold.daemon.areas.sandboxes.live import LiveSandboxes
+from pinfold.daemon.areas.sandboxes.service import Sandboxes
+from pinfold.daemon.areas.sandboxes.snapshots import Snapshots
 from pinfold.daemon.areas.secrets import routes as secret_routes
 from pinfold.daemon.areas.sessions import files as workspace_routes
 from pinfold.daemon.areas.sessions import routes as session_routes
@@ -171,6 +179,7 @@ class App:
 
         # The engine, and each kind of work
         live_sessions = LiveSessions(tasks)
+        live_sandboxes = LiveSandboxes()
         builtin_checkers = Bundle(worker)
         dependencies = Dependencies(worker, gate_settings)
         drivers: list[Driver[Any]] = [
@@ -179,6 +188,7 @@ class App:
             FetchDriver(blobs, data_disk, tenants, events, outbound, build_settings, egress),
             BakeDriver(blobs, images, events, secrets, egress),
             ProbeDriver(),
+            SandboxDriver(blobs, secrets, live_sandboxes, egress),
             InstallDriver(outbound, gate_settings),
             RoundDriver(blobs),
             SessionDriver(blobs, events, gateway, live_sessions, readiness, session_settings, egress),
@@ -198,6 +208,7 @@ class App:
             policy,
             drivers,
         )
+        sandboxes = Sandboxes(store, engine, live_sandboxes, readiness, tasks, retention_settings)
         jobs = Jobs(store, events, tenants, engine, tasks)
         jobs.register(
             BuildWorkflow(store, blobs, images, readiness),
@@ -215,6 +226,7 @@ class App:
         tenants.change_listeners += [engine.set_share]
         engine.finish_listeners += [
             partial(record_end, events, live_sessions),
+            sandboxes.run_finished,
             metrics.run_finished,
             outbox.run_finished,
         ]
@@ -227,6 +239,7 @@ class App:
         uploads = Uploads(blobs, tenants, readiness, quotas)
         packages = Packages(engine, jobs, blobs, images, tenants, schemas, shape_table)
         sessions = Sessions(store, events, engine, live_sessions)
+        drafts = Drafts(blobs, images, secrets, shape_table, scheduler_settings, egress)
         pins_of_agent = partial(pins_for_session, store, images, models)
         tables = [
             admin_routes.routes(
@@ -271,6 +284,10 @@ class App:
             workspace_routes.routes(
                 engine, blobs, sessions, live_sessions, Transfers(state.temporary, scratch_disk)
             ),
+            sandbox_routes.routes(sandboxes, drafts, Snapshots(sandboxes, blobs, images)),
+            access.process_routes(sandboxes.reach, blobs, tasks, event_streams),
+            access.file_routes(sandboxes.reach, event_streams),
+            access.port_routes(sandboxes.reach, Connections(tasks)),
             secret_routes.routes(secrets),
             tenant_routes.routes(tenants),
             webhook_routes.routes(webhook_settings),
@@ -288,6 +305,7 @@ class App:
             builtin_checkers.sweep,
             images.collect,
             outbox.sweep,
+            sandboxes.sweep,
         ]
         #: Of the last daemon's. They may be very many files, so this one serves while it deletes them.
         self._leftovers = [*state.temporary.iterdir(), *backup.snapshots(state)]
@@ -302,11 +320,12 @@ class App:
         self._essential_tasks: dict[str, Callable[[], Awaitable[object]]] = {
             "lease renewal": engine.keep_leases,
             "image loader": images.loader.run,
+            "sandbox expiry": sandboxes.expire,
             "retention": partial(retention.run, sweeps),
         }
         self._reload_hooks = [lambda: local.configure(worker_settings(self.config)), engine.reconfigure]
         #: Each asks long-lived work to end. What is left after the drain time is lost.
-        self._drain_hooks = [live_sessions.close_all]
+        self._drain_hooks = [live_sessions.close_all, sandboxes.pause_all]
 
     async def start(self) -> None:
         for step in self._start_steps:

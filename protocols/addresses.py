@@ -75,6 +75,10 @@ class AllowList:
             for listed, listed_port in self._entries
         )
 
+    def includes(self, entry: str) -> bool:
+        """Whether it is an entry. A name beneath a wildcard is not: that would open private addresses."""
+        return split_endpoint(entry) in self._entries
+
     def permits(self, host: str, port: int, address: Address) -> bool:
         """Whether to connect to `address`, which `host` resolved to."""
         return is_public(address) or self.names(host, port) or self.names(str(address), port)

@@ -13,7 +13,7 @@ from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.limits import MB
 from pinfold.protocols.oci.images import ImageDefaults
 from pinfold.protocols.worker.interface import Process, Sandbox
-from pinfold.protocols.worker.specs import File, ProcessSpec, StoredBlob
+from pinfold.protocols.worker.specs import File, Hold, ProcessSpec, StoredBlob
 from pinfold.protocols.worker.steps import Plan
 from pinfold.scheduler.leases import Lease
 from pinfold.store.blobs import Blob
@@ -103,7 +103,7 @@ class Attempt:
         if batch:
             await box.put(batch)
 
-    async def spawn(self, box: Sandbox, spec: ProcessSpec | Plan) -> Process:
+    async def spawn(self, box: Sandbox, spec: ProcessSpec | Plan | Hold) -> Process:
         await trio.lowlevel.checkpoint_if_cancelled()
         self.allow(spec.wall_seconds)
         self.launched = True

@@ -19,12 +19,15 @@ MAX_LOG_BYTES = 256 * 1024
 GATHER_SECONDS = 0.02
 
 
-def output_event(chunk: bytes, seal: str | None = None) -> NewEvent:
+def output_data(chunk: bytes) -> dict[str, str]:
     try:
-        data = {"text": chunk.decode()}
+        return {"text": chunk.decode()}
     except UnicodeDecodeError:
-        data = {"text": chunk.decode(errors="replace"), "base64": base64.b64encode(chunk).decode()}
-    return event("output", data, seal=seal)
+        return {"text": chunk.decode(errors="replace"), "base64": base64.b64encode(chunk).decode()}
+
+
+def output_event(chunk: bytes, seal: str | None = None) -> NewEvent:
+    return event("output", output_data(chunk), seal=seal)
 
 
 def read_log(db: Db, tenant: str, run_id: str) -> bytes:

@@ -1,7 +1,7 @@
 """Blobs from trio: staging what arrives, and reading it back. Large content moves in threads."""
 
 import io
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import IO, BinaryIO
@@ -136,7 +136,7 @@ class Blobs:
             return blob.content
         return await in_thread(self.folder.path(blob.digest).read_bytes)
 
-    async def chunks(self, blob: Blob, start: int = 0, size: int | None = None) -> AsyncIterator[bytes]:
+    async def chunks(self, blob: Blob, start: int = 0, size: int | None = None) -> AsyncGenerator[bytes, None]:
         left = blob.size - start if size is None else size
         with self.open(blob) as file:
             file.seek(start)

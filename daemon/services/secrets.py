@@ -6,6 +6,7 @@ wrong name is refused at once, and `read` when its guest starts.
 
 import json
 import os
+from contextlib import suppress
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -94,3 +95,11 @@ class Secrets:
     async def read(self, tenant: str, name: str) -> bytes:
         """As `reveal`, outside a transaction."""
         return await self._store.read(lambda db: self.reveal(db, tenant, name))
+
+    async def variable(self, tenant: str, name: str) -> str:
+        """As the value of an environment variable."""
+        with suppress(UnicodeDecodeError):
+            if "\0" not in (text := (await self.read(tenant, name)).decode()):
+                return text
+        detail = f"The secret {name!r} is not UTF-8 text without NULs, so no variable can hold it. Use base64."
+        raise Problem(422, "secret_not_text", detail)

@@ -2,13 +2,15 @@
 
 import logging
 from collections.abc import Awaitable, Callable
-from typing import TypeVarTuple
+from concurrent.futures import Future
+from typing import TypeVar, TypeVarTuple
 
 import trio
 
 from pinfold.protocols.exception_groups import first_error
 from pinfold.protocols.sharing import current_tenant
 
+T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 log = logging.getLogger(__name__)
 
@@ -37,6 +39,21 @@ class Tasks:
 
         if not self._nursery.cancel_scope.cancel_called:
             self._nursery.start_soon(guarded)
+
+    async def outlast(self, task: Callable[[*Arguments], Awaitable[T]], *arguments: *Arguments) -> T:
+        """What the task gives or raises. It goes on if its caller is cancelled."""
+        result, done = Future[T](), trio.Event()
+
+        async def run() -> None:
+            try:
+                result.set_result(await task(*arguments))
+            except Exception as error:
+                result.set_exception(error)
+            done.set()
+
+        self.spawn(run)
+        await done.wait()
+        return result.result()
 
     def spawn_essential(self, name: str, task: Callable[[], Awaitable[object]]) -> None:
         """The daemon cannot work without this task, and so stops if it raises or returns."""

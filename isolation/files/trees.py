@@ -6,6 +6,7 @@ Everything here blocks: use a thread.
 
 import errno
 import gzip
+import io
 import os
 import secrets
 import shutil
@@ -283,9 +284,11 @@ class _Metered:
 
 def members(archive: IO[bytes], budget: TreeLimits) -> Iterator[tuple[tarfile.TarInfo, Source]]:
     """The entries of a plain or gzipped tar, each with its content, which is readable until the next."""
-    start = archive.tell()
-    compressed = archive.read(2) == b"\x1f\x8b"
-    archive.seek(start)
+    if isinstance(archive, io.BufferedReader):  # It need not be able to seek.
+        magic = archive.peek(2)
+    else:
+        archive.seek(-len(magic := archive.read(2)), os.SEEK_CUR)
+    compressed = magic.startswith(b"\x1f\x8b")
     stream = _Metered(gzip.GzipFile(fileobj=archive, mode="rb") if compressed else archive)
     with _reading(), tarfile.TarFile(fileobj=cast(IO[bytes], stream), encoding="utf-8") as tar:
         while member := tar.next():

@@ -83,7 +83,7 @@ class DevGuest(Guest):
             raise StartError(f"The sandbox has no user {spec.user!r}. Add it there, or give a number.")
         env = {"HOME": login.home, "USER": login.name, "LOGNAME": login.name}
         env |= {"TERM": "xterm-256color"} if spec.terminal else {}
-        cwd = login.home if spec.cwd == "~" else spec.cwd
+        cwd = login.home + spec.cwd[1:] if spec.cwd.startswith("~") else spec.cwd
         spec = msgspec.structs.replace(spec, env=env | spec.env, cwd=cwd, kill_others_on_exit=False)
         return spec, replace(own, account=login.account)
 

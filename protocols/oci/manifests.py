@@ -203,6 +203,16 @@ def as_oci_layer(layer: Descriptor) -> dict[str, Any]:
     return describe(OCI_LAYER + compression, layer.digest, layer.size)
 
 
+def extended(manifest: Manifest, config: bytes, layer: str, size: int) -> tuple[bytes, bytes]:
+    """The config and the manifest of an image with one more layer, which is not compressed."""
+    document = read_json(config, "config")
+    document["rootfs"]["diff_ids"] = [*(document["rootfs"].get("diff_ids") or ()), layer]
+    if isinstance(document.get("history"), list):
+        document["history"].append({"created_by": "pinfold sandbox snapshot"})
+    config = encode(document)
+    return config, write_manifest(config, [*map(as_oci_layer, manifest.layers), describe(OCI_LAYER, layer, size)])
+
+
 def blob_path(digest: str) -> str:
     """Where a layout keeps a blob."""
     return f"blobs/{digest.replace(':', '/')}"

@@ -218,7 +218,7 @@ class ProcessSpec(Struct, frozen=True, tag=True):
     kill_others_on_exit: bool = True
     #: It ends `out_of_memory` only if it was itself killed. Otherwise a kill of any process counts.
     survives_oom_kills: bool = False
-    # The rest is for the profile DEV, where `cwd` may also be `~`, the user's home.
+    # The rest is for the profile DEV, where `cwd` may begin with `~`, the user's home.
     #: A name or a number, with `:group` or without.
     user: str | None = None
     #: Its three streams are one terminal of this size.

@@ -69,7 +69,7 @@ async def follow(
         offset += len(chunk.data)
         *lines, rest = (rest + chunk.data).split(b"\n")
         for line in lines:
-            results.append(_shown(_DECODER.decode(line), spec.steps[len(results)].name))
+            results.append(shown(line, spec.steps[len(results)].name))
         news = [_event(index, results[index]) for index in range(published, len(results))]
         if chunk.exit:
             attempt.last_events += news
@@ -81,6 +81,11 @@ async def follow(
 
 def _event(index: int, result: StepResult) -> NewEvent:
     return event("step", {"index": index} | result.model_dump(mode="json", include=_EVENT_FIELDS))
+
+
+def shown(line: bytes, name: str | None) -> StepResult:
+    """A line of a plan's output, as the API gives it."""
+    return _shown(_DECODER.decode(line), name)
 
 
 def _shown(result: steps.StepResult, name: str | None = None) -> StepResult:

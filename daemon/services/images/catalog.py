@@ -7,7 +7,7 @@ shows them to everyone or to that tenant's login.
 import contextlib
 import io
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -352,6 +352,29 @@ class Images:
             finally:
                 with trio.CancelScope(shield=True):
                     await in_thread(contents.close)
+
+    async def extend(self, tenant: str, base: str, layer: AsyncIterable[bytes], name: str) -> ImageView:
+        """A new image of the tenant's: one that it holds, under an uncompressed layer."""
+        names, store = references.names_given(name), self.blob_store
+        unsettled, room = await self._store.read(
+            lambda db: (images.count_unsettled(db, tenant), self._tenants.storage_left(db, tenant))
+        )
+        with self._arrival(tenant, unsettled), as_problems(), contextlib.closing(store.draft()) as draft:
+            async for chunk in layer:
+                self.loader.provisioner.check_room()
+                if draft.size + len(chunk) > room:
+                    raise self._tenants.storage_full()
+                await in_thread(draft.write, chunk)
+            below = store.manifest(base)
+            config, text = manifests.extended(below, store.blob(below.config.digest).read_bytes(), draft.digest, draft.size)
+            digest, manifest = manifests.digest_of(text), manifests.parse_manifest(text)
+            assert isinstance(manifest, Manifest)
+            self.loader.provisioner.check_size(manifest)
+            async with self._arriving_files(digest, manifest):
+                await in_thread(draft.keep)
+                for document in (config, text):
+                    await in_thread(store.put, document)
+                return await self._keep(tenant, names[0].pinned(digest), names, digest, manifest, "build")
 
     @contextlib.asynccontextmanager
     async def _arriving_files(self, digest: str, manifest: Manifest) -> AsyncIterator[None]:

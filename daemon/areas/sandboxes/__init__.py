@@ -1,0 +1,1 @@
+"""Kept sandboxes: a writable machine that lasts from call to call, and can be paused."""

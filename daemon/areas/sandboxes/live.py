@@ -1,0 +1,103 @@
+"""A running sandbox as calls reach it, and the registry of those."""
+
+import posixpath
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+import trio
+
+from pinfold.daemon.engine.waiting import Waiting
+from pinfold.protocols.acp.pins import WORKSPACE
+from pinfold.protocols.keyed import ByKey
+from pinfold.protocols.limits import Shape
+from pinfold.protocols.problems import Problem
+from pinfold.protocols.worker.interface import Sandbox
+
+#: Commands that are waited for, file calls and connections.
+MAX_CALLS = 32
+
+
+def place(path: str) -> tuple[str, str]:
+    """The folder to start in, and the path from there. Only the worker knows a user's home."""
+    if path == "~" or path.startswith("~/"):
+        return "~", path[2:] or "."
+    return "/", path if path.startswith("/") else posixpath.join(WORKSPACE, path).removesuffix("/.")
+
+
+def folder(path: str) -> str:
+    """As a process's `cwd`."""
+    start, rest = place(path)
+    return rest if start == "/" else posixpath.join(start, rest).removesuffix("/.")
+
+
+class LiveSandbox:
+    def __init__(
+        self, sandbox_id: str, tenant: str, shape: Shape, box: Sandbox, environment: Callable[[], Awaitable[Mapping[str, str]]]
+    ) -> None:
+        self.id = sandbox_id
+        self.tenant = tenant
+        self.shape = shape
+        self.box = box
+        #: Of every process. It reads the secrets anew each time.
+        self.environment = environment
+        #: Set once it is being stopped. It then takes no new call.
+        self.stopping = False
+        #: Its files are not to be saved.
+        self.discarded = False
+        #: Cancelled when its idle time is to be looked at again.
+        self.resting = trio.CancelScope()
+        self.used_at = trio.current_time()
+        self._users = 0
+        #: By a process's id: one caller at a time writes its input.
+        self.inputs = ByKey[str, trio.Lock](trio.Lock)
+        self._calls = 0
+
+    @property
+    def idle_seconds(self) -> float:
+        return 0 if self._users else trio.current_time() - self.used_at
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """It is not idle meanwhile."""
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+            self.used_at = trio.current_time()
+
+    @contextmanager
+    def call(self) -> Iterator[None]:
+        """Around a process that lasts only as long as one call."""
+        if self._calls == MAX_CALLS:
+            detail = f"The sandbox has {MAX_CALLS} commands, file calls and connections at work. Wait for one."
+            raise Problem(429, "too_many_calls", detail, retry_after=1)
+        self._calls += 1
+        try:
+            with self.in_use():
+                yield
+        finally:
+            self._calls -= 1
+
+    def stop_calls(self) -> None:
+        self.stopping = True
+        self.resting.cancel()
+
+
+class LiveSandboxes:
+    def __init__(self) -> None:
+        self.by_id: dict[str, LiveSandbox] = {}
+        #: Woken whenever a sandbox's state may have changed.
+        self.changes: Waiting[None] = Waiting()
+        self.listeners: list[Callable[[LiveSandbox], object]] = []
+
+    @contextmanager
+    def serving(self, live: LiveSandbox) -> Iterator[None]:
+        self.by_id[live.id] = live
+        for listener in self.listeners:
+            listener(live)
+        self.changes.wake(live.id, None)
+        try:
+            yield
+        finally:
+            live.stop_calls()

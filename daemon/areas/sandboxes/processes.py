@@ -1,0 +1,221 @@
+"""A sandbox's processes: commands that are waited for, and those that run in the background."""
+
+import math
+import signal
+from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import suppress
+from dataclasses import asdict
+
+import trio
+
+from pinfold.daemon.areas.runs import steps
+from pinfold.daemon.areas.sandboxes.live import LiveSandbox, folder
+from pinfold.daemon.engine.attempt import MAIN_PROCESS
+from pinfold.daemon.services.blobs import Blob, source_of
+from pinfold.protocols.api import sandboxes as api
+from pinfold.protocols.api.steps import MAX_LAUNCH_BYTES, TOO_LONG, StepResult, launch_bytes
+from pinfold.protocols.endings import Exit, StepEnding
+from pinfold.protocols.ids import new_id
+from pinfold.protocols.limits import MB
+from pinfold.protocols.problems import Problem, invalid, not_found
+from pinfold.protocols.worker.errors import WorkerError
+from pinfold.protocols.worker.facts import Piece, ProcessInfo
+from pinfold.protocols.worker.interface import CHUNK_BYTES, Process, Sandbox
+from pinfold.protocols.worker.specs import Output, Pipe, ProcessSpec, TerminalSize
+from pinfold.protocols.worker.steps import Plan, Step
+
+#: An id's prefix says what a new daemon does with the process. Any other that it finds is ended.
+BACKGROUND, EXEC = "prc", "exe"
+#: It runs for as long as the sandbox, and is not listed.
+HELPER = "hlp"
+DEFAULT_EXEC_SECONDS, MAX_EXEC_SECONDS = 120, 3600
+#: Of each stream, in a command's result.
+EXEC_TEXT_BYTES = MB
+#: Running or ended. A new one takes the place of the oldest that has ended.
+MAX_BACKGROUND = 64
+_END_OF_FILE = b"\x04"
+
+
+async def adopt(box: Sandbox, nursery: trio.Nursery) -> None:
+    """After a restart of the daemon. A command whose caller was cut off still runs to its end."""
+
+    async def see_out(process_id: str) -> None:
+        with suppress(WorkerError):
+            if process := await box.process(process_id):
+                await process.wait()
+        box.forget(process_id)
+
+    for info in await box.list_processes():
+        if info.id.startswith(EXEC):
+            nursery.start_soon(see_out, info.id)
+        elif not info.id.startswith((BACKGROUND, HELPER, MAIN_PROCESS)):
+            box.forget(info.id)
+
+
+# Commands
+
+
+def check(request: api.Exec) -> None:
+    for field in ("interactor", "required"):
+        if getattr(request, field):
+            raise invalid(field, "is only for a run in steps; leave it out")
+    if (request.timeout_seconds or 0) > MAX_EXEC_SECONDS:
+        raise invalid("timeout_seconds", f"must be at most {MAX_EXEC_SECONDS}; start a background process instead")
+    if launch_bytes(request.command, request.env) > MAX_LAUNCH_BYTES:
+        raise invalid("command", TOO_LONG)
+
+
+async def execute(live: LiveSandbox, request: api.Exec, inputs: dict[str, Blob]) -> StepResult:
+    """`inputs` has its `stdin` and its `expect`, if it has them."""
+    if (request.memory_mb or 0) > live.shape.memory_mb:
+        raise invalid("memory_mb", f"is above the sandbox's {live.shape.memory_mb}; lower it")
+    seconds = request.timeout_seconds or DEFAULT_EXEC_SECONDS
+    step = Step(
+        argv=tuple(request.command),
+        cwd=folder(request.cwd),
+        memory_mb=request.memory_mb or live.shape.memory_mb,
+        output_bytes=round(request.output_mb * MB),
+        env=request.env,
+        wall_seconds=seconds,
+        cpu_seconds=request.cpu_seconds,
+        stdin="stdin" if "stdin" in inputs else None,
+        expect="expect" if "expect" in inputs else None,
+        user=request.user,
+    )
+    sources = {key: source_of(blob) for key, blob in inputs.items()}
+    with live.call():
+        plan = Plan((step,), sources, dict(await live.environment()), math.inf, EXEC_TEXT_BYTES, 0)
+        process, line = await live.box.spawn(process_id := new_id(EXEC), plan), bytearray()
+        while True:
+            chunk = await process.read(Output.STDOUT, len(line), CHUNK_BYTES, len(line), math.inf)
+            line += chunk.data
+            if chunk.exit:
+                break
+        live.box.forget(process_id)
+    result = steps.shown(bytes(line), request.name)
+    if result.ending is StepEnding.SKIPPED:
+        return StepResult(name=request.name, ending=StepEnding(chunk.exit.ending), detail=chunk.exit.detail)
+    return result
+
+
+# Background processes
+
+
+def outcome_of(exit: Exit) -> api.ProcessEnd:
+    return api.ProcessEnd.model_validate(asdict(exit))
+
+
+def _view(info: ProcessInfo) -> api.Process:
+    outcome = outcome_of(info.exit) if info.exit else None
+    return api.Process.model_validate_json(info.note).model_copy(update={"pid": info.pid, "outcome": outcome})
+
+
+async def listed(live: LiveSandbox) -> list[api.Process]:
+    """Oldest first."""
+    return [_view(info) for info in await live.box.list_processes() if info.id.startswith(BACKGROUND)]
+
+
+async def find(live: LiveSandbox, process_id: str) -> api.Process:
+    if found := next((process for process in await listed(live) if process.id == process_id), None):
+        return found
+    raise not_found("process", process_id)
+
+
+async def _handle(live: LiveSandbox, process_id: str) -> Process:
+    if process_id.startswith(BACKGROUND) and (process := await live.box.process(process_id)):
+        return process
+    raise not_found("process", process_id)
+
+
+async def start(live: LiveSandbox, request: api.NewProcess) -> api.Process:
+    if launch_bytes(request.command, request.env) > MAX_LAUNCH_BYTES:
+        raise invalid("command", TOO_LONG)
+    size, cwd = request.terminal, folder(request.cwd)
+    note = api.Process(
+        **{"id": new_id(BACKGROUND), "pid": 0, "cwd": cwd, "terminal": bool(size)},
+        **request.model_dump(include={"command", "name", "user"}),
+    )
+    spec = ProcessSpec(
+        tuple(request.command),
+        dict(await live.environment()) | request.env,
+        cwd,
+        request.timeout_seconds or math.inf,
+        stdin=Pipe() if request.stdin else None,
+        survives_oom_kills=True,
+        user=request.user,
+        terminal=TerminalSize(size.columns, size.rows) if size else None,
+        journal=True,
+        note=note.model_dump_json().encode(),
+    )
+    async with live.inputs[BACKGROUND]:
+        if len(others := await listed(live)) >= MAX_BACKGROUND:
+            if (ended := next((other for other in others if other.outcome), None)) is None:
+                detail = f"The sandbox has {MAX_BACKGROUND} background processes. End one first."
+                raise Problem(429, "too_many_processes", detail, retry_after=5)
+            live.box.forget(ended.id)
+        await (await live.box.spawn(note.id, spec)).status()
+    return await find(live, note.id)
+
+
+class Follower:
+    """A place in a background process's output."""
+
+    def __init__(self, process: Process, offset: int) -> None:
+        self._process = process
+        self.offset = offset
+        #: Set once all of its output has been taken.
+        self.outcome: api.ProcessEnd | None = None
+
+    async def take(self, seconds: float) -> list[Piece]:
+        """Empty if nothing came in that time, or at the end."""
+        with trio.move_on_after(seconds):
+            news = await self._process.follow(self.offset)
+            self.offset = news.pieces[-1].end if news.pieces else self.offset
+            self.outcome = outcome_of(news.exit) if news.exit else None
+            return news.pieces
+        return []
+
+
+async def follow(live: LiveSandbox, process_id: str, offset: int) -> Follower:
+    return Follower(await _handle(live, process_id), offset)
+
+
+async def feed(live: LiveSandbox, process_id: str, process: Process, chunks: AsyncIterable[bytes]) -> None:
+    """One request's bytes stay together."""
+    async with live.inputs[process_id]:
+        offset = (await process.status()).stdin_offset
+        async for chunk in chunks:
+            for start in range(0, len(chunk), CHUNK_BYTES):
+                if not await process.write(offset, piece := chunk[start : start + CHUNK_BYTES]):
+                    detail = "The process has ended, has closed its input, or was started without `stdin`."
+                    raise Problem(409, "input_closed", detail)
+                offset += len(piece)
+
+
+async def once(data: bytes) -> AsyncIterator[bytes]:
+    yield data
+
+
+async def write(live: LiveSandbox, process_id: str, chunks: AsyncIterable[bytes], *, close: bool = False) -> None:
+    process = await _handle(live, process_id)
+    await feed(live, process_id, process, chunks)
+    if close and (await find(live, process_id)).terminal:
+        await feed(live, process_id, process, once(_END_OF_FILE))
+    elif close:
+        await process.close_stdin()
+
+
+async def send_signal(live: LiveSandbox, process_id: str, number: int) -> api.Process:
+    """After SIGKILL, it has ended when this returns."""
+    process = await _handle(live, process_id)
+    await process.signal(number)
+    if number == signal.SIGKILL:
+        await process.wait()
+    return await find(live, process_id)
+
+
+async def resize(live: LiveSandbox, process_id: str, size: api.TerminalSize) -> api.Process:
+    if not (found := await find(live, process_id)).terminal:
+        raise Problem(409, "no_terminal", "The process has no terminal. Start it with `terminal`.")
+    await (await _handle(live, process_id)).resize(TerminalSize(size.columns, size.rows))
+    return found

@@ -1,0 +1,129 @@
+"""One run of the file tool in a sandbox. `protocols/worker/file_tool.py` says what it takes and gives."""
+
+import errno
+import math
+import os
+from contextlib import ExitStack
+from typing import Self
+
+from pinfold.daemon.areas.sandboxes.live import LiveSandbox, place
+from pinfold.protocols.endings import Ending, Exit
+from pinfold.protocols.ids import new_id
+from pinfold.protocols.problems import Problem
+from pinfold.protocols.worker.file_tool import ENTRY_FIELDS, Entry
+from pinfold.protocols.worker.interface import CHUNK_BYTES, Process
+from pinfold.protocols.worker.specs import Output, Pipe, ProcessSpec
+
+#: No field of a record is longer than a path.
+_MAX_FIELD_BYTES = 8192
+_DENIED = 403, "permission_denied", "The user may not do that to {}. Choose another user, such as root."
+_REFUSALS = {
+    errno.ENOENT: (404, "file_not_found", "There is no {}."),
+    errno.EACCES: _DENIED,
+    errno.EPERM: _DENIED,
+    errno.EEXIST: (409, "file_exists", "{} exists already."),
+    errno.ENOTEMPTY: (409, "file_exists", "{} exists already, and is not empty."),
+    errno.EISDIR: (422, "is_a_folder", "{} is a folder. Name a file, or move it as a tar."),
+    errno.ENOTDIR: (422, "not_a_folder", "{} is not a folder, or lies beneath a file."),
+    errno.EINVAL: (422, "not_a_file", "{} is not a regular file, or cannot go there."),
+    errno.ENXIO: (422, "not_a_file", "{} is not a regular file."),
+    errno.ECONNREFUSED: (409, "port_closed", "Nothing in the sandbox listens on the port {}. Start the server first."),
+}
+
+
+class Tool:
+    """Close it, whatever happens. That kills it if it still runs."""
+
+    def __init__(self, process_id: str, process: Process, exits: ExitStack) -> None:
+        self.id = process_id
+        self.process = process
+        self.close = exits.close
+        self._read = self._written = 0
+        self._buffer = bytearray()
+        self._exit: Exit | None = None
+
+    @classmethod
+    async def start(
+        cls, live: LiveSandbox, user: str | None, operation: str, path: str, *more: str, stdin: bool = False
+    ) -> Self:
+        cwd, path = place(path)
+        spec = ProcessSpec(
+            (operation, path, *more),
+            {},
+            cwd,
+            math.inf,
+            stdin=Pipe() if stdin else None,
+            separate_stderr=True,
+            user=user,
+            file_tool=True,
+        )
+        with ExitStack() as exits:
+            exits.enter_context(live.call())
+            exits.callback(live.box.forget, process_id := new_id("fil"))
+            return cls(process_id, await live.box.spawn(process_id, spec), exits.pop_all())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def fill(self) -> bool:
+        """Wait for more of its output. False at the end. Raises Problem if it failed."""
+        while self._exit is None:
+            chunk = await self.process.read(Output.STDOUT, self._read, CHUNK_BYTES, self._read, 0)
+            self._read += len(chunk.data)
+            self._buffer += chunk.data
+            self._exit = chunk.exit
+            if chunk.data:
+                return True
+        if self._exit.exit_code != 0:
+            path = await self.process.read(Output.STDERR, 0, _MAX_FIELD_BYTES, 0, 0)
+            raise _refusal(self._exit, path.data.decode(errors="replace"))
+        return False
+
+    async def receive(self, most: int = CHUNK_BYTES) -> bytes:
+        """Empty at the end."""
+        if not self._buffer:
+            await self.fill()
+        data = bytes(self._buffer[:most])
+        del self._buffer[:most]
+        return data
+
+    async def record(self, count: int) -> list[bytes] | None:
+        """None at the end. Nothing is lost if this is cancelled."""
+        while len(fields := self._buffer[: count * _MAX_FIELD_BYTES].split(b"\0", count)) <= count:
+            if not await self.fill():
+                return None
+        del self._buffer[: sum(map(len, fields[:count])) + count]
+        return list(map(bytes, fields[:count]))
+
+    async def entry(self) -> Entry | None:
+        fields = await self.record(ENTRY_FIELDS)
+        return Entry.parse(fields) if fields else None
+
+    async def send(self, data: bytes) -> None:
+        for start in range(0, len(data), CHUNK_BYTES):
+            if not await self.process.write(self._written, piece := data[start : start + CHUNK_BYTES]):
+                await self.result()
+            self._written += len(piece)
+
+    async def result(self) -> Entry:
+        """The one entry that it gives, once it has succeeded."""
+        while await self.fill():
+            pass
+        entry = await self.entry()
+        assert entry is not None
+        return entry
+
+
+def _refusal(exit: Exit, path: str) -> Problem:
+    if exit.ending is Ending.EXITED and exit.exit_code:
+        general = 422, "file_error", f"{{}}: {os.strerror(exit.exit_code)}."
+        status, code, text = _REFUSALS.get(exit.exit_code, general)
+        return Problem(status, code, text.format(repr(path)))
+    if exit.ending is Ending.OUT_OF_DISK:
+        return Problem(413, "sandbox_disk_full", f"The sandbox's disk is full. {exit.detail}")
+    if exit.ending is Ending.FAILED_TO_START:
+        return Problem(422, "failed_to_start", exit.detail or "")
+    return Problem(409, "call_interrupted", f"The call was cut short in the sandbox ({exit.ending}). Try again.")

@@ -1,0 +1,217 @@
+"""Kept sandboxes: their life, their processes and their files."""
+
+from enum import StrEnum
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from pinfold.protocols.addresses import Endpoint
+from pinfold.protocols.api.files import Content
+from pinfold.protocols.api.labels import Labels, Selectors
+from pinfold.protocols.api.pages import PageQuery, WaitQuery
+from pinfold.protocols.api.runs import DEFAULT_IMAGE, Failure, ImageReference, Resources
+from pinfold.protocols.api.steps import Command, Environment, Step, Variable
+from pinfold.protocols.endings import Ending, Usage
+from pinfold.protocols.model import Argument, Digest, Model, Name, Number, Reply, Time
+from pinfold.protocols.tolerance import Open
+
+MAX_SECONDS = 30 * 86400
+MAX_SECRETS = 32
+MAX_PATH_BYTES = 4000
+MAX_LISTED = 10_000
+MAX_DEPTH = 128
+
+
+def _check_path(path: str) -> str:
+    if len(path.encode()) > MAX_PATH_BYTES:
+        raise ValueError(f"must be at most {MAX_PATH_BYTES} bytes in UTF-8")
+    return path
+
+
+Seconds = Annotated[Number, Field(gt=0, le=MAX_SECONDS)]
+UserName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_.-]{0,31}$")]
+#: A name or a number, with `:group` or without.
+User = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,31}(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,31})?$")]
+#: Absolute, or from `/workspace`. `~` is the user's home.
+GuestPath = Annotated[Argument, Field(min_length=1), AfterValidator(_check_path)]
+Action = Literal["pause", "remove"]
+
+
+class SandboxLimits(Model):
+    vcpu: Number = Field(default=1, gt=0, le=4, description="A ceiling, and no reservation.")
+    memory_mb: int = Field(default=1024, gt=0, le=12288)
+    disk_mb: int = Field(default=2048, gt=0, le=20000)
+    timeout_seconds: Seconds | None = Field(default=None, description="It expires this long from now.")
+    exact: bool | None = Field(default=None, description="By default, true if the operator allows it.")
+
+
+class NewSandbox(Model):
+    image: ImageReference = DEFAULT_IMAGE
+    limits: SandboxLimits = SandboxLimits()
+    user: UserName | None = Field(
+        default=None, description="Made if the image lacks it. By default the image's `USER`, or root."
+    )
+    env: Environment = {}
+    secrets: dict[Variable, Name] = Field(
+        default={},
+        max_length=MAX_SECRETS,
+        json_schema_extra={"additionalProperties": False},
+        description="The names of secrets, by the variable that each is put in.",
+    )
+    egress: list[Endpoint] | None = Field(
+        default=None, max_length=256, description="Part of the operator's list. By default, all of it."
+    )
+    workspace: Content | None = Field(default=None, description="A tar, to unpack in `/workspace`.")
+    labels: Labels = {}
+    idle_seconds: Seconds = 900
+    on_idle: Action = "pause"
+    on_timeout: Action = "remove"
+    pool: Name | None = None
+
+
+class SandboxChange(Model):
+    timeout_seconds: Seconds | None = Field(default=None, description="From now. Null means never.")
+    idle_seconds: Seconds = 900
+
+
+class SandboxState(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    PAUSED = "paused"
+    ENDED = "ended"
+
+
+class Sandbox(Reply):
+    id: str
+    state: Open[SandboxState]
+    reason: Failure | None = Field(default=None, description="Why it is paused or ended.")
+    waiting_for: Failure | None = None
+    image: str
+    runtime_digest: Digest
+    resources: Resources
+    user: str | None = None
+    labels: dict[str, str] = {}
+    secrets: dict[str, str] = {}
+    idle_seconds: Number
+    on_idle: Open[Action]
+    on_timeout: Open[Action]
+    run: str = Field(description="The run that holds, or last held, its lease.")
+    saved_bytes: int = Field(default=0, description="Of its files at the last pause.")
+    created_at: Time
+    expires_at: Time | None = None
+
+
+class SandboxQuery(PageQuery):
+    state: SandboxState | None = None
+    label: Selectors = Field(default=[], description="`KEY=VALUE`. Repeat it for those that have them all.")
+
+
+class SettleQuery(WaitQuery):
+    wait: float = Field(default=600, ge=0, le=3600, description="Hold the reply this long, or until it is done.")
+
+
+class NewSnapshot(Model):
+    name: Annotated[str, Field(min_length=1, max_length=255)] = Field(description="NAME or NAME:TAG.")
+
+
+class Snapshot(Reply):
+    image: str
+
+
+class Exec(Step):
+    """A step, but for `interactor` and `required`. It may take 120 seconds by default, and an hour at most."""
+
+    user: User | None = None
+
+
+class TerminalSize(Model):
+    columns: int = Field(default=80, ge=1, le=10_000)
+    rows: int = Field(default=24, ge=1, le=10_000)
+
+
+class NewProcess(Model):
+    command: Command
+    name: Annotated[str, Field(max_length=200)] | None = None
+    env: Environment = {}
+    cwd: GuestPath = "."
+    user: User | None = None
+    stdin: bool = Field(default=False, description="Keep its input open. Otherwise that is empty.")
+    terminal: TerminalSize | None = None
+    timeout_seconds: Seconds | None = None
+
+
+class ProcessEnd(Reply):
+    ending: Open[Ending]
+    exit_code: int | None = None
+    signal: int | None = None
+    detail: str | None = None
+    usage: Usage = Usage()
+
+
+class Process(Reply):
+    id: str
+    pid: int = Field(description="Inside the sandbox. 0 if it never started.")
+    command: list[str]
+    name: str | None = None
+    cwd: str
+    user: str | None = None
+    terminal: bool = False
+    outcome: ProcessEnd | None = None
+
+
+class InputQuery(Model):
+    close: bool = Field(default=False, description="End its input afterwards. A terminal is sent Ctrl-D.")
+
+
+class Signal(Model):
+    signal: int = Field(default=15, ge=1, le=64, description="Sent to its group. 9 kills all that it started.")
+
+
+class Done(Reply):
+    """Says only that it was done."""
+
+
+class NewConnection(Model):
+    port: int = Field(ge=1, le=65535)
+
+
+class Connection(Reply):
+    id: str
+
+
+class FileQuery(Model):
+    path: GuestPath
+    user: User | None = None
+
+
+class ListQuery(FileQuery):
+    depth: int = Field(default=1, ge=1, le=MAX_DEPTH)
+
+
+class Move(FileQuery):
+    to: GuestPath
+
+
+FileKind = Literal["file", "folder", "link", "other"]
+
+
+class FileEntry(Reply):
+    path: str
+    kind: Open[FileKind]
+    size_bytes: int
+    mode: int = Field(description="Its permission bits.")
+    owner: str
+    group: str
+    modified_at: Time
+    target: str | None = Field(default=None, description="Of a link.")
+    target_kind: Open[FileKind] | None = Field(default=None, description="Null if the link leads nowhere.")
+
+
+class FileList(Reply):
+    items: list[FileEntry]
+    truncated: bool = False
+
+
+class FileChange(Reply):
+    path: str
+    change: Open[Literal["created", "written", "changed", "removed", "moved_away"]]

@@ -1,0 +1,81 @@
+"""Kept sandboxes."""
+
+import json
+import sqlite3
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+
+from pinfold.protocols.problems import not_found
+from pinfold.store.db import Db
+
+
+class State(StrEnum):
+    ACTIVE = "active"
+    PAUSED = "paused"
+    ENDED = "ended"
+
+
+@dataclass(frozen=True, slots=True)
+class SandboxRecord:
+    id: str
+    tenant: str
+    run: str
+    #: JSON text that the area reads.
+    spec: str
+    labels: dict[str, str]
+    idle_seconds: float
+    created_at: str
+    changed_at: str
+    state: State = State.ACTIVE
+    reason: str | None = None
+    detail: str | None = None
+    saved: str | None = None
+    saved_bytes: int = 0
+    expires_at: str | None = None
+
+
+def _record(row: sqlite3.Row) -> SandboxRecord:
+    return SandboxRecord(**dict(row) | {"state": State(row["state"]), "labels": json.loads(row["labels"])})
+
+
+def add(db: Db, record: SandboxRecord) -> None:
+    db.insert("sandboxes", **asdict(record) | {"labels": json.dumps(record.labels)})
+
+
+def get(db: Db, tenant: str, sandbox_id: str) -> SandboxRecord:
+    if (row := db.one("SELECT * FROM sandboxes WHERE id = ? AND tenant = ?", sandbox_id, tenant)) is None:
+        raise not_found("sandbox", sandbox_id)
+    return _record(row)
+
+
+def change(db: Db, record: SandboxRecord, **columns: object) -> SandboxRecord:
+    assignments = "".join(f"{name} = ?, " for name in columns)
+    sql = f"UPDATE sandboxes SET {assignments}changed_at = ? WHERE id = ? RETURNING *"
+    return _record(db.all(sql, *columns.values(), db.now, record.id)[0])
+
+
+def page(
+    db: Db, tenant: str, cursor: str | None, limit: int, state: str | None, labels: Sequence[tuple[str, str]]
+) -> tuple[list[SandboxRecord], str | None]:
+    """Newest first. `state` is the run's for an active one."""
+    shown = "iif(state = 'active', (SELECT state FROM runs WHERE runs.id = run), state)"
+    sql = f"SELECT * FROM sandboxes WHERE tenant = ?1 AND (?2 IS NULL OR id < ?2) AND (?3 IS NULL OR {shown} = ?3)"
+    sql += " AND EXISTS (SELECT 1 FROM json_each(labels) WHERE key = ? AND value = ?)" * len(labels)
+    wanted = [tenant, cursor, state, *(part for label in labels for part in label)]
+    rows, more = db.first(limit, f"{sql} ORDER BY id DESC", wanted)
+    return [_record(row) for row in rows], rows[-1]["id"] if more else None
+
+
+def next_to_expire(db: Db) -> SandboxRecord | None:
+    row = db.one("SELECT * FROM sandboxes WHERE expires_at IS NOT NULL ORDER BY expires_at LIMIT 1")
+    return row and _record(row)
+
+
+def unchanged_since(db: Db, state: State, before: str, limit: int) -> list[SandboxRecord]:
+    sql = "SELECT * FROM sandboxes WHERE state = ? AND changed_at < ? LIMIT ?"
+    return [_record(row) for row in db.all(sql, state, before, limit)]
+
+
+def delete(db: Db, record: SandboxRecord) -> None:
+    db.run("DELETE FROM sandboxes WHERE id = ?", record.id)
