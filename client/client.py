@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from pinfold.resources.host import Host
     from pinfold.resources.images import Images
     from pinfold.resources.runs import Blobs, Runs
+    from pinfold.resources.sandboxes import Sandboxes
     from pinfold.resources.secrets import Secrets
     from pinfold.resources.sessions import Sessions
     from pinfold.resources.tenants import Tenants, Tokens
@@ -31,6 +32,7 @@ _MODULES = {
     "images": "images",
     "contracts": "contracts",
     "verifications": "contracts",
+    "sandboxes": "sandboxes",
     "sessions": "sessions",
     "agents": "agents",
     "releases": "harnesses",
@@ -51,6 +53,7 @@ class _Client(Generic[W]):
     images: "Images[W]"
     contracts: "Contracts[W]"
     verifications: "Verifications[W]"
+    sandboxes: "Sandboxes[W]"
     sessions: "Sessions[W]"
     agents: "Agents[W]"
     releases: "Releases[W]"

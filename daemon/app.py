@@ -240,7 +240,7 @@ class App:
         packages = Packages(engine, jobs, blobs, images, tenants, schemas, shape_table)
         sessions = Sessions(store, events, engine, live_sessions)
         drafts = Drafts(blobs, images, secrets, shape_table, scheduler_settings, egress)
-        pins_of_agent = partial(pins_for_session, store, images, models)
+        pins_of_agent = partial(pins_for_session, store, models)
         tables = [
             admin_routes.routes(
                 engine,

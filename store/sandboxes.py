@@ -36,7 +36,9 @@ class SandboxRecord:
 
 
 def _record(row: sqlite3.Row) -> SandboxRecord:
-    return SandboxRecord(**dict(row) | {"state": State(row["state"]), "labels": json.loads(row["labels"])})
+    fields = dict(row)
+    fields.update(state=State(row["state"]), labels=json.loads(row["labels"]))
+    return SandboxRecord(**fields)
 
 
 def add(db: Db, record: SandboxRecord) -> None:
@@ -69,7 +71,7 @@ def page(
 
 def next_to_expire(db: Db) -> SandboxRecord | None:
     row = db.one("SELECT * FROM sandboxes WHERE expires_at IS NOT NULL ORDER BY expires_at LIMIT 1")
-    return row and _record(row)
+    return None if row is None else _record(row)
 
 
 def unchanged_since(db: Db, state: State, before: str, limit: int) -> list[SandboxRecord]:

@@ -56,6 +56,8 @@ class NewRun:
     seal: str | None = None
     id_prefix: str = "run"
     labels: Mapping[str, str] = field(default_factory=dict)
+    #: A held digest that `image` once meant. A built-in image's name comes to mean another with an upgrade.
+    runner: str | None = None
     #: To show with the run.
     command: Sequence[str] | None = None
     #: For `Kind.SANDBOX`, the kept sandbox's id. A job names its own steps.

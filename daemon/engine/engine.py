@@ -163,7 +163,7 @@ class Engine:
             kind=kind,
             driver=new.driver.name,
             image=new.image,
-            runner=await self._images.admit(tenant, new.image),
+            runner=new.runner or await self._images.admit(tenant, new.image),
             shape=new.shape,
             spec=new.spec.model_dump_json(),
             created_at=timestamp(datetime.now(UTC)),

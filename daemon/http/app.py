@@ -23,7 +23,7 @@ from pinfold.daemon.http.connection import Connection
 from pinfold.daemon.http.readers import Readers
 from pinfold.daemon.http.routes import PUBLIC, Route
 from pinfold.daemon.http.storing import Storing
-from pinfold.daemon.http.streams import problem_document
+from pinfold.daemon.http.streams import as_problem, problem_document
 from pinfold.daemon.services.tenants import Tenants
 from pinfold.isolation.sharing.turns import in_thread, turn
 from pinfold.protocols.api.pages import WaitQuery
@@ -33,6 +33,7 @@ from pinfold.protocols.limits import MB
 from pinfold.protocols.problems import Problem
 from pinfold.protocols.sharing import activity, current_tenant
 from pinfold.protocols.text import Unreadable, decode_text, field_errors, parse_json, refusal, validate
+from pinfold.protocols.worker.errors import SandboxLost, StartError
 from pinfold.store import idempotency
 from pinfold.store.store import Store
 
@@ -214,8 +215,8 @@ def _parse(call: Call, data: bytes) -> Any:
 
 def _problem_response(error: BaseException) -> Response:
     headers = dict(_HEADERS)
-    if isinstance(error, Problem):
-        problem = error
+    if isinstance(error, Problem | SandboxLost | StartError):
+        problem = as_problem(error)
     elif isinstance(error, HTTPException) and error.code:
         code = HTTPStatus(error.code).name.lower()
         problem = Problem(error.code, code, "There is no such route. /openapi.json lists them all.")

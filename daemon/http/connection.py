@@ -19,6 +19,10 @@ _BODY = "pinfold.body"
 _EXITS = "pinfold.exits"
 
 
+class CutShort(Exception):
+    """Raised by a reply's body, it closes the connection with the reply unfinished."""
+
+
 def body_of(request: Request) -> trio.MemoryReceiveChannel[bytes]:
     return cast(trio.MemoryReceiveChannel[bytes], cast(dict[str, Any], request.scope)[_BODY])
 
@@ -49,7 +53,10 @@ class Connection(TrioASGIHTTPConnection):
 
         with ExitStack() as exits:
             cast(dict[str, Any], self.scope).update({_BODY: body, _EXITS: exits})
-            await super().__call__(receive, reply)
+            try:
+                await super().__call__(receive, reply)
+            except* CutShort:
+                pass
 
     async def handle_messages(  # type: ignore[override]  # quart-trio adds the nursery.
         self, nursery: trio.Nursery, request: Request, receive: ASGIReceiveCallable

@@ -1,17 +1,20 @@
 """Replies that are not a route's model: event streams, downloads and problem documents."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from http import HTTPStatus
+from typing import NamedTuple
 from urllib.parse import quote
 
 from quart import Response
 
 from pinfold.daemon.http.call import Call
+from pinfold.daemon.http.connection import CutShort
 from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.events import EventLog
 from pinfold.daemon.services.tenants import Tenants
 from pinfold.protocols.api.pages import MAX_INTEGER, EventQuery
 from pinfold.protocols.problems import Problem, ProblemDocument, invalid
+from pinfold.protocols.worker.errors import SandboxLost, StartError
 from pinfold.store.blobs import Blob
 from pinfold.store.events import StoredEvent
 
@@ -34,6 +37,31 @@ def problem_document(problem: Problem) -> ProblemDocument:
     )
 
 
+class Frame(NamedTuple):
+    id: int
+    type: str
+    #: JSON on one line.
+    data: str
+
+
+def as_problem(error: Problem | SandboxLost | StartError) -> Problem:
+    """A worker's word on a call into a sandbox."""
+    if isinstance(error, SandboxLost):
+        return Problem(409, "call_interrupted", f"The sandbox stopped during the call. {error}")
+    return error if isinstance(error, Problem) else Problem(422, "failed_to_start", str(error))
+
+
+def _refused(problem: Problem) -> bytes:
+    return f"event: refused\ndata: {problem_document(problem).model_dump_json()}\n\n".encode()
+
+
+def last_event(call: Call, query: EventQuery) -> int:
+    last = call.request.headers.get("Last-Event-ID") or str(query.after)
+    if not (last.isascii() and last.isdigit() and len(last) < 20 and int(last) <= MAX_INTEGER):
+        raise invalid("Last-Event-ID", "must be the id of an event, which is a whole number")
+    return int(last)
+
+
 def _frames(batch: list[StoredEvent]) -> bytes:
     """Empties `batch`, so that a reader that stalls does not hold it too."""
     # JSON holds line breaks only between its tokens, where a space does as well.
@@ -50,19 +78,17 @@ class EventStreams:
 
     def follow(self, call: Call, stream: str, query: EventQuery) -> Response:
         """Follow a stream to its end. Look its owner up first, so that a missing one is a 404."""
-        last = call.request.headers.get("Last-Event-ID") or str(query.after)
-        if not (last.isascii() and last.isdigit() and len(last) < 20 and int(last) <= MAX_INTEGER):
-            raise invalid("Last-Event-ID", "must be the id of an event, which is a whole number")
+        last = last_event(call, query)
 
         async def frames() -> AsyncIterator[bytes]:
-            with self._events.follow(call.tenant, stream, int(last), large=False) as follower:
+            with self._events.follow(call.tenant, stream, last, large=False) as follower:
                 yield b":\n\n"  # So that a reader knows at once that it is connected.
                 while (batch := await follower.take(HEARTBEAT_SECONDS)) is not None:
                     try:
                         self._tenants.check_valid(call.token)
                     except Problem as problem:
                         # Without this, a reader would take the end of the reply for the end of the stream.
-                        yield f"event: refused\ndata: {problem_document(problem).model_dump_json()}\n\n".encode()
+                        yield _refused(problem)
                         return
                     large = batch.pop() if batch and not batch[-1].data else None
                     yield _frames(batch)
@@ -73,6 +99,32 @@ class EventStreams:
                         yield b"\n\n"
 
         return Response(frames(), headers={"X-Accel-Buffering": "no"}, content_type=EVENT_STREAM)
+
+    def live(self, call: Call, take: Callable[[], Awaitable[Sequence[Frame] | None]]) -> Response:
+        """Events that are in no log. `take` gives None at the end, and an empty list after a quiet while."""
+
+        async def frames() -> AsyncIterator[bytes]:
+            yield b":\n\n"
+            try:
+                while (batch := await take()) is not None:
+                    self._tenants.check_valid(call.token)
+                    yield (
+                        "".join("id: {}\nevent: {}\ndata: {}\n\n".format(*each) for each in batch).encode()
+                        or b":\n\n"
+                    )
+            except (Problem, SandboxLost) as error:
+                yield _refused(as_problem(error))
+
+        return Response(frames(), headers={"X-Accel-Buffering": "no"}, content_type=EVENT_STREAM)
+
+
+async def or_cut_short(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """A download that fails once it has begun breaks its connection, so that nobody takes it for whole."""
+    try:
+        async for chunk in chunks:
+            yield chunk
+    except (Problem, SandboxLost) as error:
+        raise CutShort from error
 
 
 def download(body: bytes | AsyncIterator[bytes], filename: str, media_type: str = OCTET_STREAM) -> Response:

@@ -136,7 +136,9 @@ class Blobs:
             return blob.content
         return await in_thread(self.folder.path(blob.digest).read_bytes)
 
-    async def chunks(self, blob: Blob, start: int = 0, size: int | None = None) -> AsyncGenerator[bytes, None]:
+    async def chunks(
+        self, blob: Blob, start: int = 0, size: int | None = None
+    ) -> AsyncGenerator[bytes, None]:
         left = blob.size - start if size is None else size
         with self.open(blob) as file:
             file.seek(start)

@@ -101,5 +101,7 @@ class Secrets:
         with suppress(UnicodeDecodeError):
             if "\0" not in (text := (await self.read(tenant, name)).decode()):
                 return text
-        detail = f"The secret {name!r} is not UTF-8 text without NULs, so no variable can hold it. Use base64."
+        detail = (
+            f"The secret {name!r} is not UTF-8 text without NULs, so no variable can hold it. Use base64."
+        )
         raise Problem(422, "secret_not_text", detail)

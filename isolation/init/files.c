@@ -46,11 +46,12 @@ static char *joined(const char *folder, const char *name)
     return path;
 }
 
-static char *absolute(char *path)
+/* A copy, since the arguments cannot be written. */
+static char *absolute(const char *path)
 {
     char folder[PATH_MAX];
     if (*path == '/')
-        return path;
+        return strdup(path);
     if (!getcwd(folder, sizeof folder))
         fail(path);
     return strcmp(path, ".") ? joined(folder, path) : strdup(folder);

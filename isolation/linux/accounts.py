@@ -87,8 +87,13 @@ def login(named: str, passwd: Sequence[bytes], group: Sequence[bytes]) -> Login 
     return Login(account or Account(0, 0), found[0] if found else name, home)
 
 
-def new_entries(name: str, passwd: Sequence[bytes], group: Sequence[bytes]) -> tuple[bytes, bytes]:
-    """A line for each file, with the first id from 1000 that neither has."""
-    taken = {row[2] for row in (*_table(passwd), *_table(group))}
-    number = next(number for number in itertools.count(1000) if b"%d" % number not in taken)
-    return f"{name}:x:{number}:{number}::/home/{name}:/bin/bash".encode(), f"{name}:x:{number}:".encode()
+def with_home(name: str, passwd: list[bytes], group: list[bytes]) -> tuple[list[bytes], list[bytes]]:
+    """The two files, with that user at home in `/home`. A new one gets the first id from 1000 that is free."""
+    if known := login(name, passwd, group):
+        ids = known.account.user, known.account.group
+    else:
+        taken = {row[2] for row in (*_table(passwd), *_table(group))}
+        number = next(number for number in itertools.count(1000) if b"%d" % number not in taken)
+        ids, group = (number, number), [*group, f"{name}:x:{number}:".encode()]
+    others = [line for line in passwd if not line.startswith(f"{name}:".encode())]
+    return [*others, f"{name}:x:{ids[0]}:{ids[1]}::/home/{name}:/bin/bash".encode()], group

@@ -11,7 +11,7 @@ from pinfold.isolation.linux.accounts import Account, Login
 from pinfold.isolation.linux.rootfs import Root
 from pinfold.isolation.worker.blobs import LocalBlobs
 from pinfold.protocols.worker.facts import TreeSize
-from pinfold.protocols.worker.specs import GIVEN, SandboxSpec, StoredBlob
+from pinfold.protocols.worker.specs import GIVEN, GUEST_HOME, SandboxSpec, StoredBlob
 
 _ROOT = Account(0, 0)
 
@@ -43,7 +43,8 @@ class WritableRoot:
             with blobs.open(StoredBlob(self._spec.saved_root)) as saved:
                 layer.unpack(saved, self._upper, TreeSize(sys.maxsize, sys.maxsize))  # type: ignore[arg-type]
             return
-        is_new = self.login(None) is None
+        found = self.login(None)
+        is_new = self._spec.login and (found is None or found.home == GUEST_HOME)
         if is_new:
             self._add_user(self._spec.login or "")
         login = self.login(None)
@@ -57,10 +58,8 @@ class WritableRoot:
     def _add_user(self, name: str) -> None:
         self._make("etc", _ROOT, 0o755)
         tables = self._tables()
-        for file, lines, new in zip(
-            ("passwd", "group"), tables, accounts.new_entries(name, *tables), strict=True
-        ):
-            (self._upper / "etc" / file).write_bytes(b"\n".join([*lines, new, b""]))
+        for file, lines in zip(("passwd", "group"), accounts.with_home(name, *tables), strict=True):
+            (self._upper / "etc" / file).write_bytes(b"\n".join([*lines, b""]))
             self._own(f"etc/{file}", _ROOT, 0o644)
 
     def _make(self, path: str, account: Account, mode: int) -> None:

@@ -45,6 +45,8 @@ class Pins(Reply):
     release: str | None = None
 
     image: str
+    #: Of a release, which holds its image.
+    runtime_digest: str | None = None
     #: The whole argv. The image's own ENTRYPOINT and CMD play no part.
     command: tuple[str, ...]
     working_directory: str = WORKSPACE

@@ -31,7 +31,9 @@ def _check_path(path: str) -> str:
 Seconds = Annotated[Number, Field(gt=0, le=MAX_SECONDS)]
 UserName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_.-]{0,31}$")]
 #: A name or a number, with `:group` or without.
-User = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,31}(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,31})?$")]
+User = Annotated[
+    str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,31}(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,31})?$")
+]
 #: Absolute, or from `/workspace`. `~` is the user's home.
 GuestPath = Annotated[Argument, Field(min_length=1), AfterValidator(_check_path)]
 Action = Literal["pause", "remove"]
@@ -107,7 +109,9 @@ class SandboxQuery(PageQuery):
 
 
 class SettleQuery(WaitQuery):
-    wait: float = Field(default=600, ge=0, le=3600, description="Hold the reply this long, or until it is done.")
+    wait: float = Field(
+        default=600, ge=0, le=3600, description="Hold the reply this long, or until it is done."
+    )
 
 
 class NewSnapshot(Model):
@@ -164,7 +168,9 @@ class InputQuery(Model):
 
 
 class Signal(Model):
-    signal: int = Field(default=15, ge=1, le=64, description="Sent to its group. 9 kills all that it started.")
+    signal: int = Field(
+        default=15, ge=1, le=64, description="Sent to its group. 9 kills all that it started."
+    )
 
 
 class Done(Reply):
@@ -186,6 +192,12 @@ class FileQuery(Model):
 
 class ListQuery(FileQuery):
     depth: int = Field(default=1, ge=1, le=MAX_DEPTH)
+
+
+class WatchQuery(ListQuery):
+    after: int = Field(
+        default=0, ge=0, le=2**53, description="Only numbers the events. Past ones are not kept."
+    )
 
 
 class Move(FileQuery):

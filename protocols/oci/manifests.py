@@ -210,7 +210,9 @@ def extended(manifest: Manifest, config: bytes, layer: str, size: int) -> tuple[
     if isinstance(document.get("history"), list):
         document["history"].append({"created_by": "pinfold sandbox snapshot"})
     config = encode(document)
-    return config, write_manifest(config, [*map(as_oci_layer, manifest.layers), describe(OCI_LAYER, layer, size)])
+    return config, write_manifest(
+        config, [*map(as_oci_layer, manifest.layers), describe(OCI_LAYER, layer, size)]
+    )
 
 
 def blob_path(digest: str) -> str:

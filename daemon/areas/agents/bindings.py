@@ -49,7 +49,7 @@ def check_runnable(agent: Agent, profile: Profile, release: Release) -> None:
 
 
 async def pins_for_session(
-    store: Store, images: Images, models: Callable[[], Mapping[str, ModelRoute]], tenant: str, name: str
+    store: Store, models: Callable[[], Mapping[str, ModelRoute]], tenant: str, name: str
 ) -> Pins:
     def read(db: Db) -> tuple[Agent, Profile, Release]:
         agent = harnesses.agent(db, tenant, name)
@@ -61,7 +61,6 @@ async def pins_for_session(
         raise Problem(409, "not_published", detail)
     check_runnable(agent, profile, release)
     launch.check_route(models(), tenant, agent.model, release)
-    await releases.check_image(images, tenant, release)
     return Pins(
         **agent.model_dump(include=_SETTINGS),
         **launch.pins(release),
@@ -69,6 +68,7 @@ async def pins_for_session(
         profile=profile.name,
         profile_version=profile.version,
         release=release.id,
+        runtime_digest=release.runtime_digest,
         configuration=profile.configuration,
         route=agent.model,
     )

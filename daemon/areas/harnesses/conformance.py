@@ -48,6 +48,7 @@ def _pins(spec: ConformanceSpec) -> Pins:
         profile=subject.name,
         profile_version=subject.version,
         release=subject.release,
+        runtime_digest=subject.contract.runtime_digest if subject.release else None,
         configuration=subject.configuration,
         shape=subject.shape,
         route=subject.model,

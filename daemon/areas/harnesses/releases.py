@@ -55,13 +55,6 @@ def mint(
     return release
 
 
-async def check_image(images: Images, tenant: str, contract: Contract) -> None:
-    """A built-in image's name comes to mean another digest when the host's interpreter is upgraded."""
-    if await images.admit(tenant, contract.image) != contract.runtime_digest:
-        detail = f"{contract.image} has changed since the release was made. Run `pinfold harness update`."
-        raise Problem(409, "image_changed", detail)
-
-
 async def check_configuration(
     schemas: SchemaValidator, tenant: str, contract: Contract, configuration: dict[str, Any]
 ) -> None:

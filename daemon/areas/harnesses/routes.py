@@ -151,7 +151,6 @@ def routes(
         profile, release = await call.read(
             lambda db: launch.harness(db, tenant, body.profile or "", body.version)
         )
-        await releases.check_image(images, tenant, release)
         return Subject(
             **profile.model_dump(include={"name", "version", "release", "driver", "configuration"}),
             tenant=tenant,

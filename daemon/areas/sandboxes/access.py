@@ -40,6 +40,7 @@ from pinfold.protocols.api.sandboxes import (
     Process,
     Signal,
     TerminalSize,
+    WatchQuery,
 )
 from pinfold.protocols.api.steps import StepResult
 from pinfold.protocols.limits import MB
@@ -94,7 +95,9 @@ def process_routes(reach: Reach, blobs: Blobs, tasks: Tasks, event_streams: Even
     @api.get(f"{_AT}/processes/<process_id>/events", scopes=WRITE, download=streams.EVENT_STREAM)
     async def follow_process(call: Call, sandbox_id: str, process_id: str, query: EventQuery) -> Response:
         """Follow a process: `stdout`, `stderr`, `dropped`, and last `exit`. An id counts the bytes so far."""
-        place = await processes.follow(await inside(call, sandbox_id), process_id, streams.last_event(call, query))
+        place = await processes.follow(
+            await inside(call, sandbox_id), process_id, streams.last_event(call, query)
+        )
 
         async def take() -> list[Frame] | None:
             if place.outcome:
@@ -105,14 +108,20 @@ def process_routes(reach: Reach, blobs: Blobs, tasks: Tasks, event_streams: Even
                     frames.append(Frame(start, "dropped", json.dumps({"bytes": start - before})))
                 kind, before = "stderr" if piece.is_stderr else "stdout", piece.end
                 frames.append(Frame(piece.end, kind, json.dumps(output_data(piece.data))))
-            return [*frames, Frame(before + 1, "exit", place.outcome.model_dump_json())] if place.outcome else frames
+            return (
+                [*frames, Frame(before + 1, "exit", place.outcome.model_dump_json())]
+                if place.outcome
+                else frames
+            )
 
         return event_streams.live(call, take)
 
     @api.post(f"{_AT}/processes/<process_id>/input", status=200, upload=streams.OCTET_STREAM)
     async def write_to_process(call: Call, sandbox_id: str, process_id: str, query: InputQuery) -> Done:
         """Add to a process's input."""
-        await processes.write(await inside(call, sandbox_id), process_id, call.chunks(sys.maxsize), close=query.close)
+        await processes.write(
+            await inside(call, sandbox_id), process_id, call.chunks(sys.maxsize), close=query.close
+        )
         return Done()
 
     @api.post(f"{_AT}/processes/<process_id>/signal", status=200)
@@ -142,7 +151,9 @@ def file_routes(reach: Reach, event_streams: EventStreams) -> Routes:
     async def write_sandbox_file(call: Call, sandbox_id: str, query: FileQuery) -> FileEntry:
         """Write a file, and make the folders that it lacks."""
         live = await inside(call, sandbox_id)
-        return await files.write(live, query.user, query.path, call.chunks(live.shape.disk_mb * MB, _DISK_ADVICE))
+        return await files.write(
+            live, query.user, query.path, call.chunks(live.shape.disk_mb * MB, _DISK_ADVICE)
+        )
 
     @api.delete(f"{_AT}/files")
     async def remove_sandbox_file(call: Call, sandbox_id: str, query: FileQuery) -> FileEntry:
@@ -184,9 +195,12 @@ def file_routes(reach: Reach, event_streams: EventStreams) -> Routes:
         return await archives.unpack(live, query.path, query.user, as_file(chunks), most)
 
     @api.get(f"{_AT}/files/events", scopes=WRITE, download=streams.EVENT_STREAM)
-    async def watch_sandbox_folder(call: Call, sandbox_id: str, query: ListQuery) -> Response:
+    async def watch_sandbox_folder(call: Call, sandbox_id: str, query: WatchQuery) -> Response:
         """Follow the changes in a folder as `change` events. They are not kept, so none can be had again."""
-        watch, count = await files.watch(await inside(call, sandbox_id), query.user, query.path, query.depth), 0
+        watch, count = (
+            await files.watch(await inside(call, sandbox_id), query.user, query.path, query.depth),
+            query.after,
+        )
         call.afterwards(watch.close)
 
         async def take() -> list[Frame]:

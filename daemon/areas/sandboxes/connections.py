@@ -40,7 +40,9 @@ class Connections:
         self._unread.remove(connection_id)
         return self._open[live.id, connection_id]
 
-    async def write(self, live: LiveSandbox, connection_id: str, chunks: AsyncIterable[bytes], *, close: bool) -> None:
+    async def write(
+        self, live: LiveSandbox, connection_id: str, chunks: AsyncIterable[bytes], *, close: bool
+    ) -> None:
         if (tool := self._open.get((live.id, connection_id))) is None:
             raise not_found("connection", connection_id)
         await processes.feed(live, tool.id, tool.process, chunks)

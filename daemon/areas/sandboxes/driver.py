@@ -25,6 +25,7 @@ from pinfold.protocols.limits import MB, Kind
 from pinfold.protocols.worker.errors import HostFault
 from pinfold.protocols.worker.interface import Process, Sandbox
 from pinfold.protocols.worker.specs import DEV_MOUNTS, ROOT, Hold, Layer, SandboxSpec, SecurityProfile
+from pinfold.protocols.worker.steps import STREAMS
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ class SandboxDriver(Driver[StretchSpec]):
 
     def sandbox(self, run: RunRecord, spec: StretchSpec) -> SandboxSpec:
         return SandboxSpec(
-            *(run.tenant, run.runner, run.shape, DEV_MOUNTS, SecurityProfile.DEV),
+            *(run.tenant, run.runner, run.shape, (*DEV_MOUNTS, STREAMS), SecurityProfile.DEV),
             user=0,
             keep_files=True,
             low_weight=True,
@@ -68,7 +69,12 @@ class SandboxDriver(Driver[StretchSpec]):
         return await self._serve(attempt, live, await attempt.spawn(box, Hold()))
 
     async def resume(
-        self, attempt: Attempt, box: Sandbox, spec: StretchSpec, process: Process, checkpoint: Mapping[str, Any]
+        self,
+        attempt: Attempt,
+        box: Sandbox,
+        spec: StretchSpec,
+        process: Process,
+        checkpoint: Mapping[str, Any],
     ) -> Report:
         live = await self._reach(attempt, box, spec)
         async with trio.open_nursery() as nursery:
@@ -88,7 +94,9 @@ class SandboxDriver(Driver[StretchSpec]):
         plain = (await box.allow_egress(hosts, 0) | _NOT_PROXIED if hosts else {}) | kept.env
 
         async def environment() -> dict[str, str]:
-            return plain | {name: await self._secrets.variable(tenant, secret) for name, secret in kept.secrets.items()}
+            return plain | {
+                name: await self._secrets.variable(tenant, secret) for name, secret in kept.secrets.items()
+            }
 
         return LiveSandbox(spec.sandbox, tenant, attempt.run.shape, box, environment)
 
@@ -120,6 +128,8 @@ class SandboxDriver(Driver[StretchSpec]):
                     attempt.kept.append(blob := await self._blobs.stage_stream(chunks))
                 return blob.digest
             except (StorageUnavailable, HostFault):
-                log.warning("waiting for the disk, to save a sandbox", extra={"fields": {"run": attempt.run.id}})
+                log.warning(
+                    "waiting for the disk, to save a sandbox", extra={"fields": {"run": attempt.run.id}}
+                )
                 await trio.sleep(RETRY_SECONDS)
         return None

@@ -22,7 +22,14 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 _LATEST_SECONDS = 253_402_300_799
 _KINDS: dict[int, FileKind] = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
 #: By inotify's bits.
-_CHANGES = {0x2: "written", 0x4: "changed", 0x40: "moved_away", 0x80: "created", 0x100: "created", 0x200: "removed"}
+_CHANGES = {
+    0x2: "written",
+    0x4: "changed",
+    0x40: "moved_away",
+    0x80: "created",
+    0x100: "created",
+    0x200: "removed",
+}
 
 
 def _text(name: str) -> str:
@@ -66,7 +73,10 @@ async def listing(live: LiveSandbox, user: str | None, path: str, depth: int) ->
     size = 0
     with await Tool.start(live, user, "list", path.rstrip("/") or "/", str(depth)) as tool:
         while entry := await tool.entry():
-            if len(items) == MAX_LISTED or (size := size + len(entry.path) + len(entry.target)) > MAX_LIST_BYTES:
+            if (
+                len(items) == MAX_LISTED
+                or (size := size + len(entry.path) + len(entry.target)) > MAX_LIST_BYTES
+            ):
                 return FileList(items=items, truncated=True)
             items.append(view(entry))
             if not len(items) % _ENTRIES_A_TURN:
@@ -107,7 +117,9 @@ class Watch:
         with trio.move_on_after(seconds):
             while fields := await self._tool.record(CHANGE_FIELDS):
                 if change := next((name for bit, name in _CHANGES.items() if int(fields[0]) & bit), None):
-                    return FileChange.model_validate({"path": fields[1].decode(errors="replace"), "change": change})
+                    return FileChange.model_validate(
+                        {"path": fields[1].decode(errors="replace"), "change": change}
+                    )
         return None
 
 

@@ -32,7 +32,12 @@ def folder(path: str) -> str:
 
 class LiveSandbox:
     def __init__(
-        self, sandbox_id: str, tenant: str, shape: Shape, box: Sandbox, environment: Callable[[], Awaitable[Mapping[str, str]]]
+        self,
+        sandbox_id: str,
+        tenant: str,
+        shape: Shape,
+        box: Sandbox,
+        environment: Callable[[], Awaitable[Mapping[str, str]]],
     ) -> None:
         self.id = sandbox_id
         self.tenant = tenant
@@ -70,7 +75,9 @@ class LiveSandbox:
     def call(self) -> Iterator[None]:
         """Around a process that lasts only as long as one call."""
         if self._calls == MAX_CALLS:
-            detail = f"The sandbox has {MAX_CALLS} commands, file calls and connections at work. Wait for one."
+            detail = (
+                f"The sandbox has {MAX_CALLS} commands, file calls and connections at work. Wait for one."
+            )
             raise Problem(429, "too_many_calls", detail, retry_after=1)
         self._calls += 1
         try:

@@ -60,7 +60,9 @@ def check(request: api.Exec) -> None:
         if getattr(request, field):
             raise invalid(field, "is only for a run in steps; leave it out")
     if (request.timeout_seconds or 0) > MAX_EXEC_SECONDS:
-        raise invalid("timeout_seconds", f"must be at most {MAX_EXEC_SECONDS}; start a background process instead")
+        raise invalid(
+            "timeout_seconds", f"must be at most {MAX_EXEC_SECONDS}; start a background process instead"
+        )
     if launch_bytes(request.command, request.env) > MAX_LAUNCH_BYTES:
         raise invalid("command", TOO_LONG)
 
@@ -132,8 +134,13 @@ async def start(live: LiveSandbox, request: api.NewProcess) -> api.Process:
         raise invalid("command", TOO_LONG)
     size, cwd = request.terminal, folder(request.cwd)
     note = api.Process(
-        **{"id": new_id(BACKGROUND), "pid": 0, "cwd": cwd, "terminal": bool(size)},
-        **request.model_dump(include={"command", "name", "user"}),
+        id=new_id(BACKGROUND),
+        pid=0,
+        command=request.command,
+        name=request.name,
+        cwd=cwd,
+        user=request.user,
+        terminal=bool(size),
     )
     spec = ProcessSpec(
         tuple(request.command),
@@ -196,7 +203,9 @@ async def once(data: bytes) -> AsyncIterator[bytes]:
     yield data
 
 
-async def write(live: LiveSandbox, process_id: str, chunks: AsyncIterable[bytes], *, close: bool = False) -> None:
+async def write(
+    live: LiveSandbox, process_id: str, chunks: AsyncIterable[bytes], *, close: bool = False
+) -> None:
     process = await _handle(live, process_id)
     await feed(live, process_id, process, chunks)
     if close and (await find(live, process_id)).terminal:

@@ -54,7 +54,9 @@ def routes(sandboxes: Sandboxes, drafts: Drafts, snapshots: Snapshots) -> Routes
     @api.post("/v1/sandboxes/<sandbox_id>/pause", status=200, refresh=_settled)
     async def pause_sandbox(call: Call, sandbox_id: str, query: SettleQuery) -> Sandbox:
         """End a sandbox's processes, save its files and free its lease."""
-        stopping = await call.commit(lambda db: sandboxes.stop(db, call.tenant, sandbox_id, "pause", reasons.PAUSED))
+        stopping = await call.commit(
+            lambda db: sandboxes.stop(db, call.tenant, sandbox_id, "pause", reasons.PAUSED)
+        )
         return await _settled(call, stopping, query)
 
     @api.post("/v1/sandboxes/<sandbox_id>/resume", status=200, refresh=_settled)
@@ -70,6 +72,8 @@ def routes(sandboxes: Sandboxes, drafts: Drafts, snapshots: Snapshots) -> Routes
     @api.delete("/v1/sandboxes/<sandbox_id>")
     async def remove_sandbox(call: Call, sandbox_id: str) -> Sandbox:
         """End a sandbox, and delete its files."""
-        return await call.commit(lambda db: sandboxes.stop(db, call.tenant, sandbox_id, "remove", reasons.REMOVED))
+        return await call.commit(
+            lambda db: sandboxes.stop(db, call.tenant, sandbox_id, "remove", reasons.REMOVED)
+        )
 
     return api

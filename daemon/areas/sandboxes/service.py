@@ -30,7 +30,6 @@ from pinfold.protocols.ids import new_id
 from pinfold.protocols.keyed import ByKey
 from pinfold.protocols.limits import Kind
 from pinfold.protocols.model import timestamp
-from pinfold.protocols.problems import Problem
 from pinfold.store import blobs, holds, runs, sandboxes
 from pinfold.store.blobs import Blob
 from pinfold.store.db import Db
@@ -83,7 +82,9 @@ class Sandboxes:
         self._retention = retention
         self._until_expiry = trio.CancelScope()
         self._resuming = ByKey[str, trio.Lock](trio.Lock)
-        live.listeners.append(lambda started: tasks.spawn(self._watch_idleness, started, tenant=started.tenant))
+        live.listeners.append(
+            lambda started: tasks.spawn(self._watch_idleness, started, tenant=started.tenant)
+        )
 
     # Reading
 
@@ -100,7 +101,9 @@ class Sandboxes:
             reason=None if active else Failure(code=record.reason or "", detail=record.detail or ""),
             image=spec.image,
             runtime_digest=spec.runner,
-            resources=Resources(vcpu=shape.vcpu, memory_mb=shape.memory_mb, disk_mb=shape.disk_mb, pids=shape.pids),
+            resources=Resources(
+                vcpu=shape.vcpu, memory_mb=shape.memory_mb, disk_mb=shape.disk_mb, pids=shape.pids
+            ),
             user=spec.user,
             labels=record.labels,
             secrets=spec.secrets,
@@ -135,7 +138,12 @@ class Sandboxes:
             if live := self._ready(tenant, sandbox_id):
                 return live
             view = await self.show(tenant, sandbox_id, START_SECONDS)
-            if not is_last and view.reason and view.state is SandboxState.PAUSED and view.reason.code in reasons.UNASKED:
+            if (
+                not is_last
+                and view.reason
+                and view.state is SandboxState.PAUSED
+                and view.reason.code in reasons.UNASKED
+            ):
                 await self.resume(tenant, sandbox_id, self._store.write)
         if live := self._ready(tenant, sandbox_id):
             return live
@@ -175,7 +183,7 @@ class Sandboxes:
     async def _admit(self, tenant: str, stretch: StretchSpec, labels: dict[str, str]) -> Admission:
         kept = stretch.kept
         new = NewRun(SandboxDriver, stretch, kept.image, kept.shape, pool=kept.pool, labels=labels)
-        return await self._engine.admit(tenant, replace(new, step=stretch.sandbox))
+        return await self._engine.admit(tenant, replace(new, step=stretch.sandbox, runner=kept.runner or None))
 
     async def resume(self, tenant: str, sandbox_id: str, commit: Commit) -> Sandbox:
         """One that is active stays as it is, once any pause that has begun is over."""
@@ -195,7 +203,9 @@ class Sandboxes:
                 if (now := sandboxes.get(db, tenant, sandbox_id)).state is not State.PAUSED:
                     raise reasons.not_running(self.view(now))
                 run = self._engine.add(db, admission)
-                return self.view(sandboxes.change(db, now, state=State.ACTIVE, run=run.id, reason=None, detail=None))
+                return self.view(
+                    sandboxes.change(db, now, state=State.ACTIVE, run=run.id, reason=None, detail=None)
+                )
 
             with self._engine.reserve_or_lease(admission):
                 return await commit(start)
@@ -205,7 +215,10 @@ class Sandboxes:
     def change(self, db: Db, tenant: str, sandbox_id: str, wanted: SandboxChange) -> Sandbox:
         if (record := sandboxes.get(db, tenant, sandbox_id)).state is State.ENDED:
             raise reasons.not_running(self.view(record))
-        columns: dict[str, object] = {"idle_seconds": wanted.idle_seconds, "expires_at": _after(wanted.timeout_seconds)}
+        columns: dict[str, object] = {
+            "idle_seconds": wanted.idle_seconds,
+            "expires_at": _after(wanted.timeout_seconds),
+        }
         given = {name.replace("timeout_seconds", "expires_at") for name in wanted.model_fields_set}
         db.on_commit(self._look_at_expiry)
         db.on_commit(lambda: (live := self._live.get(sandbox_id)) and live.resting.cancel())
@@ -235,7 +248,9 @@ class Sandboxes:
         holds.let_go(db, record.tenant, record.id)
         db.on_commit(partial(self._changes.wake, record.id, None))
         gone = {"saved": None, "saved_bytes": 0, "expires_at": None}
-        return sandboxes.change(db, record, state=State.ENDED, reason=reason.code, detail=reason.detail, **gone)
+        return sandboxes.change(
+            db, record, state=State.ENDED, reason=reason.code, detail=reason.detail, **gone
+        )
 
     def run_finished(self, db: Db, run: RunRecord) -> None:
         if run.kind is not Kind.SANDBOX or run.step is None:
@@ -301,7 +316,9 @@ class Sandboxes:
                 record = await self._store.read(sandboxes.next_to_expire)
                 if record is None or record.expires_at is None:
                     await trio.sleep_forever()
-                elif (left := (datetime.fromisoformat(record.expires_at) - datetime.now(UTC)).total_seconds()) > 0:
+                elif (
+                    left := (datetime.fromisoformat(record.expires_at) - datetime.now(UTC)).total_seconds()
+                ) > 0:
                     await trio.sleep(left)
             if not self._until_expiry.cancel_called:
                 await self._store.write_with_retry(stop)

@@ -27,7 +27,11 @@ _REFUSALS = {
     errno.ENOTDIR: (422, "not_a_folder", "{} is not a folder, or lies beneath a file."),
     errno.EINVAL: (422, "not_a_file", "{} is not a regular file, or cannot go there."),
     errno.ENXIO: (422, "not_a_file", "{} is not a regular file."),
-    errno.ECONNREFUSED: (409, "port_closed", "Nothing in the sandbox listens on the port {}. Start the server first."),
+    errno.ECONNREFUSED: (
+        409,
+        "port_closed",
+        "Nothing in the sandbox listens on the port {}. Start the server first.",
+    ),
 }
 
 
@@ -126,4 +130,6 @@ def _refusal(exit: Exit, path: str) -> Problem:
         return Problem(413, "sandbox_disk_full", f"The sandbox's disk is full. {exit.detail}")
     if exit.ending is Ending.FAILED_TO_START:
         return Problem(422, "failed_to_start", exit.detail or "")
-    return Problem(409, "call_interrupted", f"The call was cut short in the sandbox ({exit.ending}). Try again.")
+    return Problem(
+        409, "call_interrupted", f"The call was cut short in the sandbox ({exit.ending}). Try again."
+    )

@@ -366,7 +366,9 @@ class Images:
                     raise self._tenants.storage_full()
                 await in_thread(draft.write, chunk)
             below = store.manifest(base)
-            config, text = manifests.extended(below, store.blob(below.config.digest).read_bytes(), draft.digest, draft.size)
+            config, text = manifests.extended(
+                below, store.blob(below.config.digest).read_bytes(), draft.digest, draft.size
+            )
             digest, manifest = manifests.digest_of(text), manifests.parse_manifest(text)
             assert isinstance(manifest, Manifest)
             self.loader.provisioner.check_size(manifest)

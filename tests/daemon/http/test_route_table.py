@@ -20,13 +20,19 @@ NOUNS = {
     "gates": "gate", "harness-conformances": "harness_conformance", "harness-profiles": "profile",
     "harness-releases": "release", "images": "image", "implementations": "implementation", "organizations": "tenant",
     "runs": "run", "sessions": "session", "tenants": "tenant", "tokens": "token", "verifications": "verification",
-    "registry-logins": "registry", "secrets": "secret", "webhooks": "webhook",
+    "registry-logins": "registry", "sandboxes": "sandbox", "secrets": "secret", "webhooks": "webhook",
 }  # fmt: skip
 #: Valid bodies, so that a request gets as far as the thing that its path names.
 BODIES = {
     "harness-builds": {"repository": "https://git.example.org/a.git", "ref": "main", "entrypoint": "a"},
     "harness-profiles/{name}": {"expected_version": 1, "configuration": {}},
     "participants": {"name": "other"},
+    "connections": {"port": 1},
+    "exec": {"command": ["true"]},
+    "processes": {"command": ["true"]},
+    "files/mkdir": {"path": "a"},
+    "files/move": {"path": "a", "to": "b"},
+    "snapshot": {"name": "a"},
     "permissions/{permission}": {"option_id": None},
     "prompts": {"text": "pass"},
     "push": {"destination": "registry.example.org/a:b"},
@@ -74,6 +80,8 @@ def aims(route, own, first=None):
         "name": own.participant,
         "build_id": own.build,
         "index": "0",
+        "process_id": "prc_1",
+        "connection_id": "fil_1",
         "stream": "stdout",
     }
     names = re.findall(r"{(\w+)}", route.path)
@@ -86,7 +94,8 @@ def aims(route, own, first=None):
 def call(http, route, own, first=None):
     path = route.path.format(**aims(route, own, first))
     body = next((body for end, body in BODIES.items() if route.path.endswith(end)), {})
-    return http.request(route.method, path, json=body if hasattr(route, "requestBody") else None)
+    query = {"path": "a"} if "/files" in path and route.method != "post" else None
+    return http.request(route.method, path, params=query, json=body if hasattr(route, "requestBody") else None)
 
 
 def test_every_route_is_described(routes):
