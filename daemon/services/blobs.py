@@ -1,7 +1,7 @@
 """Blobs from trio: staging what arrives, and reading it back. Large content moves in threads."""
 
 import io
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import IO, BinaryIO

@@ -52,6 +52,8 @@ def furnish(client):
         tenant=client.tokens.identity().tenant.name, token=client.tokens.identity().token.id
     )
     own.blob = client.blobs.upload(b"private").blob
+    own.sandbox = client.sandboxes.create({"limits": {"memory_mb": 64}}, wait=60).id
+    client.sandboxes.write_file(own.sandbox, "a", b"private")
     own.secret = client.secrets.set("private-token", "private").name
     own.registry = "127.0.0.1:19"  # The daemon may not dial it, so no login is kept.
     own.image = client.images.upload(pack({"/private": "yes"}, base="builtin:sh").archive()).image

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Mapping
 
-from pinfold.daemon.areas.harnesses import launch, releases
+from pinfold.daemon.areas.harnesses import launch
 from pinfold.daemon.config.agents import ModelRoute
 from pinfold.daemon.services.gateway.gateway import Gateway
-from pinfold.daemon.services.images.catalog import Images
 from pinfold.protocols.acp.pins import Pins
 from pinfold.protocols.api.agents import Agent
 from pinfold.protocols.api.harnesses import Profile, Release

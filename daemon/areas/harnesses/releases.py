@@ -7,7 +7,7 @@ from pinfold.daemon.services.schemas import SchemaValidator
 from pinfold.protocols.api.harnesses import Contract, NewRelease, Provenance, Release, ReleaseContract
 from pinfold.protocols.ids import new_id
 from pinfold.protocols.oci.images import ARCHITECTURE
-from pinfold.protocols.problems import Problem, invalid
+from pinfold.protocols.problems import invalid
 from pinfold.protocols.schemas import Unusable
 from pinfold.store import harnesses, holds
 from pinfold.store.db import Db

@@ -183,7 +183,9 @@ class Sandboxes:
     async def _admit(self, tenant: str, stretch: StretchSpec, labels: dict[str, str]) -> Admission:
         kept = stretch.kept
         new = NewRun(SandboxDriver, stretch, kept.image, kept.shape, pool=kept.pool, labels=labels)
-        return await self._engine.admit(tenant, replace(new, step=stretch.sandbox, runner=kept.runner or None))
+        return await self._engine.admit(
+            tenant, replace(new, step=stretch.sandbox, runner=kept.runner or None)
+        )
 
     async def resume(self, tenant: str, sandbox_id: str, commit: Commit) -> Sandbox:
         """One that is active stays as it is, once any pause that has begun is over."""

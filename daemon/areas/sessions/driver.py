@@ -97,7 +97,15 @@ class SessionDriver(Driver[SessionSpec]):
     def new_run(cls, shape_table: Sequence[Shape], pins: Pins, workspace: Blob | None = None) -> NewRun:
         spec = SessionSpec(pins=pins, workspace=workspace.digest if workspace else None)
         shape = shapes.named(shape_table, pins.shape)
-        return NewRun(cls, spec, pins.image, shape, [workspace] if workspace else [], id_prefix="ses", runner=pins.runtime_digest)
+        return NewRun(
+            cls,
+            spec,
+            pins.image,
+            shape,
+            [workspace] if workspace else [],
+            id_prefix="ses",
+            runner=pins.runtime_digest,
+        )
 
     def bounds(self, pins: Pins) -> Bounds:
         return self._settings().bounds

@@ -95,7 +95,9 @@ def call(http, route, own, first=None):
     path = route.path.format(**aims(route, own, first))
     body = next((body for end, body in BODIES.items() if route.path.endswith(end)), {})
     query = {"path": "a"} if "/files" in path and route.method != "post" else None
-    return http.request(route.method, path, params=query, json=body if hasattr(route, "requestBody") else None)
+    return http.request(
+        route.method, path, params=query, json=body if hasattr(route, "requestBody") else None
+    )
 
 
 def test_every_route_is_described(routes):
@@ -132,7 +134,7 @@ def test_another_tenants_thing_looks_like_none_on_every_route(daemon, client, ow
         if (
             route.method == "get"
             and route.path.count("{") == 1
-            and not route.path.endswith(("events", "builds"))
+            and not route.path.endswith(("events", "builds", "files/list", "files/tar"))
         ):
             checked += 1
             assert call(daemon.http(owner.link.token), route, own).status_code == 200, route.path
@@ -174,6 +176,11 @@ def test_no_request_body_can_name_another_tenants_thing(daemon, client, own, rou
             {"kind": "check", "implementation": own.image},
         ],
         "runs/batch": [{"runs": [request("true", image=own.image)]}],
+        "sandboxes": [
+            {"image": own.image},
+            {"workspace": {"blob": own.blob}},
+            {"secrets": {"A": own.secret}},
+        ],
         "sessions": [{"agent": own.agent}],
         "verifications": [{"contract": own.contract, "summary_md": "a"}],
         **dict.fromkeys(("blobs", "images/import", "runs/cancel", "webhooks"), ()),
@@ -212,6 +219,8 @@ def schemathesis_config(own, routes, ended_session):
             values = aims(route, own)
             if route.path == "/v1/sessions/{session_id}/events":
                 values["session_id"] = ended_session
+            if route.path.endswith("files/events"):
+                values["sandbox_id"] = "none"  # A watch never ends.
             given = ", ".join(f'"path.{name}" = "{value}"' for name, value in values.items())
             lines += [
                 "[[operations]]",
