@@ -1,4 +1,4 @@
-"""One tenant's latency while another misbehaves, and the daemon's memory while it takes a large input."""
+"""One tenant's latency, and the daemon's memory, while another tenant does something large."""
 
 import io
 import itertools
@@ -7,10 +7,11 @@ import os
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from bench.caller import PAUSE_SECONDS, WAIT, Caller, serving
+from bench.overloads import OVERLOADS
 from bench.report import Row, p99, spread
 from pinfold import Client
 from tests.support import leaks
@@ -20,6 +21,7 @@ from tests.support.guests import request as shell_request
 from tests.support.images import pack
 
 GB = 1 << 30
+ROWS = ["bytes", *OVERLOADS]
 
 
 class _Noise(io.RawIOBase):
@@ -77,7 +79,7 @@ def _latencies(daemon: Daemon, request: Any, count: int) -> list[float]:
     return found
 
 
-def measure(quick: bool) -> list[Row]:
+def _bytes(quick: bool) -> list[Row]:
     count, rows = 40 if quick else 150, []
     with serving(pack(base="builtin:sh")) as (daemon, request):
         client = daemon.tenant()
@@ -110,4 +112,12 @@ def measure(quick: bool) -> list[Row]:
     for name, times in noisy.items():
         what, detail = f"p99 while another tenant {name} / quiet", f"{spread(times)}; quiet {spread(quiet)}"
         rows.append(Row(what, p99(times) / p99(quiet), at_most=3, detail=detail))
+    return rows
+
+
+def measure(quick: bool, only: Sequence[str] = (), scale: float | None = None) -> list[Row]:
+    scale = scale or (0.2 if quick else 10)
+    rows = []
+    for name in only or ROWS:
+        rows += _bytes(quick) if name == "bytes" else OVERLOADS[name](scale)
     return rows
