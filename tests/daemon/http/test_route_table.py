@@ -1,8 +1,11 @@
 """Promises about every route. They walk the daemon's own table, so a new route fails here until it is covered."""
 
+import json
+import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -198,7 +201,7 @@ def test_tenants_do_not_share_idempotency_keys(daemon):
     assert first.id != second.id
 
 
-def schemathesis_config(own, routes, ended_session):
+def schemathesis_config(own, routes, ended_session, removals=False):
     """Aim each route at a real thing, so that what is generated gets past the lookup."""
     # A registry that cannot be reached is rightly a 503, so a push goes to an address that is refused.
     lines = ["[parameters]", '"query.wait" = 0', '"body.destination" = "127.0.0.1:9/a:b"']
@@ -209,13 +212,9 @@ def schemathesis_config(own, routes, ended_session):
         'parameters = { "body.image" = "127.0.0.1:9/a:b" }',
     ]
     for route in routes:
-        # What would take a thing from the other routes gets only generated names.
-        if (
-            "{" in route.path
-            and route.security
-            and route.method != "delete"
-            and not route.path.endswith(("close", "revoke"))
-        ):
+        # What would take a thing from the other routes gets only generated names, unless `removals`.
+        removes = route.method == "delete" or route.path.endswith(("close", "revoke"))
+        if "{" in route.path and route.security and (removals or not removes):
             values = aims(route, own)
             if route.path == "/v1/sessions/{session_id}/events":
                 values["session_id"] = ended_session
@@ -230,6 +229,61 @@ def schemathesis_config(own, routes, ended_session):
     return "\n".join(lines)
 
 
+def schemathesis(daemon, folder, token, checks, *options, env=None):
+    """With the config that is in `folder`."""
+    fixed = ["--seed=1", "--phases=fuzzing", "--no-color", "--warnings=off", "--suppress-health-check=all"]
+    fixed += [
+        "--generation-database=none",
+        f"--checks=not_a_server_error,{checks}",
+        f"-HAuthorization: Bearer {token}",
+    ]
+    program = [sys.executable, "-c", "from schemathesis.cli import schemathesis; schemathesis()"]
+    argv = daemon.beside(*program, "run", "http://127.0.0.1:7420/openapi.json", *fixed, *options)
+    return subprocess.run(argv, cwd=folder, capture_output=True, text=True, env=os.environ | (env or {}))
+
+
+def routes_passed(done):
+    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
+    return int(re.search(r"Tested: (\d+)", done.stdout)[1])
+
+
+@pytest.mark.system
+def test_schemathesis_as_a_stranger_sees_and_changes_nothing_of_another_tenant(
+    daemon, client, owner, own, routes, tmp_path
+):
+    things = {name: value for name, value in vars(own).items() if isinstance(value, str)}
+    # The stranger can have its own things of these names.
+    marks = [value for name, value in things.items() if name not in ("secret", "registry", "participant")]
+    fields = things | {
+        "job": own.gate,
+        "cursor": own.webhook,
+        "harness": own.profile,
+        "contract_id": own.contract,
+    }
+    fields |= dict.fromkeys(("entry_tar", "base_tar"), own.gate_request["base_tar"]) | {
+        "implementation": own.image
+    }
+    env = {
+        "SCHEMATHESIS_HOOKS": str(Path(__file__).with_name("stranger_hooks.py")),
+        "OWNERS_THINGS": json.dumps({"fields": fields, "marks": [*marks, "onerror=alert(1)"]}),
+    }
+    (tmp_path / "schemathesis.toml").write_text(schemathesis_config(own, routes, own.session, removals=True))
+    reads = [r for r in routes if r.method == "get" and not r.operator and not r.path.endswith("events")]
+
+    def owners_view():
+        http = daemon.http(owner.link.token)
+        return {r.path: call(http, r, own).content for r in reads if r.security and r.path != "/v1/status"}
+
+    def drive(token, *options):
+        return schemathesis(daemon, tmp_path, token, "no_other_tenants_data", *options, env=env)
+
+    before = owners_view()
+    assert routes_passed(drive(client.link.token, "--max-examples=6")) >= len(routes) - 1
+    assert [path for path, content in owners_view().items() if content != before[path]] == []
+    seen_by_owner = drive(owner.link.token, "--max-examples=3", "--include-operation-id=get_run")
+    assert "The reply shows another tenant's" in seen_by_owner.stdout
+
+
 @pytest.mark.system
 def test_schemathesis_finds_no_server_error_and_no_mismatch(daemon, owner, own, routes, tmp_path):
     token = daemon.client().tokens.create({"tenant": own.tenant, "scopes": ["operator"]}).token
@@ -237,24 +291,8 @@ def test_schemathesis_finds_no_server_error_and_no_mismatch(daemon, owner, own, 
     # Changing this tenant could limit the very requests that follow.
     targets = SimpleNamespace(**vars(own) | {"tenant": daemon.tenant("spare").tokens.identity().tenant.name})
     (tmp_path / "schemathesis.toml").write_text(schemathesis_config(targets, routes, ended))
-    checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-    options = [
-        "--seed=1",
-        "--max-examples=12",
-        "--phases=fuzzing",
-        f"--checks={checks}",
-        "--no-color",
-        "--warnings=off",
-    ]
-    options += [
-        "--exclude-operation-id=revoke_token",
-        "--suppress-health-check=all",
-        "--generation-database=none",
-    ]
-    program = [sys.executable, "-c", "from schemathesis.cli import schemathesis; schemathesis()"]
-    argv = daemon.beside(
-        *program, "run", "http://127.0.0.1:7420/openapi.json", f"-HAuthorization: Bearer {token}", *options
+    checks = "status_code_conformance,content_type_conformance,response_schema_conformance"
+    done = schemathesis(
+        daemon, tmp_path, token, checks, "--max-examples=12", "--exclude-operation-id=revoke_token"
     )
-    done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
-    assert int(re.search(r"Tested: (\d+)", done.stdout)[1]) >= len(routes) - 2
+    assert routes_passed(done) >= len(routes) - 2
