@@ -48,21 +48,22 @@ def delete(db: Db, tenant: str, webhook_id: str) -> NewWebhook:
     return webhook
 
 
+def forget_deliveries(db: Db, tenant: str, webhook_id: str, limit: int) -> int:
+    some = "SELECT id FROM deliveries WHERE webhook = ? LIMIT ?"
+    return db.run(f"DELETE FROM deliveries WHERE id IN ({some})", get(db, tenant, webhook_id).id, limit)
+
+
 def announce(db: Db, tenant: str, topic: Topic, subject: str) -> list[str]:
     """Gives the webhooks that now have something to deliver."""
     ids = [
         row[0]
         for row in db.all("SELECT id FROM webhooks WHERE tenant = ? AND instr(topics, ?)", tenant, topic)
     ]
-    for webhook_id in ids:
-        db.insert(
-            "deliveries",
-            id=new_id("dlv"),
-            webhook=webhook_id,
-            topic=topic,
-            subject=subject,
-            created_at=db.now,
-            due_at=db.now,
+    if ids:  # In one statement, since each hands the GIL over.
+        rows = ", ".join(["(?, ?, ?, ?, ?, ?)"] * len(ids))
+        values = [value for each in ids for value in (new_id("dlv"), each, topic, subject, db.now, db.now)]
+        db.run(
+            f"INSERT INTO deliveries (id, webhook, topic, subject, created_at, due_at) VALUES {rows}", *values
         )
     return ids
 

@@ -476,6 +476,7 @@ class Engine:
                 run = await self._store.read(lambda db: runs.get(db, tenant, run_id))
                 if run.state is RunState.FINISHED or not timeout:
                     return run
+                del run  # Its spec may be large, and many may wait.
             if finished := await waiter.wait(timeout):
                 return finished
         return await self._store.read(lambda db: runs.get(db, tenant, run_id))

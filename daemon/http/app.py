@@ -106,8 +106,7 @@ class HttpApp(QuartTrio):
             needed = " or ".join(sorted(route.scopes))
             raise Problem(403, "forbidden", f"This needs a token with the scope {needed}. Ask the operator.")
         call = Call(self._store, route, request, token)
-        if route.download is not None:
-            self._readers.admit(call)
+        self._readers.admit(call)
         response = await self._readers.respond(call, await self._reply(call, arguments))
         if call.replayed:
             response.headers["Idempotent-Replayed"] = "true"

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from pydantic import BaseModel
@@ -20,6 +20,8 @@ from pinfold.protocols.problems import Problem
 JSON = "application/json"
 #: With this much of a tenant's large replies unread, it gets no more of them.
 MAX_UNREAD_BYTES = 256 * MB
+#: A tenant may have this many times as many requests in progress as streams. One that waits costs much less.
+REQUESTS_PER_STREAM = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,22 +34,44 @@ class LongList:
     read: Callable[[int], Awaitable[Sequence[BaseModel]]]
 
 
+def _count(counts: Counter[Hashable], call: Call) -> None:
+    def uncount() -> None:
+        counts[call.party] -= 1
+
+    counts[call.party] += 1
+    call.afterwards(uncount)
+
+
+def _json(call: Call, model: BaseModel) -> Response:
+    return Response(model.model_dump_json(), call.route.status, content_type=JSON)
+
+
 class Readers:
     def __init__(self, buffers: Buffers, quotas: Callable[[], QuotaSettings]) -> None:
         self._buffers = buffers
         self._quotas = quotas
-        self._open = Counter[Hashable]()
+        self._requests, self._streams = Counter[Hashable](), Counter[Hashable]()
 
     def admit(self, call: Call) -> None:
-        """Count the request as a stream until it is over."""
-        if self._open[call.party] >= (most := self._quotas().max_streams):
+        """Before its route is called. The request counts until it is over."""
+        if self._requests[call.party] >= (most := REQUESTS_PER_STREAM * self._quotas().max_streams):
+            detail = (
+                f"The tenant has {most} requests in progress. "
+                "Wait for runs in batches, or ask the operator to raise quotas.max_streams."
+            )
+            raise Problem(429, "too_many_requests", detail, retry_after=1)
+        _count(self._requests, call)
+        if call.route.download is not None:
+            self._admit_stream(call)
+
+    def _admit_stream(self, call: Call) -> None:
+        if self._streams[call.party] >= (most := self._quotas().max_streams):
             detail = (
                 f"The tenant has {most} event streams, downloads and large replies open. "
                 "Close some, or ask the operator to raise quotas.max_streams."
             )
             raise Problem(429, "too_many_streams", detail, retry_after=1)
-        self._open[call.party] += 1
-        call.afterwards(lambda: self._open.subtract([call.party]))
+        _count(self._streams, call)
 
     def _admit_large(self, call: Call) -> None:
         """A request that has changed something gets its reply in any case."""
@@ -58,18 +82,18 @@ class Readers:
                 )
                 raise Problem(429, "too_many_streams", detail, retry_after=1)
             if call.route.download is None:
-                self.admit(call)
+                self._admit_stream(call)
 
     async def respond(self, call: Call, reply: BaseModel | LongList | Response) -> Response:
         if isinstance(reply, LongList):
             return await self._list(call, reply)
         if isinstance(reply, Response):
             return await self._bounded(call, reply)
+        if not self._buffers.held.get(call.party):
+            return await self._bounded(call, _json(call, reply))
         # A reply's size shows only once it is made. While one large one is on its way, more are likely.
-        async with turn() if self._buffers.held[call.party] else nullcontext():
-            return await self._bounded(
-                call, Response(reply.model_dump_json(), call.route.status, content_type=JSON)
-            )
+        async with turn():
+            return await self._bounded(call, _json(call, reply))
 
     async def _bounded(self, call: Call, response: Response) -> Response:
         body = response.response

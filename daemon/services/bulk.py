@@ -1,12 +1,12 @@
 """Writes too large for one transaction, which every other write would wait behind. They go in steps, in turns."""
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import Protocol
 
 from pinfold.isolation.sharing.turns import turn
 from pinfold.protocols.limits import MB
 from pinfold.store.blobs import Blob
 from pinfold.store.db import Db
-from pinfold.store.store import Store
 
 #: What one step writes or deletes: so many rows; or so many blobs, with so much content in their rows.
 STEP_ROWS = 250
@@ -17,7 +17,13 @@ STEP_BYTES = MB
 Owned = tuple[str, Blob]
 
 
-async def write_until_done(store: Store, step: Callable[[Db], int]) -> None:
+class Writer(Protocol):
+    """The store, or a request."""
+
+    async def write(self, function: Callable[[Db], int]) -> int: ...
+
+
+async def write_until_done(store: Writer, step: Callable[[Db], int]) -> None:
     """`step` says how much it did."""
     while True:
         async with turn():

@@ -1,5 +1,6 @@
 """Routes for runs and blobs."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -100,7 +101,7 @@ def routes(
 
     async def _submit(call: Call, body: CommandRequest | CheckRequest) -> Run:
         admission = await _admit(call, body)
-        async with engine.storing_inputs([admission]):
+        async with engine.storing_inputs([admission]) if admission.inputs else nullcontext():
             with engine.reserve_or_lease(admission):
                 run = await call.commit(lambda db: show(engine.add(db, admission)))
         wait = engine.waiting_for(admission.run)

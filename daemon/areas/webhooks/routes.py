@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pinfold.daemon.config.webhooks import WebhookSettings
 from pinfold.daemon.http.call import Call
 from pinfold.daemon.http.routes import Routes
+from pinfold.daemon.services import bulk
 from pinfold.protocols.addresses import AllowList
 from pinfold.protocols.api.pages import Page, PageQuery
 from pinfold.protocols.api.webhooks import (
@@ -52,6 +53,9 @@ def routes(settings: Callable[[], WebhookSettings]) -> Routes:
     @api.delete("/v1/webhooks/<webhook_id>")
     async def delete_webhook(call: Call, webhook_id: str) -> Webhook:
         """Delete a webhook, with whatever it has not delivered."""
+        await bulk.write_until_done(
+            call, lambda db: webhooks.forget_deliveries(db, call.tenant, webhook_id, bulk.STEP_ROWS)
+        )
         return await call.commit(lambda db: _without_secret(webhooks.delete(db, call.tenant, webhook_id)))
 
     @api.get("/v1/webhooks/<webhook_id>/deliveries")

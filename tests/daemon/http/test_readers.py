@@ -2,11 +2,13 @@
 
 import json
 import os
+import selectors
 from contextlib import ExitStack
 
 import pytest
 
 from pinfold import Problem
+from pinfold.daemon.http.readers import REQUESTS_PER_STREAM
 from pinfold.daemon.services.buffers import MEMORY_BYTES
 from pinfold.protocols.limits import MB
 from tests.support import leaks, readers
@@ -49,6 +51,18 @@ def test_a_tenants_streams_are_capped_and_each_that_closes_makes_room(daemon, cl
         assert list(other.runs.events(other.runs.submit({"kind": "command", "command": ["true"]}).id))
         sockets[0].close()
         eventually(lambda: daemon.http(client.link.token).get(f"/v1/runs/{run.id}/log").is_success)
+
+
+def test_a_tenants_requests_that_wait_are_capped_too(daemon, client):
+    path, http = f"/v1/runs/{running(client).id}", daemon.http(client.link.token)
+    with ExitStack() as stack, selectors.DefaultSelector() as answers:
+        for _ in range(REQUESTS_PER_STREAM * MAX_STREAMS + 1):
+            reader = stack.enter_context(readers.ask(daemon, client.link.token, f"{path}?wait=600"))
+            answers.register(reader, selectors.EVENT_READ)
+        assert [readers.status(key.fileobj) for key, _ in answers.select(60)] == [429]
+        assert http.get(path).json()["code"] == "too_many_requests"
+        assert daemon.tenant().runs.list().items == []
+    eventually(lambda: http.get(path).is_success)
 
 
 def test_readers_of_a_large_event_hold_a_piece_each_and_get_it_whole(daemon, client):

@@ -106,6 +106,7 @@ def test_deliveries_that_wait_for_a_receiver_that_stays_down_are_given_up(client
     deliveries = client.webhooks.deliveries(webhook.id).items
     assert [(d.delivered_at, d.error) for d in deliveries] == [(None, "The receiver answered 500.")] * 20
     assert sum(d.tries for d in deliveries) < 3 * 20
+    assert (client.webhooks.delete(webhook.id).id, client.webhooks.list().items) == (webhook.id, [])
 
 
 def test_an_address_that_the_operator_did_not_list_is_refused(client, receiver):
