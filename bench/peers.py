@@ -2,6 +2,7 @@
 
 import io
 import json
+import shlex
 import subprocess
 import sys
 import tarfile
@@ -74,7 +75,10 @@ def _bundle(folder: Path, image: Packed) -> None:
 
 @contextmanager
 def peers(image: Packed) -> Iterator[dict[str, Peer]]:
-    """`crun` and `podman` run `true` in the image. `python` starts the host's interpreter."""
+    """`crun` and `podman` run `true` in the image. `python` starts the host's interpreter.
+
+    `podman start` leaves one container running, for `podman exec`, until `podman remove`.
+    """
     # A daemon that is never started, for its folder, account and cgroup.
     with Daemon() as home, ExitStack() as stack:
         folder = home.state_dir
@@ -112,6 +116,9 @@ def peers(image: Packed) -> Iterator[dict[str, Peer]]:
         Peer(plain, [*podman, "load", "--quiet", "--input=image.tar"]).once()
         # This ends Podman's pause process.
         stack.callback(Peer(plain, [*podman, "system", "migrate"]).once)
+        bare = ["--network=none", "--cgroups=disabled", "localhost/small"]
+        detached = [*podman, "run", "--detach", "--name=kept", *bare, "sleep", "999"]
+        execute = [*podman, "exec", "kept", "true"]
         yield {
             "crun": Peer(
                 mapped,
@@ -127,7 +134,10 @@ def peers(image: Packed) -> Iterator[dict[str, Peer]]:
             ),
             "podman": Peer(
                 plain,
-                [*podman, "run", "--rm", "--network=none", "--cgroups=disabled", "localhost/small", "true"],
+                [*podman, "run", "--rm", *bare, "true"],
             ),
+            "podman start": Peer(plain, ["sh", "-c", f"{shlex.join(detached)} && {shlex.join(execute)}"]),
+            "podman exec": Peer(plain, execute),
+            "podman remove": Peer(plain, [*podman, "rm", "--force", "--time=0", "--ignore", "kept"]),
             "python": Peer(plain, [str(Path(sys.executable).resolve()), "-I", "-S", "-c", "pass"]),
         }

@@ -59,6 +59,9 @@ def test_no_list_that_it_read_was_empty(replies):
 def test_it_reads_runs_of_every_kind_and_state(replies):
     runs = replies["/v1/runs"]["items"]
     assert {run["kind"] for run in runs} == {kind.shown for kind in Kind}
+    assert "builtin:python" in {
+        run["image"] for run in runs if run["kind"] == "session" and run["shape"] == "exact"
+    }
     assert {run["state"] for run in runs} == {"queued", "running", "finished"}
     endings = {run["outcome"]["ending"] for run in runs if run["outcome"]}
     assert endings == {"exited", "signaled", "timeout", "failed_to_start", "cancelled"}

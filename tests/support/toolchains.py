@@ -16,6 +16,7 @@ PACKAGES = {
     "rust": "rustc",
     "java": "openjdk-17-jdk-headless",
     "node": "nodejs",
+    "debian": "apt",
 }
 #: The packages are only unpacked, which is several times quicker. This does the rest of their work.
 FINISH = """
@@ -26,6 +27,9 @@ rm -rf usr/lib/jvm/*/jmods usr/share/go-*/test usr/lib/gcc/*/*/lto1 usr/bin/*lto
 for tool in usr/lib/jvm/java-17-*/bin/*; do [ ! -e "$tool" ] || ln -s "/$tool" usr/bin; done
 [ ! -e usr/bin/python3 ] || chroot . /usr/bin/python3 -m compileall -qq /usr/lib/python3.11
 """
+FINISH_DEBIAN = (
+    "rm -rf dev etc/apt/sources.list etc/apt/apt.conf.d/*mmdebstrap etc/resolv.conf usr/share/locale"
+)
 
 
 def archive(name):
@@ -55,10 +59,12 @@ def image(client, name):
 def _build(name, work):
     root, layer = work / "root", work / "layer.tar"
     call(
-        *("unshare", "--mount", "--propagation=private", "mmdebstrap", "--mode=root", "--variant=extract"),
+        *("unshare", "--mount", "--propagation=private", "mmdebstrap", "--mode=root"),
+        # A package manager needs its database, so there the packages are really installed.
+        "--variant=apt" if name == "debian" else "--variant=extract",
         *(f"--include={BASE},{PACKAGES[name]}", SUITE, root),
     )
-    call("sh", "-ec", FINISH, cwd=root)
+    call("sh", "-ec", FINISH_DEBIAN if name == "debian" else FINISH, cwd=root)
     call("tar", "--create", "--numeric-owner", "--file", layer, "--directory", root, ".")
     packed = images.pack(base=None, layers=[layer.read_bytes()], compression="+zstd")
     return packed.save(work / "image.tar", f"localhost/{name}:{SUITE}")
