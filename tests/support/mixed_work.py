@@ -8,6 +8,7 @@ import io
 import secrets
 import tarfile
 import time
+from itertools import pairwise
 
 from pinfold import Unreachable
 from pinfold.protocols.problems import Problem
@@ -127,8 +128,11 @@ class MixedWork:
         assert run.state == "finished", run
         events = persist(lambda: list(self.client.runs.events(run_id)))
         _check_stream(events)
+        # A lease is given back if the worker dies before its guest is launched. Nothing can have come of it.
+        given_back = [one for one, then in pairwise(events) if (one.type, then.type) == ("started", "queued")]
+        kept = [event for event in events if event not in given_back]
         *earlier, last = run.attempts
-        assert [data["attempt"] for data in of_type(events, "started")] == [a.id for a in run.attempts], run
+        assert [data["attempt"] for data in of_type(kept, "started")] == [a.id for a in run.attempts], run
         assert [data["attempt"] for data in of_type(events, "lost")] == [a.id for a in earlier], run
         assert all(attempt.ending == "lost" for attempt in earlier), run
         assert last.ending == run.outcome.ending == events[-1].data["ending"], run
@@ -145,6 +149,8 @@ class MixedWork:
         for event in events:
             if event.type == "started":
                 logs.append("")
+            elif event.type == "queued" and logs:
+                assert logs.pop() == "", run
             elif event.type == "output":
                 logs[-1] += event.data["text"]
         for attempt, log in zip(run.attempts, logs, strict=True):
