@@ -78,7 +78,10 @@ class DiskSpace:
             self._added[tenant] = max(0, self._added[tenant] - size)
 
     def is_overdrawn(self, tenant: str) -> bool:
-        return tenant in self._added and self._spare() * SHARES_FOR_RESULTS < self._added[tenant] * SHARES
+        """Never below the floor, where everyone waits and no tenant is to blame."""
+        return (
+            tenant in self._added and 0 <= self._spare() * SHARES_FOR_RESULTS < self._added[tenant] * SHARES
+        )
 
 
 class Intake:

@@ -127,6 +127,9 @@ class Steps:
                     return program.exit
                 if program.exit.ending in (Ending.LOST, Ending.OUT_OF_DISK):
                     return program.exit
+                if program.exit.ending is Ending.FAILED_TO_START and program.exit.host_fault:
+                    nothing_ran = self._reported == len(programs) == 1
+                    return program.exit if nothing_ran else Exit(Ending.LOST, detail=program.exit.detail)
             if result.ending is StepEnding.TIMEOUT and left <= (step.wall_seconds or left):
                 return endings.timeout(self._plan.wall_seconds)
             if step.required and not result.passed:

@@ -21,12 +21,18 @@ KEYS = [
 ]
 
 
-def test_no_value_of_any_key_kills_the_daemon_or_its_worker():
+def test_a_number_of_any_length_is_refused():
     with Daemon() as daemon:
-        client, worker = daemon.start().client(), daemon.worker_pid()
+        daemon.start()
         for value in ("9" * 5000, "0x" + "f" * 5000, "9" * 30, "[" * 5000):
             assert not daemon.reload(f"[scheduler]\nspare_sandboxes = {value}")
         assert "too many digits" in daemon.log()
+
+
+@pytest.mark.system
+def test_no_value_of_any_key_kills_the_daemon_or_its_worker():
+    with Daemon() as daemon:
+        client, worker = daemon.start().client(), daemon.worker_pid()
         for section, key in KEYS:
             for value in (2**63 - 1, "1e308", '"\\u0000"'):
                 daemon.reload(f"[{section}]\n{key} = {value}")

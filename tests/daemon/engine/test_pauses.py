@@ -45,6 +45,7 @@ async def test_a_queue_waits_at_the_floor_and_takes_no_lease(rig, autojump_clock
     await trio.sleep(100)
     assert await rig.endings(first) == ["exited"]
     assert all("disk is full" in reason(rig, run) and rig.events(run) == ["queued"] for run in rest)
+    assert rig.readiness.reason_to_wait(first.tenant) is None
     rig.disk.spare = 1 << 40
     assert [await rig.endings(run) for run in rest] == [["exited"]] * 4
 

@@ -57,7 +57,7 @@ def front(tmp_path_factory):
 @pytest.fixture(scope="module")
 def small(front):
     config = f"[sandbox]\nmin_free_mb = {FLOOR_MB}\n[images]\nplain_http = ['{front.address}']"
-    with OnSmallState(config + "\n[pools.builds]\nkinds = ['build']", fresh=True) as daemon:
+    with OnSmallState(config, fresh=True) as daemon:
         assert output(shell(daemon.start().client(), "echo ready")) == "ready"
         yield daemon
         assert daemon.stop() == 0
@@ -128,7 +128,7 @@ def test_a_refused_file_goes_at_once_and_one_that_a_run_needs_stays(daemon):
     assert output(shell(client, "wc -c <a", files=[{"filename": "a", "blob": blob}])) == str(MB)
 
 
-@pytest.mark.slow
+@pytest.mark.system
 def test_an_image_stays_out_of_the_headroom_and_its_runs_wait_for_room(daemon, front):
     client = daemon.tenant()
     daemon.leave_free(FLOOR_MB + HEADROOM_MB + 1)
