@@ -286,6 +286,7 @@ class App:
             ),
             sandbox_routes.routes(sandboxes, drafts, Snapshots(sandboxes, blobs, images)),
             access.process_routes(sandboxes.reach, blobs, tasks, event_streams),
+            access.code_routes(sandboxes.reach),
             access.file_routes(sandboxes.reach, event_streams),
             access.port_routes(sandboxes.reach, Connections(tasks)),
             secret_routes.routes(secrets),

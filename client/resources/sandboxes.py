@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import IO
 
 from pinfold.asks import Ask, Body, Chunks, path
+from pinfold.protocols.api.code import CodeResult
 from pinfold.protocols.api.pages import Event, Page
 from pinfold.protocols.api.sandboxes import Connection, Done, FileEntry, FileList, Process, Sandbox, Snapshot
 from pinfold.protocols.api.steps import StepResult
@@ -58,6 +59,17 @@ class Sandboxes(Resource[W]):
     @endpoint
     def remove(self, sandbox_id: str) -> Ask[Sandbox]:
         return Ask("DELETE", _at(sandbox_id), Sandbox)
+
+    # Code
+
+    @endpoint
+    def code(self, sandbox_id: str, request: Body) -> Ask[CodeResult]:
+        """Takes a `Code`."""
+        return Ask("POST", _at(sandbox_id, "code"), CodeResult, request)
+
+    @endpoint
+    def remove_context(self, sandbox_id: str, context: str | None = None) -> Ask[Done]:
+        return Ask("DELETE", _at(sandbox_id, "code"), Done, query={"context": context})
 
     # Processes
 

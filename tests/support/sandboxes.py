@@ -28,6 +28,9 @@ class Box:
         assert result.passed, result
         return result.stdout.text.strip()
 
+    def python(self, code, **fields):
+        return self.code({"code": code, **fields})
+
     def spawn(self, script, **fields):
         return self.start({"command": ["sh", "-c", script], **fields}).id
 

@@ -12,7 +12,7 @@ from functools import partial
 
 from quart import Response
 
-from pinfold.daemon.areas.sandboxes import archives, files, processes
+from pinfold.daemon.areas.sandboxes import archives, code, files, processes
 from pinfold.daemon.areas.sandboxes.connections import Connections
 from pinfold.daemon.areas.sandboxes.live import LiveSandbox
 from pinfold.daemon.areas.sandboxes.tool import Tool
@@ -24,6 +24,7 @@ from pinfold.daemon.http.streams import HEARTBEAT_SECONDS, EventStreams, Frame
 from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.images.chunk_file import as_file
 from pinfold.daemon.services.tasks import Tasks
+from pinfold.protocols.api.code import Code, CodeResult, ContextQuery
 from pinfold.protocols.api.pages import EventQuery, Page
 from pinfold.protocols.api.sandboxes import (
     Connection,
@@ -133,6 +134,23 @@ def process_routes(reach: Reach, blobs: Blobs, tasks: Tasks, event_streams: Even
     async def resize_terminal(call: Call, sandbox_id: str, process_id: str, body: TerminalSize) -> Process:
         """Change the size of a process's terminal."""
         return await processes.resize(await inside(call, sandbox_id), process_id, body)
+
+    return api
+
+
+def code_routes(reach: Reach) -> Routes:
+    api, inside = Routes("Sandboxes"), partial(enter, reach)
+
+    @api.post(f"{_AT}/code", status=200)
+    async def run_code(call: Call, sandbox_id: str, body: Code) -> CodeResult:
+        """Run Python, with its state kept between calls. Hanging up interrupts it."""
+        return await code.run(await inside(call, sandbox_id), body)
+
+    @api.delete(f"{_AT}/code")
+    async def remove_context(call: Call, sandbox_id: str, query: ContextQuery) -> Done:
+        """End a context's interpreter, so that its next call starts afresh."""
+        await code.remove(await inside(call, sandbox_id), query.context)
+        return Done()
 
     return api
 

@@ -55,6 +55,8 @@ class LiveSandbox:
         self._users = 0
         #: By a process's id: one caller at a time writes its input.
         self.inputs = ByKey[str, trio.Lock](trio.Lock)
+        #: By a helper's id: one call at a time uses it. Unlike a lock, it may pass from task to task.
+        self.turns = ByKey[str, trio.Semaphore](lambda: trio.Semaphore(1))
         self._calls = 0
 
     @property

@@ -30,6 +30,7 @@ BODIES = {
     "harness-builds": {"repository": "https://git.example.org/a.git", "ref": "main", "entrypoint": "a"},
     "harness-profiles/{name}": {"expected_version": 1, "configuration": {}},
     "participants": {"name": "other"},
+    "code": {"code": "1"},
     "connections": {"port": 1},
     "exec": {"command": ["true"]},
     "processes": {"command": ["true"]},

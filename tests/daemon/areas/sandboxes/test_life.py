@@ -125,8 +125,10 @@ def test_it_survives_a_kill_of_the_daemon_with_its_processes_and_its_secret_is_i
     client.secrets.set("key", b"hunter2-60191")
     box = Box(client, secrets={"KEY": "key"})
     process = box.spawn("echo before; read line; echo $line ${#KEY}", stdin=True)
+    box.python("kept = 42")
     own.kill()
     own.start()
+    assert box.python("kept").text == "42"
     box.input(process, b"after\n")
     assert "".join(event.data.get("text", "") for event in box.events(process)) == "before\nafter 13\n"
     assert (box.sh("echo ${#KEY}"), len(client.runs.get(box.get().run).attempts)) == ("13", 1)
