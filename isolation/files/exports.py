@@ -40,7 +40,7 @@ def write_export(
             )
             out.write(json.dumps(projects.portable(prints)).encode())
         case Layer():
-            write_layer(folder, out)
+            write_layer(folder, out, max_bytes)
         case Patch(base):
             with tempfile.TemporaryDirectory(prefix="base-", dir=temporary) as old:
                 if base is not None:

@@ -15,22 +15,26 @@ from pinfold.isolation.files import safe_paths
 from pinfold.isolation.files.ids import FIRST_GUEST_ID
 from pinfold.isolation.files.safe_paths import Entry
 from pinfold.isolation.files.trees import CHUNK, FixedSizeReader
+from pinfold.isolation.sharing.slices import give_way
 from pinfold.protocols.limits import MB
 
 OPAQUE = "user.overlay.opaque"
 WHITEOUT = ".wh."
 OPAQUE_WHITEOUT = ".wh..wh..opq"
 MAX_PATH_BYTES = 4096
-#: A file has this many runs of data at most. Past them, its holes are written out.
+#: A file has this many runs of data at most. Past them, its smallest holes are written out.
 MAX_EXTENTS = 10_000
+
+#: Where each run of a file's data starts and ends.
+Extents = list[tuple[int, int]]
 
 #: The runtime works on these with its privileges when the layer is next used, so they must be Pinfold's own.
 _RESERVED = {".pinfold-init", ".pinfold", "dev", "proc", "sys"}
 _READ_BY_RUNTIMES = {"etc/passwd", "etc/group"}
 
 
-def write_layer(upper: Path, out: IO[bytes]) -> None:
-    """Left out are sockets, names that a layer would take for whiteouts, and paths too long or deep to unpack."""
+def write_layer(upper: Path, out: IO[bytes], max_hole_bytes: int) -> None:
+    """Left out are sockets, names like whiteouts, paths too long or deep to unpack, and files too full of holes."""
 
     def skip(path: str, is_folder: bool) -> bool:
         too_deep = is_folder and path.count("/") + 1 >= safe_paths.MAX_DEPTH
@@ -38,10 +42,11 @@ def write_layer(upper: Path, out: IO[bytes]) -> None:
         return path in _RESERVED or path.rpartition("/")[2].startswith(WHITEOUT) or too_deep or too_long
 
     first_names: dict[int, str] = {}
+    holes = _Holes(max_hole_bytes)
     for parent, entry in safe_paths.walk_with_parents(upper, max_entries=sys.maxsize, skip=skip):
         if _is_safe(entry):
             with suppress(FileNotFoundError, safe_paths.UnsafePath):  # The guest has just changed it.
-                _write_entry(parent, entry, first_names, out)
+                _write_entry(parent, entry, first_names, holes, out)
     out.write(bytes(2 * tarfile.BLOCKSIZE))
 
 
@@ -51,7 +56,9 @@ def _is_safe(entry: Entry) -> bool:
     return entry.path != "etc" or entry.is_folder
 
 
-def _write_entry(parent: int, entry: Entry, first_names: dict[int, str], out: IO[bytes]) -> None:
+def _write_entry(
+    parent: int, entry: Entry, first_names: dict[int, str], holes: "_Holes", out: IO[bytes]
+) -> None:
     status, header = entry.status, tarfile.TarInfo(entry.path)
     header.mode, header.mtime = stat.S_IMODE(status.st_mode), int(status.st_mtime)
     header.uid, header.gid = (max(0, each - FIRST_GUEST_ID) for each in (status.st_uid, status.st_gid))
@@ -75,7 +82,9 @@ def _write_entry(parent: int, entry: Entry, first_names: dict[int, str], out: IO
         _write_header(header, out, tarfile.LNKTYPE)
     elif entry.is_file:
         with safe_paths.open_file(parent, entry.name) as file:
-            _write_file(header, file, status, out)
+            if (extents := holes.extents(file.fileno(), status)) is None:
+                return
+            _write_file(header, file, status.st_size, extents, out)
         if status.st_nlink > 1:
             first_names[status.st_ino] = entry.path
 
@@ -85,27 +94,66 @@ def _write_header(header: tarfile.TarInfo, out: IO[bytes], kind: bytes = tarfile
     out.write(header.tobuf(tarfile.PAX_FORMAT, "utf-8"))
 
 
-def _write_file(header: tarfile.TarInfo, file: BinaryIO, status: os.stat_result, out: IO[bytes]) -> None:
-    """Holes cost a guest nothing, so they must not be written out. This is GNU tar's sparse format 0.1."""
-    extents = [(0, status.st_size)]
-    if status.st_size > status.st_blocks * 512 + MB:
-        extents = [*_extents(file.fileno(), status.st_size), (status.st_size, 0)]
-        header.pax_headers = {
-            "GNU.sparse.size": str(status.st_size),
-            "GNU.sparse.numblocks": str(len(extents)),
-            "GNU.sparse.map": ",".join(f"{start},{size}" for start, size in extents),
-        }
-    header.size = sum(size for _, size in extents)
-    _write_header(header, out)
-    for start, size in extents:
+def _write_file(header: tarfile.TarInfo, file: BinaryIO, size: int, extents: Extents, out: IO[bytes]) -> None:
+    stored = sum(end - start for start, end in extents)
+    header.size = size
+    out.write(header.tobuf(tarfile.PAX_FORMAT, "utf-8") if stored == size else sparse_header(header, extents))
+    for start, end in extents:
         file.seek(start)
-        shutil.copyfileobj(FixedSizeReader(file, size), out, CHUNK)
-    out.write(bytes(-header.size % tarfile.BLOCKSIZE))
+        shutil.copyfileobj(FixedSizeReader(file, end - start), out, CHUNK)
+    out.write(bytes(-stored % tarfile.BLOCKSIZE))
 
 
-def _extents(fd: int, size: int) -> Iterator[tuple[int, int]]:
+def sparse_header(header: tarfile.TarInfo, extents: Extents) -> bytes:
+    """In GNU tar's sparse format 0.1."""
+    runs = [*((start, end - start) for start, end in extents), (header.size, 0)]
+    header.pax_headers = {
+        "GNU.sparse.size": str(header.size),
+        "GNU.sparse.numblocks": str(len(runs)),
+        "GNU.sparse.map": ",".join(f"{start},{size}" for start, size in runs),
+    }
+    # From 8 GB the stored size would join those fields, and tarfile take it for the file's. GNU's block holds any.
+    header.size = 0
+    extended = header.tobuf(tarfile.PAX_FORMAT, "utf-8")[: -tarfile.BLOCKSIZE]
+    header.size = sum(size for _, size in runs)
+    return extended + header.tobuf(tarfile.GNU_FORMAT, "utf-8")[-tarfile.BLOCKSIZE :]
+
+
+class _Holes:
+    """They cost a guest nothing, so only so many bytes of them are written out."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._left = max_bytes
+
+    def extents(self, fd: int, status: os.stat_result) -> Extents | None:
+        """What to write of a file. None if that would be too much."""
+        if status.st_size <= status.st_blocks * 512:
+            return [(0, status.st_size)]
+        extents: Extents = []
+        data = gap = 0
+        for start, end in _data(fd, status.st_size):
+            data += end - start
+            _join(extents, start, end, gap)
+            while len(extents) > MAX_EXTENTS:
+                gap, apart, extents = max(2 * gap, tarfile.BLOCKSIZE), extents, []
+                for each in apart:
+                    _join(extents, *each, gap)
+        if (filled := sum(end - start for start, end in extents) - data) > self._left:
+            return None
+        self._left -= filled
+        return extents
+
+
+def _join(extents: Extents, start: int, end: int, gap: int) -> None:
+    if extents and start - extents[-1][1] <= gap:
+        start = extents.pop()[0]
+    extents.append((start, end))
+
+
+def _data(fd: int, size: int) -> Iterator[tuple[int, int]]:
     end = 0
-    for _ in range(MAX_EXTENTS):
+    while True:
+        give_way()
         try:
             start = min(os.lseek(fd, end, os.SEEK_DATA), size)
             end = min(os.lseek(fd, start, os.SEEK_HOLE), size)
@@ -113,7 +161,6 @@ def _extents(fd: int, size: int) -> Iterator[tuple[int, int]]:
             if error.errno != errno.ENXIO:
                 raise
             return
-        if start == end:
+        if start == size:
             return
-        yield start, end - start
-    yield end, size - end
+        yield start, end

@@ -171,7 +171,7 @@ class Patch(Struct, frozen=True, tag=True):
 
 
 class Layer(Struct, frozen=True, tag=True):
-    """Of `ROOT`: what has changed since the image, as an uncompressed OCI layer."""
+    """Of `ROOT`: what has changed since the image, as an uncompressed OCI layer. The limit is on holes."""
 
 
 Export = FileContent | Tar | Fingerprints | Patch | Layer

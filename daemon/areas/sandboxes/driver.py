@@ -114,7 +114,7 @@ class SandboxDriver(Driver[StretchSpec]):
         """The sandbox has the only copy, so on a full disk this waits until there is room, or it is removed."""
 
         async def layer() -> AsyncGenerator[bytes, None]:
-            async with download(box, ROOT.path, Layer(), 0) as chunks:
+            async with download(box, ROOT.path, Layer(), attempt.run.shape.disk_mb * MB) as chunks:
                 async for chunk in chunks:
                     attempt.allow(0)
                     yield chunk

@@ -6,6 +6,7 @@ from pinfold.daemon.areas.sandboxes.service import Sandboxes, spec_of
 from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.images.catalog import Images
 from pinfold.daemon.workers.streams import download
+from pinfold.protocols.limits import MB
 from pinfold.protocols.worker.specs import ROOT, Layer
 from pinfold.store.sandboxes import State
 
@@ -26,5 +27,5 @@ class Snapshots:
                 return (await self._images.extend(tenant, base, saved, name)).image
         live = await self._sandboxes.reach(tenant, sandbox_id)
         with live.call():
-            async with download(live.box, ROOT.path, Layer(), 0) as layer:
+            async with download(live.box, ROOT.path, Layer(), live.shape.disk_mb * MB) as layer:
                 return (await self._images.extend(tenant, base, layer, name)).image
