@@ -16,8 +16,11 @@
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/msg.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/sem.h>
+#include <sys/shm.h>
 #include <sys/signalfd.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -193,12 +196,35 @@ static void signal_group(struct process *process, int number)
 
 static void reap(int options);
 
+/* System V objects outlive their makers, and would keep a later step's memory. Those of another user stay. */
+static void remove_ipc_objects(void)
+{
+    union {
+        struct shm_info segments;
+        struct msginfo queues;
+        struct seminfo sets;
+        struct shmid_ds segment;
+        struct msqid_ds queue;
+        struct semid_ds set;
+    } any;
+    union semun {
+        struct semid_ds *set;
+    } into = {&any.set};
+    for (int at = shmctl(0, SHM_INFO, &any.segment); at >= 0; at--)
+        shmctl(shmctl(at, SHM_STAT_ANY, &any.segment), IPC_RMID, NULL);
+    for (int at = msgctl(0, MSG_INFO, &any.queue); at >= 0; at--)
+        msgctl(msgctl(at, MSG_STAT_ANY, &any.queue), IPC_RMID, NULL);
+    for (int at = semctl(0, 0, SEM_INFO, into); at >= 0; at--)
+        semctl(semctl(at, 0, SEM_STAT_ANY, into), 0, IPC_RMID);
+}
+
 /* As that user, for a moment, the init can signal nobody else. Its saved id brings it back, and keeps tracers off. */
 static void kill_user(uid_t user)
 {
     if (!set_users(user, 0))
         die("take a guest's user");
     kill(-1, SIGKILL);
+    remove_ipc_objects();
     if (!set_users(0, 0))
         die("leave a guest's user");
 }

@@ -5,7 +5,7 @@ import math
 import os
 import signal
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -231,6 +231,17 @@ class Container:
         if self._init is None:
             raise ProcessLookupError(errno.ESRCH, "the sandbox has been removed")
         return os.dup(self._init)
+
+    def open_shared_memory(self) -> int:
+        """The guest's /dev/shm, which the caller closes."""
+        with ExitStack() as files, ExitStack() as on_error:
+            files.callback(os.close, init := self.open_init())
+            folder = os.open(f"/proc/{self.init_pid}/root/dev/shm", safe_paths.FOLDER_FLAGS)
+            on_error.callback(os.close, folder)
+            # The pid of an init that has died may be another's by now.
+            signal.pidfd_send_signal(init, 0)
+            on_error.pop_all()
+        return folder
 
     def kill_init(self) -> None:
         if self._init is not None:

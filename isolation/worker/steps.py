@@ -36,7 +36,7 @@ from pinfold.protocols.exception_groups import first_error
 from pinfold.protocols.limits import MB
 from pinfold.protocols.tokens import same_tokens
 from pinfold.protocols.worker.errors import StartError, WorkerError
-from pinfold.protocols.worker.specs import ProcessSpec
+from pinfold.protocols.worker.specs import ProcessSpec, SecurityProfile
 from pinfold.protocols.worker.steps import (
     INTERACTOR_FOLDER,
     STREAMS,
@@ -114,6 +114,8 @@ class Steps:
 
     async def _run_all(self) -> Exit:
         for step in self._plan.steps:
+            if self._reported and self._guest.alive and self._container.spec.profile is SecurityProfile.STEPS:
+                await self._empty_shared_memory()
             if not self._guest.alive:
                 return self._guest.cut_short
             if (left := self._began + self._plan.wall_seconds - time.monotonic()) <= 0:
@@ -135,6 +137,20 @@ class Steps:
             if step.required and not result.passed:
                 break
         return Exit(Ending.EXITED, exit_code=1 if self._failed else 0)
+
+    async def _empty_shared_memory(self) -> None:
+        """What a step left there would be taken from the next one's memory. The init removes System V's."""
+        try:
+            folder = self._container.open_shared_memory()
+        except (FileNotFoundError, ProcessLookupError):
+            return  # The sandbox has ended.
+        try:
+            with os.scandir(folder) as listing:
+                used = any(listing)
+            if used:
+                await in_thread(safe_paths.empty, f"/proc/self/fd/{folder}/.")
+        finally:
+            os.close(folder)
 
     def _report(self, result: StepResult) -> None:
         self._reported += 1

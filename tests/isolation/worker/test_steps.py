@@ -76,6 +76,12 @@ async def test_every_process_of_a_step_is_dead_before_the_next(worker):
     assert exit.exit_code == 0
 
 
+async def test_what_a_step_leaves_in_shared_memory_takes_nothing_from_the_next(worker):
+    leave = "mkdir /dev/shm/in; dd if=/dev/zero of=/dev/shm/in/left bs=1M count=8; chmod 0 /dev/shm/in"
+    results, exit = await judge(worker, step(leave), step("ls -A /dev/shm"))
+    assert (results[1].stdout.head, exit.exit_code) == (b"", 0)
+
+
 async def test_a_step_has_no_privilege_and_cannot_leave_its_cgroup_or_harm_the_init(worker):
     script = """id -u; id -g; grep -E '^(CapPrm|CapEff|CapAmb|NoNewPrivs)' /proc/self/status | cut -f2
         ls /proc/self/fd | wc -l; kill -9 1 2>/dev/null || echo refused; ls /streams 2>/dev/null

@@ -30,6 +30,22 @@ def outputs(client, run):
     return {file.path: b"".join(client.runs.evidence(run.id, file.path)) for file in run.evidence}
 
 
+def test_system_v_objects_end_with_their_step_so_the_next_has_all_its_memory(client):
+    leave = """import ctypes
+libc = ctypes.CDLL(None)
+libc.shmat.restype = ctypes.c_void_p
+ctypes.memset(libc.shmat(libc.shmget(7, 40 << 20, 0o1600), None, 0), 1, 40 << 20)
+assert min(libc.shmget(8, 1, 0o1000), libc.msgget(7, 0o1000), libc.semget(7, 1, 0o1000)) >= 0"""
+    run = finish(
+        client,
+        {"command": ["python3", "-c", leave]},
+        {"command": ["python3", "-c", "b'x' * (40 << 20)"]},
+        step("cat /proc/sysvipc/* | grep -vc key", expect={"text": "0"}),
+        limits=LIMITS | {"memory_mb": 64},
+    )
+    assert ([s.passed for s in run.steps[:2]], run.steps[2].matched) == ([True, True], True)
+
+
 def test_each_step_has_a_result_and_an_event_and_the_run_one_outcome(client):
     run = finish(
         client,
