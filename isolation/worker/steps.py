@@ -122,7 +122,11 @@ class Steps:
                 return endings.timeout(self._plan.wall_seconds)
             with ExitStack() as files:
                 programs = await self._run_step(step, min(left, step.wall_seconds or left), files)
-            self._report(result := await self._result(step, programs))
+            result = await self._result(step, programs)
+            if out_of_time := result.ending is StepEnding.TIMEOUT and left <= (step.wall_seconds or left):
+                detail = f"It was still running when the run's {self._plan.wall_seconds:g} seconds were up."
+                result = msgspec.structs.replace(result, detail=detail)
+            self._report(result)
             for program in programs:
                 assert program.exit is not None
                 if program.launch.end is None and not self._guest.alive:
@@ -132,7 +136,7 @@ class Steps:
                 if program.exit.ending is Ending.FAILED_TO_START and program.exit.host_fault:
                     nothing_ran = self._reported == len(programs) == 1
                     return program.exit if nothing_ran else Exit(Ending.LOST, detail=program.exit.detail)
-            if result.ending is StepEnding.TIMEOUT and left <= (step.wall_seconds or left):
+            if out_of_time:
                 return endings.timeout(self._plan.wall_seconds)
             if step.required and not result.passed:
                 break
