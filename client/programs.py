@@ -86,10 +86,23 @@ def run_all(
     waiting, label = iter(programs), {CALL_LABEL: secrets.token_hex(8)}
     submitted: deque[Run] = deque()
     done: list[Completed] = []
+    ready: list[dict[str, Any]] = []
+    most = BATCH_PROGRAMS
     try:
         while True:
-            while len(submitted) <= BATCH_PROGRAMS and (batch := (yield from _next_batch(waiting, label))):
-                submitted += yield from _submit(batch, len(done) + len(submitted))
+            while len(submitted) <= BATCH_PROGRAMS and (
+                ready := ready or (yield from _next_batch(waiting, label))
+            ):
+                batch = ready[:most]
+                try:
+                    submitted += yield from _submit(batch, len(done) + len(submitted), alone=not submitted)
+                    del ready[:most]
+                except Problem as problem:
+                    if problem.code == "queue_full" and submitted:
+                        break  # Its own runs make room as they finish, however long they take.
+                    if len(batch) == 1 or [error.field for error in problem.errors] != ["runs"]:
+                        raise
+                    most = len(batch) // 2  # The tenant's whole queue is shorter than the batch.
             if not submitted:
                 return done
             done.append((yield from _complete(submitted.popleft())))
@@ -135,6 +148,8 @@ def _request(program: Program, label: dict[str, str]) -> Exchange[dict[str, Any]
 def _content(data: Data) -> Exchange[dict[str, Any]]:
     if isinstance(data, Content):
         return data.model_dump(include=set(Content.model_fields), exclude_none=True)
+    if not isinstance(data, str | bytes | bytearray):
+        raise TypeError(f"Data is text, bytes or Content, and not {type(data).__name__}. Read a file first.")
     content = data.encode() if isinstance(data, str) else data
     if len(content) <= INLINE_BYTES:
         return {"base64": base64.b64encode(content).decode()}
@@ -142,12 +157,14 @@ def _content(data: Data) -> Exchange[dict[str, Any]]:
     return {"blob": stored.blob}
 
 
-def _submit(batch: list[dict[str, Any]], first: int) -> Exchange[list[Run]]:
+def _submit(batch: list[dict[str, Any]], first: int, *, alone: bool) -> Exchange[list[Run]]:
+    """It waits for a full queue only if it is `alone`, with no earlier run to wait for instead."""
+    unless = None if alone else "queue_full"
     try:
         if len(batch) == 1:
             wait = None if first else WAIT_SECONDS
-            return [(yield from _patiently(Ask("POST", path("runs"), Run, batch[0], {"wait": wait})))]
-        stored = yield from _patiently(Ask("POST", path("runs", "batch"), Batch, {"runs": batch}))
+            return [(yield from _patiently(Ask("POST", path("runs"), Run, batch[0], {"wait": wait}), unless))]
+        stored = yield from _patiently(Ask("POST", path("runs", "batch"), Batch, {"runs": batch}), unless)
     except Problem as problem:
         if first:
             problem.add_note(f"The request began with program {first}, counting from 0.")
@@ -181,7 +198,7 @@ def _whole(run: Run, name: str, stream: Stream) -> Exchange[bytes]:
     return (yield from _patiently(Ask("GET", path("runs", run.id, "steps", "0", name), bytes)))
 
 
-def _patiently(ask: Ask[T]) -> Exchange[T]:
+def _patiently(ask: Ask[T], unless: str | None = None) -> Exchange[T]:
     """Neither a rate limit nor a restart of the daemon should end hours of work."""
     waited = 0.0
     while True:
@@ -190,7 +207,7 @@ def _patiently(ask: Ask[T]) -> Exchange[T]:
         except Problem as problem:
             # A POST that got no answer may have been carried out.
             restarting = isinstance(problem, Unreachable) and ask.method == "GET"
-            if waited >= RESUME_SECONDS or not (restarting or problem.retry_after):
+            if waited >= RESUME_SECONDS or problem.code == unless or not (restarting or problem.retry_after):
                 raise
             pause = problem.retry_after or RESUME_PAUSE_SECONDS
         waited += pause

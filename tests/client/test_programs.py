@@ -30,14 +30,26 @@ def test_a_misspelt_option_is_named(client):
         client.run(["true"], timeout=1)
 
 
+def test_a_path_in_place_of_data_is_named(client, tmp_path):
+    with pytest.raises(TypeError, match="not PosixPath"):
+        client.run(["cat"], stdin=tmp_path)
+
+
 @pytest.mark.slow
-def test_many_programs_come_back_in_order_through_a_rate_limit(daemon, monkeypatch):
-    monkeypatch.setattr("pinfold.programs.BATCH_PROGRAMS", 3)
+def test_many_programs_come_back_in_order_through_a_queue_that_is_shorter_than_a_batch(daemon, monkeypatch):
+    # Waiting for its own runs takes none of its patience.
+    monkeypatch.setattr("pinfold.programs.RESUME_SECONDS", 0)
     client, counts = daemon.tenant(max_queued=3, max_leases=1), []
     done = client.run_many(
         ({"command": sh(f"echo {n}")} for n in range(7)), progress=lambda n, _: counts.append(n)
     )
     assert ([int(each.stdout) for each in done], counts) == (list(range(7)), list(range(1, 8)))
+
+
+@pytest.mark.slow
+def test_it_waits_out_a_rate_limit(daemon):
+    done = daemon.tenant(requests_per_second=2).run_many({"command": sh(f"echo {n}")} for n in range(4))
+    assert [int(each.stdout) for each in done] == list(range(4))
 
 
 def test_an_interrupt_cancels_what_is_unfinished(client):
