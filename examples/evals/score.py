@@ -33,10 +33,14 @@ def read(path, *keys):
 
 
 def program(problem, sample, mark):
-    """It prints `mark` last, so that a completion which exits early with 0 does not pass."""
-    check = f"{problem['test']}\ncheck({problem['entry_point']})\nprint({mark!r})"
-    source = f"{problem['prompt']}{sample['completion']}\n{check}\n"
-    return {"command": ["python3", "main.py"], "files": {"main.py": source}, **LIMITS}
+    """It prints `mark` last, so that a completion which exits early with 0 does not pass.
+
+    As in HumanEval, the sample is not `__main__`, and what it prints is dropped.
+    """
+    check = f"{problem['test']}\ncheck({problem['entry_point']})"
+    source = f"{problem['prompt']}{sample['completion']}\n{check}\n".encode(errors="surrogatepass")
+    start = f"import os, sys; sys.stdout = open(os.devnull, 'w'); import sample; os.write(1, b{mark!r})"
+    return {"command": ["python3", "-c", start], "files": {"sample.py": source}, **LIMITS}
 
 
 def main(problems_file, samples_file):

@@ -20,3 +20,14 @@ def test_only_right_samples_pass_though_the_file_was_saved_by_powershell(daemon,
         (True, "exited"),
         (False, "cpu_limit"),
     ]
+
+
+@pytest.mark.slow
+def test_a_main_block_is_not_run_and_an_odd_sample_costs_no_other(daemon, tmp_path):
+    right = json.loads((EXAMPLE / "samples.jsonl").read_text().splitlines()[0])
+    tails = ["\ud83d", 'if __name__ == "__main__":\n    input()', 'print("x" * (17 << 20))', "exit(0)"]
+    samples = tmp_path / "samples.jsonl"
+    samples.write_text("\n".join(json.dumps(right | {"completion": right["completion"] + t}) for t in tails))
+    argv = [sys.executable, EXAMPLE / "score.py", EXAMPLE / "problems.jsonl", samples]
+    done = subprocess.run(argv, env=daemon.environment(), capture_output=True, text=True)
+    assert [json.loads(line)["passed"] for line in done.stdout.splitlines()] == [False, True, True, False]
