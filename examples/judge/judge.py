@@ -5,17 +5,13 @@ from pathlib import Path
 
 import yaml
 
-from pinfold import Client
+from pinfold import Client, Problem
+from pinfold.protocols.decoding import decode_names
 
 LIMITS = {"vcpu": 1, "exact": True}
-ENDINGS = {
-    "cpu_limit": "TLE",
-    "timeout": "TLE",
-    "out_of_memory": "MLE",
-    "output_limit": "OLE",
-    "signaled": "RTE",
-}
-ACCEPTED, REJECTED = 42, 43
+CRASHES = ("exited", "signaled", "out_of_disk")
+ENDINGS = {"cpu_limit": "TLE", "timeout": "TLE", "out_of_memory": "MLE", "output_limit": "OLE"}
+ACCEPTED, REJECTED, SUFFIXES = 42, 43, (".in", ".ans")
 
 
 def build(client, image, source):
@@ -30,19 +26,21 @@ def build(client, image, source):
         return ("./a.out", binary) if done.passed else None
     if [path.suffix for path in found] != [".py"]:
         sys.exit(f"{source} is neither C++ nor one Python file.")
-    return "python3 main.py", [{"path": "main.py", **upload(client, found[0])}]
+    return "python3 main.py", [{"path": "main.py", "blob": client.blobs.upload(found[0].read_bytes()).blob}]
 
 
-def upload(client, path):
-    return {"blob": client.blobs.upload(path.read_bytes()).blob}
+def plain(path):
+    """Test data as solutions expect it, however it was saved: UTF-8, with LF and no byte order mark."""
+    text = decode_names(path.read_bytes()).replace("\r\n", "\n").replace("\r", "\n")
+    return text.encode(errors="surrogateescape")
 
 
 def verdict(step):
     judge = step.interactor
-    if judge and judge.exit_code == REJECTED and step.interactor_ended_first:
-        return "WA"  # Whatever the solution did once it was left alone.
+    if judge and judge.exit_code != ACCEPTED and step.interactor_ended_first:
+        return "WA" if judge.exit_code == REJECTED else "JE"  # Whatever the solution did once it was alone.
     if step.ending != "exited" or step.exit_code:
-        return "RTE" if step.exit_code or step.ending == "out_of_disk" else ENDINGS.get(step.ending, "JE")
+        return "RTE" if step.ending in CRASHES else ENDINGS.get(step.ending, "JE")
     if judge:
         return {ACCEPTED: "AC", REJECTED: "WA"}.get(judge.exit_code, "JE")
     return "AC" if step.matched else "WA"
@@ -50,13 +48,12 @@ def verdict(step):
 
 def main(image, problem, *solutions):
     client, problem = Client(), Path(problem)
-    config = yaml.safe_load((problem / "problem.yaml").read_bytes()) or {}
-    limits, flags = config.get("limits") or {}, config.get("validator_flags", "")
-    seconds, memory = limits.get("time_limit", 1), limits.get("memory", 2048)
+    with (problem / "problem.yaml").open("rb") as file:
+        config = yaml.safe_load(file) or {}
+    limits, flags = config.get("limits") or {}, config.get("validator_flags") or ""
+    seconds, memory = float(limits.get("time_limit", 1)), int(limits.get("memory", 2048))
     interactive = "interactive" in str([config.get("type"), config.get("validation")])
-    validator = next(problem.glob("output_validators/*"), None) or next(
-        problem.glob("output_validator"), None
-    )
+    validator = min([*problem.glob("output_validators/*"), *problem.glob("output_validator")], default=None)
     if not interactive and (validator or flags not in ("", "case_sensitive")):
         sys.exit("This example takes the default validator with no tolerance, or an interactive one.")
     if not (cases := sorted(problem.glob("data/s*/**/*.in"))):
@@ -65,9 +62,9 @@ def main(image, problem, *solutions):
         sys.exit(f"{problem} needs an output validator that compiles.")
     # CPU time decides. The wall time only ends a solution that sleeps, so it is generous on a busy host.
     each = {"cpu_seconds": seconds, "timeout_seconds": 5 * seconds + 2, "memory_mb": memory}
-    steps = [each | {"name": case.stem, "output_mb": limits.get("output", 8)} for case in cases]
+    steps = [each | {"name": case.stem, "output_mb": float(limits.get("output", 8))} for case in cases]
     for step, case in zip(steps, cases, strict=True):
-        given, answer = upload(client, case), upload(client, case.with_suffix(".ans"))
+        given, answer = ({"blob": client.blobs.upload(plain(case.with_suffix(s))).blob} for s in SUFFIXES)
         if interactive:
             files = [*validator[1], {"path": "in", **given}, {"path": "ans", **answer}]
             step["interactor"] = {"command": [*validator[0].split(), "in", "ans", "./"], "files": files}
@@ -87,7 +84,7 @@ def main(image, problem, *solutions):
         for index, (step, case) in enumerate(zip(run.steps, cases, strict=False)):
             found = verdict(step)
             if found == "WA" and not (interactive or flags):  # The default validator ignores case.
-                answer = case.with_suffix(".ans").read_bytes().lower().split()
+                answer = plain(case.with_suffix(".ans")).lower().split()
                 found = "AC" if client.runs.stdout(run.id, index).lower().split() == answer else "WA"
             if found != "AC":
                 result = f"{found} on {step.name}"
@@ -96,4 +93,7 @@ def main(image, problem, *solutions):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:]) if len(sys.argv) > 3 else sys.exit(__doc__)
+    try:
+        main(*sys.argv[1:]) if len(sys.argv) > 3 else sys.exit(__doc__)
+    except (OSError, ValueError, yaml.YAMLError, Problem) as error:
+        sys.exit(f"Could not judge {sys.argv[2]}: {error}")
