@@ -76,12 +76,17 @@ class Login:
 
 
 def login(named: str, passwd: Sequence[bytes], group: Sequence[bytes]) -> Login | None:
-    """As `resolve`, but root is a user too. None for a name that `passwd` lacks."""
+    """As `resolve`, but root is a user too. None for a name that the tables lack."""
     name = named.partition(":")[0]
     row = next((row for row in _table(passwd) if row[2 if name.isdigit() else 0] == name.encode()), None)
-    account = resolve(named, passwd, group)
+    account, group_name = resolve(named, passwd, group), named.partition(":")[2].encode()
     if not (account or row or name in ("root", "0")):
         return None
+    if group_name:
+        number = _number(next((each[2] for each in _table(group) if each[0] == group_name), group_name))
+        if number is None:
+            return None
+        account = Account(account.user if account else 0, number)
     found = [field.decode(errors="replace").replace("\0", "") for field in row or ()]
     home = found[5] if len(found) > 5 and found[5].startswith("/") else "/"
     return Login(account or Account(0, 0), found[0] if found else name, home)

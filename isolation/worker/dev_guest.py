@@ -80,7 +80,8 @@ class DevGuest(Guest):
         """Raises StartError if there is no such user."""
         assert self._container.writable_root is not None
         if (login := self._container.writable_root.login(spec.user)) is None:
-            raise StartError(f"The sandbox has no user {spec.user!r}. Add it there, or give a number.")
+            named = spec.user or self._container.spec.login
+            raise StartError(f"The sandbox has no user or group {named!r}. Add it there, or give a number.")
         env = {"HOME": login.home, "USER": login.name, "LOGNAME": login.name}
         env |= {"TERM": "xterm-256color"} if spec.terminal else {}
         cwd = login.home + spec.cwd[1:] if spec.cwd.startswith("~") else spec.cwd
@@ -166,7 +167,7 @@ class DevGuest(Guest):
             self._drains.append(scope := trio.CancelScope())
             self._nursery.start_soon(self._drain, os.dup(pipe), scope)
             if len(self._drains) > MAX_DRAINED:
-                self._drains[0].cancel()
+                self._drains.popleft().cancel()
 
     async def _drain(self, pipe: int, scope: trio.CancelScope) -> None:
         try:
@@ -179,7 +180,8 @@ class DevGuest(Guest):
                             return
         finally:
             os.close(pipe)
-            self._drains.remove(scope)
+            if not scope.cancel_called:
+                self._drains.remove(scope)
 
     # The disk
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from itertools import accumulate
 from pathlib import Path
 
 from pinfold.isolation.files.ids import host_id
@@ -14,6 +15,14 @@ from pinfold.protocols.worker.facts import TreeSize
 from pinfold.protocols.worker.specs import GIVEN, GUEST_HOME, SandboxSpec, StoredBlob
 
 _ROOT = Account(0, 0)
+#: Users are looked up on the event loop, so only this much of each table is read.
+MAX_TABLE_BYTES = 64 * 1024
+MAX_TABLE_LINES = 1000
+
+
+def _head(lines: list[bytes]) -> list[bytes]:
+    sizes = accumulate(map(len, lines[:MAX_TABLE_LINES]))
+    return [line for line, size in zip(lines, sizes, strict=False) if size <= MAX_TABLE_BYTES]
 
 
 class WritableRoot:
@@ -28,10 +37,11 @@ class WritableRoot:
     def login(self, named: str | None) -> Login | None:
         """By the guest's own tables as they are now. Each is one small file."""
         own = self._root.key.image.account
+        passwd, group = map(_head, self._tables())
         if not (named := named or self._spec.login) and own:
-            found = accounts.login(str(own.user), *self._tables())
+            found = accounts.login(str(own.user), passwd, group)
             return found and Login(own, found.name, found.home)
-        return accounts.login(named or "0", *self._tables())
+        return accounts.login(named or "0", passwd, group)
 
     def _tables(self) -> tuple[list[bytes], list[bytes]]:
         layers = self._root.top, self._upper

@@ -155,7 +155,7 @@ class ProcessEnd(Reply):
 class Process(Reply):
     id: str
     pid: int = Field(description="Inside the sandbox. 0 if it never started.")
-    command: list[str]
+    command: list[str] = Field(description="Its first 4,096 characters.")
     name: str | None = None
     cwd: str
     user: str | None = None

@@ -5,6 +5,7 @@ import signal
 from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import suppress
 from dataclasses import asdict
+from itertools import accumulate
 
 import trio
 
@@ -33,6 +34,8 @@ DEFAULT_EXEC_SECONDS, MAX_EXEC_SECONDS = 120, 3600
 EXEC_TEXT_BYTES = MB
 #: Running or ended. A new one takes the place of the oldest that has ended.
 MAX_BACKGROUND = 64
+#: So much of its command is kept to be listed.
+SHOWN_CHARACTERS = 4096
 _END_OF_FILE = b"\x04"
 
 
@@ -129,6 +132,12 @@ async def _handle(live: LiveSandbox, process_id: str) -> Process:
     raise not_found("process", process_id)
 
 
+def _beginning(command: list[str]) -> list[str]:
+    starts = accumulate((len(word) + 1 for word in command), initial=0)
+    pairs = zip(command, starts, strict=False)
+    return [word[: SHOWN_CHARACTERS - start] for word, start in pairs if start < SHOWN_CHARACTERS]
+
+
 async def start(live: LiveSandbox, request: api.NewProcess) -> api.Process:
     if launch_bytes(request.command, request.env) > MAX_LAUNCH_BYTES:
         raise invalid("command", TOO_LONG)
@@ -136,7 +145,7 @@ async def start(live: LiveSandbox, request: api.NewProcess) -> api.Process:
     note = api.Process(
         id=new_id(BACKGROUND),
         pid=0,
-        command=request.command,
+        command=_beginning(request.command),
         name=request.name,
         cwd=cwd,
         user=request.user,

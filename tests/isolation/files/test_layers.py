@@ -39,7 +39,7 @@ def test_a_file_in_too_many_pieces_has_its_smallest_holes_filled_up_to_a_limit(
     tmp_path, monkeypatch, allowed, kept
 ):
     monkeypatch.setattr(layers, "MAX_EXTENTS", 3)
-    content = [scatter(tmp_path / name, [0, 2, 500, 502, 1000]) for name in "ab"][0]
+    content, _ = (scatter(tmp_path / name, [0, 2, 500, 502, 1000]) for name in "ab")
     assert len(layer := saved(tmp_path, allowed * BLOCK)) < 16 * BLOCK
     assert files(layer) == dict.fromkeys(kept, content)
 

@@ -1,4 +1,6 @@
+import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -137,3 +139,25 @@ peer = listener.accept()[0]; peer.sendall(peer.makefile("rb").read()[::-1])"""
     box.send(connection, data, close=True)
     assert b"".join(box.receive(connection)) == data[::-1]
     assert refusal(box.receive, connection) == (404, "not_found")
+
+
+def test_a_long_command_runs_whole_and_only_its_beginning_is_listed(box):
+    started = box.start({"command": ["sh", "-c", "echo ${#0} $1", "x" * 100_000, "last"]})
+    assert started.command == ["sh", "-c", "echo ${#0} $1", "x" * 4076]
+    assert next(iter(box.events(started.id))).data["text"] == "100000 last\n"
+
+
+def test_a_group_holds_for_root_too_and_only_the_start_of_a_huge_table_is_read(box):
+    box.sh("echo early:x:7:8::/: >> /etc/passwd; seq 1000 >> /etc/passwd; echo late:x:9:9::/: >> /etc/passwd")
+    assert [box.sh("id -g", user=user) for user in ("root:7", "early")] == ["7", "8"]
+    assert {box.run("true", user=user).ending for user in ("late", "early:unknown")} == {"failed_to_start"}
+
+
+@pytest.mark.slow
+def test_only_so_many_pipes_are_kept_open_for_what_commands_left_running(daemon, box):
+    def held():
+        return {Path(os.path.realpath(fd)).name for fd in Path(f"/proc/{daemon.worker_pid()}/fd").iterdir()}
+
+    links = [box.sh("sleep 600 & readlink /proc/$$/fd/1 /proc/$$/fd/2") for _ in range(40)]
+    pipes = set(" ".join(links).split())
+    eventually(lambda: len(pipes & held()) == 64)
