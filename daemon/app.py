@@ -47,7 +47,7 @@ from pinfold.daemon.areas.sandboxes.connections import Connections
 from pinfold.daemon.areas.sandboxes.drafts import Drafts
 from pinfold.daemon.areas.sandboxes.driver import SandboxDriver
 from pinfold.daemon.areas.sandboxes.live import LiveSandboxes
-from pinfold.daemon.areas.sandboxes.service import Sandboxes
+from pinfold.daemon.areas.sandboxes.service import Sandboxes, is_active
 from pinfold.daemon.areas.sandboxes.snapshots import Snapshots
 from pinfold.daemon.areas.secrets import routes as secret_routes
 from pinfold.daemon.areas.sessions import files as workspace_routes
@@ -188,7 +188,7 @@ class App:
             FetchDriver(blobs, data_disk, tenants, events, outbound, build_settings, egress),
             BakeDriver(blobs, images, events, secrets, egress),
             ProbeDriver(),
-            SandboxDriver(blobs, secrets, live_sandboxes, egress),
+            SandboxDriver(blobs, secrets, live_sandboxes, egress, partial(is_active, store)),
             InstallDriver(outbound, gate_settings),
             RoundDriver(blobs),
             SessionDriver(blobs, events, gateway, live_sessions, readiness, session_settings, egress),

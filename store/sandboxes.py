@@ -51,6 +51,10 @@ def get(db: Db, tenant: str, sandbox_id: str) -> SandboxRecord:
     return _record(row)
 
 
+def is_active(db: Db, sandbox_id: str) -> bool:
+    return db.one("SELECT 1 FROM sandboxes WHERE id = ? AND state = 'active'", sandbox_id) is not None
+
+
 def change(db: Db, record: SandboxRecord, **columns: object) -> SandboxRecord:
     assignments = "".join(f"{name} = ?, " for name in columns)
     sql = f"UPDATE sandboxes SET {assignments}changed_at = ? WHERE id = ? RETURNING *"

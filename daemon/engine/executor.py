@@ -143,7 +143,8 @@ class Executor:
         attempt.kept.clear()
         attempt.allow(0)
         report = None
-        with trio.move_on_at(attempt.deadline):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(_cancel_at_deadline, attempt, nursery.cancel_scope)
             if attempt.box and attempt.process:
                 attempt.box.stop(exit.ending, exit.detail)
                 # The process may be one that the worker refused to make.
@@ -151,6 +152,7 @@ class Executor:
                     exit = replace(exit, usage=(await attempt.process.wait()).usage)
             if attempt.launched:
                 report = await self._salvage(attempt, exit)
+            nursery.cancel_scope.cancel()
         return _with_log(attempt, report or self.report_without_attempt(attempt.run, exit))
 
     async def _salvage(self, attempt: Attempt, exit: Exit) -> Report | None:
@@ -165,6 +167,13 @@ class Executor:
         except Exception:
             log.exception("a lost run's files could not be saved", extra={"fields": {"run": attempt.run.id}})
         return None
+
+
+async def _cancel_at_deadline(attempt: Attempt, scope: trio.CancelScope) -> None:
+    """A driver that is saving files moves the deadline as it goes."""
+    while trio.current_time() < attempt.deadline:
+        await trio.sleep_until(attempt.deadline)
+    scope.cancel()
 
 
 def _was_not_launched(exit: Exit) -> bool:

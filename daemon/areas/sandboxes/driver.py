@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
@@ -44,12 +44,18 @@ class SandboxDriver(Driver[StretchSpec]):
     keeps_files = True
 
     def __init__(
-        self, blobs: Blobs, secrets: Secrets, live: LiveSandboxes, egress: Callable[[], EgressSettings]
+        self,
+        blobs: Blobs,
+        secrets: Secrets,
+        live: LiveSandboxes,
+        egress: Callable[[], EgressSettings],
+        is_active: Callable[[str], Awaitable[bool]],
     ) -> None:
         self._blobs = blobs
         self._secrets = secrets
         self._live = live
         self._egress = egress
+        self._is_active = is_active
 
     def sandbox(self, run: RunRecord, spec: StretchSpec) -> SandboxSpec:
         return SandboxSpec(
@@ -84,7 +90,7 @@ class SandboxDriver(Driver[StretchSpec]):
         return report
 
     async def salvage(self, attempt: Attempt, box: Sandbox, spec: StretchSpec, exit: Exit) -> Report:
-        return Report(exit, data={SAVED: await self._save(attempt, box, lambda: False)})
+        return Report(exit, data={SAVED: await self._save(attempt, box, spec.sandbox)})
 
     async def _reach(self, attempt: Attempt, box: Sandbox, spec: StretchSpec) -> LiveSandbox:
         kept, tenant = spec.kept, attempt.tenant
@@ -108,9 +114,9 @@ class SandboxDriver(Driver[StretchSpec]):
             exit = await hold.wait()
         if exit.ending is Ending.CANCELLED:  # That is how a stretch is meant to end.
             exit = replace(exit, ending=Ending.EXITED, exit_code=0)
-        return Report(exit, data={SAVED: await self._save(attempt, live.box, lambda: live.discarded)})
+        return Report(exit, data={SAVED: await self._save(attempt, live.box, live.id)})
 
-    async def _save(self, attempt: Attempt, box: Sandbox, is_discarded: Callable[[], bool]) -> str | None:
+    async def _save(self, attempt: Attempt, box: Sandbox, sandbox_id: str) -> str | None:
         """The sandbox has the only copy, so on a full disk this waits until there is room, or it is removed."""
 
         async def layer() -> AsyncGenerator[bytes, None]:
@@ -121,7 +127,7 @@ class SandboxDriver(Driver[StretchSpec]):
             # A worker fetches only blobs that are files, and a tar may end in any number of zeros.
             yield bytes(INLINE_BYTES)
 
-        while not is_discarded():
+        while await self._is_active(sandbox_id):
             attempt.allow(0)
             try:
                 async with aclosing(layer()) as chunks:

@@ -47,8 +47,6 @@ class LiveSandbox:
         self.environment = environment
         #: Set once it is being stopped. It then takes no new call.
         self.stopping = False
-        #: Its files are not to be saved.
-        self.discarded = False
         #: Cancelled when its idle time is to be looked at again.
         self.resting = trio.CancelScope()
         self.used_at = trio.current_time()

@@ -19,20 +19,21 @@ EXPIRED = Reason("expired", "It reached its timeout.")
 STOPPED = Reason("stopped", "The daemon was stopped.")
 RETENTION = Reason("retention", "It stayed paused for longer than the operator keeps files.")
 _INTERRUPTED = "interrupted"
+_UNSAVED = "Its files could not be saved."
 
 #: It paused by itself with all of its files, so the next call resumes it.
 UNASKED = (IDLE.code, STOPPED.code, _INTERRUPTED)
 
 
-def after(exit: Exit, asked: Reason | None, *, saved: bool) -> Reason:
-    """Once its run has ended so. `asked` is why it was being stopped, if it was."""
+def after(exit: Exit, asked: Reason | None, *, saved: bool, served: bool) -> Reason:
+    """Once its run has ended so. `asked` is why it was being stopped, if it was. `served` is whether it took calls."""
     if exit.ending is Ending.FAILED_TO_START:
         return Reason(exit.ending.value, exit.detail or "")
-    if exit.ending in (Ending.EXITED, Ending.CANCELLED):
+    if exit.ending in (Ending.EXITED, Ending.CANCELLED) and (saved or not served):
         return asked or Reason(PAUSED.code, "Its run was cancelled.")
     if saved:
         return asked or Reason(_INTERRUPTED, f"{exit.detail} Its files were saved.")
-    return Reason("lost", f"{exit.detail} What it wrote since it last started is gone.")
+    return Reason("lost", f"{exit.detail or _UNSAVED} What it wrote since it last started is gone.")
 
 
 def not_running(view: Sandbox) -> Problem:

@@ -39,6 +39,8 @@ from pinfold.store.store import Store
 
 #: A call waits this long for a sandbox that is queued, or is being paused from idleness.
 START_SECONDS = 120
+#: With less, a sandbox could pause before the call that resumed it, and watching a busy one would never rest.
+MIN_IDLE_SECONDS = 1
 SWEEP_BATCH = 20
 
 #: Makes a request's write: `Call.commit`, or the store's own `write`.
@@ -61,6 +63,10 @@ def _after(seconds: float | None) -> str | None:
 
 def spec_of(record: SandboxRecord) -> KeptSpec:
     return KeptSpec.model_validate_json(record.spec)
+
+
+async def is_active(store: Store, sandbox_id: str) -> bool:
+    return await store.read(lambda db: sandboxes.is_active(db, sandbox_id))
 
 
 class Sandboxes:
@@ -122,8 +128,8 @@ class Sandboxes:
         while True:
             with self._changes.on(sandbox_id) as change:
                 record = await self.record(tenant, sandbox_id)
-                live = self._live.get(sandbox_id)
-                settled = record.state is not State.ACTIVE or (live and not live.stopping)
+                is_running = sandbox_id in self._live and not self._is_stopping(record)
+                settled = record.state is not State.ACTIVE or is_running
                 if settled or trio.current_time() >= deadline:
                     break
                 await change.wait(deadline - trio.current_time())
@@ -131,6 +137,11 @@ class Sandboxes:
             return view
         run = await self._store.read(lambda db: runs.get(db, tenant, record.run, spec=False))
         return view.model_copy(update={"waiting_for": self._engine.waiting_for(run)})
+
+    def _is_stopping(self, record: SandboxRecord) -> bool:
+        """Either the row or the running sandbox may be the first to know."""
+        live = self._live.get(record.id)
+        return record.state is State.ACTIVE and bool(record.reason or (live and live.stopping))
 
     async def reach(self, tenant: str, sandbox_id: str) -> LiveSandbox:
         """For a call. One that paused by itself is resumed. Enter `in_use` before the next checkpoint."""
@@ -144,7 +155,7 @@ class Sandboxes:
                 and view.state is SandboxState.PAUSED
                 and view.reason.code in reasons.UNASKED
             ):
-                await self.resume(tenant, sandbox_id, self._store.write)
+                await self.resume(tenant, sandbox_id, self._store.write, asked=False)
         if live := self._ready(tenant, sandbox_id):
             return live
         raise reasons.not_running(view)
@@ -187,11 +198,14 @@ class Sandboxes:
             tenant, replace(new, step=stretch.sandbox, runner=kept.runner or None)
         )
 
-    async def resume(self, tenant: str, sandbox_id: str, commit: Commit) -> Sandbox:
-        """One that is active stays as it is, once any pause that has begun is over."""
+    async def resume(self, tenant: str, sandbox_id: str, commit: Commit, *, asked: bool = True) -> Sandbox:
+        """One that is active stays as it is, once any pause that has begun is over.
+
+        Unless `asked`, it undoes only a pause that nobody asked for.
+        """
         async with self._resuming[sandbox_id]:
             record = await self.record(tenant, sandbox_id)
-            if record.state is State.ACTIVE and record.reason:
+            if self._is_stopping(record):
                 await self.show(tenant, sandbox_id, math.inf)
                 record = await self.record(tenant, sandbox_id)
             if record.state is State.ACTIVE:
@@ -202,7 +216,8 @@ class Sandboxes:
             admission = await self._admit(tenant, stretch, record.labels)
 
             def start(db: Db) -> Sandbox:
-                if (now := sandboxes.get(db, tenant, sandbox_id)).state is not State.PAUSED:
+                now = sandboxes.get(db, tenant, sandbox_id)
+                if now.state is not State.PAUSED or not (asked or now.reason in reasons.UNASKED):
                     raise reasons.not_running(self.view(now))
                 run = self._engine.add(db, admission)
                 return self.view(
@@ -234,15 +249,14 @@ class Sandboxes:
                 raise reasons.not_running(self.view(record))
             return self.view(record)
         if record.state is State.ACTIVE:
-            db.on_commit(partial(self._stop_calls, sandbox_id, discard=action == "remove"))
+            db.on_commit(partial(self._stop_calls, sandbox_id))
             self._engine.cancel(db, tenant, record.run)
         if action == "remove":
             return self.view(self._end(db, record, reason))
         return self.view(sandboxes.change(db, record, reason=reason.code, detail=reason.detail))
 
-    def _stop_calls(self, sandbox_id: str, *, discard: bool) -> None:
+    def _stop_calls(self, sandbox_id: str) -> None:
         if live := self._live.get(sandbox_id):
-            live.discarded |= discard
             live.stop_calls()
 
     def _end(self, db: Db, record: SandboxRecord, reason: Reason) -> SandboxRecord:
@@ -262,7 +276,7 @@ class Sandboxes:
         saved = blobs.find(db, run.tenant, digest) if digest else None
         if record.state is State.ACTIVE:
             asked = Reason(record.reason, record.detail or "") if record.reason else None
-            reason = reasons.after(run.report.exit, asked, saved=bool(saved))
+            reason = reasons.after(run.report.exit, asked, saved=bool(saved), served=record.id in self._live)
             if saved:
                 blobs.drop(db, run.tenant, record.id)
                 blobs.refer(db, run.tenant, saved, record.id)
@@ -283,7 +297,7 @@ class Sandboxes:
                 if self._readiness.draining:
                     return self._stop_by_itself(live, "pause", reasons.STOPPED)
                 record = await self.record(live.tenant, live.id)
-                while (left := record.idle_seconds - live.idle_seconds) > 0:
+                while (left := max(record.idle_seconds, MIN_IDLE_SECONDS) - live.idle_seconds) > 0:
                     await trio.sleep(left)
                 return self._stop_by_itself(live, spec_of(record).on_idle, reasons.IDLE)
 

@@ -1,13 +1,17 @@
 """Moments in the taking over of an attempt that are too short to hit with a real worker."""
 
+import pytest
+import trio
+
 from pinfold.daemon.areas.runs.driver import CommandDriver
 from pinfold.daemon.areas.runs.specs import CommandSpec
 from pinfold.daemon.engine.attempt import MAIN_PROCESS, Attempt
 from pinfold.daemon.engine.executor import Executor
+from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.limits import Kind, Shape
 from pinfold.protocols.worker.specs import ProcessSpec
 from pinfold.scheduler.leases import Lease, Ticket
-from pinfold.store.runs import RunRecord
+from pinfold.store.runs import Report, RunRecord
 from tests.support.fake_worker import FakeWorker
 
 SHAPE = Shape("small", 1, 256, 64)
@@ -44,3 +48,26 @@ async def test_a_guest_whose_worker_dies_as_the_daemon_attaches_is_lost_and_not_
         attempt, RUN, status, same_worker=True
     )
     assert attempt.stopped.ending == "lost"
+
+
+@pytest.mark.parametrize(("pause", "data"), [(50, {"saved": True}), (70, None)])
+async def test_a_lost_runs_files_are_saved_for_as_long_as_that_makes_progress(
+    nursery, autojump_clock, pause, data
+):
+    class Saving(CommandDriver):
+        keeps_files = True
+
+        async def salvage(self, attempt, box, spec, exit):
+            for _ in range(3):
+                attempt.allow(0)
+                await trio.sleep(pause)
+            return Report(exit, data={"saved": True})
+
+    worker, driver, checkpoints = FakeWorker(nursery), Saving(None, list), NoCheckpoints()
+    lease = Lease(Ticket(RUN.id, RUN.tenant, RUN.kind, RUN.runner, SHAPE, 0, None), "pool", 60)
+    attempt = Attempt("attempt", lease, None, checkpoints, lambda: 60)
+    attempt.begin(RUN, {})
+    attempt.launched = True
+    await worker.create(attempt.id, driver.sandbox(RUN, SPEC))
+    executor = Executor(worker, None, checkpoints, {driver.name: driver})
+    assert (await executor.abandon(attempt, Exit(Ending.LOST))).data == data

@@ -1,4 +1,6 @@
 import io
+import os
+import signal
 import socket
 import tarfile
 
@@ -68,6 +70,9 @@ def test_an_idle_sandbox_pauses_and_a_call_resumes_it_but_a_call_at_work_is_not_
     first = box.get().run
     assert (box.sh("echo kept > note; sleep 1.5; echo awake"), box.get().run) == ("awake", first)
     assert (settled(box, "paused").reason.code, settled(doomed, "ended").reason.code) == ("idle", "idle")
+    assert box.sh("cat note") == "kept"
+    box.change({"idle_seconds": 1e-9})
+    settled(box, "paused")
     assert box.sh("cat note") == "kept"
 
 
@@ -148,6 +153,24 @@ def test_its_files_outlast_the_worker_and_a_stop_and_the_next_call_resumes_it(ow
         own.start()
     assert settled(box, "paused").reason.code == reason
     assert box.sh("cat /usr/note") == "kept"
+    box.remove()
+
+
+@pytest.mark.slow
+def test_a_pause_whose_files_could_not_be_saved_says_so(own):
+    box = Box(own.client())
+    box.sh("echo old > note")
+    box.pause()
+    box.resume(wait=60)
+    box.sh("echo new > note")
+    os.kill(own.worker_pid(), signal.SIGSTOP)
+    box.pause(wait=0)
+    for record in own.state_dir.glob("scratch/sandboxes/*.json"):
+        record.unlink()
+    own.kill_worker()
+    assert settled(box, "paused").reason.code == "lost"
+    box.resume(wait=60)
+    assert box.sh("cat note") == "old"
     box.remove()
 
 
