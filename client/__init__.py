@@ -12,10 +12,12 @@ if TYPE_CHECKING:
     from pinfold.protocols.api.steps import Interactor, Step, StepResult
     from pinfold.protocols.limits import CommandLimits, Limits
     from pinfold.protocols.problems import Problem
+    from pinfold.sandbox import AsyncSandbox, Sandbox
 
 __all__ = [
     "Artifact",
     "AsyncClient",
+    "AsyncSandbox",
     "CheckRequest",
     "Client",
     "CommandLimits",
@@ -29,6 +31,7 @@ __all__ = [
     "Program",
     "ReferenceInput",
     "Run",
+    "Sandbox",
     "Step",
     "StepResult",
     "Unreachable",
@@ -42,6 +45,7 @@ _HOMES = {
     "protocols.api.steps": ("Interactor", "Step", "StepResult"),
     "protocols.limits": ("CommandLimits", "Limits"),
     "protocols.problems": ("Problem",),
+    "sandbox": ("AsyncSandbox", "Sandbox"),
 }
 
 if not TYPE_CHECKING:

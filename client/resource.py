@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from functools import cache, wraps
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, get_args, overload
 
-from pinfold.asks import Ask, Chunks
+from pinfold.asks import Ask, Chunks, Exchange
 from pinfold.protocols.api.pages import Event
 from pinfold.wire import AsyncWire, SyncWire
 
@@ -28,24 +28,24 @@ class Resource(Generic[W]):
 
 
 @cache
-def _method(describe: Callable[..., Ask[Any]], how: str, is_async: bool) -> Callable[..., Any]:
+def _method(describe: Callable[..., object], how: str, is_async: bool) -> Callable[..., Any]:
     @wraps(describe)
     def method(this: Any, *args: Any, **kwargs: Any) -> Any:
         return getattr(this._wire, how)(describe(this, *args, **kwargs))
 
     # `help` and a shell's hints must name what the caller gets, and not the request.
     written = inspect.signature(describe)
-    reply = next(iter(get_args(written.return_annotation)), bytes)
+    reply = next(reversed(get_args(written.return_annotation)), bytes)
     whole: Any = Coroutine[Any, Any, reply] if is_async else reply  # type: ignore[valid-type]
     pieces: Any = AsyncIterator if is_async else Iterator
-    gives = whole if how == "send" else pieces[reply]
+    gives = whole if how in ("send", "exchange") else pieces[reply]
     method.__annotations__ = describe.__annotations__ | {"return": gives}
     vars(method)["__signature__"] = written.replace(return_annotation=gives)
     return method
 
 
 class _Method(Generic[P, Blocking, Awaited]):
-    def __init__(self, describe: Callable[Concatenate[Any, P], Ask[Any]], how: str) -> None:
+    def __init__(self, describe: Callable[Concatenate[Any, P], object], how: str) -> None:
         self._describe = describe
         self._how = how
 
@@ -67,6 +67,11 @@ class _Method(Generic[P, Blocking, Awaited]):
 def endpoint(describe: Callable[Concatenate[Any, P], Ask[T]]) -> _Method[P, T, Coroutine[Any, Any, T]]:
     """Gives the whole reply."""
     return _Method(describe, "send")
+
+
+def exchange(describe: Callable[Concatenate[Any, P], Exchange[T]]) -> _Method[P, T, Coroutine[Any, Any, T]]:
+    """Makes several requests, and gives what the generator returns."""
+    return _Method(describe, "exchange")
 
 
 def stream(

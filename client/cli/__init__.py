@@ -14,6 +14,8 @@ from pinfold.protocols.version import VERSION
 _COMMANDS = {
     "run": ("runs.run", "run", "Run a command in a fresh sandbox."),
     "runs": ("runs.runs", "app", "List, show and cancel runs."),
+    "sandbox": ("sandboxes.sandbox", "app", "Keep a sandbox, and work in it."),
+    "mcp": ("sandboxes.mcp", "mcp", "Be an MCP server on stdio that runs code in a sandbox."),
     "verifier": ("contracts.verifier", "app", "Write, test and upload checkers, and submit to them."),
     "receipt": ("contracts.receipt", "app", "Check a signed verdict offline."),
     "harness": ("harnesses.harness", "app", "Test, register and build ACP harnesses."),

@@ -29,11 +29,13 @@ drain_seconds = 0
 spare_sandboxes = 0
 
 [pools.default]
-kinds = ["command", "check", "session", "gate", "build"]
+kinds = ["command", "check", "session", "gate", "build", "sandbox"]
 
 [retention]
 days = 1
 """
+#: What earlier releases wrote. A file that its user has not changed is brought up to date.
+_EARLIER_CONFIG = _CONFIG.replace(', "sandbox"', "")
 
 
 def state_dir() -> Path:
@@ -72,7 +74,7 @@ def _start(folder: Path) -> subprocess.Popen[bytes] | None:
         fcntl.flock(turn, fcntl.LOCK_EX)
         if link.answers(socket):
             return None
-        if not config.exists():
+        if not config.exists() or config.read_bytes() == _EARLIER_CONFIG.encode():
             config.write_text(_CONFIG)
         # The launcher, not `python -m`: an AppArmor profile attaches to its path.
         launcher = (

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -21,6 +21,9 @@ from pinfold.protocols.api.runs import Outcome, Run
 from pinfold.protocols.api.steps import MAX_STREAM_MB, StepResult
 from pinfold.protocols.endings import Ending, StepEnding
 from pinfold.protocols.problems import Problem, invalid
+
+if TYPE_CHECKING:
+    from pinfold.protocols.api.sandboxes import ProcessEnd
 
 #: As `timeout` and a shell report these. An ending that is not here means that the command could not run.
 _STATUSES: dict[str, int] = {
@@ -84,7 +87,7 @@ def run(
         "kind": "command",
         "image": image,
         "command": command or None,
-        "env": dict(map(_variable, env or ())),
+        "env": dict(map(variable, env or ())),
         "limits": {name: value for name, value in limits.items() if value is not None},
         "files": [],
     }
@@ -127,7 +130,7 @@ def run(
     raise typer.Exit(_status(finished))
 
 
-def _variable(entry: str) -> tuple[str, str]:
+def variable(entry: str) -> tuple[str, str]:
     name, given, value = entry.partition("=")
     return name, value if given else os.environ.get(name, "")
 
@@ -173,7 +176,11 @@ def _status(run: Run) -> int:
     if run.outcome.log_truncated:
         terminal.note("pinfold: the output was cut at 256 KB. With --separate-stderr it is not.")
     ran = [step for step in run.steps if step.ending is not StepEnding.SKIPPED]
-    end: Outcome | StepResult = ran[0] if ran else run.outcome
+    return status_of(ran[0] if ran else run.outcome)
+
+
+def status_of(end: "Outcome | StepResult | ProcessEnd") -> int:
+    """Says why, unless it simply exited."""
     if end.ending == "exited":
         if end.detail:
             terminal.note(f"pinfold: {end.detail}")
