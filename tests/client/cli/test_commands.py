@@ -181,6 +181,25 @@ def test_with_no_daemon_overlapping_commands_share_a_private_one_which_then_stop
         eventually(lambda: "message=stopped" in (user.state_dir / ".cache/pinfold/private/log").read_text())
 
 
+@pytest.mark.system
+def test_the_mcp_server_starts_a_private_daemon_even_where_an_earlier_release_had_one():
+    from tests.support.mcp_host import OPENING
+
+    earlier = (
+        "[server]\ndrain_seconds = 0\n\n[scheduler]\nspare_sandboxes = 0\n\n[pools.default]\n"
+        'kinds = ["command", "check", "session", "gate", "build"]\n\n[retention]\ndays = 1\n'
+    )
+    with Alone() as user:
+        done = user.shell(f"""
+            mkdir -p ~/.cache/pinfold/private; cd ~/.cache/pinfold/private
+            cp {user.write("earlier", earlier)} pinfold.toml
+            ask() {{ cat {user.write("in", OPENING)}; until grep -qs '"id":2' ~/out; do sleep 0.1; done; }}
+            ask | pinfold mcp > ~/out; cat ~/out; grep -c message=stopped log
+        """)
+        assert "exit status 0" in done.stdout
+        assert done.stdout.endswith("\n1\n")
+
+
 @pytest.mark.slow
 def test_a_daemon_with_no_options_is_found_and_a_user_without_a_token_is_asked_for_one():
     with Alone() as user:

@@ -1,24 +1,12 @@
-import json
 import signal
 import subprocess
 
 import pytest
 
 from tests.support.daemon import LAUNCHER, eventually
-from tests.support.mcp_host import ask, connect
+from tests.support.mcp_host import OPENING, ask, connect
 
 pytestmark = pytest.mark.slow
-
-HELLO = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "a", "version": "1"}}
-CALL = {"name": "run_command", "arguments": {"command": "true"}}
-OPENING = "".join(
-    json.dumps({"jsonrpc": "2.0"} | message) + "\n"
-    for message in (
-        {"id": 1, "method": "initialize", "params": HELLO},
-        {"method": "notifications/initialized"},
-        {"id": 2, "method": "tools/call", "params": CALL},
-    )
-)
 
 
 def reasons(client):
