@@ -36,6 +36,7 @@ _UTILITIES = """
     od paste printenv printf pwd readlink realpath rm rmdir sed seq setsid sha256sum sleep sort split stat
     sync tail tar tee test timeout touch tr true truncate uname uniq wc which whoami xargs yes
 """
+_TERMINALS = ("xterm", "xterm-256color")
 _PASSWD = b"""\
 root:x:0:0:root:/root:/bin/sh
 user:x:1000:1000:user:/tmp:/bin/sh
@@ -89,6 +90,11 @@ def _shell(builder: LayerBuilder) -> None:
     builder.link("usr/lib/ssl/cert.pem", "/etc/ssl/certs/ca-certificates.crt")
     builder.programs(["sh"], required=True)
     builder.programs(_UTILITIES.split())
+    builder.programs(["clear", "tput"])
+    for terminfo in ("/usr/share/terminfo/x", "/lib/terminfo/x"):
+        if Path(terminfo, "xterm").exists():
+            builder.tree("usr/share/terminfo/x", Path(terminfo), lambda name: name not in _TERMINALS)
+            break
     for locale in ("usr/lib/locale/C.utf8", "usr/lib/locale/C.UTF-8"):
         builder.tree(locale, Path("/", locale))
     builder.tree("usr/share/zoneinfo", _ZONES, lambda name: name in _NOT_ZONES)
