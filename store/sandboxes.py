@@ -62,13 +62,24 @@ def change(db: Db, record: SandboxRecord, **columns: object) -> SandboxRecord:
 
 
 def page(
-    db: Db, tenant: str, cursor: str | None, limit: int, state: str | None, labels: Sequence[tuple[str, str]]
+    db: Db,
+    tenant: str,
+    cursor: str | None,
+    limit: int,
+    states: Sequence[str] | None,
+    labels: Sequence[tuple[str, str]],
 ) -> tuple[list[SandboxRecord], str | None]:
-    """Newest first. `state` is the run's for an active one."""
+    """Newest first. An active one's state is its run's."""
     shown = "iif(state = 'active', (SELECT state FROM runs WHERE runs.id = run), state)"
-    sql = f"SELECT * FROM sandboxes WHERE tenant = ?1 AND (?2 IS NULL OR id < ?2) AND (?3 IS NULL OR {shown} = ?3)"
+    sql = "SELECT * FROM sandboxes WHERE tenant = ?1 AND (?2 IS NULL OR id < ?2)"
+    sql += f" AND (?3 IS NULL OR {shown} IN (SELECT value FROM json_each(?3)))"
     sql += " AND EXISTS (SELECT 1 FROM json_each(labels) WHERE key = ? AND value = ?)" * len(labels)
-    wanted = [tenant, cursor, state, *(part for label in labels for part in label)]
+    wanted = [
+        tenant,
+        cursor,
+        None if states is None else json.dumps(states),
+        *(part for label in labels for part in label),
+    ]
     rows, more = db.first(limit, f"{sql} ORDER BY id DESC", wanted)
     return [_record(row) for row in rows], rows[-1]["id"] if more else None
 

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from itertools import dropwhile
 
 import trio
+from msgspec.structs import replace
 
 from pinfold.isolation.worker.process import Process, guest_pipe
 from pinfold.isolation.worker.spool import Spool
@@ -18,7 +19,7 @@ from pinfold.isolation.worker.stdin import Stdin
 from pinfold.protocols.endings import Exit
 from pinfold.protocols.limits import MB
 from pinfold.protocols.worker.errors import WorkerError
-from pinfold.protocols.worker.facts import Piece, Pieces
+from pinfold.protocols.worker.facts import Piece, Pieces, ProcessInfo
 from pinfold.protocols.worker.specs import ProcessSpec, TerminalSize
 
 #: The newest output that is kept.
@@ -152,6 +153,9 @@ class BackgroundProcess(Process):
     def end(self, exit: Exit) -> None:
         super().end(exit)
         self._journal.wake()
+
+    async def describe(self, process_id: str) -> ProcessInfo:
+        return replace(await super().describe(process_id), output_bytes=self._journal.end)
 
     async def follow(self, offset: int) -> Pieces:
         journal = self._journal

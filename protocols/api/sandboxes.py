@@ -160,6 +160,7 @@ class Process(Reply):
     cwd: str
     user: str | None = None
     terminal: bool = False
+    output_bytes: int = Field(default=0, description="So far. Follow it after this id for only what is new.")
     outcome: ProcessEnd | None = None
 
 

@@ -97,6 +97,8 @@ class ProcessInfo(Struct, frozen=True):
     #: As the guest sees it. 0 if it never started, or if the profile is not DEV.
     pid: int
     exit: Exit | None
+    #: Where its journal ends, if it has one.
+    output_bytes: int = 0
 
 
 @dataclass(frozen=True, slots=True)

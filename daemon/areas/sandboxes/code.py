@@ -193,7 +193,7 @@ async def _kernel(live: LiveSandbox, request: Code) -> tuple[Process, bool, Exit
         found = {info.id: info for info in await live.box.list_processes() if info.id.startswith(_PREFIX)}
         known = found.pop(process_id, None)
         if known and not known.exit and (kernel := await live.box.process(process_id)):
-            if request.user and request.user != json.loads(known.note):
+            if request.user and request.user != json.loads(known.note)["user"]:
                 detail = f"The context {request.context!r} was begun with another `user`. Name a new context."
                 raise Problem(409, "context_has_user", detail)
             return kernel, False, None
@@ -209,7 +209,7 @@ async def _kernel(live: LiveSandbox, request: Code) -> tuple[Process, bool, Exit
             separate_stderr=True,
             survives_oom_kills=True,
             user=request.user,
-            note=json.dumps(request.user).encode(),
+            note=json.dumps({"user": request.user, "cwd": folder(request.cwd or ".")}).encode(),
         )
         return await live.box.spawn(process_id, spec), True, known.exit if known else None
 
@@ -294,10 +294,17 @@ async def run(live: LiveSandbox, request: Code) -> CodeResult:
     return CodeResult(stdout=stdout, stderr=stderr, results=values, error=error, **end._asdict())
 
 
+async def first_folders(live: LiveSandbox) -> dict[str, str]:
+    """Where each context began, oldest first."""
+    running = [
+        info for info in await live.box.list_processes() if info.id.startswith(_PREFIX) and not info.exit
+    ]
+    return {info.id.removeprefix(_PREFIX): json.loads(info.note)["cwd"] for info in running}
+
+
 async def contexts(live: LiveSandbox) -> list[str]:
     """Oldest first."""
-    running = [info.id for info in await live.box.list_processes() if not info.exit]
-    return [name.removeprefix(_PREFIX) for name in running if name.startswith(_PREFIX)]
+    return list(await first_folders(live))
 
 
 async def remove(live: LiveSandbox, context: str) -> None:

@@ -108,8 +108,10 @@ async def write(live: LiveSandbox, user: str | None, path: str, chunks: AsyncIte
 
 
 class Watch:
-    def __init__(self, tool: Tool) -> None:
+    def __init__(self, tool: Tool, folder: str) -> None:
         self._tool = tool
+        #: Every change's path begins with it.
+        self.folder = folder
         self.close = tool.close
 
     async def take(self, seconds: float) -> FileChange | None:
@@ -125,4 +127,11 @@ class Watch:
 
 async def watch(live: LiveSandbox, user: str | None, path: str, depth: int) -> Watch:
     """It sees every change from the moment that this returns. A `depth` above 1 follows new folders to any depth."""
-    return Watch(await opened(await Tool.start(live, user, "watch", path.rstrip("/") or "/", str(depth))))
+    with ExitStack() as on_error:
+        tool = on_error.enter_context(
+            await Tool.start(live, user, "watch", path.rstrip("/") or "/", str(depth))
+        )
+        first = await tool.record(CHANGE_FIELDS)
+        assert first is not None
+        on_error.pop_all()
+    return Watch(tool, first[1].decode(errors="replace"))

@@ -112,7 +112,8 @@ def outcome_of(exit: Exit) -> api.ProcessEnd:
 
 def _view(info: ProcessInfo) -> api.Process:
     outcome = outcome_of(info.exit) if info.exit else None
-    return api.Process.model_validate_json(info.note).model_copy(update={"pid": info.pid, "outcome": outcome})
+    now = {"pid": info.pid, "output_bytes": info.output_bytes, "outcome": outcome}
+    return api.Process.model_validate_json(info.note).model_copy(update=now)
 
 
 async def listed(live: LiveSandbox) -> list[api.Process]:

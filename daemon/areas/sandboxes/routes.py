@@ -36,8 +36,9 @@ def routes(sandboxes: Sandboxes, drafts: Drafts, snapshots: Snapshots) -> Routes
     async def list_sandboxes(call: Call, query: SandboxQuery) -> Page[Sandbox]:
         """List sandboxes, newest first."""
         wanted = [labels.split(selector) for selector in query.label]
+        states = [query.state] if query.state else None
         found, following = await call.read(
-            lambda db: rows.page(db, call.tenant, query.cursor, query.limit, query.state, wanted)
+            lambda db: rows.page(db, call.tenant, query.cursor, query.limit, states, wanted)
         )
         return Page(items=list(map(sandboxes.view, found)), next_cursor=following)
 
