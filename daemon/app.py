@@ -28,6 +28,10 @@ from pinfold.daemon.areas.contracts import authoring, submitting
 from pinfold.daemon.areas.contracts.conformance import ConformanceWorkflow
 from pinfold.daemon.areas.contracts.packages import Packages
 from pinfold.daemon.areas.contracts.verification import VerificationWorkflow
+from pinfold.daemon.areas.e2b import commands, filesystem, interpreter, life, watching
+from pinfold.daemon.areas.e2b.app import E2bApp
+from pinfold.daemon.areas.e2b.inside import Inside
+from pinfold.daemon.areas.e2b.keys import AccessKeys
 from pinfold.daemon.areas.gates import routes as gate_routes
 from pinfold.daemon.areas.gates.check import ProbeDriver, RoundDriver
 from pinfold.daemon.areas.gates.dependencies import Dependencies
@@ -294,9 +298,18 @@ class App:
             webhook_routes.routes(webhook_settings),
         ]
         routes += [route for each in tables for route in each.table]
-        self.http = HttpApp(
-            routes, store, Storing(data_disk, blobs, tasks), tenants, Readers(buffers, quotas)
-        )
+        storing, readers = Storing(data_disk, blobs, tasks), Readers(buffers, quotas)
+        self.http = HttpApp(routes, store, storing, tenants, readers)
+        access_keys, inside = AccessKeys(state.secrets_key()), Inside(sandboxes.reach, tenants)
+        e2b_tables = [
+            life.routes(sandboxes, drafts, access_keys, section(lambda c: c.e2b)),
+            commands.routes(inside),
+            filesystem.routes(inside),
+            watching.routes(inside, tasks),
+            interpreter.routes(inside),
+        ]
+        e2b_routes = [route for each in e2b_tables for route in each.table]
+        self.e2b = E2bApp(e2b_routes, store, storing, tenants, readers, access_keys)
 
         # The life of the daemon
         sweeps: list[Callable[[], Awaitable[None]]] = [

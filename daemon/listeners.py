@@ -28,7 +28,7 @@ def url(listener: socket.socket) -> str:
     return f"{'http' if is_local(name) else 'https'}://{host}:{name[1]}"
 
 
-def bind(address: str) -> socket.socket:
+def bind(address: str, setting: str = "--listen") -> socket.socket:
     try:
         if address.startswith("unix:"):
             return _bind_unix(Path(address.removeprefix("unix:")).absolute())
@@ -38,7 +38,7 @@ def bind(address: str) -> socket.socket:
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (while")[0]
         raise CannotStart(
-            f"Cannot listen on {address}: {cause}. Give another address with --listen."
+            f"Cannot listen on {address}: {cause}. Give another address with {setting}."
         ) from None
 
 

@@ -85,10 +85,11 @@ def serve(options: Options) -> None:
         migrate(state.database)
         addresses = options.listen or config.server.listen or [f"unix:{state.socket}", DEFAULT_ADDRESS]
         sockets = sockets or [listeners.bind(address) for address in addresses]
-        tls = listeners.tls_context(config.server, sockets)
+        e2b = [listeners.bind(config.e2b.listen, "e2b.listen")] if config.e2b.listen else []
+        tls = listeners.tls_context(config.server, sockets + e2b)
         state.make_temporary()
         sys.setswitchinterval(GIL_SWITCH_SECONDS)
-        end = trio.run(_live, options, config, state, sockets, tls)
+        end = trio.run(_live, options, config, state, sockets, e2b, tls)
     except* (BadConfig, DatabaseOpenError, CannotStart, Problem, WorkerUnavailable) as group:
         refusal = CannotStart(str(first_error(group)))
     if refusal:
@@ -104,6 +105,7 @@ async def _live(
     config: Config,
     state: StateDir,
     sockets: list[socket.socket],
+    e2b: list[socket.socket],
     tls: ssl.SSLContext | None,
 ) -> _End:
     sandbox, process = config.sandbox, WorkerProcess(state.root)
@@ -122,10 +124,13 @@ async def _live(
                 open_app(config, state, store, local, fail, partial(_prepare_restart, options.config)) as app,
                 trio.open_nursery() as nursery,
             ):
-                server = Server(app.http, tls)
+                server, e2b_server = Server(app.http, tls), Server(app.e2b, tls)
                 gc.freeze()  # Modules and schemas live for ever, so no collection need walk them again.
                 gc.set_threshold(GC_ALLOCATIONS)
                 nursery.start_soon(server.serve, sockets)
+                for listener in e2b:
+                    nursery.start_soon(e2b_server.serve, [listener])
+                    log.info("serving E2B's SDKs", extra={"fields": {"e2b_url": listeners.url(listener)}})
                 nursery.start_soon(systemd.watchdog)
                 if options.while_locked is not None:
                     nursery.start_soon(_stop_when_unused, options.while_locked)
@@ -143,7 +148,9 @@ async def _live(
                     systemd.notify("STOPPING=1")
                     log.info("draining", extra={"fields": {"seconds": app.config.server.drain_seconds}})
                     await app.drain()
-                await server.stop(app.http.end_waits)
+                async with trio.open_nursery() as stopping:
+                    stopping.start_soon(server.stop, app.http.end_waits)
+                    stopping.start_soon(e2b_server.stop, app.e2b.end_waits)
                 if end is not _End.STOP:
                     await app.hand_over()
                 nursery.cancel_scope.cancel()
@@ -222,6 +229,8 @@ def _apply(app: App, config: Config, path: Path | None) -> None:
         include=fixed
     ):
         log.warning("changes to [sandbox] and to TLS take a restart, and to listeners a stop and a start")
+    if config.e2b.listen != old.e2b.listen:
+        log.warning("a change to [e2b] listen takes a restart")
     if config.builds.buildah != old.builds.buildah:
         log.warning("a change to [builds] buildah takes a restart")
     app.reload(config.model_copy(update={"sandbox": old.sandbox}), path)

@@ -9,6 +9,7 @@ from pydantic import Field, TypeAdapter
 
 from pinfold.daemon.config.agents import Budgets, ModelRoute, ToolServer
 from pinfold.daemon.config.builds import BuildSettings
+from pinfold.daemon.config.e2b import E2bSettings
 from pinfold.daemon.config.egress import EgressSettings
 from pinfold.daemon.config.gates import GateSettings
 from pinfold.daemon.config.host import (
@@ -54,6 +55,7 @@ class Config(Model):
     builds: BuildSettings = BuildSettings()
     gate: GateSettings = GateSettings()
     webhooks: WebhookSettings = WebhookSettings()
+    e2b: E2bSettings = E2bSettings()
 
     @cached_property
     def shape_table(self) -> tuple[Shape, ...]:

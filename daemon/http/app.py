@@ -27,6 +27,7 @@ from pinfold.daemon.http.streams import as_problem, problem_document
 from pinfold.daemon.services.tenants import Tenants
 from pinfold.isolation.sharing.turns import in_thread, turn
 from pinfold.protocols.api.pages import WaitQuery
+from pinfold.protocols.api.tenants import Token
 from pinfold.protocols.exception_groups import first_error
 from pinfold.protocols.keyed import ByKey
 from pinfold.protocols.limits import MB
@@ -88,17 +89,52 @@ class HttpApp(QuartTrio):
             route = self._routes[endpoint]
             reply = await self._call(route, request, dict(arguments))
         except Exception as error:
-            return _problem_response(first_error(error))
+            return self._refused(request, first_error(error))
         if not isinstance(reply, Response):
             reply = Response(reply.model_dump_json(), route.status, content_type="application/json")
         for name, value in _HEADERS.items():
             reply.headers.setdefault(name, value)
         return reply
 
+    # A listener that speaks another product's wire replaces these four.
+
+    async def authenticate(self, route: Route, request: Request) -> Token:
+        return await self._tenants.authenticate(request.headers.get("Authorization"))
+
+    def json_of(self, request: Request, body: bytes) -> bytes:
+        return body
+
+    def no_route(self, request: Request) -> Problem:
+        return Problem(404, "not_found", "There is no such route. /openapi.json lists them all.")
+
+    def refusal(self, request: Request, problem: Problem) -> Response:
+        document = problem_document(problem).model_dump_json()
+        return Response(document, problem.status, content_type="application/problem+json")
+
+    def _refused(self, request: Request, error: BaseException) -> Response:
+        headers = dict(_HEADERS)
+        if isinstance(error, Problem | SandboxLost | StartError):
+            problem = as_problem(error)
+        elif isinstance(error, MethodNotAllowed):
+            headers["Allow"] = ", ".join(sorted(error.valid_methods or ()))
+            problem = Problem(405, "method_not_allowed", f"This route takes {headers['Allow']}.")
+        elif isinstance(error, HTTPException):
+            problem = self.no_route(request)
+        else:
+            log.error("a request failed in the daemon", exc_info=error)
+            problem = Problem(500, "internal_error", "The daemon failed. Its log has the cause.")
+        if problem.retry_after is not None:
+            headers["Retry-After"] = str(math.ceil(problem.retry_after))
+        if problem.status == HTTPStatus.UNAUTHORIZED:
+            headers["WWW-Authenticate"] = "Bearer"
+        response = self.refusal(request, problem)
+        response.headers.update(headers)
+        return response
+
     async def _call(self, route: Route, request: Request, arguments: dict[str, Any]) -> Any:
         if route.scopes == PUBLIC:
             return await route.handler(**arguments)
-        token = await self._tenants.authenticate(request.headers.get("Authorization"))
+        token = await self.authenticate(route, request)
         self._tenants.check_rate(token)
         current_tenant.set(token.tenant)
         activity.note(token.tenant, time.monotonic())
@@ -138,8 +174,8 @@ class HttpApp(QuartTrio):
                     await stack.enter_async_context(self._large[call.party])
                 data += chunk
             if len(data) <= SMALL_JSON_BYTES:
-                return _parse(call, bytes(data))
-            return await in_thread(_parse, call, bytes(data))
+                return _parse(call, self.json_of(call.request, bytes(data)))
+            return await in_thread(_parse, call, self.json_of(call.request, bytes(data)))
 
     async def _perform(self, call: Call, arguments: dict[str, Any]) -> Any:
         async with self._storing.around(call):
@@ -210,24 +246,3 @@ def _parse(call: Call, data: bytes) -> Any:
     if call.audited:
         call.document = document
     return validate(call.route.body, document)
-
-
-def _problem_response(error: BaseException) -> Response:
-    headers = dict(_HEADERS)
-    if isinstance(error, Problem | SandboxLost | StartError):
-        problem = as_problem(error)
-    elif isinstance(error, HTTPException) and error.code:
-        code = HTTPStatus(error.code).name.lower()
-        problem = Problem(error.code, code, "There is no such route. /openapi.json lists them all.")
-        if isinstance(error, MethodNotAllowed):
-            headers["Allow"] = ", ".join(sorted(error.valid_methods or ()))
-            problem.detail = f"This route takes {headers['Allow']}."
-    else:
-        log.error("a request failed in the daemon", exc_info=error)
-        problem = Problem(500, "internal_error", "The daemon failed. Its log has the cause.")
-    if problem.retry_after is not None:
-        headers["Retry-After"] = str(math.ceil(problem.retry_after))
-    if problem.status == HTTPStatus.UNAUTHORIZED:
-        headers["WWW-Authenticate"] = "Bearer"
-    document = problem_document(problem).model_dump_json()
-    return Response(document, problem.status, headers, content_type="application/problem+json")

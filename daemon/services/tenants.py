@@ -41,6 +41,7 @@ class Tenants:
         self.change_listeners: list[Callable[[Tenant], object]] = []
         self._tenants: dict[str, Tenant] = {}
         self._tokens: dict[str, Token] = {}
+        self._by_id: dict[str, Token] = {}
         self._revoked: set[str] = set()
         self._buckets: dict[tuple[str, str | None], Bucket] = {}
 
@@ -74,15 +75,23 @@ class Tenants:
         db.on_commit(partial(self._revoked.add, token_id))
         return token
 
-    async def authenticate(self, authorization: str | None) -> Token:
+    async def authenticate(self, authorization: str | None, variable: str = "PINFOLD_TOKEN") -> Token:
         scheme, _, secret = (authorization or "").partition(" ")
         if scheme.lower() != "bearer" or not secret.strip():
             raise _unauthorized("missing_token", "Send a token in the header `Authorization: Bearer TOKEN`.")
         digest = hashed(secret.strip())
         token = self._tokens.get(digest) or await self._store.read(lambda db: tokens.by_hash(db, digest))
         if token is None:
-            raise _unauthorized("unknown_token", "This daemon does not know that token. Check PINFOLD_TOKEN.")
+            raise _unauthorized("unknown_token", f"This daemon does not know that token. Check {variable}.")
         self._tokens[digest] = token
+        self.check_valid(token)
+        return token
+
+    async def valid_token(self, token_id: str) -> Token:
+        """For a caller that has proved in another way that it acts for that token."""
+        if (token := self._by_id.get(token_id)) is None:
+            token = await self._store.read(lambda db: tokens.get(db, *tokens.locate(db, token_id)))
+            self._by_id[token_id] = token
         self.check_valid(token)
         return token
 
