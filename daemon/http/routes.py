@@ -41,6 +41,8 @@ class Options(TypedDict, total=False):
     scopes: frozenset[Scope]
     #: The media type of a raw body, which the function reads from `call.chunks()`.
     upload: str
+    #: The upload goes to a guest as it comes, and so needs no room on the disk.
+    passes_through: bool
     #: The media type of a reply that is not JSON.
     download: str
     #: A field of the reply that is shown once. It is null when an idempotency key replays the reply.
@@ -59,6 +61,7 @@ class Route:
     status: int
     scopes: frozenset[Scope]
     upload: str | None = None
+    passes_through: bool = False
     download: str | None = None
     secret: str | None = None
     refresh: Handler | None = None

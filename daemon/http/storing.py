@@ -26,7 +26,7 @@ class Storing:
     async def around(self, call: Call) -> AsyncIterator[None]:
         """Around the route's handler, in its task. A JSON body has been read by now, and an upload has not."""
         intake = Intake(self._disk, call.tenant)
-        if call.route.upload:
+        if call.route.upload and not call.route.passes_through:
             intake.expect(call.request.content_length or 0)
             call.on_chunk = intake.add
         elif call.body_bytes > TINY_BYTES and call.route.scopes != READ:

@@ -117,7 +117,9 @@ def process_routes(reach: Reach, blobs: Blobs, tasks: Tasks, event_streams: Even
 
         return event_streams.live(call, take)
 
-    @api.post(f"{_AT}/processes/<process_id>/input", status=200, upload=streams.OCTET_STREAM)
+    @api.post(
+        f"{_AT}/processes/<process_id>/input", status=200, upload=streams.OCTET_STREAM, passes_through=True
+    )
     async def write_to_process(call: Call, sandbox_id: str, process_id: str, query: InputQuery) -> Done:
         """Add to a process's input."""
         await processes.write(
@@ -246,7 +248,12 @@ def port_routes(reach: Reach, connections: Connections) -> Routes:
         call.afterwards(partial(connections.close, live, connection_id))
         return streams.download(streams.or_cut_short(received(tool)), "connection")
 
-    @api.post(f"{_AT}/connections/<connection_id>/input", status=200, upload=streams.OCTET_STREAM)
+    @api.post(
+        f"{_AT}/connections/<connection_id>/input",
+        status=200,
+        upload=streams.OCTET_STREAM,
+        passes_through=True,
+    )
     async def write_to_connection(call: Call, sandbox_id: str, connection_id: str, query: InputQuery) -> Done:
         """Send the server bytes."""
         live = await inside(call, sandbox_id)

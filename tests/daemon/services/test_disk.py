@@ -105,6 +105,10 @@ def test_uploads_stop_well_above_the_floor_and_deleting_frees_them_at_once(daemo
     assert refused(hog.images.upload, images.pack({"a": os.urandom(MB)}, base=None).archive())
     assert daemon.free_mb() > FLOOR_MB + HEADROOM_MB * 0.9
 
+    # A guest's input is not stored, so it gets as far as the route.
+    stdin = daemon.http(hog.link.token).post("/v1/sandboxes/none/processes/none/input", content=bytes(4 * MB))
+    assert stdin.status_code == 404
+
     assert output(shell(other, "wc -c <a", files=[inline(200_000)])) == "200000"
     assert other.blobs.upload(os.urandom(200_000))
     assert daemon.http().get("/healthz").status_code == 200
