@@ -15,7 +15,7 @@ SMALL = QUICK | {"memory_mb": 128, "disk_mb": 512}
 SMALL_RUN = {"kind": "command", "command": ["python3", "-c", "pass"], "limits": SMALL}
 QUIET_RUNS = 25
 #: The other tenant is stopped after this long, if it has not finished.
-WATCH_SECONDS = 15
+WATCH_SECONDS = 12
 
 
 class Bystander:

@@ -5,6 +5,7 @@ import itertools
 import multiprocessing
 import os
 import socket
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -119,5 +120,7 @@ def measure(quick: bool, only: Sequence[str] = (), scale: float | None = None) -
     scale = scale or (0.2 if quick else 10)
     rows = []
     for name in only or ROWS:
+        began = time.monotonic()
         rows += _bytes(quick) if name == "bytes" else OVERLOADS[name](scale)
+        print(f"{name} took {time.monotonic() - began:.0f} s", file=sys.stderr, flush=True)
     return rows

@@ -281,7 +281,7 @@ def _cpu_seconds(daemon: Daemon) -> float:
 
 
 def webhooks(scale: float) -> list[Row]:
-    count = int(min(500, 200 * scale))
+    count = int(min(200, 200 * scale))
     with socket.socket() as dead:
         dead.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{dead.getsockname()[1]}"
@@ -293,7 +293,7 @@ def webhooks(scale: float) -> list[Row]:
                     caller.call(WAIT, TRUE | {"limits": QUICK})
                 return _cpu_seconds(daemon) - before
 
-            cpu_for_runs()
+            Caller(daemon, client.link.token).call(WAIT, TRUE | {"limits": QUICK})
             without = cpu_for_runs()
             for number in range(MAX_WEBHOOKS):
                 client.webhooks.create({"url": f"http://{address}/{number}"})

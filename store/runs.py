@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from pinfold.protocols.api.runs import AttemptSummary, Evidence, MissingOutput, RunState, Verdict
 from pinfold.protocols.api.steps import StepResult
-from pinfold.protocols.endings import Exit
+from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.limits import Kind, Shape
 from pinfold.protocols.problems import not_found
 from pinfold.store import run_search, seals, tenants
@@ -254,3 +254,22 @@ def finish(db: Db, run: RunRecord, state: RunState, report: Report) -> int:
     if charged is None:
         raise RuntimeError(f"{run.id} has an outcome already")
     return int(charged)
+
+
+def as_finished(
+    db: Db, run: RunRecord, attempt_id: str | None, attempt_ending: Ending, report: Report
+) -> RunRecord:
+    """What `get` gives after `finish`, without holding the writer to read a large spec and report back."""
+    if report.data is not None:  # Its readers must see it as JSON has it, as they would after a restart.
+        return get(db, run.tenant, run.id)
+    [(cancelled, withheld)] = db.all(f"SELECT cancelled, {seals.withheld()} FROM runs WHERE id = ?", run.id)
+    released = {"released_at": db.now, "ending": attempt_ending}
+    return replace(
+        run,
+        state=RunState.FINISHED,
+        finished_at=db.now,
+        report=report,
+        cancelled=bool(cancelled),
+        withheld=bool(withheld),
+        attempts=tuple(a.model_copy(update=released) if a.id == attempt_id else a for a in run.attempts),
+    )

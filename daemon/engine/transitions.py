@@ -117,7 +117,7 @@ class Transitions:
             blobs.refer(db, tenant, blob, run.id, run.seal)
         state = lifecycle.after(run.state, Change.WITHDRAW if attempt_id is None else Change.FINISH)
         tenant_rows.charge(db, tenant, runs=1, stored_bytes=runs.finish(db, run, state, report), **used)
-        run = runs.get(db, tenant, run.id)
+        run = runs.as_finished(db, run, attempt_id, exit.ending, report)
         for listener in self._listeners:
             listener(db, run)
         self._events.append(db, tenant, run.id, [_finished(run, report)])

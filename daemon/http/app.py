@@ -152,15 +152,13 @@ class HttpApp(QuartTrio):
         route, request = call.route, call.request
         if "query" in route.types:
             arguments["query"] = _query(route.types["query"], request)
-        if route.body is not None:
-            arguments["body"] = await self._body(call)
-        if call.key is None:
-            return await self._perform(call, arguments)
-        # A retry that overlaps the first request waits until that has committed or failed, and no longer.
-        key = self._keys[call.key]
-        await key.acquire()
         with call.until_commit:
-            call.until_commit.callback(key.release)
+            if route.body is not None:
+                arguments["body"] = await self._body(call)
+            if call.key is None:
+                return await self._perform(call, arguments)
+            # A retry that overlaps the first request waits until that has committed or failed, and no longer.
+            await _hold_until_commit(call, self._keys[call.key])
             if (earlier := await call.read(partial(idempotency.find, key=call.key))) is None:
                 return await self._perform(call, arguments)
         arguments.pop("body", None)
@@ -168,14 +166,13 @@ class HttpApp(QuartTrio):
 
     async def _body(self, call: Call) -> Any:
         data = bytearray()
-        async with AsyncExitStack() as stack:
-            async for chunk in call.chunks(MAX_JSON_BYTES, "Upload large files to /v1/blobs, and name them."):
-                if len(data) <= SMALL_JSON_BYTES < len(data) + len(chunk):
-                    await stack.enter_async_context(self._large[call.party])
-                data += chunk
-            if len(data) <= SMALL_JSON_BYTES:
-                return _parse(call, self.json_of(call.request, bytes(data)))
-            return await in_thread(_parse, call, self.json_of(call.request, bytes(data)))
+        async for chunk in call.chunks(MAX_JSON_BYTES, "Upload large files to /v1/blobs, and name them."):
+            if len(data) <= SMALL_JSON_BYTES < len(data) + len(chunk):
+                await _hold_until_commit(call, self._large[call.party])
+            data += chunk
+        if len(data) <= SMALL_JSON_BYTES:
+            return _parse(call, self.json_of(call.request, bytes(data)))
+        return await in_thread(_parse, call, self.json_of(call.request, bytes(data)))
 
     async def _perform(self, call: Call, arguments: dict[str, Any]) -> Any:
         async with self._storing.around(call):
@@ -217,6 +214,11 @@ class HttpApp(QuartTrio):
             call.stored_reply = reply
             reply = await self._answer(call, arguments, route.refresh(call, reply, arguments.get("query")))
         return reply
+
+
+async def _hold_until_commit(call: Call, place: trio.Semaphore) -> None:
+    await place.acquire()
+    call.until_commit.callback(place.release)
 
 
 def _query(model: type[BaseModel], request: Request) -> BaseModel:

@@ -167,7 +167,9 @@ class Rig:
 
     async def finished(self, run):
         with trio.fail_after(86400):
-            return await self.engine.finished(run.tenant, run.id)
+            finished = await self.engine.finished(run.tenant, run.id)
+        assert finished == self.get(run), "what a waiter is given differs from what is stored"
+        return finished
 
     async def endings(self, run):
         """Of each attempt, once the run has finished."""

@@ -8,13 +8,14 @@ from contextlib import ExitStack
 import pytest
 
 from pinfold import Problem
+from pinfold.daemon.http.app import LARGE_BODIES_PER_TENANT, SMALL_JSON_BYTES
 from pinfold.daemon.http.readers import REQUESTS_PER_STREAM
 from pinfold.daemon.services.buffers import MEMORY_BYTES
 from pinfold.protocols.limits import MB
 from tests.support import leaks, readers
 from tests.support.agents import SCRIPTED_AGENT, Talk, of_type, published, release_of, verified_profile
 from tests.support.daemon import Daemon, eventually
-from tests.support.guests import running
+from tests.support.guests import request, running
 
 pytestmark = pytest.mark.slow
 
@@ -63,6 +64,14 @@ def test_a_tenants_requests_that_wait_are_capped_too(daemon, client):
         assert http.get(path).json()["code"] == "too_many_requests"
         assert daemon.tenant().runs.list().items == []
     eventually(lambda: http.get(path).is_success)
+
+
+def test_a_request_that_waits_has_given_up_its_place_among_the_large_bodies(daemon, client):
+    body = request("sleep 600", stdin={"text": "x" * SMALL_JSON_BYTES})
+    with ExitStack() as stack:
+        for _ in range(LARGE_BODIES_PER_TENANT + 1):
+            stack.enter_context(readers.ask(daemon, client.link.token, "/v1/runs?wait=600", body))
+        eventually(lambda: len(client.runs.list().items) == LARGE_BODIES_PER_TENANT + 1)
 
 
 def test_readers_of_a_large_event_hold_a_piece_each_and_get_it_whole(daemon, client):
