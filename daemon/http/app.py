@@ -6,7 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Awaitable, Sequence
-from contextlib import AsyncExitStack, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from http import HTTPStatus
 from itertools import islice
@@ -155,6 +155,8 @@ class HttpApp(QuartTrio):
         with call.until_commit:
             if route.body is not None:
                 arguments["body"] = await self._body(call)
+                if route.refresh is None:  # It may run a program, for however long, and never commit.
+                    call.until_commit.close()
             if call.key is None:
                 return await self._perform(call, arguments)
             # A retry that overlaps the first request waits until that has committed or failed, and no longer.
