@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
+import trio
 from quart import Request, Response
 
 from pinfold.daemon.areas.e2b import wire
 from pinfold.daemon.areas.e2b.inside import SANDBOX_HEADER
 from pinfold.daemon.areas.e2b.keys import AccessKeys
 from pinfold.daemon.http.app import HttpApp
+from pinfold.daemon.http.connection import LINGER_SECONDS, body_of
 from pinfold.daemon.http.readers import Readers
 from pinfold.daemon.http.routes import Route
 from pinfold.daemon.http.storing import Storing
@@ -37,6 +39,14 @@ class E2bApp(HttpApp):
     ) -> None:
         super().__init__(routes, store, storing, tenants, readers)
         self._access = keys
+
+    async def handle_request(self, request: Request) -> Response:
+        response = await super().handle_request(request)
+        # The Python SDK may break its connection, and lose a refusal, if that comes while it is still sending.
+        with trio.move_on_after(LINGER_SECONDS):
+            async for _ in body_of(request):
+                pass
+        return response
 
     async def authenticate(self, route: Route, request: Request) -> Token:
         headers = request.headers

@@ -38,14 +38,17 @@ DOMAIN = "no-public-urls.invalid"
 DEFAULT_SECONDS = 300
 #: Less than the minute after which they give up, so that they hear why.
 START_SECONDS = 50
+_AT_ONCE = 0.001
 _STATES = {"running": (SandboxState.QUEUED, SandboxState.RUNNING), "paused": (SandboxState.PAUSED,)}
 
 
 class Timeout(Message):
+    #: 0 ends it now.
+    timeout: float = Field(ge=0, le=MAX_SECONDS)
+
+
+class Size(Message):
     timeout: Seconds = DEFAULT_SECONDS
-
-
-class Size(Timeout):
     cpu_count: int | None = None
     memory_mb: int | None = Field(default=None, alias="memoryMB")
 
@@ -73,7 +76,7 @@ class Listing(Message):
     state: list[str] = []
     next_token: str | None = None
     limit: int = 100
-    order: Literal["desc"] = "desc"
+    order: Literal["asc", "desc"] = "desc"
     template: str | None = None
     started_after: str | None = None
 
@@ -187,7 +190,12 @@ def routes(
 
     @api.get("/v2/sandboxes")
     async def list_sandboxes(call: Call, query: Listing) -> Response:
-        _refuse_any({"a filter by template or by time": query.template or query.started_after})
+        _refuse_any(
+            {
+                "a filter by template or by time": query.template or query.started_after,
+                "lists with the oldest first": query.order == "asc",
+            }
+        )
         names = set(",".join(query.state or _STATES).split(","))
         states = [state for name in names for state in _STATES.get(name, ())]
         # The SDKs quote each key and value twice.
@@ -215,7 +223,8 @@ def routes(
         def change(db: Db) -> Sandbox:
             if (sandbox := _existing(db, call, sandbox_id)).state is SandboxState.PAUSED:
                 raise reasons.not_running(sandbox)
-            return sandboxes.change(db, call.tenant, sandbox_id, SandboxChange(timeout_seconds=body.timeout))
+            wanted = SandboxChange(timeout_seconds=body.timeout or _AT_ONCE)
+            return sandboxes.change(db, call.tenant, sandbox_id, wanted)
 
         await call.commit(change)
         return Response(b"", 204)

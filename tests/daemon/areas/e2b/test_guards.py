@@ -100,6 +100,12 @@ def test_bad_bodies_are_refused_with_their_cause(http):
         assert words in http.post(path, headers=headers, content=body).text
 
 
+def test_a_refused_upload_always_gets_its_reason(sandbox):
+    for size in (0, 400_000) * 20:
+        with pytest.raises(e2b.SandboxException, match="metadata on files"):
+            sandbox.files.write("a", bytes(size), metadata={"a": "b"})
+
+
 @pytest.mark.system
 def test_a_sandbox_and_its_access_token_outlast_a_restart(start_daemon, monkeypatch):
     daemon = start_daemon('[e2b]\nlisten = "127.0.0.1:0"')

@@ -65,7 +65,7 @@ def test_a_timeout_ends_a_command_and_kills_or_pauses_a_sandbox(sandbox):
         sandbox.commands.run("sleep 600", timeout=0.2)
     eventually(lambda: not sandbox.commands.list())
     running = sandbox.commands.run("sleep 600", background=True)
-    sandbox.set_timeout(1)
+    sandbox.set_timeout(0)
     with pytest.raises(e2b.TimeoutException, match="was killed"):
         running.wait()
     eventually(lambda: pausing.get_info().state == SandboxState.PAUSED)
