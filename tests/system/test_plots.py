@@ -13,21 +13,17 @@ from tests.system.wheels import pip
 pytestmark = pytest.mark.system
 
 
-@pytest.fixture
-def image(client, tmp_path):
-    with Sandbox(client) as box:
-        box.run_code("import site, sys")
-        version = box.run_code("print('%d.%d' % sys.version_info[:2], end='')").stdout
-        folder = box.run_code("print(site.getsitepackages()[0], end='')").stdout
-        wanted = ("--python-version", version, "--only-binary=:all:", "matplotlib>=3.8,<4")
-        pip("install", "--quiet", "--no-compile", "--target", tmp_path, *wanted)
-        with tarfile.open(fileobj=(tar := io.BytesIO()), mode="w") as archive:
-            archive.add(tmp_path, ".", filter=lambda entry: None if "/tests" in entry.name else entry)
-        client.sandboxes.write_tar(box.id, folder, tar.getvalue())
-        return box.snapshot("plots")
+def install_matplotlib(box, folder):
+    version = box.run_code("import sys; print('%d.%d' % sys.version_info[:2], end='')").stdout
+    packages = box.run_code("import site; print(site.getsitepackages()[-1], end='')").stdout
+    wanted = ("--python-version", version, "--only-binary=:all:", "matplotlib>=3.8,<4")
+    pip("install", "--quiet", "--no-compile", "--target", folder, *wanted)
+    with tarfile.open(fileobj=(tar := io.BytesIO()), mode="w") as archive:
+        archive.add(folder, ".", filter=lambda entry: None if "/tests" in entry.name else entry)
+    box.client.sandboxes.write_tar(box.id, packages, tar.getvalue())
 
 
-async def test_the_official_client_keeps_a_variable_and_receives_plots(daemon, client, image):
+async def test_the_official_client_keeps_a_variable_and_receives_plots(daemon, client, tmp_path):
     async def shown(tool, **arguments):
         result = await host.call_tool(tool, arguments)
         assert not result.is_error, result
@@ -35,10 +31,11 @@ async def test_the_official_client_keeps_a_variable_and_receives_plots(daemon, c
         assert all(each.startswith(b"\x89PNG") and len(each) > 2000 for each in images)
         return images
 
-    async with connect(daemon.environment(client.link.token), "--image", image) as host:
+    async with connect(daemon.environment(client.link.token)) as host:
         assert "run_code" in [tool.name for tool in (await host.list_tools()).tools]
-        await ask(host, "run_code", code="import matplotlib.pyplot as plt; squares = [1, 4, 9]")
-        assert len(await shown("run_code", code="plt.plot(squares)")) == 1
+        await ask(host, "run_code", code="squares = [1, 4, 9]")
+        install_matplotlib(Sandbox(client, id=client.sandboxes.list().items[0].id), tmp_path)
+        assert len(await shown("run_code", code="import matplotlib.pyplot as plt; plt.plot(squares)")) == 1
         code = (
             "plt.switch_backend('agg'); plt.plot(squares); plt.show(); plt.bar(squares, squares); plt.show()"
         )

@@ -91,6 +91,8 @@ def _program() -> str:
 def _death(exit: Exit) -> str:
     if exit.ending is Ending.OUT_OF_MEMORY:
         return "The interpreter ran out of memory. Use less, or give a new sandbox more `memory_mb`."
+    if exit.ending is Ending.CANCELLED:
+        return "The sandbox was paused or removed."
     if exit.signal and not exit.detail:
         return f"The interpreter was ended by signal {exit.signal} ({signal.strsignal(exit.signal)})."
     if exit.ending is Ending.EXITED:

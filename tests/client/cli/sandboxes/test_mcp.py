@@ -44,6 +44,7 @@ async def test_the_official_client_works_in_a_sandbox_that_goes_with_it(daemon, 
     assert reasons(client) == ["removed", "removed"]
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(("number", "reason"), [(signal.SIGTERM, "removed"), (signal.SIGKILL, "expired")])
 def test_the_sandbox_goes_however_the_server_ends(daemon, client, number, reason):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
