@@ -26,6 +26,7 @@ def mcp(
             min=1, max=86400, metavar="SECONDS", help="If this server is killed, its sandbox lasts so long."
         ),
     ] = 60,
+    as_json: Annotated[bool, typer.Option("--json", help="Report a failure to start as JSON.")] = False,
 ) -> None:
     """Be an MCP server on stdio, with tools that run code and commands in a sandbox of its own."""
     import trio

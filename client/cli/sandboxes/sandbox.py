@@ -193,6 +193,7 @@ def shell(
     env: Env = None,
     cwd: Cwd = ".",
     user: User = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Report a failure as JSON.")] = False,
 ) -> None:
     """Open a terminal in a sandbox."""
     if not sys.stdin.isatty():
