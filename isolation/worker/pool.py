@@ -25,7 +25,7 @@ from pinfold.protocols.limits import Shape
 from pinfold.protocols.sharing import HOST, current_tenant
 from pinfold.protocols.worker.errors import HostDiskFull, HostFault, HostUnavailable, StartError
 from pinfold.protocols.worker.facts import Statistics
-from pinfold.protocols.worker.specs import CacheMount, SandboxSpec, Scratch, SecurityProfile, Settings
+from pinfold.protocols.worker.specs import DEV_MOUNTS, CacheMount, SandboxSpec, Scratch, SecurityProfile, Settings
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +117,8 @@ class Pool:
 
     async def _check_host(self, profile: SecurityProfile) -> None:
         """Make a sandbox that has nothing of any tenant's. If that fails too, the fault is the host's."""
-        plain = self._begin(SandboxSpec("", "", _SMALL, (Scratch("/tmp"),), profile), Image("", ()))
+        mounts = DEV_MOUNTS if profile is SecurityProfile.DEV else (Scratch("/tmp"),)
+        plain = self._begin(SandboxSpec("", "", _SMALL, mounts, profile), Image("", ()))
         try:
             await self._hand_out(plain)
         except StartError as error:
