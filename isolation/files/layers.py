@@ -31,6 +31,8 @@ Extents = list[tuple[int, int]]
 #: The runtime works on these with its privileges when the layer is next used, so they must be Pinfold's own.
 _RESERVED = {".pinfold-init", ".pinfold", "dev", "proc", "sys"}
 _READ_BY_RUNTIMES = {"etc/passwd", "etc/group"}
+#: runc starts nothing if one of their lines is this long.
+_MAX_LINE_BYTES = 64 * 1024
 
 
 def write_layer(upper: Path, out: IO[bytes], max_hole_bytes: int) -> None:
@@ -44,15 +46,16 @@ def write_layer(upper: Path, out: IO[bytes], max_hole_bytes: int) -> None:
     first_names: dict[int, str] = {}
     holes = _Holes(max_hole_bytes)
     for parent, entry in safe_paths.walk_with_parents(upper, max_entries=sys.maxsize, skip=skip):
-        if _is_safe(entry):
-            with suppress(FileNotFoundError, safe_paths.UnsafePath):  # The guest has just changed it.
+        with suppress(FileNotFoundError, safe_paths.UnsafePath):  # The guest has just changed it.
+            if _is_safe(parent, entry):
                 _write_entry(parent, entry, first_names, holes, out)
     out.write(bytes(2 * tarfile.BLOCKSIZE))
 
 
-def _is_safe(entry: Entry) -> bool:
+def _is_safe(parent: int, entry: Entry) -> bool:
     if entry.path in _READ_BY_RUNTIMES:
-        return entry.is_file and entry.status.st_size <= MB
+        lines = safe_paths.read_file(parent, entry.name, MB).split(b"\n")
+        return max(map(len, lines)) < _MAX_LINE_BYTES
     return entry.path != "etc" or entry.is_folder
 
 

@@ -25,7 +25,14 @@ from pinfold.protocols.limits import Shape
 from pinfold.protocols.sharing import HOST, current_tenant
 from pinfold.protocols.worker.errors import HostDiskFull, HostFault, HostUnavailable, StartError
 from pinfold.protocols.worker.facts import Statistics
-from pinfold.protocols.worker.specs import DEV_MOUNTS, CacheMount, SandboxSpec, Scratch, SecurityProfile, Settings
+from pinfold.protocols.worker.specs import (
+    DEV_MOUNTS,
+    CacheMount,
+    SandboxSpec,
+    Scratch,
+    SecurityProfile,
+    Settings,
+)
 
 log = logging.getLogger(__name__)
 

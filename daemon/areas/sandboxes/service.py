@@ -145,10 +145,11 @@ class Sandboxes:
 
     async def reach(self, tenant: str, sandbox_id: str) -> LiveSandbox:
         """For a call. One that paused by itself is resumed. Enter `in_use` before the next checkpoint."""
+        deadline = trio.current_time() + START_SECONDS
         for is_last in (False, True):
             if live := self._ready(tenant, sandbox_id):
                 return live
-            view = await self.show(tenant, sandbox_id, START_SECONDS)
+            view = await self.show(tenant, sandbox_id, deadline - trio.current_time())
             if (
                 not is_last
                 and view.reason

@@ -27,6 +27,11 @@ _REFUSALS = {
     errno.ENOTDIR: (422, "not_a_folder", "{} is not a folder, or lies beneath a file."),
     errno.EINVAL: (422, "not_a_file", "{} is not a regular file, or cannot go there."),
     errno.ENXIO: (422, "not_a_file", "{} is not a regular file."),
+    errno.EXDEV: (
+        422,
+        "file_error",
+        "{} cannot be given a folder of the image, or a file of another mount, by renaming. Run `mv` instead.",
+    ),
     errno.ECONNREFUSED: (
         409,
         "port_closed",

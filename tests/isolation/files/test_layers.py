@@ -51,3 +51,11 @@ def test_a_sparse_file_with_over_eight_gigabytes_of_data_keeps_its_size():
     found = archive.firstmember
     assert (found.name, found.size, found.sparse[0]) == ("é" * 200, 20 << 30, (1 << 30, 9 << 30))
     assert archive.offset - found.offset_data == 9 << 30
+
+
+def test_a_table_of_users_that_would_stop_the_runtime_is_left_out(tmp_path):
+    (tmp_path / "etc").mkdir()
+    (tmp_path / "etc/passwd").write_bytes(b"x" * 65536)
+    (tmp_path / "etc/group").write_bytes(b"x\n" * 65536)
+    with tarfile.open(fileobj=io.BytesIO(saved(tmp_path))) as archive:
+        assert archive.getnames() == ["etc", "etc/group"]

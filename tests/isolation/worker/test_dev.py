@@ -2,7 +2,10 @@
 
 import math
 
+import pytest
+
 from pinfold.protocols.ids import new_id
+from pinfold.protocols.worker.errors import StartError
 from pinfold.protocols.worker.specs import (
     DEV_MOUNTS,
     ROOT,
@@ -40,3 +43,8 @@ async def test_a_sandbox_outlives_its_processes_and_another_starts_from_its_laye
     other = await create(worker, saved_root=real.add_blob(layer), login="user")
     reading = ProcessSpec(("read", "/etc/note"), {}, "/", math.inf, file_tool=True)
     assert (await finish(await other.spawn("read", reading)))[0] == b"kept\n"
+
+
+async def test_a_sandbox_that_cannot_start_is_not_blamed_on_the_host(worker, real):
+    with pytest.raises(StartError, match="not a valid tar"):
+        await create(worker, saved_root=real.add_blob(b"damaged" * 1000))
