@@ -32,6 +32,7 @@ from pinfold.protocols.worker.specs import (
     Scratch,
     SecurityProfile,
     Settings,
+    StoredBlob,
 )
 
 log = logging.getLogger(__name__)
@@ -100,6 +101,9 @@ class Pool:
         """
         if (floor := self._storage.floor).reached(self._storage.scratch_dir):
             raise HostDiskFull(f"less than sandbox.min_free_mb, {floor.mb} MB, is free")
+        saved = self._storage.blobs.size(StoredBlob(spec.saved_root)) if spec.saved_root else 0
+        if saved and floor.spare_bytes(self._storage.scratch_dir) < saved:
+            raise HostDiskFull(f"less than sandbox.min_free_mb, {floor.mb} MB, would be free")
         self._drop([e for e in self._spares if e.spec.image == spec.image and e.container.image != image])
         spare = next((entry for entry in self._spares if entry.spec == spec), None)
         if spare:

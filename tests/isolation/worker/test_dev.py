@@ -1,11 +1,13 @@
 """The profile DEV on the real worker. It needs only busybox, so the booted guest runs it on cgroup v2 too."""
 
 import math
+import os
+import shutil
 
 import pytest
 
 from pinfold.protocols.ids import new_id
-from pinfold.protocols.worker.errors import StartError
+from pinfold.protocols.worker.errors import HostDiskFull, StartError
 from pinfold.protocols.worker.specs import (
     DEV_MOUNTS,
     ROOT,
@@ -48,3 +50,10 @@ async def test_a_sandbox_outlives_its_processes_and_another_starts_from_its_laye
 async def test_a_sandbox_that_cannot_start_is_not_blamed_on_the_host(worker, real):
     with pytest.raises(StartError, match="not a valid tar"):
         await create(worker, saved_root=real.add_blob(b"damaged" * 1000))
+
+
+async def test_saved_files_that_the_disk_has_no_room_for_are_not_unpacked(worker, real):
+    digest = real.add_blob(b"huge")
+    os.truncate(real.folder / "blobs" / digest.removeprefix("sha256:"), shutil.disk_usage(real.folder).total)
+    with pytest.raises(HostDiskFull, match="would be free"):
+        await create(worker, saved_root=digest)
