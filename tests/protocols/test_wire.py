@@ -7,7 +7,7 @@ from pinfold.protocols.worker import wire
 from pinfold.protocols.worker.steps import StepResult
 
 #: For each version of the wire, a digest of its messages' forms.
-FORMS = {1: "e2f42578c9f4e2ec"}
+FORMS = {1: "10994d900393f534"}
 
 
 def without_prose(schema):

@@ -273,7 +273,9 @@ def test_schemathesis_as_a_stranger_sees_and_changes_nothing_of_another_tenant(
 
     def owners_view():
         http = daemon.http(owner.link.token)
-        return {r.path: call(http, r, own).content for r in reads if r.security and r.path != "/v1/status"}
+        found = {r.path: call(http, r, own).content for r in reads if r.security and r.path != "/v1/status"}
+        # A lease is renewed meanwhile.
+        return found | {"/v1/leases": re.sub(rb'"expires_at":"[^"]*"', b"", found["/v1/leases"])}
 
     def drive(token, *options):
         return schemathesis(daemon, tmp_path, token, "no_other_tenants_data", *options, env=env)
