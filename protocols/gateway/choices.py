@@ -70,6 +70,8 @@ _AGENTS_TOOLS = (
 #: Content holds more content, as a tool's result holds an image.
 _CONTENT_KEYS = ("messages", "input", "content", "output", "source", "image_url", "audio", "frames")
 _URL_KEYS = ("url", "image_url", "file_url", "audio_url")
+#: The types of blocks that only record an earlier call, or where it found something.
+_RECORDS = (["web_search_result"], ["web_fetch_result"], ["tool_use"], ["server_tool_use"])
 
 
 def at(value: Any, place: str) -> list[Any]:
@@ -106,19 +108,13 @@ def _fetched_url(request: dict[str, Any]) -> str | None:
     waiting = [request]
     while waiting:
         part = waiting.pop()
-        # These only record an earlier call, or where it found something.
-        if at(part, "type") in (
-            ["web_search_result"],
-            ["web_fetch_result"],
-            ["tool_use"],
-            ["server_tool_use"],
-        ):
-            continue
         for key, value in part.items():
             if key.casefold() in _URL_KEYS and isinstance(value, str) and not value.startswith("data:"):
                 return key
             if key.casefold() in _CONTENT_KEYS:
-                waiting += [v for v in (value if isinstance(value, list) else [value]) if isinstance(v, dict)]
+                inner = [v for v in (value if isinstance(value, list) else [value]) if isinstance(v, dict)]
+                # Only a block has such a type. On a message or a request, a provider may pass over it.
+                waiting += [v for v in inner if key != "content" or at(v, "type") not in _RECORDS]
     return None
 
 

@@ -66,6 +66,8 @@ CHOICES = {
         saying({"type": "tool_result", "content": [PICTURE]}),
         saying({"type": "image_url", "image_url": {"url": "https://a.example/a.png"}}),
         saying({"type": "input_file", "file_url": "https://a.example/a.pdf"}, key="input"),
+        saying(PICTURE) | {"type": "tool_use"},
+        {"messages": [{"role": "user", "type": "tool_use", "content": [PICTURE]}]},
     ],
 }
 
@@ -97,6 +99,8 @@ def test_the_providers_tools_pass_unless_the_route_forbids_them(request_):
         {"tools": [{"type": kind} for kind in ("function", "bash_20250124", "shell", "tool_search")]},
         {"tools": [{"type": "shell", "environment": {"type": "local"}}, 7, None]},
         saying({"type": "tool_use", "input": {"model": "dear", "url": "https://a.example"}}),
+        saying({"content": [{"type": "web_search_result", "url": "https://a.example"}]}),
+        saying({"content": {"type": "web_fetch_result", "url": "https://a.example"}}),
         saying({"type": "fallback", "from": {"model": "admitted"}, "to": {"model": "dear"}}),
         saying({"type": "input_image", "image_url": "data:image/png;base64,AAAA"}, key="input"),
     ],
