@@ -366,11 +366,12 @@ class Engine:
                 report = await self._executor.abandon(attempt, _EXPIRED)
             attempt.deadline = math.inf  # The outcome is known, and waits for the disk if it must.
             self._charge_results(attempt)
-            if attempt.kept:
-                attempt.kept = await self._files_ahead.outputs(run, attempt.kept)
-            await self._store.write_with_retry(
-                partial(self._defer if self._is_excused(attempt) else self._end, attempt, report)
-            )
+            with self._blobs.keeping(attempt.kept):
+                if attempt.kept:
+                    attempt.kept = await self._files_ahead.outputs(run, attempt.kept)
+                await self._store.write_with_retry(
+                    partial(self._defer if self._is_excused(attempt) else self._end, attempt, report)
+                )
         except Exception:
             log.exception("an outcome could not be stored", extra={"fields": {"run": run.id}})
             fault = Exit(Ending.LOST, detail="The daemon could not store the outcome; its log has the cause.")

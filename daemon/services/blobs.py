@@ -1,7 +1,7 @@
 """Blobs from trio: staging what arrives, and reading it back. Large content moves in threads."""
 
 import io
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import IO, BinaryIO
@@ -48,6 +48,18 @@ class Blobs:
             if holder:
                 self.folder.claims.release(holder)
                 afterwards(list(holder))
+
+    @contextmanager
+    def keeping(self, staged: Iterable[Blob]) -> Iterator[None]:
+        """Around a write that waits for the disk, which may take longer than the files' time of grace."""
+        holder = set[str]()
+        for blob in staged:
+            if blob.content is None:
+                self.folder.claims.claim(blob.digest, holder)
+        try:
+            yield
+        finally:
+            self.folder.claims.release(holder)
 
     def _holder(self) -> set[str] | None:
         return self._holders.get(trio.lowlevel.current_task())

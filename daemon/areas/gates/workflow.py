@@ -157,7 +157,8 @@ class GateWorkflow(Workflow[GateSpec]):
             checks=[checked for checked, _ in ordered],
         )
         blob = await self._blobs.stage_bytes(await in_thread(written.encode))
-        await self._store.write_with_retry(lambda db: blobs.refer(db, job.tenant, blob, job.id))
+        with self._blobs.keeping([blob]):
+            await self._store.write_with_retry(lambda db: blobs.refer(db, job.tenant, blob, job.id))
         checks = [summary for _, summary in ordered]
         return GateOutcome(result=written.result, transcript=blob.digest, node_version=version, checks=checks)
 

@@ -1,6 +1,7 @@
 """A fault of the host before a guest is launched. On the fake worker and the mock clock."""
 
 import errno
+import io
 
 import pytest
 import trio
@@ -10,6 +11,8 @@ from pinfold.protocols.backoff import LONGEST_SECONDS
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.limits import MB
 from pinfold.protocols.worker.errors import HostDiskFull, HostFault, HostUnavailable, SandboxLost
+from pinfold.store import claims
+from pinfold.store.blobs import INLINE_BYTES
 from pinfold.store.runs import Report
 from pinfold.store.store import StorageUnavailable
 from tests.support.fake_worker import FakeSandbox
@@ -80,6 +83,29 @@ async def test_a_fault_after_the_launch_loses_the_attempt(rig, autojump_clock, m
     await rig.start()
     fail(monkeypatch, rig.engine.drivers["command"], "resume", HostDiskFull("No room"))
     assert await rig.endings(await rig.submit("exit 0")) == ["lost"]
+
+
+async def test_an_outcome_keeps_its_files_however_long_it_waits_for_the_disk(
+    rig, autojump_clock, monkeypatch
+):
+    async def resume(attempt, *arguments):
+        is_full.append(True)
+        evidence = attempt.keep("a", folder.stage(io.BytesIO(bytes(INLINE_BYTES + 1))))
+        return Report(Exit(Ending.EXITED, exit_code=0), evidence=(evidence,))
+
+    await rig.start()
+    folder, is_full = rig.blobs.folder, []
+    monkeypatch.setattr(claims, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(rig.engine.drivers["command"], "resume", resume)
+    fail(monkeypatch, rig.store, "write", StorageUnavailable("No room"), lambda _: is_full)
+    run = await rig.submit("exit 0")
+    await trio.sleep(5)
+    [digest] = folder.digests()
+    assert folder.claims.condemn([digest]) == []
+    is_full.clear()
+    assert (await rig.finished(run)).report.evidence[0].content_hash == digest
+    await trio.sleep(1)
+    assert folder.claims.condemn([digest]) == [digest]
 
 
 async def test_a_fault_that_will_not_pass_is_not_waited_out(rig, autojump_clock, monkeypatch):
