@@ -141,7 +141,7 @@ class HttpApp(QuartTrio):
         if route.scopes.isdisjoint(token.scopes):
             needed = " or ".join(sorted(route.scopes))
             raise Problem(403, "forbidden", f"This needs a token with the scope {needed}. Ask the operator.")
-        call = Call(self._store, route, request, token)
+        call = Call(self._store, route, request, token, self._tenants.check_valid)
         self._readers.admit(call)
         response = await self._readers.respond(call, await self._reply(call, arguments))
         if call.replayed:

@@ -31,8 +31,11 @@ def too_large(max_bytes: int, advice: str) -> Problem:
 
 
 class Call:
-    def __init__(self, store: Store, route: Route, request: Request, token: Token) -> None:
+    def __init__(
+        self, store: Store, route: Route, request: Request, token: Token, check_valid: Callable[[Token], None]
+    ) -> None:
         self._store = store
+        self._check_valid = check_valid
         self.route = route
         self.request = request
         self.token = token
@@ -93,7 +96,7 @@ class Call:
             audit.record(db, self.token.id, self.route.name, self.request.path, self.document)
 
     async def chunks(self, max_bytes: int, advice: str = "Send less.") -> AsyncIterator[bytes]:
-        """The raw body, as fast as it is taken and no faster."""
+        """The raw body, as fast as it is taken and no faster. It can be held open, so it ends with its token."""
         if (self.request.content_length or 0) > max_bytes:
             raise too_large(max_bytes, advice)
         size, body = 0, body_of(self.request)
@@ -102,10 +105,12 @@ class Call:
                 with trio.fail_after(BODY_IDLE_SECONDS):
                     chunk = await body.receive()
             except trio.EndOfChannel:
+                self._check_valid(self.token)
                 return
             except trio.TooSlowError:
                 detail = f"No part of the body came for {BODY_IDLE_SECONDS} seconds. Send it again."
                 raise Problem(408, "body_timeout", detail) from None
+            self._check_valid(self.token)
             if (size := size + len(chunk)) > max_bytes:
                 raise too_large(max_bytes, advice)
             self.body_bytes = size

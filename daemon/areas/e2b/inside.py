@@ -11,7 +11,7 @@ from pinfold.daemon.areas.sandboxes.live import LiveSandbox
 from pinfold.daemon.http.call import Call
 from pinfold.daemon.http.streams import as_problem
 from pinfold.daemon.services.tenants import Tenants
-from pinfold.protocols.problems import Problem
+from pinfold.protocols.problems import Problem, invalid
 from pinfold.protocols.worker.errors import SandboxLost, StartError
 
 SANDBOX_HEADER = "E2b-Sandbox-Id"
@@ -19,6 +19,8 @@ SANDBOX_HEADER = "E2b-Sandbox-Id"
 
 def user_of(call: Call) -> str | None:
     """None for the sandbox's own."""
+    if not call.request.headers.get("Authorization", "").isascii():
+        raise invalid("Authorization", "must be ASCII, with the user's name in base64")
     basic = call.request.authorization
     return call.request.args.get("username") or (basic and basic.username) or None
 

@@ -8,7 +8,7 @@ from contextlib import aclosing, suppress
 from quart import Response
 
 from pinfold.daemon.areas.e2b.inside import Inside, from_home
-from pinfold.daemon.areas.e2b.wire import Json, Message, checked, reply, unsupported
+from pinfold.daemon.areas.e2b.wire import JSON, Json, Message, checked, reply, unsupported
 from pinfold.daemon.areas.sandboxes import code, files
 from pinfold.daemon.areas.sandboxes.live import LiveSandbox
 from pinfold.daemon.http.call import Call
@@ -18,11 +18,14 @@ from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.api.code import DEFAULT_CONTEXT, Code, CodeError, CodeValue
 from pinfold.protocols.api.sandboxes import FileQuery
 from pinfold.protocols.ids import new_id
+from pinfold.protocols.limits import MB
 from pinfold.protocols.problems import Problem, not_found
 
 LINES = "application/x-ndjson"
 #: The SDKs keep their own time, and hang up, which interrupts the code.
 MAX_SECONDS = 3600
+#: Parsed, a guest's JSON takes up to forty times its size. A longer result stays text.
+MAX_JSON_CHARACTERS = MB
 _FORMATS = {
     "text/plain": "text",
     "text/html": "html",
@@ -55,15 +58,18 @@ class Execute(Language, alias_generator=None):
 
 
 def _line(kind: str, **fields: object) -> bytes:
-    return json.dumps({"type": kind, **fields}).encode() + b"\n"
+    return json.dumps({"type": kind, **fields}, allow_nan=False).encode() + b"\n"
 
 
 def _result(value: CodeValue) -> bytes:
     shown: Json = {_FORMATS[media]: data for media, data in value.data.items() if media in _FORMATS}
     extra = {media: data for media, data in value.data.items() if media not in _FORMATS}
-    with suppress(KeyError, ValueError, RecursionError):
-        shown["json"] = json.loads(extra["application/json"])
-        del extra["application/json"]
+    if 0 < len(extra.get(JSON, "")) <= MAX_JSON_CHARACTERS:
+        with suppress(ValueError, RecursionError):
+            rest = {media: data for media, data in extra.items() if media != JSON}
+            return _line(
+                "result", is_main_result=value.main, extra=rest, json=json.loads(extra[JSON]), **shown
+            )
     return _line("result", is_main_result=value.main, extra=extra, **shown)
 
 

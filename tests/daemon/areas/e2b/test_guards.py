@@ -1,4 +1,5 @@
 import gzip
+import json
 import re
 
 import e2b
@@ -72,6 +73,40 @@ def test_an_access_token_and_its_streams_end_with_the_token_that_made_it(daemon,
             call()
 
 
+def test_a_body_that_is_held_open_ends_with_its_token_on_both_listeners(daemon, client, sandbox, http):
+    def held(token, name, first, rest):
+        yield first
+        eventually(lambda: sandbox.files.exists(name))
+        daemon.client().tokens.revoke(token.id)
+        yield rest
+
+    part = b'--b\r\nContent-Disposition: form-data; name="file"; filename="%s"\r\n\r\n' + b"x" * 100 + b"\r\n"
+    token = new_token(daemon, client, "write")
+    borrowed = Sandbox.connect(sandbox.sandbox_id, api_key=token.token).connection_config.sandbox_headers
+    body = held(token, "early", part % b"early", part % b"late" + b"--b--\r\n")
+    assert "revoked" in http.post("/files", headers=FORM | borrowed, content=body).text
+
+    token = new_token(daemon, client, "write")
+    shell = client.sandboxes.start(sandbox.sandbox_id, {"command": ["sh"], "stdin": True, "cwd": "~"})
+    at = f"/v1/sandboxes/{sandbox.sandbox_id}/processes/{shell.id}/input"
+    body = held(token, "typed", b"touch typed\n", b"touch late\n")
+    assert "revoked" in daemon.http(token.token).post(at, content=body).text
+    client.sandboxes.input(sandbox.sandbox_id, shell.id, b"", close=True)
+    list(client.sandboxes.events(sandbox.sandbox_id, shell.id))
+    assert not sandbox.files.exists("late")
+
+
+def test_json_that_is_large_or_that_javascript_cannot_read_stays_text(http):
+    code = """
+class Shown(str):
+    _repr_mimebundle_ = lambda self, **_: {"application/json": str(self)}
+    __repr__ = lambda self: "shown"
+display(*map(Shown, ["[1]", "[NaN]", "[1e999]", "[" + "[]," * 400_000 + "0]"]))"""
+    *results, _ = map(json.loads, http.post("/execute", json={"code": code}).text.splitlines())
+    assert [each.get("json") for each in results] == [[1], None, None, None]
+    assert [list(each["extra"]) for each in results] == [[]] + [["application/json"]] * 3
+
+
 def test_streams_count_against_the_tenants_cap_on_both_listeners(client, sandbox):
     held = [sandbox.commands.run("sleep 600", background=True) for _ in range(8)]
     with pytest.raises(e2b.RateLimitException, match="max_streams"):
@@ -91,6 +126,7 @@ def test_bad_bodies_are_refused_with_their_cause(http):
         ("/process.Process/StreamInput", STREAM, b"\0\xff\xff\xff\xff", "Send smaller"),
         ("/process.Process/StreamInput", STREAM, b"\0\0\0\0\1{", "Invalid JSON"),
         ("/filesystem.Filesystem/Stat", {}, b'{"path": "\\u0000"}', "NUL"),
+        ("/filesystem.Filesystem/Stat", {"Authorization": b"Basic \xff"}, b"{}", "must be ASCII"),
         ("/files", FORM, part, "whole multipart"),
         ("/files", FORM, b"--b\r\n" + b"x" * 2_000_000, "whole multipart"),
         ("/files?path=f", zipped, gzip.compress(b"data")[:-3], "whole gzip"),
