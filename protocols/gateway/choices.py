@@ -68,7 +68,17 @@ _AGENTS_TOOLS = (
     *("bash_", "text_editor_", "memory_", "computer", "browser_toolset_", "wait_"),
 )
 #: Content holds more content, as a tool's result holds an image.
-_CONTENT_KEYS = ("messages", "input", "content", "output", "source", "image_url", "audio", "frames")
+_CONTENT_KEYS = (
+    "messages",
+    "input",
+    "content",
+    "output",
+    "source",
+    "image_url",
+    "video_url",
+    "audio",
+    "frames",
+)
 _URL_KEYS = ("url", "image_url", "file_url", "audio_url")
 #: The types of blocks that only record an earlier call, or where it found something.
 _RECORDS = (["web_search_result"], ["web_fetch_result"], ["tool_use"], ["server_tool_use"])

@@ -113,7 +113,9 @@ def _positive(value: object) -> int:
 
 def _cap_output(request: dict[str, Any], dialect: Dialect, cap: int) -> None:
     for key in _OUTPUT_LIMITS[dialect]:
-        if _positive(request.get(key)) > cap:
+        if _positive(request.get(key)) > cap or isinstance(
+            request.get(key), str
+        ):  # Some servers read "9" as 9.
             request[key] = cap
     # Thinking is a part of the output, and the provider refuses a budget that leaves no room for an answer.
     if _positive(member(request, "thinking", "budget_tokens")) >= cap:

@@ -19,6 +19,8 @@ MAX_METERED_BYTES = 16 * MB
 MAX_REPORTED_TOKENS = 10**9
 #: A model's usual pace. A reply that is not streamed shows nothing else of what was written before a cancel.
 TOKENS_PER_SECOND = 50
+#: A stream that has shown no content after this long is taken to be reasoning, which is billed unseen.
+REASONING_SECONDS = 10
 
 #: Where in `usage` each dialect puts each figure.
 _PLACES: dict[Dialect, dict[str, tuple[str, ...]]] = {
@@ -162,6 +164,8 @@ class Meter:
 
     def _output_estimate(self, seconds: float) -> int:
         """This also reads the usage of a reply that came as one document."""
+        if self._call.streamed and seconds > REASONING_SECONDS and not (self._deltas or self._document):
+            return math.ceil(seconds * TOKENS_PER_SECOND)
         if self._events is not None:
             return max(estimate_tokens(self._bytes), self._deltas)
         if not self._received:

@@ -55,6 +55,7 @@ CHOICES = {
         {"tools": [{"type": "shell", "environment": {"type": "container_auto", **OPEN}}]},
     ],
     Choice.TOOL: [
+        saying({"type": "video_url", "video_url": {"url": "https://a.example/a.mp4"}}),
         {"tools": [{"type": "web_search_20250305", "name": "web_search"}]},
         {"tools": [ADVISOR | {"model": "admitted"}]},
         {"tools": [{"type": "invented_next_year"}]},

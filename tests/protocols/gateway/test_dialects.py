@@ -157,3 +157,10 @@ def test_a_route_lowers_an_output_limit_to_its_cap(path, asked, sent):
     call = rewrite(ENDPOINTS[path], json.dumps(asked).encode(), "admitted", 1000, Terms(output_cap=8000))
     assert json.loads(call.body) == sent | {"model": "admitted"}
     assert call.output_ceiling <= 8000
+
+
+def test_a_limit_that_is_written_as_text_is_capped_too():
+    call = rewrite(
+        ENDPOINTS["/v1/messages"], b'{"max_tokens": "99999"}', "admitted", 1000, Terms(output_cap=8000)
+    )
+    assert json.loads(call.body)["max_tokens"] == 8000

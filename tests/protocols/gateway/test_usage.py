@@ -146,3 +146,10 @@ def test_a_document_with_no_usage_is_estimated_from_its_content_alone():
 def test_a_reply_that_was_to_come_whole_is_estimated_from_the_wait(streamed, seconds, written):
     meter = Meter(Call(ENDPOINTS["/v1/messages"], b"", 77, 500, streamed))
     assert meter.tokens(seconds) == Tokens(77, written, estimated=True)
+
+
+def test_a_stream_that_is_cancelled_while_the_model_reasons_is_charged_for_its_time():
+    meter = Meter(Call(ENDPOINTS["/v1/responses"], b"", 77, output_ceiling=5000, streamed=True))
+    meter.expect_events()
+    meter.feed(b'data: {"type": "response.created"}\n\n')
+    assert [meter.tokens(seconds).output for seconds in (2, 20, 300)] == [0, 1000, 5000]
