@@ -206,7 +206,8 @@ class CheckedTransport(httpx.AsyncBaseTransport):
             keepalive_expiry=IDLE_SECONDS,
         )
         self._connections = pool(network_backend=_Backend(listed, proxy))
-        self._to_proxy = pool(network_backend=httpcore.TrioBackend())
+        # Some proxies close after each reply without saying so, and a request that met the close would be lost.
+        self._to_proxy = pool(network_backend=httpcore.TrioBackend(), max_keepalive_connections=0)
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         url, proxy = request.url, self._proxy

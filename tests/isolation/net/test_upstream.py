@@ -37,6 +37,8 @@ class Company:
         body = "hello" if self.status == 200 or "json" in self.content_type else head
         headers = f"Content-Type: {self.content_type}\r\nContent-Length: {len(body)}"
         await stream.send_all(f"HTTP/1.1 {self.status} Said\r\n{headers}\r\n\r\n{body}".encode())
+        if "/late" in head:
+            await stream.receive_some()  # It closes just as another request comes.
 
 
 @pytest.fixture
@@ -91,6 +93,12 @@ async def test_the_daemons_requests_follow_the_same_rule(company):
         await get(company.proxy, "http://inner.open.test/")
     tunnels = ["CONNECT listed.test:443", f"CONNECT {PUBLIC}:443", f"CONNECT {PUBLIC}:80"]
     assert company.asked == ["GET http://listed.test/a?b", *tunnels]
+
+
+async def test_no_request_is_lost_to_a_proxy_that_closes_without_saying_so(company):
+    transport = CheckedTransport(AllowList(["listed.test:80"]), proxy=company.proxy)
+    async with httpx.AsyncClient(transport=transport, trust_env=False) as client:
+        assert [(await client.post("http://listed.test/late")).text for _ in range(2)] == ["hello"] * 2
 
 
 async def test_a_guests_requests_follow_the_same_rule(company, guest):

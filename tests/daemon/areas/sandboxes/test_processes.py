@@ -27,7 +27,7 @@ def test_a_command_runs_as_root_or_a_chosen_user_on_a_root_that_lasts(box):
     ]
     assert "Permission denied" in box.run("echo > /usr/other", user="1200").stderr.text
     missing = box.run("true", user="nobody-here")
-    assert (missing.ending, "no user 'nobody-here'" in missing.detail) == ("failed_to_start", True)
+    assert (missing.ending, "no user or group 'nobody-here'" in missing.detail) == ("failed_to_start", True)
 
 
 def test_a_user_that_the_image_lacks_is_made_with_a_home(client):
