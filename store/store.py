@@ -103,6 +103,7 @@ class Store:
     def __init__(self, writer: _Connection, readers: list[_Connection]) -> None:
         self._writer = writer
         self._readers = readers
+        self._token = trio.lowlevel.current_trio_token()
         self._pending = FairQueue[_Transaction]()
         self._pending_lock = threading.Lock()
         self._reading: dict[str, trio.Semaphore] = defaultdict(lambda: trio.Semaphore(READS_PER_TENANT))
@@ -150,7 +151,7 @@ class Store:
         """Called once for each write, so none is left behind by a group that was full."""
         if not self._pending:
             return []
-        group = [self._next_write()]
+        group, db.early_hooks = [self._next_write()], []
         try:
             try:
                 db.execute("BEGIN IMMEDIATE")
@@ -158,6 +159,9 @@ class Store:
                     self._fill(db, group)
                 else:
                     _perform(db, group[0])
+                # Any sooner, and they would take the GIL from the transaction.
+                for hook in db.early_hooks:
+                    self._token.run_sync_soon(hook)
                 db.execute("COMMIT")
             finally:
                 db.rollback()

@@ -8,6 +8,7 @@ import trio
 from pinfold.daemon.engine.checkpoints import Checkpoints, Write
 from pinfold.daemon.engine.output import Output
 from pinfold.daemon.services.blobs import Blobs, source_of
+from pinfold.isolation.sharing.locks import QuickLock
 from pinfold.protocols.api.runs import Evidence
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.limits import MB
@@ -57,7 +58,7 @@ class Attempt:
         #: Events to share the commit of the outcome.
         self.last_events: list[NewEvent] = []
         self.box: Sandbox | None = None
-        self.creating = trio.Lock()
+        self.creating = QuickLock()
         self.process: Process | None = None
         #: From here on the guest may have run.
         self.launched = False

@@ -136,7 +136,6 @@ class Engine:
         self._setbacks: dict[str, _Setbacks] = {}
         self._waiting: Waiting[RunRecord] = Waiting()
         self._between_renewals = trio.CancelScope()
-        self._trio = trio.lowlevel.current_trio_token()
 
     # Admission
 
@@ -258,8 +257,8 @@ class Engine:
         db.on_commit(begin)
         if attempt:
             # The event loop has nothing else to do for this run while the disk syncs.
-            self._trio.run_sync_soon(
-                partial(self._tasks.spawn, tenant=run.tenant), self._executor.create_ahead, attempt, run
+            db.while_committing(
+                partial(self._tasks.spawn, self._executor.create_ahead, attempt, run, tenant=run.tenant)
             )
         return run
 

@@ -54,13 +54,15 @@ class Call:
         self.body_bytes = 0
         self.on_chunk: Callable[[int], None] = lambda size: None
         self.key = None
+        #: Of the path, the query and the body, if it has a key.
+        self.fingerprint = hashlib.sha256()
         key = request.headers.get("Idempotency-Key")
         if key is not None and route.method == "POST":
             if not 0 < len(key) <= MAX_KEY_CHARACTERS:
                 raise invalid("Idempotency-Key", f"must be 1 to {MAX_KEY_CHARACTERS} characters")
             self.key = idempotency.Key(token.tenant, token.subject or "", key)
-        asked = [request.path, sorted(item for item in request.args.items() if item[0] != "wait")]
-        self.fingerprint = hashlib.sha256(json.dumps(asked).encode())
+            asked = [request.path, sorted(item for item in request.args.items() if item[0] != "wait")]
+            self.fingerprint.update(json.dumps(asked).encode())
 
     async def read(self, function: Callable[[Db], T]) -> T:
         return await self._store.read(function)
@@ -100,13 +102,12 @@ class Call:
         if (self.request.content_length or 0) > max_bytes:
             raise too_large(max_bytes, advice)
         size, body = 0, body_of(self.request)
-        while True:
+        while size != self.request.content_length:
             try:
                 with trio.fail_after(BODY_IDLE_SECONDS):
                     chunk = await body.receive()
             except trio.EndOfChannel:
-                self._check_valid(self.token)
-                return
+                break
             except trio.TooSlowError:
                 detail = f"No part of the body came for {BODY_IDLE_SECONDS} seconds. Send it again."
                 raise Problem(408, "body_timeout", detail) from None
@@ -118,3 +119,4 @@ class Call:
             if self.key is not None:
                 self.fingerprint.update(chunk)
             yield chunk
+        self._check_valid(self.token)

@@ -22,6 +22,8 @@ SHARES = 16
 SHARE_SECONDS = 3600
 #: What runs leave cannot be refused. With this many shares used, the tenant's next runs wait instead.
 SHARES_FOR_RESULTS = 2
+#: One run asks ten times. With this much above the headroom, a look at the disk stands for this long.
+PLENTY_BYTES, PLENTY_SECONDS = 4096 * MB, 0.05
 
 
 class DiskSpace:
@@ -34,15 +36,20 @@ class DiskSpace:
         #: By tenant, since the disk was last seen above the headroom or the shares were renewed.
         self._added: Counter[str] = Counter()
         self._renewed_at = time.monotonic()
+        self._plenty, self._plenty_until = 0, 0.0
         self._lock = threading.RLock()  # The garbage collector may close a transfer at any line.
 
     def _spare(self) -> int:
+        if (now := time.monotonic()) < self._plenty_until:
+            return self._plenty
         # Whoever needs a folder that was deleted reports that. The one above it is on the same disk.
         folder = self._folder if self._folder.exists() else self._folder.parent
         spare = self._floor.spare_bytes(folder)
-        if spare >= self._headroom or time.monotonic() - self._renewed_at >= SHARE_SECONDS:
+        if spare >= self._headroom or now - self._renewed_at >= SHARE_SECONDS:
             self._added.clear()
-            self._renewed_at = time.monotonic()
+            self._renewed_at = now
+        if spare >= self._headroom + PLENTY_BYTES:
+            self._plenty, self._plenty_until = spare, now + PLENTY_SECONDS
         return spare
 
     def shortage(self) -> str | None:

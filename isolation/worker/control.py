@@ -90,12 +90,15 @@ class Control:
         if any("\0" in text for text in strings):
             raise ValueError("the command, its folder or its environment holds a NUL character")
         # A file, unlike a packet, holds a command line of any length without blocking.
-        with open(os.memfd_create("launch"), "wb", buffering=0) as file:
-            file.write("\0".join([*strings, ""]).encode())
+        file = os.memfd_create("launch")
+        try:
+            os.write(file, "\0".join([*strings, ""]).encode())
             message = Message(Kind.LAUNCH, process, len(argv), flags, user, group)
             # An init that has died is reported by `receive`.
             with suppress(ConnectionError):
-                socket.send_fds(self._near, [_MESSAGE.pack(*message)], [*stdio, file.fileno(), *cgroups])
+                socket.send_fds(self._near, [_MESSAGE.pack(*message)], [*stdio, file, *cgroups])
+        finally:
+            os.close(file)
 
     def signal(self, process: int, number: int) -> None:
         with suppress(ConnectionError, BlockingIOError):

@@ -63,7 +63,7 @@ class Guest:
         #: By the init's number for each, until it has ended.
         self._running: dict[int, Launch] = {}
         #: The cgroup's counts before any process, until the first is spawned.
-        self._unused: CgroupStats | None = CgroupStats(container.cgroup.cpu_ns(), None, 0, own_oom=False)
+        self._unused: CgroupStats | None = container.cgroup.read()
         self._stopped: Exit | None = None
         self._part_numbers = itertools.count(1)
         self._busy = False

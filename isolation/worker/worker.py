@@ -16,6 +16,7 @@ from pinfold.isolation.files.space import DiskFloor
 from pinfold.isolation.linux.bootstrap import HostEnvironment
 from pinfold.isolation.linux.rootfs import RootfsCache
 from pinfold.isolation.runtimes.runtime import find_runtime
+from pinfold.isolation.sharing.locks import QuickLock
 from pinfold.isolation.worker.blobs import LocalBlobs
 from pinfold.isolation.worker.cache import FolderCache
 from pinfold.isolation.worker.container import Containers
@@ -43,7 +44,7 @@ class _Lease:
     deadline: float
     #: None while it is being created, and once it is lost with nothing to keep.
     box: LiveSandbox | RecoveredSandbox | None = None
-    creating: trio.Lock = field(default_factory=trio.Lock)
+    creating: QuickLock = field(default_factory=QuickLock)
     lost: str | None = None
 
 

@@ -9,6 +9,7 @@ NAME[:TAG]                          whichever of these the tenant last pulled, i
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from pinfold.protocols.problems import Problem, invalid
 
@@ -78,6 +79,7 @@ def _split_registry(text: str, name: str) -> tuple[str, str]:
     return DOCKER_HUB if match[0] in _HUB_ALIASES else match[0], rest
 
 
+@lru_cache(maxsize=256)  # Every run names its image, and most name one of a few.
 def parse_name(text: str) -> Reference:
     """Any name that Docker takes, pinned or not: a `FROM` line, or where to push."""
     if len(text) > MAX_REFERENCE_LENGTH:

@@ -35,7 +35,7 @@ HEADROOM_MB = 64
 class FakeDisk:
     """In place of `DiskFloor`. A test says what is free above the floor."""
 
-    mb, spare = 32, 1 << 40
+    mb, spare = 32, 1 << 30
 
     def spare_bytes(self, path):
         return self.spare

@@ -61,10 +61,10 @@ def routes(
         try:
             new = await engine.drivers[request.kind].plan(call.tenant, request)
             if isinstance(request, CommandRequest):
-                new = replace(new, image=await images.pin(call.tenant, new.image))
+                image = await images.pin(call.tenant, new.image)
             else:
-                await images.admit(call.tenant, new.image, checker=True)
-            return await engine.admit(call.tenant, replace(new, labels=request.labels))
+                await images.admit(call.tenant, image := new.image, checker=True)
+            return await engine.admit(call.tenant, replace(new, image=image, labels=request.labels))
         except Problem as problem:
             if not problem.errors and problem.code.startswith(
                 ("image_", "invalid_reference", "wrong_platform")

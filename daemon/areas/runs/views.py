@@ -1,13 +1,15 @@
 """A run as its tenant may see it. Every route and webhook that shows a run shows this."""
 
+from typing import Any
+
 from pinfold.protocols.api.runs import Failure, Outcome, Resources, Run, Verdict
 from pinfold.protocols.limits import Kind
 from pinfold.store.runs import RunRecord
 
 
 def show(run: RunRecord, waiting_for: Failure | None = None) -> Run:
-    shape, report, kept = run.shape, run.report, run.kind is Kind.SANDBOX
-    public = Run(
+    shape, kept = run.shape, run.kind is Kind.SANDBOX
+    return Run(
         id=run.id,
         kind=run.kind.shown,
         state=run.state,
@@ -28,13 +30,16 @@ def show(run: RunRecord, waiting_for: Failure | None = None) -> Run:
         created_at=run.created_at,
         waiting_for=waiting_for,
         sealed=run.withheld,
+        **_results(run),
     )
+
+
+def _results(run: RunRecord) -> dict[str, Any]:
+    report = run.report
     if run.withheld:
         verdict = report and report.verdict
-        return public.model_copy(
-            update={"verdict": verdict and Verdict(result=verdict.result, score=verdict.score)}
-        )
-    shown: dict[str, object] = {"attempts": list(run.attempts), "finished_at": run.finished_at}
+        return {"verdict": verdict and Verdict(result=verdict.result, score=verdict.score)}
+    shown: dict[str, Any] = {"attempts": list(run.attempts), "finished_at": run.finished_at}
     if report is not None:
         exit = report.exit
         outcome = Outcome(
@@ -47,4 +52,4 @@ def show(run: RunRecord, waiting_for: Failure | None = None) -> Run:
         )
         shown |= {"outcome": outcome, "verdict": report.verdict, "evidence": list(report.evidence)}
         shown |= {"missing_outputs": list(report.missing_outputs), "steps": list(report.steps)}
-    return public.model_copy(update=shown)
+    return shown

@@ -49,7 +49,7 @@ async def test_a_queue_waits_at_the_floor_and_takes_no_lease(rig, autojump_clock
     assert await rig.endings(first) == ["exited"]
     assert all("disk is full" in reason(rig, run) and rig.events(run) == ["queued"] for run in rest)
     assert rig.readiness.reason_to_wait(first.tenant) is None
-    rig.disk.spare = 1 << 40
+    rig.disk.spare = 1024 * MB
     assert [await rig.endings(run) for run in rest] == [["exited"]] * 4
 
 
@@ -170,5 +170,5 @@ async def test_results_cannot_take_the_headroom_from_other_tenants(rig, autojump
     with pytest.raises(StorageUnavailable):
         await rig.submit("exit 0")
     assert await rig.endings(await rig.submit("exit 0", other)) == ["exited"]
-    rig.disk.spare = 1 << 40
+    rig.disk.spare = 1024 * MB
     assert await rig.endings(queue[-1]) == ["exited"]

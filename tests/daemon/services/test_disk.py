@@ -5,11 +5,13 @@ import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from pinfold import Problem
-from pinfold.daemon.services.disk import SHARES, DiskSpace, Intake
+from pinfold.daemon.services import disk as disk_module
+from pinfold.daemon.services.disk import PLENTY_BYTES, PLENTY_SECONDS, SHARES, DiskSpace, Intake
 from pinfold.protocols.limits import MB
 from pinfold.store.store import StorageUnavailable
 from tests.support import images
@@ -162,3 +164,19 @@ def test_a_workspace_is_not_copied_into_the_headroom(daemon):
     daemon.leave_free(None)
     assert len(http.get(path).content) > 8 * MB
     talk.close()
+
+
+def test_only_a_look_that_finds_plenty_stands_and_only_for_a_moment(tmp_path, monkeypatch):
+    now = 100.0
+    monkeypatch.setattr(disk_module, "time", SimpleNamespace(monotonic=lambda: now))
+    floor = FakeDisk()
+    disk = DiskSpace(tmp_path, floor, HEADROOM_MB)
+
+    def is_short(spare):
+        floor.spare = spare
+        return disk.shortage() is not None
+
+    assert [is_short(PLENTY_BYTES), is_short(-1)] == [False, True]
+    assert [is_short(PLENTY_BYTES + HEADROOM_MB * MB), is_short(-1)] == [False, False]
+    now += PLENTY_SECONDS
+    assert is_short(-1)
