@@ -57,14 +57,14 @@ class _Transaction:
     tenant: str = field(default_factory=current_tenant.get)
     #: Of its thread, if it is a read.
     cpu_seconds: float = 0
-    done: trio.Event = field(default_factory=trio.Event)
+    caller: trio.lowlevel.Task = field(default_factory=trio.lowlevel.current_task)
     value: Any = None
     error: BaseException | None = None
     hooks: list[Callable[[], object]] = field(default_factory=list)
 
     async def outcome(self) -> Any:
-        with trio.CancelScope(shield=True):
-            await self.done.wait()
+        """Await this straight after it is sent. It is not cancelled."""
+        await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED)
         if self.error is None:
             return self.value
         if (code := _code(self.error)) in _DISK_CODES:
@@ -96,7 +96,7 @@ class _Connection:
                 except Exception:
                     log.exception("a commit hook failed")
             current_tenant.reset(before)
-            transaction.done.set()
+            trio.lowlevel.reschedule(transaction.caller)
 
 
 class Store:

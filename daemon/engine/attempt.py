@@ -8,7 +8,6 @@ import trio
 from pinfold.daemon.engine.checkpoints import Checkpoints, Write
 from pinfold.daemon.engine.output import Output
 from pinfold.daemon.services.blobs import Blobs, source_of
-from pinfold.isolation.sharing.locks import QuickLock
 from pinfold.protocols.api.runs import Evidence
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.limits import MB
@@ -58,7 +57,6 @@ class Attempt:
         #: Events to share the commit of the outcome.
         self.last_events: list[NewEvent] = []
         self.box: Sandbox | None = None
-        self.creating = QuickLock()
         self.process: Process | None = None
         #: From here on the guest may have run.
         self.launched = False
@@ -68,6 +66,8 @@ class Attempt:
         self.leased_at = trio.current_time()
         #: Around the driver's work, and around what is done ahead of the lease's commit.
         self.scope, self.ahead = trio.CancelScope(), trio.CancelScope()
+        #: For a lease that is granted with its run's admission: set once that has committed, or has failed.
+        self.settled = trio.Event()
         #: Set once a driver that resumes can answer for its run. A new daemon serves no request until then.
         self.resumed = trio.Event()
         self.allow(0)
@@ -135,4 +135,5 @@ class Attempt:
         if self.box is not None:
             self.box.stop(ending, detail)
         if at_once or not self.launched:
+            self.ahead.cancel()
             self.scope.cancel()

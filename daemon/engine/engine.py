@@ -252,13 +252,13 @@ class Engine:
                 self._dispatch()
             else:
                 admission.attempt, attempt.inputs = None, {blob.digest: blob for blob in admission.inputs}
-                self._tasks.spawn(self._run, attempt, self._executor.start(attempt, run))
+                attempt.settled.set()
 
         db.on_commit(begin)
         if attempt:
             # The event loop has nothing else to do for this run while the disk syncs.
             db.while_committing(
-                partial(self._tasks.spawn, self._executor.create_ahead, attempt, run, tenant=run.tenant)
+                partial(self._tasks.spawn, self._create_and_run, attempt, run, tenant=run.tenant)
             )
         return run
 
@@ -298,6 +298,7 @@ class Engine:
         run_id = attempt.lease.ticket.run_id
         del self.attempts[run_id]
         attempt.ahead.cancel()
+        attempt.settled.set()
         self._worker.destroy(attempt.id)
         self._waiting.wake(attempt.id, None)
         if not self.scheduler.release(run_id, trio.current_time()):
@@ -353,6 +354,14 @@ class Engine:
             with suppress(SandboxLost):
                 await self._worker.info()
         await self._run(attempt, self._executor.start(attempt, await self._store.write_with_retry(lease)))
+
+    async def _create_and_run(self, attempt: Attempt, run: RunRecord) -> None:
+        """It begins while the lease is being committed. If that fails, the attempt is let go."""
+        await self._executor.create_ahead(attempt, run)
+        if not attempt.settled.is_set():
+            await attempt.settled.wait()
+        if self.attempts.get(run.id) is attempt:
+            await self._run(attempt, self._executor.start(attempt, run))
 
     async def _run(self, attempt: Attempt, work: Work) -> None:
         run = attempt.run

@@ -59,17 +59,14 @@ class Executor:
     async def create_ahead(self, attempt: Attempt, run: RunRecord) -> None:
         """While the lease is being committed. Only the guest must wait for that."""
         # A fault comes again when the attempt runs, and is reported then.
-        with attempt.ahead, suppress(Problem, WorkerError, OSError):
+        with attempt.ahead, suppress(Exception):
             await self._create(attempt, run, *self._load(run))
 
     async def _create(self, attempt: Attempt, run: RunRecord, driver: Driver[Any], spec: Any) -> Sandbox:
-        if attempt.box is not None:
-            return attempt.box
-        async with attempt.creating:
-            if attempt.box is None:
-                await driver.prepare(run, spec)
-                attempt.box = await self._worker.create(attempt.id, driver.sandbox(run, spec))
-            return attempt.box
+        if attempt.box is None:
+            await driver.prepare(run, spec)
+            attempt.box = await self._worker.create(attempt.id, driver.sandbox(run, spec))
+        return attempt.box
 
     async def _run(self, attempt: Attempt) -> Report:
         run = attempt.run

@@ -3,10 +3,13 @@
 import pytest
 import trio
 
+from pinfold.daemon.engine.attempt import MAIN_PROCESS
 from pinfold.daemon.engine.transitions import Transitions
+from pinfold.protocols.api.runs import CommandRequest
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.worker.errors import HostFault, StartError
 from pinfold.store.runs import Report
+from tests.support.guests import request
 
 
 async def test_a_lease_is_renewed_for_as_long_as_its_run_takes_even_after_a_reload_shortened_it(
@@ -104,3 +107,30 @@ async def test_the_store_refuses_the_outcome_of_an_attempt_that_no_longer_holds_
         await rig.store.write(lambda db: conclude(db, before, before.attempts[stale].id, late))
     assert rig.get(run) == before
     assert (await rig.finished(run)).report.exit.exit_code == 0
+
+
+async def test_a_run_whose_sandbox_never_comes_can_be_cancelled(rig, autojump_clock, monkeypatch):
+    await rig.start()
+    monkeypatch.setattr(rig.worker, "create", lambda *arguments: trio.sleep_forever())
+    run = await rig.submit("exit 0")
+    await trio.sleep(1)
+    await rig.cancel(run)
+    with trio.fail_after(1):
+        assert await rig.endings(run) == ["cancelled"]
+
+
+async def test_no_guest_starts_before_its_lease_is_committed_or_if_that_fails(rig, autojump_clock):
+    await rig.start()
+    admission = await rig.admit(CommandRequest(**request("sleep 500")))
+    with rig.engine.reserve_or_lease(admission):
+        rig.db.hooks, rig.db.early_hooks = [], []
+        rig.db.execute("BEGIN")
+        rig.engine.add(rig.db, admission)
+        for hook in rig.db.early_hooks:
+            hook()
+        await trio.sleep(1)
+        [box] = rig.worker.sandboxes.values()
+        assert await box.process(MAIN_PROCESS) is None
+        rig.db.rollback()
+    await trio.sleep(1)
+    assert (rig.worker.sandboxes, rig.engine.attempts) == ({}, {})
