@@ -92,8 +92,10 @@ class HttpApp(QuartTrio):
             return self._refused(request, first_error(error))
         if not isinstance(reply, Response):
             reply = Response(reply.model_dump_json(), route.status, content_type="application/json")
+        given = {name.lower() for name, _ in reply.headers}
         for name, value in _HEADERS.items():
-            reply.headers.setdefault(name, value)
+            if name.lower() not in given:
+                reply.headers.add(name, value)
         return reply
 
     # A listener that speaks another product's wire replaces these four.

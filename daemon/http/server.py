@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
 
+import h11
 import trio
 from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.config import Config
@@ -20,6 +21,7 @@ from hypercorn.events import Event, RawData
 from hypercorn.protocol.h11 import H11Protocol
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
+from hypercorn.typing import H11SendableEvent
 from quart_trio import QuartTrio
 
 from pinfold.daemon.http.refusals import Http1
@@ -73,10 +75,30 @@ class _IdleTimer:
             self.scope.cancel()
 
 
+class _Http1(Http1):
+    """A JSON document is whole before its head is sent, so the two share a write and the peer wakes once."""
+
+    _head = b""
+
+    async def _send_h11_event(self, event: H11SendableEvent) -> None:
+        if isinstance(event, h11.Response) and self._is_document(event):
+            self._head = self.connection.send(event)
+        elif self._head:
+            head, self._head = self._head, b""
+            await self.send(RawData(head + (self.connection.send(event) or b"")))
+        else:
+            await super()._send_h11_event(event)
+
+    def _is_document(self, response: h11.Response) -> bool:
+        headers = dict(response.headers)
+        is_whole = headers.get(b"content-type") == b"application/json" and b"content-length" in headers
+        return is_whole and self.connection.our_state is h11.SEND_RESPONSE
+
+
 class _Conversation(TCPServer):
     async def _read_data(self) -> None:
         if type(self.protocol.protocol) is H11Protocol:
-            self.protocol.protocol.__class__ = Http1  # Hypercorn has no way to name another class.
+            self.protocol.protocol.__class__ = _Http1  # Hypercorn has no way to name another class.
         await super()._read_data()
 
     async def protocol_send(self, event: Event) -> None:

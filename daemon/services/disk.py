@@ -42,9 +42,11 @@ class DiskSpace:
     def _spare(self) -> int:
         if (now := time.monotonic()) < self._plenty_until:
             return self._plenty
-        # Whoever needs a folder that was deleted reports that. The one above it is on the same disk.
-        folder = self._folder if self._folder.exists() else self._folder.parent
-        spare = self._floor.spare_bytes(folder)
+        try:
+            spare = self._floor.spare_bytes(self._folder)
+        except FileNotFoundError:
+            # Whoever needs a folder that was deleted reports that. The one above it is on the same disk.
+            spare = self._floor.spare_bytes(self._folder.parent)
         if spare >= self._headroom or now - self._renewed_at >= SHARE_SECONDS:
             self._added.clear()
             self._renewed_at = now

@@ -27,6 +27,8 @@ class App(QuartTrio):
     async def handle_request(self, request):
         exits_of(request).callback(self.ended.set)
         bodies = {"/": b"whole", "/large": b"x" * 32_000_000}
+        if request.path == "/document":
+            return Response(b'"whole"', content_type="application/json")
         return Response(bodies.get(request.path) or self._slowly())
 
     async def _slowly(self):
@@ -101,7 +103,8 @@ async def test_a_peer_that_leaves_ends_its_request(app):
         await app.ended.wait()
 
 
-async def test_hypercorn_is_spared_empty_sends(app, monkeypatch):
+@pytest.fixture
+def sent(monkeypatch):
     sent, original = [], TCPServer.protocol_send
 
     async def record(self, event):
@@ -109,6 +112,22 @@ async def test_hypercorn_is_spared_empty_sends(app, monkeypatch):
         await original(self, event)
 
     monkeypatch.setattr(TCPServer, "protocol_send", record)
+    return sent
+
+
+async def test_a_document_goes_in_one_write_with_its_head_and_a_head_alone_is_not_held_back(app, sent):
+    async with connected(app) as (_, stream):
+        await get(stream, "/document")
+        await stream.send_all(b"HEAD /document HTTP/1.1\r\nHost: h\r\n\r\n")
+        await read_until(stream, b"\r\n\r\n")
+    writes = [event.data.partition(b"\r\n\r\n") for event in sent if isinstance(event, RawData)]
+    assert [(head[:12], body) for head, _, body in writes] == [
+        (b"HTTP/1.1 200", b'"whole"'),
+        (b"HTTP/1.1 200", b""),
+    ]
+
+
+async def test_hypercorn_is_spared_empty_sends(app, sent):
     async with connected(app) as (_, stream):
         await get(stream)
     assert RawData(b"whole") in sent
