@@ -139,6 +139,8 @@ def boot():
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
         command = [
+            # With a plain share of the processors, it would go on long after the tests beside it.
+            *("nice", "-n", "-2"),
             *("setpriv", "--pdeathsig=KILL", "qemu-system-x86_64", "-nodefaults", "-display", "none"),
             *("-accel", "tcg", "-smp", "2", "-m", "6G", "-no-reboot", "-serial", f"file:{work}/console"),
             *("-kernel", built / "kernel", "-initrd", built / "initrd", "-device", "virtio-rng-pci"),
