@@ -94,7 +94,7 @@ def _bytes(quick: bool) -> list[Row]:
         ).verdict
         assert verdict.reason == str(GB), verdict
         peak = leaks.memory_mb(daemon, "VmHWM")
-        rows.append(Row("The daemon's peak memory, checking a 1 GB input", peak, "MB", at_most=150))
+        rows.append(Row("Peak memory of daemon and worker, checking a 1 GB input", peak, "MB", at_most=150))
         quiet, noisy = [], defaultdict(list)
         for name, noise in [*NOISES.items()] * (1 if quick else 3):
             os.sync()
