@@ -64,6 +64,16 @@ class Pins(Reply):
     idle_seconds: Number = DEFAULT_IDLE_SECONDS
     turn_seconds: Number = DEFAULT_TURN_SECONDS
     total_seconds: Number = DEFAULT_TOTAL_SECONDS
+    #: It ends once nobody has been reading its events for this long.
+    unattended_seconds: Number | None = None
+
+    env: dict[str, str] = {}
+    #: The names of secrets, by the variable that each is put in.
+    secrets: dict[str, str] = {}
+
+    #: Of a session that resumes another: the agent's own id for the conversation, and what that has cost so far.
+    agent_session: str | None = None
+    earlier_tokens: int = 0
 
 
 def environment(pins: Pins, token: str) -> dict[str, str]:
@@ -79,3 +89,9 @@ def environment(pins: Pins, token: str) -> dict[str, str]:
         "ANTHROPIC_BASE_URL": origin,
         "ANTHROPIC_API_KEY": token,
     }
+
+
+def is_reserved(variable: str) -> bool:
+    """Whether the harness contract or the gateway sets it, so that no user may."""
+    every_dialect = Pins(image="", command=(), shape="", model_wires=tuple(Dialect))
+    return variable.startswith("CHECKFU_") or variable in environment(every_dialect, "")

@@ -59,9 +59,9 @@ class ModelProxy:
         self._usage, self._caller = usage, caller
         self._slots = trio.Semaphore(MAX_PARALLEL_CALLS)
         remedy = "Open a new session, or raise the agent's token budget."
-        self._account = Account(
-            "This session", remedy, usage.limits().of_session(caller.pins.token_budget), caller.tokens_spent
-        )
+        budget = usage.limits().of_session(caller.pins.token_budget)
+        spent = caller.pins.earlier_tokens + caller.tokens_spent
+        self._account = Account("This session", remedy, budget, spent)
 
     async def __call__(self, exchange: Exchange) -> None:
         try:
