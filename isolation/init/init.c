@@ -175,7 +175,7 @@ static void launch(struct message order, int fds[LAUNCH_FDS])
     } else {
         processes[order.process] =
             (struct process){child, order.user, order.flags & LOGIN, order.flags & KILL_OTHERS, false, started_ns};
-        if (order.flags & LOGIN)
+        if (order.flags & TELL_PID)
             send_message((struct message){.kind = STARTED, .process = order.process, .value = child});
     }
     environ = NULL;

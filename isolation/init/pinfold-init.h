@@ -28,7 +28,7 @@ enum kind {
     NO_FOLDER,    /* init: chdir failed with errno `value`; ENDED follows */
     NO_PROGRAM,   /* init: fork or exec failed with errno `value`; ENDED follows */
     ENDED,        /* init: value is the wait status; flags is 1 if the worker's SIGKILL came before the end */
-    STARTED,      /* init: value is the pid of a LOGIN, as the guest sees it */
+    STARTED,      /* init: value is the pid of a process, as the guest sees it */
 };
 
 /* Of a launch. The low bits are the umask. */
@@ -38,6 +38,7 @@ enum {
     LOGIN = 02000,      /* it takes its user even if that is root, and the groups among its strings */
     TERMINAL = 04000,   /* its stdin becomes its controlling terminal */
     FILE_TOOL = 010000, /* its arguments are for files.c, and name no program */
+    TELL_PID = 020000,  /* STARTED is sent for it */
 };
 
 struct message {

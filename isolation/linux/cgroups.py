@@ -154,8 +154,8 @@ class Cgroup(ABC):
     def child(self, name: str) -> "Cgroup": ...
 
     @abstractmethod
-    def divide(self, init_pid: int, owner: int) -> None:
-        """Make ready for parts, which the children of the init can join while they are `owner`."""
+    def divide(self, init_pid: int, owner: int) -> "Cgroup":
+        """Make ready for parts, which the init's children can join while they are `owner`. Gives the init's."""
 
     @abstractmethod
     def part(self, name: str) -> "Cgroup":
@@ -205,8 +205,9 @@ class CgroupV1(Cgroup):
     def child(self, name: str) -> Cgroup:
         return CgroupV1({controller: f"{folder}/{name}" for controller, folder in self.folders.items()}, self)
 
-    def divide(self, init_pid: int, owner: int) -> None:
+    def divide(self, init_pid: int, owner: int) -> Cgroup:
         """On v1 a cgroup may hold both processes and children."""
+        return self
 
     def part(self, name: str) -> Cgroup:
         return CgroupV1(self.child(name).folders, self._parent)
@@ -300,13 +301,14 @@ class CgroupV2(Cgroup):
     def _enable_children(self) -> None:
         Path(self._folder, "cgroup.subtree_control").write_text("+memory +cpu +pids")
 
-    def divide(self, init_pid: int, owner: int) -> None:
+    def divide(self, init_pid: int, owner: int) -> Cgroup:
         # A cgroup with children holds no process. The init moves only now, so this stays its namespace's root.
-        self.child("init").create()
+        (own := self.child("init")).create()
         Path(self._folder, "init", self._JOIN_FILE).write_text(str(init_pid))
         self._enable_children()
         # To move between two cgroups takes the right to write to their parent.
         os.chown(f"{self._folder}/{self._JOIN_FILE}", owner, owner)
+        return own
 
     def part(self, name: str) -> Cgroup:
         return CgroupV2(f"{self._folder}/{name}", leaf=True, sandbox=self)

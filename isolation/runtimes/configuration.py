@@ -17,6 +17,7 @@ from pinfold.protocols.worker.specs import SandboxSpec, SecurityProfile
 
 CAPABILITIES = {
     SecurityProfile.STRICT: "",
+    SecurityProfile.SESSION: "",
     SecurityProfile.GATE: "DAC_OVERRIDE KILL SETGID SETUID",
     SecurityProfile.BUILD: "CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID "
     "SYS_CHROOT",

@@ -19,6 +19,7 @@ from pinfold.isolation.files.removal import Patience
 from pinfold.isolation.linux import syscalls
 from pinfold.isolation.linux.accounts import Account
 from pinfold.isolation.linux.bootstrap import INIT, HostEnvironment
+from pinfold.isolation.linux.cgroups import Cgroup
 from pinfold.isolation.linux.image import Image
 from pinfold.isolation.linux.rootfs import Root, RootfsCache, RootKey
 from pinfold.isolation.runtimes.configuration import Mount, configuration
@@ -86,6 +87,7 @@ class Container:
         self.account = (image.account if spec.as_image_user else None) or Account(spec.user, spec.user)
         self.writable_root: WritableRoot | None = None
         self._maker = maker
+        self._limited = {self.cgroup}
         self._control: Control | None = None
         self._bundle = f"{maker.host.mount_dir}/bundles/{name}"
         self._root: Root | None = None
@@ -132,10 +134,22 @@ class Container:
 
     async def _limit(self) -> None:
         memory_mb, pids = self.spec.shape.memory_mb, self.spec.shape.pids
-        if self.spec.profile in (SecurityProfile.STEPS, SecurityProfile.DEV):
-            await trio.to_thread.run_sync(self.cgroup.divide, self.init_pid, host_id(0))
+        if self.spec.profile is SecurityProfile.SESSION:
+            # The agent stays in the init's cgroup, and runtimes such as Node's look only at their own one's limits.
+            self._limited.add(await self._divide())
+        elif self.spec.profile in (SecurityProfile.STEPS, SecurityProfile.DEV):
+            await self._divide()
             memory_mb, pids = memory_mb + INIT_MEMORY_MB, pids + INIT_PIDS
-        self.cgroup.limit(self.vcpu, memory_mb * MB, pids)
+        for cgroup in self._limited:
+            cgroup.limit(self.vcpu, memory_mb * MB, pids)
+
+    async def _divide(self) -> Cgroup:
+        return await trio.to_thread.run_sync(self.cgroup.divide, self.init_pid, self.init_owner)
+
+    @property
+    def init_owner(self) -> int:
+        """The init's user, as the worker sees it."""
+        return host_id(0 if self.spec.profile is SecurityProfile.STEPS else self.account.user)
 
     def _start_shim(self, control_fd: int) -> None:
         spec = self.spec
@@ -256,11 +270,13 @@ class Container:
 
     def unthrottle(self) -> None:
         """Dying takes CPU time too, and a small quota would stretch it over seconds."""
-        with suppress(OSError):
-            self.cgroup.throttle(None)
+        for cgroup in self._limited:
+            with suppress(OSError):
+                cgroup.throttle(None)
 
     def throttle(self) -> None:
-        self.cgroup.throttle(self.vcpu)
+        for cgroup in self._limited:
+            cgroup.throttle(self.vcpu)
 
     async def remove(self, threads: trio.CapacityLimiter, *, keep_files: bool) -> None:
         """Give everything back. The caller shields this from cancellation. Raises OSError."""

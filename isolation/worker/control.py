@@ -19,6 +19,7 @@ class Flag(IntFlag):
     LOGIN = 0o2000
     TERMINAL = 0o4000
     FILE_TOOL = 0o10000
+    TELL_PID = 0o20000
 
 
 class Kind(IntEnum):

@@ -1,29 +1,22 @@
 """What runs in a sandbox with the profile DEV, which outlasts whatever its processes do.
 
-Each process has a cgroup of its own. What it leaves behind lives on there, unless it was killed. A full disk ends
-the processes and not the sandbox, so that files can still be fetched and removed.
+A full disk ends the processes and not the sandbox, so that files can still be fetched and removed.
 """
 
-import os
 import signal
 import time
-from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, BinaryIO
+from typing import Any
 
-import msgspec
 import trio
 
-from pinfold.isolation.files.ids import host_id
-from pinfold.isolation.linux.cgroups import Cgroup
 from pinfold.isolation.linux.disk import POLL_SECONDS, QUIET_SECONDS
-from pinfold.isolation.worker.guest import Guest
-from pinfold.isolation.worker.journal import BackgroundProcess
 from pinfold.isolation.worker.launch import Launch, OwnLimits
-from pinfold.isolation.worker.process import PipedProcess, Process
+from pinfold.isolation.worker.process import Process
+from pinfold.isolation.worker.shared_guest import SharedGuest, at_home
 from pinfold.isolation.worker.spool import Spool
 from pinfold.isolation.worker.stdin import Stdin
 from pinfold.protocols.endings import Ending, Exit, Usage
@@ -31,19 +24,13 @@ from pinfold.protocols.worker import file_tool
 from pinfold.protocols.worker.errors import StartError, WorkerError
 from pinfold.protocols.worker.specs import ProcessSpec
 
-#: So many pipes of ended processes are still emptied, for what those left running. The oldest then breaks.
-MAX_DRAINED = 64
-DRAIN_BYTES, DRAIN_PAUSE_SECONDS = 64 * 1024, 0.005
 #: While the disk is full, it is measured again this often.
 FULL_SECONDS = 1
 
 
-class DevGuest(Guest):
+class DevGuest(SharedGuest):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        #: The cgroups of ended processes, in which others still run.
-        self._left: list[Cgroup] = []
-        self._drains: deque[trio.CancelScope] = deque()
         self._launched = trio.Event()
         #: Why nothing may be written, while that is so.
         self._full: str | None = None
@@ -82,106 +69,19 @@ class DevGuest(Guest):
         if (login := self._container.writable_root.login(spec.user)) is None:
             named = spec.user or self._container.spec.login
             raise StartError(f"The sandbox has no user or group {named!r}. Add it there, or give a number.")
-        env = {"HOME": login.home, "USER": login.name, "LOGNAME": login.name}
-        env |= {"TERM": "xterm-256color"} if spec.terminal else {}
-        cwd = login.home + spec.cwd[1:] if spec.cwd.startswith("~") else spec.cwd
-        spec = msgspec.structs.replace(spec, env=env | spec.env, cwd=cwd, kill_others_on_exit=False)
+        spec = at_home(spec, login.home, USER=login.name, LOGNAME=login.name)
         return spec, replace(own, account=login.account)
-
-    def spawn(self, spec: ProcessSpec, input: BinaryIO | None) -> Process:
-        shape = self._container.spec.shape
-        spec, own = self.as_user(spec, OwnLimits(0, shape.memory_mb, shape.pids))
-        assert own.account is not None
-        process: BackgroundProcess | PipedProcess
-        if spec.journal:
-            terminal = self._open_terminal() if spec.terminal else None
-            process = BackgroundProcess(spec, terminal, host_id(own.account.user))
-        else:
-            process = PipedProcess(spec, input)
-        with ExitStack() as on_error:
-            on_error.callback(process.abandon)
-            launch = self.launch(spec, process.guest_ends, own)
-            on_error.pop_all()
-        process.close_guest_ends()
-        process.note, process.send_signal, launch.on_start = (
-            spec.note,
-            partial(self.signal, launch),
-            process.started,
-        )
-        self._nursery.start_soon(self._attend, launch, process)
-        return process
-
-    def _open_terminal(self) -> int:
-        """Each step of this path is a mount, which no guest can replace."""
-        try:
-            path = f"/proc/{self._container.init_pid}/root/dev/pts/ptmx"
-            return os.open(path, os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
-        except OSError as error:
-            raise StartError(f"The sandbox has no terminal to spare ({error.strerror}). Close one.") from None
-
-    async def _attend(self, launch: Launch, process: BackgroundProcess | PipedProcess) -> None:
-        try:
-            async with trio.open_nursery() as streams:
-                process.start_streams(streams)
-                exit = await self.wait(launch)
-                self.release(launch, process.reading_ends())
-                streams.cancel_scope.cancel()
-            process.end(exit)
-        finally:
-            process.end(self.cut_short)
-            process.close()
 
     def _check_allowed(self, spec: ProcessSpec, own: OwnLimits | None) -> None:
         if not (own and own.account):
             raise WorkerError("A process of this sandbox needs a user.")
         self._launched.set()
-        self._tidy()
+        super()._check_allowed(spec, own)
 
     def _refusal(self, spec: ProcessSpec, own: OwnLimits | None) -> Exit | None:
         if self._full and not _is_harmless(spec):
             return Exit(Ending.OUT_OF_DISK, detail=f"{self._full} Remove files through the API to go on.")
         return None
-
-    async def wait(self, launch: Launch) -> Exit:
-        try:
-            await self._keep_limits(launch)
-            if (launch.killed or launch.spec.file_tool) and not launch.cgroup.is_empty():
-                await self._await_stragglers(launch)
-            return await self._conclude(launch)
-        finally:
-            launch.cgroup.close()
-            self._left.append(launch.cgroup)
-            self._busy = True
-            self._tidy()
-
-    def _tidy(self) -> None:
-        for cgroup in list(self._left) if self.alive else ():
-            with suppress(OSError):
-                if cgroup.is_empty():
-                    cgroup.remove()
-                    self._left.remove(cgroup)
-
-    def release(self, launch: Launch, pipes: Sequence[int]) -> None:
-        """A server that was started with `&` would die at its first line of output if its pipe broke."""
-        for pipe in pipes if launch.cgroup in self._left else ():
-            self._drains.append(scope := trio.CancelScope())
-            self._nursery.start_soon(self._drain, os.dup(pipe), scope)
-            if len(self._drains) > MAX_DRAINED:
-                self._drains.popleft().cancel()
-
-    async def _drain(self, pipe: int, scope: trio.CancelScope) -> None:
-        try:
-            with scope:
-                while True:
-                    await trio.sleep(DRAIN_PAUSE_SECONDS)
-                    await trio.lowlevel.wait_readable(pipe)
-                    with suppress(BlockingIOError):
-                        if not os.read(pipe, DRAIN_BYTES):
-                            return
-        finally:
-            os.close(pipe)
-            if not scope.cancel_called:
-                self._drains.remove(scope)
 
     # The disk
 

@@ -17,7 +17,6 @@ from typing import BinaryIO
 import trio
 
 from pinfold.isolation.files.faults import HOST_ERRORS
-from pinfold.isolation.files.ids import host_id
 from pinfold.isolation.files.space import DiskFloor
 from pinfold.isolation.linux import cgroups, programs
 from pinfold.isolation.linux.cgroups import CgroupStats
@@ -210,13 +209,14 @@ class Guest:
         for flag, wanted in (
             (Flag.KILL_OTHERS, spec.kill_others_on_exit),
             (Flag.LOGIN, own and own.account),
+            (Flag.TELL_PID, own and not spec.kill_others_on_exit),
             (Flag.TERMINAL, spec.terminal),
             (Flag.FILE_TOOL, spec.file_tool),
         ):
             flags |= flag.value if wanted else 0
         join_files: list[int] = []
         try:
-            join_files.extend(launch.cgroup.open_join_files(host_id(0)) if own else ())
+            join_files.extend(launch.cgroup.open_join_files(container.init_owner) if own else ())
             container.control.launch(
                 launch.number,
                 spec.argv,

@@ -20,14 +20,30 @@ from pinfold.isolation.worker.guest import Guest
 from pinfold.isolation.worker.network import Network
 from pinfold.isolation.worker.process import Process
 from pinfold.isolation.worker.records import Record, write_record
+from pinfold.isolation.worker.shared_guest import SessionGuest, SharedGuest
 from pinfold.isolation.worker.steps import Steps
 from pinfold.isolation.worker.streams import Connection
 from pinfold.protocols import authorities
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.worker.errors import BadFiles, SandboxLost, StartError, WorkerError
 from pinfold.protocols.worker.facts import Posture, ProcessInfo, TreeSize
-from pinfold.protocols.worker.specs import GIVEN, CacheKey, File, Hold, Pipe, ProcessSpec, Scratch, Settings
+from pinfold.protocols.worker.specs import (
+    GIVEN,
+    CacheKey,
+    File,
+    Hold,
+    Pipe,
+    ProcessSpec,
+    Scratch,
+    SecurityProfile,
+    Settings,
+)
 from pinfold.protocols.worker.steps import Plan
+
+_GUESTS: dict[SecurityProfile, type[Guest]] = {
+    SecurityProfile.DEV: DevGuest,
+    SecurityProfile.SESSION: SessionGuest,
+}
 
 
 class LiveSandbox(SandboxFiles):
@@ -52,7 +68,7 @@ class LiveSandbox(SandboxFiles):
         self._network = Network(container, nursery, lambda: settings().proxy)
         self._settings = settings
         self._trusting: dict[str, str] | None = None
-        kind = DevGuest if container.writable_root else Guest
+        kind = _GUESTS.get(spec.profile, Guest)
         self.guest = kind(container, self._disk, storage.scratch_dir, storage.floor, nursery, on_lasting)
         self.processes: dict[str, Process] = {}
         self._nursery = nursery
@@ -90,7 +106,7 @@ class LiveSandbox(SandboxFiles):
                 raise WorkerError("Only a sandbox with the profile DEV can be held.")
             return self.guest.hold()
         if isinstance(spec, Plan):
-            prefix = f"{process_id}." if self._container.writable_root else ""
+            prefix = f"{process_id}." if isinstance(self.guest, SharedGuest) else ""
             steps = Steps(spec, self._container, self.guest, self._storage, prefix)
             self._nursery.start_soon(steps.run)
             return steps.process

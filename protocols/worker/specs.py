@@ -42,6 +42,8 @@ class SecurityProfile(StrEnum):
     #: A root that can be written, in which each process has a user of its choice, root included, and a cgroup of
     #: its own. Give it `DEV_MOUNTS`.
     DEV = "dev"
+    #: As strict for its first process, the agent. Later ones run beside that as its user, and otherwise as in DEV.
+    SESSION = "session"
 
 
 class CacheKey(Struct, frozen=True):
@@ -218,7 +220,7 @@ class ProcessSpec(Struct, frozen=True, tag=True):
     kill_others_on_exit: bool = True
     #: It ends `out_of_memory` only if it was itself killed. Otherwise a kill of any process counts.
     survives_oom_kills: bool = False
-    # The rest is for the profile DEV, where `cwd` may begin with `~`, the user's home.
+    # The rest is for the profiles DEV and SESSION, where `cwd` may begin with `~`, the user's home.
     #: A name or a number, with `:group` or without.
     user: str | None = None
     #: Its three streams are one terminal of this size.
