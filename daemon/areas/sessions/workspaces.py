@@ -11,11 +11,11 @@ from pinfold.daemon.services.workspaces import as_problems, blocking, max_bytes
 from pinfold.daemon.workers.streams import download
 from pinfold.isolation.files import trees
 from pinfold.isolation.files.exports import write_export
-from pinfold.protocols.acp.pins import WORKSPACE
+from pinfold.protocols.acp.pins import HOME, WORKSPACE, Pins
 from pinfold.protocols.limits import Shape
 from pinfold.protocols.problems import Problem
 from pinfold.protocols.worker.interface import Sandbox
-from pinfold.protocols.worker.specs import Export, Tar
+from pinfold.protocols.worker.specs import GUEST_USER, Export, File, Tar
 
 KEPT_NAME = "workspace.tar"
 
@@ -23,6 +23,13 @@ KEPT_NAME = "workspace.tar"
 def max_bytes_out(shape: Shape) -> int:
     """An agent is stopped only once it is past its disk, and a tar holds a hard link's content again."""
     return 2 * max_bytes(shape)
+
+
+async def give_identity(box: Sandbox, pins: Pins) -> None:
+    """Whom the agent commits as. It is a file, since a harness's variables are fixed, and yields to any other."""
+    if pins.agent:
+        settings = f'[user]\n\tname = "{pins.agent}"\n\temail = "{pins.agent}@pinfold.invalid"\n'
+        await box.put([File(HOME, ".gitconfig", settings.encode(), 0o644, GUEST_USER)])
 
 
 async def keep(blobs: Blobs, box: Sandbox, shape: Shape) -> Blob:
