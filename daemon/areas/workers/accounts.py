@@ -1,0 +1,49 @@
+"""Tells the fleet's NATS servers of accounts. A server that is down learns of them from the others later."""
+
+import asyncio
+import json
+from collections.abc import Sequence
+
+import nats.errors
+from nats.aio.client import Client
+
+from pinfold.isolation.net.nats_login import connect_options
+from pinfold.protocols.fleet.join import JoinToken
+
+UPDATE_SUBJECT = "$SYS.REQ.CLAIMS.UPDATE"
+#: To connect to one server, and for each answer.
+WAIT_SECONDS = 5
+
+
+class NotPushed(Exception):
+    """The message gives the cause."""
+
+
+def push_accounts(system: JoinToken, jwts: Sequence[str]) -> None:
+    """Blocks until a server has stored each. A repeat is harmless."""
+    asyncio.run(_push(system, jwts))
+
+
+async def _push(system: JoinToken, jwts: Sequence[str]) -> None:
+    client, causes = Client(), []
+
+    async def note(error: Exception) -> None:
+        causes.append(error)
+
+    try:
+        await client.connect(
+            **connect_options(system),
+            error_cb=note,
+            connect_timeout=WAIT_SECONDS,
+            max_reconnect_attempts=1,
+            reconnect_time_wait=0,
+        )
+        for jwt in jwts:
+            answer = json.loads((await client.request(UPDATE_SUBJECT, jwt.encode(), WAIT_SECONDS)).data)
+            if "error" in answer:
+                raise NotPushed(answer["error"]["description"])
+    except (OSError, nats.errors.Error) as error:
+        cause = causes[-1] if causes else error
+        raise NotPushed(str(cause) or "no answer came") from None
+    finally:
+        await client.close()
