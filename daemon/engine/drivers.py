@@ -100,6 +100,14 @@ class Driver(ABC, Generic[S]):
             # No more is said, since a sealed run's spec must not be quoted.
             raise UnreadableRun("its spec is not valid") from None
 
+    @classmethod
+    def needs_trust(cls, spec: S) -> bool:
+        """Whether its sandbox gets a secret or a credential, which only a trusted worker may see.
+
+        A run with a seal needs such a worker whatever this says.
+        """
+        return False
+
     async def plan(self, tenant: str, request: Any) -> NewRun:
         """Turn a body of `POST /v1/runs` into a run. Only the driver named like the body's kind is asked."""
         raise NotImplementedError

@@ -1,7 +1,7 @@
 """Keeps the daemon connected to the worker on its host: finds it or starts it, and starts it again if it dies."""
 
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
@@ -45,6 +45,13 @@ class LocalWorker:
         self._supervising = trio.CancelScope()
         self._hung = False
         self._connection: Connection | None = None
+        #: Called when a worker has died, and when the next is ready.
+        self.on_change: Callable[[], object] = lambda: None
+        self.last_contact: float | None = None
+
+    @property
+    def in_contact(self) -> bool:
+        return self.client.connected
 
     def id(self) -> str | None:
         """None from one worker's death until the next is ready."""
@@ -69,6 +76,7 @@ class LocalWorker:
             while True:
                 self._process.start(self._options)
                 served = await self._use_worker()
+                self.on_change()
                 status = await trio.to_thread.run_sync(partial(self._process.stop, at_once=self._hung))
                 self._hung, said = False, self._process.last_words()
                 failed_starts = 0 if served else failed_starts + (status is not None and status >= 0)
@@ -118,7 +126,9 @@ class LocalWorker:
         await connection.call((), "configure", self._settings)
         self.info = info
         self.client.use(connection)
+        self.last_contact = trio.current_time()
         self._ready.set()
+        self.on_change()
         return True
 
     async def _ping(self, connection: Connection) -> None:
@@ -129,6 +139,7 @@ class LocalWorker:
                 with trio.move_on_after(PING_SECONDS):
                     await connection.ended.wait()
                 if ping.answered.is_set():
+                    self.last_contact = trio.current_time()
                     break
             else:
                 log.error("the worker has not answered for %d seconds", PING_SECONDS * MAX_MISSED_PINGS)

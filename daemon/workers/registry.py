@@ -1,0 +1,137 @@
+"""The workers that the daemon knows: what each may take, and whether it can take anything now.
+
+The one on the daemon's host is among them. The engine listens, and tells the scheduler.
+"""
+
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import trio
+
+from pinfold.protocols.placement import LOCAL, Availability
+from pinfold.protocols.worker.errors import WorkerError
+from pinfold.protocols.worker.facts import WorkerInfo
+from pinfold.protocols.worker.interface import Worker
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Link(Protocol):
+    """How one worker is reached. Its keeper calls `Registry.changed` when `id` or `in_contact` changes."""
+
+    @property
+    def client(self) -> Worker:
+        """Its calls wait while the worker is away."""
+
+    @property
+    def info(self) -> WorkerInfo | None:
+        """The latest, if the worker has been heard from."""
+
+    @property
+    def in_contact(self) -> bool: ...
+
+    @property
+    def last_contact(self) -> float | None:
+        """On trio's clock."""
+
+    def id(self) -> str | None:
+        """Of the worker's process, while there is a connection to one."""
+
+
+@dataclass(slots=True, eq=False)
+class Member:
+    name: str
+    link: Link
+    #: The local worker has none of its own: the config says which it serves.
+    pools: frozenset[str]
+    #: It may be given sealed inputs, secrets and git credentials.
+    trusted: bool
+    draining: bool = False
+    #: Why it gets no work for now, if it keeps failing to start sandboxes.
+    set_aside: str | None = None
+    #: It has left a renewal unanswered.
+    silent: bool = False
+    removed: bool = False
+
+    @property
+    def client(self) -> Worker:
+        return self.link.client
+
+    @property
+    def is_local(self) -> bool:
+        return self.name == LOCAL
+
+    @property
+    def answers(self) -> bool:
+        return self.link.id() is not None and self.link.in_contact and not (self.silent or self.removed)
+
+    @property
+    def availability(self) -> Availability:
+        if not self.answers:
+            return Availability.AWAY
+        if self.draining:
+            return Availability.DRAINING
+        return Availability.SET_ASIDE if self.set_aside else Availability.READY
+
+
+class Registry:
+    def __init__(self) -> None:
+        self._members: dict[str, Member] = {}
+        #: Each is called with a member that has come, gone or changed.
+        self.listeners: list[Callable[[Member], object]] = []
+
+    def __iter__(self) -> Iterator[Member]:
+        return iter(list(self._members.values()))
+
+    def get(self, name: str) -> Member | None:
+        return self._members.get(name)
+
+    def add(
+        self, name: str, link: Link, pools: frozenset[str], trusted: bool, draining: bool = False
+    ) -> Member:
+        """Add those that an earlier daemon knew before the engine recovers, or their attempts are lost."""
+        if name in self._members:
+            raise ValueError(f"there is a worker {name!r} already")
+        member = self._members[name] = Member(name, link, pools, trusted, draining)
+        self.changed(name)
+        return member
+
+    def drain(self, name: str, draining: bool = True) -> None:
+        """It gets no new work, and its idle sandboxes move."""
+        self._members[name].draining = draining
+        self.changed(name)
+
+    def remove(self, name: str) -> None:
+        """Its attempts are lost at once."""
+        member = self._members.pop(name)
+        member.removed = True
+        self._tell(member)
+
+    def changed(self, name: str) -> None:
+        if member := self._members.get(name):
+            self._tell(member)
+
+    def _tell(self, member: Member) -> None:
+        for listener in self.listeners:
+            listener(member)
+
+    async def ask_each(self, ask: Callable[[Worker], Awaitable[T]], seconds: float) -> dict[str, T]:
+        """Ask all that are in contact at once. Those that fail, or take longer, are left out of the answers."""
+        answers: dict[str, T] = {}
+
+        async def ask_one(member: Member) -> None:
+            try:
+                answers[member.name] = await ask(member.client)
+            except WorkerError as error:
+                log.warning("a worker failed a call: %s", error, extra={"fields": {"worker": member.name}})
+
+        with trio.move_on_after(seconds):
+            async with trio.open_nursery() as nursery:
+                for member in self:
+                    if member.answers:
+                        nursery.start_soon(ask_one, member)
+        return answers
