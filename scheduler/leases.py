@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from pinfold.protocols.limits import SHORT_SECONDS, Kind, Shape
+from pinfold.protocols.placement import LOCAL
 from pinfold.scheduler.policy import INTERACTIVE, LONG_LIVED
 
 
@@ -17,6 +18,12 @@ class Ticket:
     priority: int = 0
     pool: str | None = None
     timeout_seconds: float | None = None
+    needs_trust: bool = False
+    #: One that has what the run needs. It is preferred, or if `pinned` waited for, as long as it is ready.
+    worker: str | None = None
+    pinned: bool = False
+    #: Workers that failed to start it. It goes to one of them only while no other is ready.
+    avoid: frozenset[str] = frozenset()
 
     @property
     def long_lived(self) -> bool:
@@ -35,6 +42,7 @@ class Lease:
     ticket: Ticket
     pool: str
     expires_at: float
+    worker: str = LOCAL
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 """Who holds what, and whether one more lease would pass a cap."""
 
+import sys
 from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -120,6 +121,17 @@ class Ledger:
     def charge_for_long_lived(self) -> Room:
         return self._counted(self.long_lived.host, self.interactive.host.leases)
 
+    def free(self) -> Room:
+        return self.capacity.plus(self.charge_for_all(), -1)
+
+    def clearable(self) -> Room:
+        return self.capacity.plus(self.charge_for_long_lived(), -1)
+
+    def long_lived_room(self) -> Room:
+        """The first long-lived holder of each resource is exempt, or a small host could never run one."""
+        parts = zip(self.charge_for_long_lived(), self._long_lived_capacity, strict=True)
+        return Room(*(most - used if used else sys.maxsize for used, most in parts))
+
     def fits(self, ticket: Ticket, beside: Room) -> bool:
         return not any(self.lacks(ticket, beside))
 
@@ -161,13 +173,8 @@ class Ledger:
         return self.held.pools[pool.name] < pool.max_leases
 
     def spares_short_runs(self, ticket: Ticket) -> bool:
-        """The first long-lived holder of each resource is exempt, or a small host could never run one."""
-        if not ticket.long_lived:
-            return True
-        parts = zip(
-            self.charge_for(ticket), self.charge_for_long_lived(), self._long_lived_capacity, strict=True
-        )
-        return all(not wanted or not used or used + wanted <= most for wanted, used, most in parts)
+        parts = zip(self.charge_for(ticket), self.long_lived_room(), strict=True)
+        return not ticket.long_lived or all(not wanted or wanted <= room for wanted, room in parts)
 
 
 def _leaves_one(long_lived: int, cap: int) -> bool:

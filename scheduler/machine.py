@@ -7,33 +7,55 @@ What always holds:
 
 - A run is queued, or leased, or unknown. A lease ends once: by `release` before its deadline, or by
   `expire` from its deadline on.
-- A lease is granted only if host, pool, runner and tenant all have room, and counts against all of
-  them at once. Lowering a cap takes no lease away. An interactive lease takes no CPU, and the policy
-  says whether the host's and the runner's counts include it.
+- A lease is granted only if the fleet, a worker, pool, runner and tenant all have room, and counts against
+  all of them at once. Lowering a cap takes no lease away. An interactive lease takes no CPU, and the policy
+  says whether the fleet's, the worker's and the runner's counts include it.
+- The worker is ready, serves the pool, and is trusted if the ticket needs that.
 - After `schedule`, no queued ticket could start, unless the one reservation holds it back, or it is
   behind one that cannot in a shared lane.
 """
 
 import itertools
+import math
 from collections import Counter
 from dataclasses import replace
+from typing import NamedTuple
 
-from pinfold.protocols.limits import Shape
+from pinfold.protocols.limits import Kind, Shape
+from pinfold.protocols.placement import LOCAL, Availability
 from pinfold.protocols.problems import Problem
 from pinfold.scheduler.fairness import Fairness
+from pinfold.scheduler.fleet import Fleet, Place, Route
 from pinfold.scheduler.leases import Lease, Ticket, Wait
 from pinfold.scheduler.ledger import Ledger, Room
-from pinfold.scheduler.policy import Policy, Pool, Share
+from pinfold.scheduler.policy import Policy, Share
 from pinfold.scheduler.queue import MAX_LANES, Entry, Queue
-from pinfold.scheduler.statistics import Load, Statistics
+from pinfold.scheduler.statistics import Load, Statistics, WorkerLoad
 
-#: How long smaller tickets may pass one that does not fit before the host makes room for it.
+#: How long smaller tickets may pass one that does not fit before a worker makes room for it.
 PATIENCE_SECONDS = 2.0
+
+_LONG_LIVED_SHARE = Wait(
+    "long_lived_share",
+    "Sessions, sandboxes, builds and long commands hold all that they may; the rest is kept for short runs.",
+)
+
+
+class _Candidate(NamedTuple):
+    entry: Entry
+    #: Those that only a lack of room could keep from taking it.
+    workers: int
+
+
+class _Reservation(NamedTuple):
+    entry: Entry
+    worker: str
 
 
 class Scheduler:
     def __init__(self, policy: Policy) -> None:
         self._ledger = Ledger(policy)
+        self._fleet = Fleet(policy)
         self._fairness = Fairness(self._ledger)
         self._entries: dict[str, Entry] = {}
         self._queues: dict[str, Queue] = {}
@@ -41,29 +63,54 @@ class Scheduler:
         self._queued_interactive = 0
         self._granted_at: dict[str, float] = {}
         self._arrivals = itertools.count()
-        self._reserved: Entry | None = None
+        self._reserved: _Reservation | None = None
         self._pauses: dict[str | None, Wait] = {}
+        #: By tenant, and then by worker.
+        self._worker_pauses: dict[str | None, dict[str, Wait]] = {}
 
     def set_policy(self, policy: Policy) -> None:
-        if policy == self._ledger.policy:
+        if policy == (before := self._ledger.policy):
             return
         self._ledger.set_policy(policy)
-        for queue in self._queues.values():
-            queue.reconsider()
+        self._fleet.set_policy(policy)
+        if _layout(policy) != _layout(before):
+            for queue in self._queues.values():
+                queue.reconsider()
 
     def set_share(self, tenant: str, share: Share) -> None:
         self._fairness.accounts[tenant].share = share
 
-    def pause(self, tenant: str | None, why: Wait | None) -> None:
-        """Grant nothing to the tenant, or with None to anyone, until this is called without a `why`."""
-        if why:
-            self._pauses[tenant] = why
-        else:
-            self._pauses.pop(tenant, None)
+    def pause(self, tenant: str | None, why: Wait | None, worker: str | None = None) -> None:
+        """Grant nothing to the tenant, or with None to anyone, until this is called without a `why`.
+
+        With a `worker`, the others still take the work.
+        """
+        if worker is None:
+            if why:
+                self._pauses[tenant] = why
+            else:
+                self._pauses.pop(tenant, None)
+        elif why:
+            self._worker_pauses.setdefault(tenant, {})[worker] = why
+        elif (pauses := self._worker_pauses.get(tenant)) and pauses.pop(worker, None) and not pauses:
+            del self._worker_pauses[tenant]
 
     def check_fits(self, shape: Shape) -> None:
-        if wait := self._too_large(shape):
+        if wait := self._too_large(shape, self._fleet.serving):
             raise Problem(422, wait.code, wait.detail)
+
+    def largest(self, tenant: str, kind: Kind, pool: str | None = None) -> Room | None:
+        """The largest worker that such work may use or, with none, of any. None if no size is known."""
+        fleet = self._fleet
+        known = (
+            fleet.route(tenant, kind, pool).workers & ~fleet.unmeasured or fleet.serving & ~fleet.unmeasured
+        )
+        return fleet.largest(known) if known else None
+
+    def could_take(self, ticket: Ticket) -> set[str]:
+        """The workers that are ready, and would take it if they had room."""
+        workers = self._fleet.could_take(ticket, self._route(ticket))
+        return {name for name, place in self._fleet.places.items() if place.bit & workers}
 
     def enqueue(self, ticket: Ticket, now: float) -> None:
         if ticket.run_id in self._entries or ticket.run_id in self._ledger.leases:
@@ -89,7 +136,7 @@ class Scheduler:
         self._queued_by_runner[ticket.runner] -= 1
         if not self._queued_by_runner[ticket.runner]:
             del self._queued_by_runner[ticket.runner]
-        if self._reserved is entry:
+        if self._reserved and self._reserved.entry is entry:
             self._reserved = None
         return True
 
@@ -101,14 +148,16 @@ class Scheduler:
             granted.append(lease)
         return granted
 
-    def adopt(self, ticket: Ticket, pool: str, now: float) -> Lease:
+    def adopt(self, ticket: Ticket, pool: str, now: float, worker: str = LOCAL) -> Lease:
         """Count a lease that an earlier daemon granted. It stands, whatever the caps are now."""
         if ticket.run_id in self._entries or ticket.run_id in self._ledger.leases:
             raise ValueError(f"{ticket.run_id} is already queued or leased")
         self._advance(now)
-        self._ledger.add(lease := Lease(ticket, pool, now + self._ledger.policy.lease_seconds))
-        self._granted_at[ticket.run_id] = now
-        return lease
+        return self._begin(ticket, pool, worker, now)
+
+    def remember(self, ticket: Ticket, worker: str) -> None:
+        """A run like this was on the worker before this scheduler began, and left its image and caches there."""
+        self._fleet.remember(ticket, worker)
 
     def renew(self, run_id: str, now: float) -> bool:
         if not self._holds(run_id, now):
@@ -128,6 +177,9 @@ class Scheduler:
         overdue = [run_id for run_id in self._ledger.leases if not self._holds(run_id, now)]
         return [self._end(run_id, now) for run_id in overdue]
 
+    def next_deadline(self) -> float:
+        return min((lease.expires_at for lease in self._ledger.leases.values()), default=math.inf)
+
     def queued(self, tenant: str) -> int:
         return self._queues[tenant].length if tenant in self._queues else 0
 
@@ -137,9 +189,12 @@ class Scheduler:
         if entry is None:
             return None
         ticket = entry.ticket
-        if wait := self._stranded(ticket) or self._capped(ticket) or self._crowded(ticket):
-            return wait
-        if self._held_back(entry):
+        allowed = self._stranded(ticket) or self._allowed(ticket)
+        if isinstance(allowed, Wait):
+            return allowed
+        if not (fitting := self._fitting(ticket, allowed)):
+            return self._crowded(ticket, allowed)
+        if not self._not_held_back(entry, fitting):
             return Wait("reservation", "The host is making room for a larger run that has waited its turn.")
         if self._queues[ticket.tenant].behind_another_size(entry, self._ledger.runner_has_room):
             detail = (
@@ -152,11 +207,11 @@ class Scheduler:
         held = self._ledger.held
         by_pool = Counter({pool.name: 0 for pool in self._ledger.policy.pools})
         for queue in self._queues.values():
-            for lane in queue.open_lanes.values():
-                by_pool[self._open_pools(lane.sample)[0].name] += lane.length
-        uncounted = held.host.leases - self._ledger.charge_for_all().leases
+            for lane in queue.lanes.values():
+                if pools := self._route(lane.sample).pools:
+                    by_pool[pools[0][0].name] += lane.length
         return Statistics(
-            capacity=self._ledger.capacity.plus(Room(leases=uncounted)),
+            capacity=_capacity(self._ledger),
             used=held.host,
             queued=len(self._entries),
             pools=_loads(held.pools, by_pool),
@@ -165,7 +220,11 @@ class Scheduler:
                 Counter({tenant: room.leases for tenant, room in held.tenants.items()}),
                 Counter({tenant: queue.length for tenant, queue in self._queues.items()}),
             ),
-            reserved_for=self._reserved.ticket.run_id if self._reserved else None,
+            reserved_for=self._reserved.entry.ticket.run_id if self._reserved else None,
+            workers={
+                name: WorkerLoad(_capacity(place.ledger), place.ledger.held.host)
+                for name, place in self._fleet.places.items()
+            },
         )
 
     # Granting
@@ -174,64 +233,100 @@ class Scheduler:
         ledger = self._ledger
         if self._queued_interactive and not ledger.policy.host_counts_interactive:
             return True
+        if not self._fleet.ready & self._fleet.free.leases.at_least(1):
+            return False
         return ledger.charge_for_all().leases < ledger.capacity.leases
 
     def _grant(self, now: float) -> Lease | None:
         candidates = self._candidates()
-        if self._reserved and not self._may_reserve(self._reserved.ticket):
-            self._reserved = None
-        if self._reserved:
-            candidates.insert(0, self._reserved)
-        passed, used = [], self._ledger.charge_for_all()
-        for entry in candidates:
-            if not self._ledger.fits(entry.ticket, beside=used):
-                passed.append(entry)
+        if reserved := self._keep_reservation():
+            candidates.insert(0, reserved)
+        passed = []
+        for candidate in candidates:
+            entry, allowed = candidate
+            ticket = entry.ticket
+            if not (fitting := self._fitting(ticket, allowed)):
+                passed.append(candidate)
                 overdue = entry.passed_at is not None and now - entry.passed_at >= PATIENCE_SECONDS
-                if overdue and self._reserved is None and self._may_reserve(entry.ticket):
-                    self._reserved = entry
-            elif not self._held_back(entry):
-                for other in passed:
-                    if other.passed_at is None and self._ledger.delays(entry.ticket, other.ticket):
+                if overdue and self._reserved is None and (clearable := self._clearable(ticket, allowed)):
+                    place = self._fleet.nearest_to_fitting(self._ledger.charge_for(ticket), clearable)
+                    self._reserved = _Reservation(entry, place.host.name)
+            elif fitting := self._not_held_back(entry, fitting):
+                pool, place = self._place(ticket, fitting, allowed)
+                for other, its in passed:
+                    if (
+                        other.passed_at is None
+                        and its & place.bit
+                        and place.ledger.delays(ticket, other.ticket)
+                    ):
                         other.passed_at = now
-                return self._lease(entry.ticket, now, {other.ticket.tenant for other in candidates})
+                self.withdraw(ticket.run_id)
+                lease = self._begin(ticket, pool, place.host.name, now)
+                contenders = {other.entry.ticket.tenant for other in candidates}
+                self._fairness.granted(ticket.tenant, self._ledger.charge_for(ticket), contenders)
+                return lease
         return None
 
-    def _candidates(self) -> list[Entry]:
-        """The best ticket of each lane that only the host's room could stop, in the order of their turns."""
-        candidates: list[Entry] = []
+    def _candidates(self) -> list[_Candidate]:
+        """The best ticket of each lane that only a lack of room could stop, in the order of their turns."""
+        candidates: list[_Candidate] = []
         for tenant in sorted(self._queues, key=self._fairness.rank):
             lanes = self._queues[tenant].open_lanes.values()
-            firsts = (lane.first(self._ledger.runner_has_room) for lane in lanes)
-            free = (entry for entry in firsts if entry and not self._capped(entry.ticket))
-            candidates += sorted(free, key=lambda entry: entry.rank)
+            firsts = (entry for lane in lanes if (entry := lane.first(self._ledger.runner_has_room)))
+            for entry in sorted(firsts, key=lambda entry: entry.rank):
+                if not isinstance(allowed := self._allowed(entry.ticket), Wait):
+                    candidates.append(_Candidate(entry, allowed))
         return candidates
 
-    def _may_reserve(self, ticket: Ticket) -> bool:
-        """Only short runs may be in the way: waiting on a session could idle the host for hours."""
-        if self._stranded(ticket) or self._capped(ticket):
-            return False
-        return self._ledger.fits(ticket, beside=self._ledger.charge_for_long_lived())
+    def _fitting(self, ticket: Ticket, allowed: int) -> int:
+        wanted = self._ledger.charge_for(ticket)
+        fitting = allowed & self._fleet.free.covering(wanted)
+        return 0 if fitting and wanted.leases and self._ledger.free().leases < 1 else fitting
 
-    def _held_back(self, entry: Entry) -> bool:
-        if self._reserved is None or self._reserved is entry:
-            return False
-        large, ledger = self._reserved.ticket, self._ledger
+    def _clearable(self, ticket: Ticket, allowed: int) -> int:
+        """Only short runs may be in the way: waiting on a session could idle a worker for hours."""
+        return allowed & self._fleet.clearable.covering(self._ledger.charge_for(ticket))
+
+    def _keep_reservation(self) -> _Candidate | None:
+        """Give it up, unless its worker can still be cleared for it."""
+        if self._reserved is None:
+            return None
+        entry, worker = self._reserved
+        allowed = self._stranded(entry.ticket) or self._allowed(entry.ticket)
+        if not isinstance(allowed, Wait) and self._clearable(entry.ticket, allowed) & self._fleet.bit(worker):
+            return _Candidate(entry, allowed)
+        self._reserved = None
+        return None
+
+    def _not_held_back(self, entry: Entry, fitting: int) -> int:
+        if self._reserved is None or self._reserved.entry is entry:
+            return fitting
+        if not fitting & (bit := self._fleet.bit(self._reserved.worker)):
+            return fitting
+        large, ledger = self._reserved.entry.ticket, self._fleet.first(bit).ledger
         if not ledger.delays(entry.ticket, large):
-            return False
-        if entry.ticket.tenant == large.tenant:
-            return True
-        # Others give way only once the tenant's own runs have. Otherwise one sleeper and one large
-        # ticket would be enough to stop the host.
-        own_short = ledger.held.of(large.tenant).plus(ledger.long_lived.of(large.tenant), -1)
-        return ledger.fits(large, beside=ledger.charge_for_long_lived().plus(own_short))
+            return fitting
+        if entry.ticket.tenant != large.tenant:
+            # Others give way only once the tenant's own runs have. Otherwise one sleeper and one large
+            # ticket would be enough to stop the worker.
+            own_short = ledger.held.of(large.tenant).plus(ledger.long_lived.of(large.tenant), -1)
+            if not ledger.fits(large, beside=ledger.charge_for_long_lived().plus(own_short)):
+                return fitting
+        return fitting & ~bit
 
-    def _lease(self, ticket: Ticket, now: float, contenders: set[str]) -> Lease:
-        pool = next(pool for pool in self._open_pools(ticket) if self._ledger.pool_has_room(ticket, pool))
-        lease = Lease(ticket, pool.name, now + self._ledger.policy.lease_seconds)
-        self.withdraw(ticket.run_id)
+    def _place(self, ticket: Ticket, fitting: int, allowed: int) -> tuple[str, Place]:
+        pool, workers = next(
+            (pool, workers)
+            for pool, workers in self._route(ticket).pools
+            if workers & fitting and self._ledger.pool_has_room(ticket, pool)
+        )
+        return pool.name, self._fleet.best(ticket, workers & fitting, workers & allowed)
+
+    def _begin(self, ticket: Ticket, pool: str, worker: str, now: float) -> Lease:
+        lease = Lease(ticket, pool, now + self._ledger.policy.lease_seconds, worker)
         self._ledger.add(lease)
+        self._fleet.add(lease)
         self._granted_at[ticket.run_id] = now
-        self._fairness.granted(ticket.tenant, self._ledger.charge_for(ticket), contenders)
         return lease
 
     def _holds(self, run_id: str, now: float) -> bool:
@@ -239,7 +334,7 @@ class Scheduler:
 
     def _end(self, run_id: str, now: float) -> Lease:
         self._advance(now)
-        lease = self._ledger.remove(run_id)
+        self._fleet.remove(lease := self._ledger.remove(run_id))
         seconds = now - self._granted_at.pop(run_id)
         if not lease.ticket.long_lived:
             self._fairness.observe(seconds)
@@ -250,64 +345,112 @@ class Scheduler:
 
     # Reasons to wait, from the most lasting to the least
 
-    def _too_large(self, shape: Shape) -> Wait | None:
-        capacity = self._ledger.capacity
-        if Room.of(shape)._replace(leases=0).within(capacity):
+    def _route(self, ticket: Ticket) -> Route:
+        return self._fleet.route(ticket.tenant, ticket.kind, ticket.pool)
+
+    def _too_large(self, shape: Shape, among: int) -> Wait | None:
+        """One whose size is not known yet may turn out to be large enough."""
+        fleet = self._fleet
+        if not among or among & (fleet.large_enough(shape) | fleet.unmeasured):
             return None
+        capacity = fleet.largest(among)
+        which = "this host" if among == fleet.bit(LOCAL) else "the largest worker for it"
         return Wait(
             "shape_too_large",
-            f"Shape {shape.name} needs {shape.vcpu:g} vCPU and {shape.memory_mb} MB of memory, and this "
-            f"host has {capacity.vcpu:g} vCPU and {capacity.memory_mb} MB in all. Ask for less.",
+            f"Shape {shape.name} needs {shape.vcpu:g} vCPU and {shape.memory_mb} MB of memory, and {which} "
+            f"has {capacity.vcpu:g} vCPU and {capacity.memory_mb} MB in all. Ask for less.",
         )
-
-    def _open_pools(self, ticket: Ticket) -> list[Pool]:
-        return [
-            pool
-            for pool in self._ledger.policy.pools
-            if ticket.pool in (None, pool.name) and pool.takes(ticket.tenant, ticket.kind)
-        ]
 
     def _stranded(self, ticket: Ticket) -> Wait | None:
-        if self._open_pools(ticket):
-            return self._too_large(ticket.shape)
-        which = "No pool" if ticket.pool is None else f"No pool named {ticket.pool!r}"
-        return Wait(
-            "no_pool",
-            f"{which} takes {ticket.kind} runs from this tenant. The run starts once the operator "
-            f'adds one with kinds = ["{ticket.kind}"] and reloads the daemon.',
-        )
+        """What only the operator can change."""
+        pools, workers = self._route(ticket)
+        if not pools:
+            which = "No pool" if ticket.pool is None else f"No pool named {ticket.pool!r}"
+            return Wait(
+                "no_pool",
+                f"{which} takes {ticket.kind} runs from this tenant. The run starts once the operator "
+                f'adds one with kinds = ["{ticket.kind}"] and reloads the daemon.',
+            )
+        if not workers:
+            name = pools[0][0].name
+            detail = (
+                f"The pool {name!r} has no worker. The run starts once the operator adds one, with "
+                f"`pinfold worker add NAME --pool {name}`."
+            )
+            return Wait("no_worker", detail)
+        if ticket.needs_trust and not (workers := workers & self._fleet.trusted):
+            detail = (
+                "The run has sealed inputs, secrets or git credentials, which go only to trusted workers, and "
+                "its pool has none. It starts once the operator adds one, with `pinfold worker add --trusted`."
+            )
+            return Wait("trusted_worker", detail)
+        return self._too_large(ticket.shape, workers)
 
-    def _capped(self, ticket: Ticket) -> Wait | None:
+    def _allowed(self, ticket: Ticket) -> int | Wait:
+        """The workers on which no cap or pause is in its way. With none, why not."""
         if pause := self._pauses.get(None) or self._pauses.get(ticket.tenant):
             return pause
-        ledger = self._ledger
+        ledger, route = self._ledger, self._route(ticket)
+        if not (workers := self._fleet.could_take(ticket, route)):
+            return self._none_ready(ticket, route)
+        for tenant in (None, ticket.tenant) if self._worker_pauses else ():
+            for name, pause in self._worker_pauses.get(tenant, {}).items():
+                if not (workers := workers & ~self._fleet.bit(name)):
+                    return pause
         cap = self._fairness.accounts[ticket.tenant].share.max_leases
         if cap is not None and ledger.held.of(ticket.tenant).leases >= cap:
             return Wait("tenant_leases", f"This tenant is at its limit of {cap} leases.")
-        if not any(ledger.pool_has_room(ticket, pool) for pool in self._open_pools(ticket)):
+        allowed = 0
+        for pool, its in route.pools:
+            if ledger.pool_has_room(ticket, pool):
+                allowed |= its & workers
+        if not allowed:
             return Wait("pool_leases", f"Every pool open to this run is at its limit for {ticket.kind} runs.")
         if not ledger.runner_has_room(ticket):
             return Wait("runner_leases", f"This image's runner is at its limit for {ticket.kind} runs.")
         if not ledger.has_interactive_room(ticket):
             most = ledger.policy.max_interactive_leases
             return Wait("interactive_leases", f"The host is at its limit of {most} sessions and sandboxes.")
-        if not ledger.spares_short_runs(ticket):
-            return Wait(
-                "long_lived_share",
-                "Sessions, sandboxes, builds and long commands hold all that they may; the rest is kept for "
-                "short runs.",
-            )
-        return None
+        if ticket.long_lived:
+            wanted = ledger.charge_for(ticket)
+            if wanted.leases and ledger.long_lived_room().leases < 1:
+                return _LONG_LIVED_SHARE
+            return allowed & self._fleet.long_lived.covering(wanted) or _LONG_LIVED_SHARE
+        return allowed
 
-    def _crowded(self, ticket: Ticket) -> Wait | None:
-        cpu, memory, leases = self._ledger.lacks(ticket, beside=self._ledger.charge_for_all())
-        if leases:
-            return Wait("host_leases", f"The host is at its limit of {self._ledger.capacity.leases} leases.")
-        if memory:
+    def _none_ready(self, ticket: Ticket, route: Route) -> Wait:
+        rest = "is ready: each is away, draining or set aside. The run starts when one is."
+        if ticket.needs_trust and route.workers & ~self._fleet.trusted:
+            detail = (
+                f"The run has sealed inputs, secrets or git credentials, and no trusted worker for it {rest}"
+            )
+            return Wait("trusted_worker", detail)
+        return Wait("no_worker", f"No worker that could take the run {rest}")
+
+    def _crowded(self, ticket: Ticket, allowed: int) -> Wait:
+        wanted, free = self._ledger.charge_for(ticket), self._fleet.free
+        if wanted.leases:
+            if self._ledger.free().leases < 1:
+                return Wait(
+                    "host_leases", f"The host is at its limit of {self._ledger.capacity.leases} leases."
+                )
+            if not (with_lease := allowed & free.leases.at_least(1)):
+                most = self._fleet.first(allowed).ledger.capacity.leases
+                return Wait("worker_leases", f"Each worker for this run is at its limit of {most} leases.")
+            allowed = with_lease
+        if not allowed & free.memory.at_least(wanted.memory_mb):
             return Wait("memory", f"The run waits for {ticket.shape.memory_mb} MB of free memory.")
-        if cpu:
-            return Wait("cpu", f"The run waits for {ticket.shape.vcpu:g} free vCPU.")
-        return None
+        return Wait("cpu", f"The run waits for {ticket.shape.vcpu:g} free vCPU.")
+
+
+def _layout(policy: Policy) -> object:
+    """All that decides whether a ticket is stranded."""
+    return policy.pools, [replace(host, availability=Availability.READY) for host in policy.hosts]
+
+
+def _capacity(ledger: Ledger) -> Room:
+    uncounted = ledger.held.host.leases - ledger.charge_for_all().leases
+    return ledger.capacity.plus(Room(leases=uncounted))
 
 
 def _loads(leases: Counter[str], queued: Counter[str]) -> dict[str, Load]:

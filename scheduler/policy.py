@@ -1,8 +1,9 @@
 """What the operator allows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pinfold.protocols.limits import Kind
+from pinfold.protocols.placement import LOCAL, Availability
 
 #: Kinds that mostly wait for a person or a model. Their vCPU is a ceiling, and reserves nothing.
 INTERACTIVE = frozenset({Kind.SESSION, Kind.SANDBOX})
@@ -23,8 +24,25 @@ class Pool:
 
 
 @dataclass(frozen=True, slots=True)
+class Host:
+    """One worker."""
+
+    name: str
+    #: Already multiplied by the overcommit. Both are 0 until the worker has said how large it is.
+    vcpu: float
+    memory_mb: int
+    #: None is every pool.
+    pools: frozenset[str] | None = None
+    trusted: bool = True
+    availability: Availability = Availability.READY
+
+    def serves(self, pool: str) -> bool:
+        return self.pools is None or pool in self.pools
+
+
+@dataclass(frozen=True, slots=True)
 class Policy:
-    #: Already multiplied by the overcommit.
+    #: Of the whole fleet, which is what shares are shares of. Already multiplied by the overcommit.
     vcpu: float
     memory_mb: int
     max_leases: int
@@ -37,11 +55,24 @@ class Policy:
     #: Whether interactive leases count against `max_leases`, and against `max_leases_per_runner`.
     host_counts_interactive: bool = True
     runner_counts_interactive: bool = True
+    #: With None there is one, `local`, which is as large as the fleet and serves every pool.
+    workers: tuple[Host, ...] | None = None
+    #: With None, one worker may hold all of `max_leases`. It counts what that counts.
+    max_leases_per_worker: int | None = None
+
+    @property
+    def hosts(self) -> tuple[Host, ...]:
+        return (Host(LOCAL, self.vcpu, self.memory_mb),) if self.workers is None else self.workers
+
+    def on(self, host: Host) -> "Policy":
+        """What one worker may hold."""
+        most = self.max_leases_per_worker or self.max_leases
+        return replace(self, vcpu=host.vcpu, memory_mb=host.memory_mb, max_leases=most, workers=None)
 
 
 @dataclass(frozen=True, slots=True)
 class Share:
-    """One tenant's claim on the host."""
+    """One tenant's claim on the fleet."""
 
     weight: float = 1
     max_leases: int | None = None

@@ -1,6 +1,6 @@
 """Queued tickets, arranged so that finding the next one never walks them.
 
-Tickets that the host, pool and tenant caps treat alike share a lane. Inside a lane each runner has
+Tickets that the worker, pool and tenant caps treat alike share a lane. Inside a lane each runner has
 a heap, and the heaps' heads are kept sorted. Only a few runners can be at their cap at once, so the
 best ticket that may start is always among the first few heads.
 
@@ -10,7 +10,7 @@ ticket speaks for all, and move to lanes of their own as others empty.
 
 import bisect
 import heapq
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 
 from pinfold.protocols.limits import EXACT, Kind, Shape
@@ -19,8 +19,8 @@ from pinfold.scheduler.leases import Ticket
 #: With this many lanes open, a tenant's next exact size gets none of its own.
 MAX_LANES = 16
 
-#: A shared lane has no shape. The last part says whether its tickets are long-lived.
-LaneKey = tuple[Kind, Shape | None, str | None, bool]
+#: A shared lane has no shape. After the pool come whether its tickets are long-lived, and where they may go.
+LaneKey = tuple[Kind, Shape | None, str | None, bool, Hashable]
 
 
 @dataclass(slots=True, eq=False)
@@ -35,12 +35,13 @@ class Entry:
 
 
 def lane_key(ticket: Ticket) -> LaneKey:
-    return ticket.kind, ticket.shape, ticket.pool, ticket.long_lived
+    where = ticket.needs_trust, ticket.pinned and ticket.worker, ticket.avoid
+    return ticket.kind, ticket.shape, ticket.pool, ticket.long_lived, where
 
 
 def _key_of(entry: Entry) -> LaneKey:
-    kind, shape, pool, long_lived = lane_key(entry.ticket)
-    return kind, None if entry.shares_lane else shape, pool, long_lived
+    kind, shape, pool, long_lived, where = lane_key(entry.ticket)
+    return kind, None if entry.shares_lane else shape, pool, long_lived, where
 
 
 class Lane:

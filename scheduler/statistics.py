@@ -1,7 +1,7 @@
 """A snapshot of the scheduler, for the operator."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pinfold.scheduler.ledger import Room
 
@@ -10,6 +10,12 @@ from pinfold.scheduler.ledger import Room
 class Load:
     leases: int = 0
     queued: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerLoad:
+    capacity: Room
+    used: Room
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,5 +28,6 @@ class Statistics:
     pools: Mapping[str, Load]
     runners: Mapping[str, Load]
     tenants: Mapping[str, Load]
-    #: The run for which the host is making room.
+    #: The run for which a worker is making room.
     reserved_for: str | None
+    workers: Mapping[str, WorkerLoad] = field(default_factory=dict)
