@@ -26,6 +26,7 @@ READ_BYTES = 64 * 1024
 FLOOD_PAUSE_SECONDS = 0.001
 #: What the guests import. None of it needs more than the standard library.
 _LIBRARY = (
+    "daemon/areas/builds/guest/checkouts.py",
     "daemon/areas/builds/guest/streams.py",
     "isolation/files/contexts.py",
     "protocols/builds/dockerignore.py",
@@ -53,8 +54,7 @@ async def run_guest(
     reachable: Sequence[str],
 ) -> Exit:
     """Run `guest/PROGRAM.py` to its end."""
-    build = attempt.run.job
-    assert build is not None
+    log = attempt.run.job or attempt.run.id
     await box.put([File(WORK, "order.json", json.dumps(order).encode()), *_program(program)])
     notes: list[str] = []
 
@@ -65,7 +65,7 @@ async def run_guest(
         text += "".join(notes)
         notes.clear()
         if text:
-            await events.emit(attempt.tenant, build, output_event(text.encode()))
+            await events.emit(attempt.tenant, log, output_event(text.encode()))
 
     async with egress(box, reachable, refused, port=PROXY_PORT) as proxy:
         guest = ProcessSpec(("python3", "-IB", f"{WORK}/guest"), {**proxy, **env}, WORK, timeout)

@@ -37,6 +37,8 @@ class Resolved:
     #: Where the repository is, after any redirect.
     url: str
     commit: str
+    #: Whether a credential is bound to it.
+    private: bool
 
 
 class _Moved(Exception):
@@ -129,11 +131,12 @@ async def resolve(
                     raise _unlisted(url)
                 # Looked up afresh at each step, so that no credential follows a redirect.
                 client.headers.pop("Authorization", None)
-                for binding in credentials.bound(settings, tenant, url)[:1]:
+                bindings = credentials.bound(settings, tenant, url)
+                for binding in bindings[:1]:
                     credential = await credentials.obtain(outbound, binding, settings)
                     client.headers["Authorization"] = f"Basic {credential.encoded}"
                 try:
-                    return Resolved(url, await _ask(client, url, ref))
+                    return Resolved(url, await _ask(client, url, ref), bool(bindings))
                 except _Moved as moved:
                     url = _follow(url, moved.location)
                 except PrivateAddress:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from quart import Response
@@ -142,7 +143,7 @@ def routes(
         if body.repository:
             listed = AllowList(egress().build)
             found = await remote.resolve(outbound, settings, listed, call.tenant, body.repository, body.ref)
-            spec = spec.model_copy(update={"url": found.url, "commit": found.commit})
+            spec = spec.model_copy(update=asdict(found))
         build = await call.commit(
             lambda db: _show(engine, jobs.add(db, call.tenant, BuildWorkflow, spec, inputs=inputs), [])
         )

@@ -7,15 +7,27 @@ from pinfold.protocols.limits import Shape
 from pinfold.protocols.model import Reply
 
 
-class BuildSpec(Reply):
+class SourceSpec(Reply):
+    #: Where the repository is, after any redirect.
+    url: str | None = None
+    commit: str | None = None
+    #: Whether a credential was bound to it at submission, which decides where it may run. Only then is one used.
+    private: bool = True
+
+
+class CloneSpec(SourceSpec):
+    ref: str
+    depth: int | None = None
+    submodules: bool = False
+
+
+class BuildSpec(SourceSpec):
     recipe: Recipe
     name: str
     shape: Shape
     timeout_seconds: float
-    #: As it was given, and where it is after any redirect.
+    #: As it was given.
     repository: str | None = None
-    url: str | None = None
-    commit: str | None = None
     folder: str | None = None
     #: With these, a success mints a harness release.
     terms: ReleaseContract | None = None

@@ -213,6 +213,7 @@ def _buildah(builder: LayerBuilder) -> None:
 RECIPES: dict[str, tuple[str, tuple[Callable[[LayerBuilder], None], ...]]] = {
     "builtin:python": ("python3", (_shell, _python)),
     "builtin:node": ("node", (_shell, _git, _node)),
+    "builtin:git": ("sh", (_shell, _python, _git)),
     "builtin:build": ("sh", (_shell, _python, _git, _buildah)),
 }
 

@@ -8,72 +8,21 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
+from pinfold.daemon.areas.builds.guest.checkouts import (
+    ENTRY_BYTES,
+    TREE,
+    WORK,
+    check_out,
+    fail,
+    git,
+    too_large,
+)
 from pinfold.isolation.files import contexts
 from pinfold.protocols.builds.dockerignore import Rules
 from pinfold.protocols.decoding import Unreadable
-
-WORK = Path("/work")
-TREE = WORK / "tree"
-#: What a file costs in a tar however small it is, so that a million empty ones count too.
-ENTRY_BYTES = 512
-
-
-def fail(code: str, detail: str) -> NoReturn:
-    (WORK / "failure.json").write_text(json.dumps({"code": code, "detail": detail}))
-    sys.exit(1)
-
-
-def too_large(order: dict[str, Any]) -> NoReturn:
-    fail(
-        "source_too_large",
-        f"The source holds more than {order['max_mb']} MB. Leave large files out, "
-        "or ask the operator to raise [builds] max_source_mb.",
-    )
-
-
-def git(*arguments: str, folder: Path = TREE) -> bool:
-    return subprocess.run(["git", *arguments], cwd=folder, check=False).returncode == 0
-
-
-def check_size(order: dict[str, Any]) -> None:
-    """Before the checkout: a few kilobytes of trees can name a billion files."""
-    left = order["max_mb"] << 20
-    with subprocess.Popen(
-        ["git", "ls-tree", "-rtl", order["commit"]], cwd=TREE, stdout=subprocess.PIPE
-    ) as tree:
-        for line in tree.stdout or ():
-            size = line.split(maxsplit=4)[3]
-            left -= ENTRY_BYTES + (int(size) if size.isdigit() else 0)
-            if left < 0:
-                tree.kill()
-                too_large(order)
-
-
-def listed(folder: Path, *arguments: str) -> list[str]:
-    found = subprocess.run(["git", *arguments], cwd=folder, stdout=subprocess.PIPE, check=False).stdout
-    return [os.fsdecode(item) for item in found.split(b"\0") if item]
-
-
-def add_submodules(folder: Path, spellings: dict[str, str]) -> bool:
-    """One level at a time, since git finds a credential only under the spelling that it is bound to."""
-    if not git("submodule", "init", folder=folder):
-        return False
-    for item in listed(folder, "config", "--local", "-z", "--get-regexp", r"^submodule\..*\.url$"):
-        key, _, url = item.partition("\n")
-        if bound := spellings.get(url.lower().rstrip("/").removesuffix(".git")):
-            git("config", key, bound, folder=folder)
-    update = ("submodule", "update", "--checkout")
-    if not (
-        git(*update, "--depth=1", folder=folder)
-        or git(*update, "--force", "--no-recommend-shallow", folder=folder)
-    ):
-        return False
-    inner = listed(folder, "submodule", "--quiet", "foreach", r'printf "%s\0" "$sm_path"')
-    return all(add_submodules(folder / path, spellings) for path in inner)
 
 
 def clone(order: dict[str, Any]) -> None:
@@ -86,18 +35,7 @@ def clone(order: dict[str, Any]) -> None:
         # Older hosts give out only the tips of refs, and a host of plain files has no shallow fetch.
         print("The host did not give that commit alone; fetching its branches and tags", flush=True)
         git(*fetch, "origin", "+refs/heads/*:refs/remotes/origin/*", "+refs/tags/*:refs/tags/*")
-    if not git("cat-file", "-e", commit + "^{commit}"):
-        fail("fetch_failed", f"The host did not give commit {commit}. Check that it is still on a branch.")
-    check_size(order)
-    if not git("checkout", "--quiet", "--detach", commit):
-        fail("fetch_failed", f"Commit {commit} cannot be checked out.")
-    if order["submodules"] and not add_submodules(TREE, order["spellings"]):
-        advice = "Each needs an HTTP(S) URL on a listed host."
-        if unusable := ", ".join(order["unusable"][:3]):
-            advice += (
-                f" The credential for {unusable} cannot be used; the daemon's log tells the operator why."
-            )
-        fail("fetch_failed", f"A submodule cannot be fetched. {advice}")
+    check_out(order, "--detach")
 
 
 def unpack() -> None:

@@ -75,7 +75,7 @@ async def test_a_redirect_is_followed_only_to_a_listed_host_and_without_the_cred
         assert (await refusal(host, url))[1] == "git_host_not_listed"
         assert other.requests == []
         found = await resolve(host, url, also=[other.address], credentials=bind(tmp_path, url, "s3cret"))
-        assert found == remote.Resolved(moved.url, moved.head)
+        assert found == remote.Resolved(moved.url, moved.head, private=False)
         assert host.requests[-1][1]
         assert other.requests == [(f"/git/new{REFS}", None)]
 
