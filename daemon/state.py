@@ -72,6 +72,11 @@ class StateDir:
         return self.root / ADMIN_TOKEN_NAME
 
     @property
+    def nats(self) -> Path:
+        """Of the daemon's own NATS server. All of it can be made again."""
+        return self.root / "nats"
+
+    @property
     def secrets_key_file(self) -> Path:
         """Outside `data/`, so that a backup gives away no tenant's secrets."""
         return self.root / "secrets.key"
@@ -111,6 +116,9 @@ class StateDir:
 
     def signer(self) -> Signer:
         return Signer(_own_key(self.data / "signing.key"))
+
+    def fleet_key(self) -> bytes:
+        return _own_key(self.data / "fleet.key")
 
     def secrets_key(self) -> bytes:
         return _own_key(self.secrets_key_file)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from ipaddress import ip_address
 from typing import Any
 
 from pinfold.protocols.addresses import join_endpoint, split_endpoint
@@ -21,11 +22,24 @@ def route_address(server: str) -> str:
     return join_endpoint(host, port + 1)
 
 
-def node_files(authority: Authority, listen: str, cluster: Sequence[str] = ()) -> dict[str, str]:
-    """By name. In a cluster, `listen` is this server's entry in it."""
+def _default_listen(server: str) -> str:
+    host, port = split_endpoint(server)
+    try:
+        ip_address(host)
+    except ValueError:
+        # On the host itself, its name often stands for loopback.
+        return server if host == "localhost" else f"0.0.0.0:{port}"
+    return server
+
+
+def node_files(
+    authority: Authority, server: str, cluster: Sequence[str], listen: str | None = None
+) -> dict[str, str]:
+    """By name. `server` is its entry in `cluster`, at which the others and the workers dial it."""
+    listen = listen or _default_listen(server)
     tls = {"cert_file": _IDENTITY_NAME, "key_file": _IDENTITY_NAME, "timeout": HANDSHAKE_SECONDS}
     config: dict[str, Any] = {
-        "server_name": listen,
+        "server_name": server,
         "listen": listen,
         "tls": tls,
         "authorization": {"timeout": HANDSHAKE_SECONDS},
@@ -37,16 +51,19 @@ def node_files(authority: Authority, listen: str, cluster: Sequence[str] = ()) -
         "resolver": {"type": "full", "dir": "accounts", "interval": "10s"},
         "resolver_preload": {authority.system_account: authority.system_jwt()},
     }
-    files = {_IDENTITY_NAME: authority.server_identity(split_endpoint(listen)[0])}
+    files = {_IDENTITY_NAME: authority.server_identity(split_endpoint(server)[0])}
     if len(cluster) > 1:
         # The servers show each other their certificates, and the authority signs no other kind.
         files[_AUTHORITY_NAME] = authority.certificate
         config["cluster"] = {
             "name": "pinfold",
             "listen": route_address(listen),
-            "routes": [f"nats://{route_address(server)}" for server in cluster if server != listen],
+            "advertise": route_address(server),
+            # A client dials only the servers in its token.
+            "no_advertise": True,
+            "routes": [f"nats://{route_address(other)}" for other in cluster if other != server],
             "tls": tls | {"ca_file": _AUTHORITY_NAME},
         }
-    # The server's own format takes JSON, but for the outer braces in some versions.
+    # In the server's own format, a value may be written as JSON.
     lines = (f"{key}: {json.dumps(value, indent=2)}\n" for key, value in config.items())
     return files | {CONFIG_NAME: "".join(lines)}
