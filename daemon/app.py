@@ -54,8 +54,10 @@ from pinfold.daemon.areas.sandboxes.live import LiveSandboxes
 from pinfold.daemon.areas.sandboxes.service import Sandboxes, is_active
 from pinfold.daemon.areas.sandboxes.snapshots import Snapshots
 from pinfold.daemon.areas.secrets import routes as secret_routes
+from pinfold.daemon.areas.sessions import access as session_access
 from pinfold.daemon.areas.sessions import files as workspace_routes
 from pinfold.daemon.areas.sessions import routes as session_routes
+from pinfold.daemon.areas.sessions.drafts import Drafts as SessionDrafts
 from pinfold.daemon.areas.sessions.driver import SessionDriver
 from pinfold.daemon.areas.sessions.ending import record_end
 from pinfold.daemon.areas.sessions.registry import LiveSessions
@@ -195,8 +197,12 @@ class App:
             SandboxDriver(blobs, secrets, live_sandboxes, egress, partial(is_active, store)),
             InstallDriver(outbound, gate_settings),
             RoundDriver(blobs),
-            SessionDriver(blobs, events, gateway, live_sessions, readiness, session_settings, egress),
-            ExerciseDriver(blobs, events, gateway, live_sessions, readiness, session_settings, egress),
+            SessionDriver(
+                blobs, events, gateway, secrets, live_sessions, readiness, session_settings, egress
+            ),
+            ExerciseDriver(
+                blobs, events, gateway, secrets, live_sessions, readiness, session_settings, egress
+            ),
         ]
         engine = self._engine = Engine(
             store,
@@ -245,6 +251,7 @@ class App:
         sessions = Sessions(store, events, engine, live_sessions)
         drafts = Drafts(blobs, images, secrets, shape_table, scheduler_settings, egress)
         pins_of_agent = partial(pins_for_session, store, models)
+        session_drafts = SessionDrafts(store, blobs, secrets, pins_of_agent, shape_table)
         tables = [
             admin_routes.routes(
                 engine,
@@ -261,7 +268,7 @@ class App:
                 shape_table,
             ),
             gateway_routes.routes(gateway),
-            agent_routes.routes(gateway, engine.scheduler, models, shape_table),
+            agent_routes.routes(gateway, secrets, engine.scheduler, models, shape_table),
             build_routes.routes(
                 engine,
                 jobs,
@@ -282,8 +289,14 @@ class App:
             gate_routes.routes(engine, jobs, blobs, images, event_streams, gate_settings),
             harness_routes.routes(jobs, images, schemas, engine.scheduler, models, shape_table),
             image_routes.routes(images, outbound, image_settings),
-            session_routes.routes(
-                engine, blobs, sessions, live_sessions, event_streams, pins_of_agent, shape_table
+            session_routes.routes(engine, session_drafts, sessions, live_sessions, event_streams),
+            session_access.routes(
+                sessions,
+                [
+                    access.process_routes(sessions.reach, blobs, tasks, event_streams),
+                    access.file_routes(sessions.reach, event_streams),
+                    access.port_routes(sessions.reach, Connections(tasks)),
+                ],
             ),
             workspace_routes.routes(
                 engine, blobs, sessions, live_sessions, Transfers(state.temporary, scratch_disk)

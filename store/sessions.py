@@ -1,6 +1,7 @@
-"""A session is a run and its event stream. It has no table: what a crash must not lose is in the log."""
+"""A session is a run and its event stream. What a crash must not lose is in the log."""
 
 import json
+from typing import NamedTuple
 
 from pinfold.protocols.acp import events
 from pinfold.store.db import Db
@@ -16,3 +17,45 @@ def last_turn(db: Db, tenant: str, session: str) -> tuple[int, bool]:
     return (
         (0, False) if row is None else (json.loads(row["data"])["turn"], row["type"] == events.TURN_STARTED)
     )
+
+
+class Opening(NamedTuple):
+    """What came of a session's handshake."""
+
+    agent_session: str
+    restored: bool
+
+
+def opening(db: Db, tenant: str, session: str) -> Opening | None:
+    """None if it has never been ready."""
+    row = db.one(
+        "SELECT json_extract(data, '$.session.sessionId'), json_extract(data, '$.restored_by') FROM events "
+        "WHERE stream = ? AND tenant = ? AND type = ? ORDER BY seq LIMIT 1",
+        *(session, tenant, events.READY),
+    )
+    return None if row is None else Opening(row[0], row[1] is not None)
+
+
+def add_resumption(db: Db, tenant: str, session: str, resumed_from: str, conversation: str) -> None:
+    db.insert(
+        "resumptions", session=session, tenant=tenant, resumed_from=resumed_from, conversation=conversation
+    )
+
+
+def resumed_by(db: Db, tenant: str, session: str) -> str | None:
+    sql = "SELECT max(session) FROM resumptions WHERE resumed_from = ? AND tenant = ?"
+    newest: str | None = db.value(sql, session, tenant)
+    return newest
+
+
+def of_conversation(
+    db: Db, tenant: str, conversation: str, cursor: str | None, limit: int
+) -> tuple[list[str], str | None]:
+    """Ids, newest first. The last is the conversation's own, though there may be no such session."""
+    rows, more = db.first(
+        limit,
+        "SELECT session FROM (SELECT session FROM resumptions WHERE conversation = ?1 AND tenant = ?2 "
+        "UNION SELECT ?1) WHERE ?3 IS NULL OR session < ?3 ORDER BY session DESC",
+        (conversation, tenant, cursor),
+    )
+    return [row[0] for row in rows], rows[-1][0] if more else None

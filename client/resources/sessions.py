@@ -7,9 +7,19 @@ from pinfold.asks import Ask, Body, Chunks, path
 from pinfold.protocols.api.pages import Event, Page
 from pinfold.protocols.api.sessions import Listing, SentRequest, Session, Turn
 from pinfold.resource import Resource, W, download, endpoint, stream
+from pinfold.resources.inside import Inside
+
+
+class InsideSessions(Inside[W]):
+    _nouns = "sessions"
 
 
 class Sessions(Resource[W]):
+    @property
+    def inside(self) -> InsideSessions[W]:
+        """Commands, files and ports beside the agent, with the methods that a kept sandbox has for those."""
+        return InsideSessions(self._wire)
+
     @endpoint
     def create(self, session: Body, *, wait: float | None = None) -> Ask[Session]:
         """From a `NewSession`. Waits up to `wait` seconds for it to be ready."""
@@ -20,8 +30,17 @@ class Sessions(Resource[W]):
         return Ask("GET", path("sessions", session_id), Session, query={"wait": wait})
 
     @endpoint
-    def list(self, *, cursor: str | None = None, limit: int | None = None) -> Ask[Page[Session]]:
-        return Ask("GET", path("sessions"), Page[Session], query={"cursor": cursor, "limit": limit})
+    def list(
+        self,
+        *,
+        conversation: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        cursor: str | None = None,
+        limit: int | None = None,
+    ) -> Ask[Page[Session]]:
+        label = [f"{key}={value}" for key, value in (labels or {}).items()]
+        query = {"conversation": conversation, "label": label, "cursor": cursor, "limit": limit}
+        return Ask("GET", path("sessions"), Page[Session], query=query)
 
     @stream
     def events(self, session_id: str, *, after: int = 0) -> Ask[Event]:
@@ -60,7 +79,7 @@ class Sessions(Resource[W]):
 
     @download
     def patch(self, session_id: str) -> Chunks:
-        """The changes since the session opened, for `git apply`."""
+        """The changes since the conversation began, for `git apply`."""
         return Chunks("GET", path("sessions", session_id, "patch"), bytes)
 
     @endpoint

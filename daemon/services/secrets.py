@@ -6,6 +6,7 @@ wrong name is refused at once, and `read` when its guest starts.
 
 import json
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 
 from cryptography.exceptions import InvalidTag
@@ -96,8 +97,11 @@ class Secrets:
         """As `reveal`, outside a transaction."""
         return await self._store.read(lambda db: self.reveal(db, tenant, name))
 
-    async def variable(self, tenant: str, name: str) -> str:
-        """As the value of an environment variable."""
+    async def variables(self, tenant: str, names: Mapping[str, str]) -> dict[str, str]:
+        """The value for each variable, from the name of its secret."""
+        return {variable: await self._text(tenant, name) for variable, name in names.items()}
+
+    async def _text(self, tenant: str, name: str) -> str:
         with suppress(UnicodeDecodeError):
             if "\0" not in (text := (await self.read(tenant, name)).decode()):
                 return text

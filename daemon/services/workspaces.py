@@ -46,6 +46,6 @@ async def check_tar(blobs: Blobs, tar: Blob, shape: Shape) -> None:
         await blocking(lambda: trees.check(archive, max_bytes=max_bytes(shape)), bulk=True)
 
 
-async def lay_tar(box: Sandbox, archive: Source, shape: Shape) -> None:
+async def lay_tar(box: Sandbox, archive: Source, shape: Shape, folder: str = WORKSPACE) -> None:
     with as_problems():
-        await box.unpack(WORKSPACE, archive, GUEST_USER, max_bytes(shape))
+        await box.unpack(folder, archive, GUEST_USER, max_bytes(shape))

@@ -2,7 +2,7 @@
 
 It speaks JSON-RPC on stdio, thinks through the model gateway (the `openai-chat` dialect), and takes more
 tools from the MCP servers that `session/new` names. A prompt that starts with `!` is run as a shell command,
-with no model.
+with no model. A conversation is saved in the home after each turn, for `session/load` and `session/resume`.
 """
 
 import http.client
@@ -14,6 +14,7 @@ import signal
 import subprocess
 import sys
 import threading
+import uuid
 from contextlib import closing, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -79,7 +80,8 @@ def text_of(blocks):
 
 class Session:
     def __init__(self, params):
-        self.id = f"session-{next(ids)}"
+        self.id = params.get("sessionId") or str(uuid.uuid4())
+        self.file = Path.home() / f"{uuid.UUID(self.id)}.json"
         self.cwd = Path(params["cwd"])
         self.history = [{"role": "system", "content": INSTRUCTIONS}]
         self.cancelled = threading.Event()
@@ -115,6 +117,15 @@ class Session:
 
     def say(self, text):
         self.update("agent_message_chunk", content={"type": "text", "text": text})
+
+    def save(self):
+        self.file.write_text(json.dumps(self.history))
+
+    def replay(self):
+        for message in self.history:
+            kind = {"user": "user_message_chunk", "assistant": "agent_message_chunk"}.get(message["role"])
+            if kind and message["content"]:
+                self.update(kind, content={"type": "text", "text": message["content"]})
 
     def cancel(self):
         self.cancelled.set()
@@ -265,6 +276,8 @@ class Session:
             return {"stopReason": self.work(self.history)}
         except Cancelled:
             return {"stopReason": "cancelled"}
+        finally:
+            self.save()
 
 
 sessions = {}
@@ -275,7 +288,11 @@ input_closed = threading.Event()
 def initialize(params):
     return {
         "protocolVersion": 1,
-        "agentCapabilities": {"loadSession": False, "mcpCapabilities": {"http": True}},
+        "agentCapabilities": {
+            "loadSession": True,
+            "sessionCapabilities": {"resume": {}},
+            "mcpCapabilities": {"http": True},
+        },
         "agentInfo": {"name": "pinfold-reference", "version": "1"},
         "authMethods": [],
         "_meta": {"pinfold": {"steering": True, "interrupt": True, "subagents": True}},
@@ -284,8 +301,22 @@ def initialize(params):
 
 def new_session(params):
     session = Session(params)
+    session.save()
     sessions[session.id] = session
     return {"sessionId": session.id}
+
+
+def resume_session(params):
+    session = Session(params)
+    session.history = json.loads(session.file.read_text())
+    sessions[session.id] = session
+    return {}
+
+
+def load_session(params):
+    resume_session(params)
+    sessions[params["sessionId"]].replay()
+    return {}
 
 
 def steer(params):
@@ -301,7 +332,13 @@ def answer(request, handler):
 
 
 def main():
-    handlers = {"initialize": initialize, "session/new": new_session, "_pinfold/steer": steer}
+    handlers = {
+        "initialize": initialize,
+        "session/new": new_session,
+        "session/resume": resume_session,
+        "session/load": load_session,
+        "_pinfold/steer": steer,
+    }
     for line in filter(bytes.strip, sys.stdin.buffer):
         message = json.loads(line)
         method, session = message.get("method"), sessions.get(message.get("params", {}).get("sessionId"))

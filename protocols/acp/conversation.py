@@ -13,13 +13,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pinfold.protocols.acp import events, framing
+from pinfold.protocols.acp import events, framing, handshake
 from pinfold.protocols.acp.events import End, Reason, Record, TurnOutcome
 from pinfold.protocols.acp.framing import Json, Lines, Message, Noise, RequestId, dump, member
-from pinfold.protocols.acp.pins import WORKSPACE, Permissions, Pins
+from pinfold.protocols.acp.handshake import Handshake, Opened, Refused, Request
+from pinfold.protocols.acp.pins import Permissions, Pins
 from pinfold.protocols.problems import Problem, invalid, not_found
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = handshake.PROTOCOL_VERSION
 #: A longer line of stderr is recorded in pieces, and one of noise is cut.
 MAX_TEXT_BYTES = 64 * 1024
 MAX_DETAIL_CHARACTERS = 1000
@@ -88,16 +89,16 @@ class Conversation:
         self.end: End | None = None
         self.kill = False
 
-        self._pins, self._bounds, self._mcp_servers = pins, bounds, mcp_servers
+        self._pins, self._bounds = pins, bounds
         self._stdout, self._stderr = Lines(), b""
         self._turn: _Turn | None = None
-        self._initialized: Json | None = None
+        self._handshake = Handshake(pins.agent_session, mcp_servers)
         self._session_id: str | None = None
         self._next_id = self._permissions = self._events = self._log_bytes = 0
-        self._started = self._handshake_began = self._active = now
+        self._started = self._handshake_began = self._active = self._attended = now
         self._kill_at = 0.0
-        hello = {"protocolVersion": PROTOCOL_VERSION, "clientCapabilities": {}}
-        self._handshake_id = self._ask("initialize", hello)
+        hello = self._handshake.begin()
+        self._handshake_id = self._ask(hello.method, hello.params)
 
     @property
     def open_turn(self) -> int | None:
@@ -116,11 +117,12 @@ class Conversation:
 
     def snapshot(self, now: float) -> dict[str, Any]:
         """Its state, in parts. A part that may be large stays the same object for as long as it is unchanged."""
-        turn = self._turn
+        turn, shake = self._turn, self._handshake
         small = {
             "ids": [self.turns, self._next_id, self._handshake_id, self._permissions],
             "log": [self._events, self._log_bytes],
             "ready": self.ready,
+            "handshake": [shake.method, shake.openings_refused, shake.logins_tried],
             "turn": turn and [turn.request_id, turn.deadline - now, turn.stopped],
             "idle": now - self._active,
             "end": self.end and [self.end.reason, self.end.detail, self.end.turn],
@@ -129,7 +131,7 @@ class Conversation:
         }
         parts: dict[str, Any] = {
             "conversation": small,
-            "initialized": self._initialized,
+            "initialized": shake.initialized,
             "session_id": self._session_id,
         }
         parts |= {f"question {number}": question for number, question in self.questions.items()}
@@ -145,9 +147,12 @@ class Conversation:
         self.turns, self._next_id, self._handshake_id, self._permissions = small["ids"]
         self._events, self._log_bytes = small["log"]
         self.ready, self.kill = small["ready"], small["kill"]
-        self._initialized, self._session_id = parts.get("initialized"), parts.get("session_id")
+        shake = self._handshake
+        shake.initialized, self._session_id = parts.get("initialized"), parts.get("session_id")
+        before_logins = ["session/new" if shake.initialized else "initialize", 0, 0]
+        shake.method, shake.openings_refused, shake.logins_tried = small.get("handshake", before_logins)
         self._started, self._active, self._kill_at = now - age, now - small["idle"], now + small["grace"]
-        self._handshake_began = now
+        self._handshake_began = self._attended = now
         if turn := small["turn"]:
             self._turn = _Turn(turn[0], now + turn[1], turn[2] and TurnOutcome(turn[2]))
         if end := small["end"]:
@@ -192,6 +197,15 @@ class Conversation:
         self._require_ready(now)
         return self._ask(method, {**params, "sessionId": self._session_id})
 
+    def access(self, what: Json, now: float) -> None:
+        """Someone is about to work beside the agent, which need not be ready."""
+        self._require_open(now)
+        self.record(events.ACCESSED, dump(what))
+
+    def note_people(self, used_at: float, attended_at: float) -> None:
+        """When someone last worked beside the agent, and last read the session's events."""
+        self._active, self._attended = max(self._active, used_at), max(self._attended, attended_at)
+
     def close(self, now: float, end: End = events.CLOSED) -> None:
         """Let the agent finish what is in flight, for the grace period."""
         if not self.end:
@@ -199,12 +213,15 @@ class Conversation:
             self.end, self._kill_at = self.end or end, now + self._bounds.grace_seconds
 
     def _require_ready(self, now: float) -> None:
-        if self.end:
-            raise Problem(409, "session_ended", f"{self.end.detail} Open a new session.")
-        if not self.ready:
+        if not (self.ready or self.end):
             raise Problem(409, "session_not_ready", "The agent is still starting. Try again shortly.")
+        self._require_open(now)
+
+    def _require_open(self, now: float) -> None:
+        if self.end:
+            raise events.ended(self.end.detail)
         if self._full():
-            raise Problem(409, "session_ended", "The session's log is full. Open a new session.")
+            raise events.ended("The session's log is full.")
         self._active = now
 
     # What time does.
@@ -214,7 +231,10 @@ class Conversation:
         """When `tick` next has something to do."""
         if self.end:
             return float("inf") if self.kill else self._kill_at
-        return min(self._started + self._pins.total_seconds, self._phase_deadline())
+        return min(self._started + self._pins.total_seconds, self._phase_deadline(), self._reader_deadline())
+
+    def _reader_deadline(self) -> float:
+        return self._attended + (self._pins.unattended_seconds or float("inf"))
 
     def _phase_deadline(self) -> float:
         if not self.ready:
@@ -226,12 +246,15 @@ class Conversation:
             return
         if self.end:
             self.kill = True
+        elif now >= self._reader_deadline():
+            detail = f"Nobody read the session's events for {self._pins.unattended_seconds:g} seconds."
+            self.close(now, End(Reason.IDLE_TIMEOUT, detail, TurnOutcome.CANCELLED))
         elif now < self._phase_deadline():
             detail = f"The session reached its limit of {self._pins.total_seconds:g} seconds."
             self.close(now, End(Reason.TOTAL_TIMEOUT, detail, TurnOutcome.TIMEOUT))
         elif not self.ready:
-            seconds = self._bounds.handshake_seconds
-            self._fail(Reason.HANDSHAKE_FAILED, f"The agent did not answer {self._step()} in {seconds:g} s.")
+            step, seconds = self._handshake.method, self._bounds.handshake_seconds
+            self._fail(Reason.HANDSHAKE_FAILED, f"The agent did not answer {step} in {seconds:g} s.")
         elif not self._turn:
             detail = f"The session was idle for {self._pins.idle_seconds:g} seconds."
             self.close(now, End(Reason.IDLE_TIMEOUT, detail))
@@ -304,26 +327,16 @@ class Conversation:
         elif self._turn and message.id == self._turn.request_id:
             self._end_turn(self._turn, message.body, now)
 
-    def _step(self) -> str:
-        return "initialize" if self._initialized is None else "session/new"
-
     def _shake(self, reply: Json, now: float) -> None:
-        result = reply.get("result")
-        if not isinstance(result, dict):
-            why = _brief(member(reply, "error", "message") or result)
-            self._fail(Reason.HANDSHAKE_FAILED, f"The agent refused {self._step()}: {why}")
-        elif self._initialized is None:
-            if (version := result.get("protocolVersion")) != PROTOCOL_VERSION:
-                detail = f"The agent speaks ACP version {_brief(version)}; only {PROTOCOL_VERSION} is served."
-                return self._fail(Reason.HANDSHAKE_FAILED, detail)
-            self._initialized = result
-            params = {"cwd": WORKSPACE, "mcpServers": self._mcp_servers(result)}
-            self._handshake_id = self._ask("session/new", params)
-        elif not isinstance(result.get("sessionId"), str):
-            self._fail(Reason.HANDSHAKE_FAILED, "The agent's reply to session/new has no sessionId.")
-        else:
-            self.record(events.READY, dump({"initialize": self._initialized, "session": result}))
-            self.ready, self._session_id, self._active, self._initialized = True, result["sessionId"], now, {}
+        match self._handshake.hear(reply):
+            case Request(method, params):
+                self._handshake_id = self._ask(method, params)
+            case Refused(detail, said):
+                self._fail(Reason.HANDSHAKE_FAILED, detail + _brief(said))
+            case Opened(session_id, facts):
+                self.record(events.READY, dump(facts))
+                self.ready, self._session_id, self._active = True, session_id, now
+                self._handshake.initialized = {}  # It may be large, and is in the log now.
 
     def _end_turn(self, turn: _Turn, reply: Json, now: float) -> None:
         self._drop_questions()

@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from pinfold.protocols.acp.framing import dump
 from pinfold.protocols.endings import Ending, Exit
+from pinfold.protocols.problems import Problem
 
 STARTED = "session.started"
 READY = "session.ready"
@@ -21,6 +22,8 @@ PERMISSION_RESOLVED = "permission.resolved"
 MODEL_ERROR = "model.error"
 TOOL_UNAVAILABLE = "tool.unavailable"
 EGRESS_REFUSED = "egress.refused"
+#: Someone ran a command, or reached a file or a port, beside the agent.
+ACCESSED = "session.accessed"
 
 #: A type, and its data as JSON text on one line.
 Record = tuple[str, str]
@@ -59,6 +62,11 @@ class End:
 
 
 CLOSED = End(Reason.CLOSED, "The session was closed.", TurnOutcome.CANCELLED)
+
+
+def ended(why: str) -> Problem:
+    """For whoever calls a session that has ended."""
+    return Problem(409, "session_ended", f"{why} Open a new session, or resume this one.")
 
 
 def end_of(exit: Exit) -> End:

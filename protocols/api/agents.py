@@ -7,6 +7,8 @@ from pydantic import Field
 from pinfold.protocols.acp import pins
 from pinfold.protocols.api.harnesses import Id, RouteName
 from pinfold.protocols.api.pages import MAX_INTEGER, PageQuery
+from pinfold.protocols.api.steps import Variable
+from pinfold.protocols.api.variables import Env, Secrets
 from pinfold.protocols.model import Digest, Model, Name, Number, Reply, Time
 from pinfold.protocols.tolerance import Open
 
@@ -29,6 +31,8 @@ class NewAgent(Model):
     idle_seconds: Seconds = pins.DEFAULT_IDLE_SECONDS
     turn_seconds: Seconds = pins.DEFAULT_TURN_SECONDS
     total_seconds: Seconds = pins.DEFAULT_TOTAL_SECONDS
+    env: Env = {}
+    secrets: Secrets = {}
 
 
 class AgentPatch(Model):
@@ -43,6 +47,9 @@ class AgentPatch(Model):
     idle_seconds: Seconds | None = None
     turn_seconds: Seconds | None = None
     total_seconds: Seconds | None = None
+    env: Env = Field(default={}, description="Laid over the agent's variables, as are `secrets`.")
+    secrets: Secrets = {}
+    unset: list[Variable] = Field(default=[], max_length=1000, description="Variables to remove first.")
     clear: list[Literal["model", "token_budget"]] = Field(default=[], max_length=2)
 
 
@@ -58,6 +65,8 @@ class Agent(Reply):
     idle_seconds: Number
     turn_seconds: Number
     total_seconds: Number
+    env: dict[str, str] = {}
+    secrets: dict[str, str] = {}
     published: bool = False
     created_at: Time
 

@@ -5,12 +5,15 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from pinfold.protocols.acp.events import Reason
-from pinfold.protocols.acp.pins import Permissions
-from pinfold.protocols.api.agents import ModelUsage
+from pinfold.protocols.acp.pins import DEFAULT_IDLE_SECONDS, Permissions
+from pinfold.protocols.api.agents import ModelUsage, Seconds
 from pinfold.protocols.api.files import Content
 from pinfold.protocols.api.harnesses import Id
+from pinfold.protocols.api.labels import Labels, Selectors
+from pinfold.protocols.api.pages import PageQuery
 from pinfold.protocols.api.runs import Failure
-from pinfold.protocols.model import Argument, Model, Reply, Time
+from pinfold.protocols.api.variables import Env, Secrets
+from pinfold.protocols.model import Argument, Model, Number, Reply, Time
 from pinfold.protocols.tolerance import Open
 
 MAX_PATHS = 100_000
@@ -28,8 +31,26 @@ def _check_method(method: str) -> str:
 
 
 class NewSession(Model):
-    agent: Id = Field(description="A published agent's name or id.")
+    agent: Id | None = Field(
+        default=None,
+        description="A published agent's name or id. With `resume`, by default the same as before.",
+    )
     workspace: Content | None = Field(default=None, description="A tar or tar.gz, to unpack in /workspace.")
+    resume: Id | None = Field(
+        default=None,
+        description="An ended session, whose files, conversation, variables and labels it takes.",
+    )
+    labels: Labels = {}
+    env: Env = Field(default={}, description="Laid over the agent's variables, as are `secrets`.")
+    secrets: Secrets = {}
+    unattended_seconds: Seconds | None = Field(
+        default=None, description="It ends once nobody has been reading its events for this long."
+    )
+
+
+class SessionQuery(PageQuery):
+    conversation: Id | None = Field(default=None, description="Only that session and those that resume it.")
+    label: Selectors = Field(default=[], description="`KEY=VALUE`. Repeat it for those that have them all.")
 
 
 class PermissionOption(Reply):
@@ -70,6 +91,18 @@ class Session(Reply):
     created_at: Time
     ended_at: Time | None
     end: SessionEnd | None
+    labels: dict[str, str] = {}
+    secrets: dict[str, str] = Field(default={}, description="Their names, by variable.")
+    idle_seconds: Number = DEFAULT_IDLE_SECONDS
+    conversation: str | None = Field(default=None, description="The first session of those that it resumes.")
+    resumed_from: str | None = None
+    resumed_by: str | None = Field(default=None, description="The newest session that resumed it.")
+    memory: Open[Literal["restored", "lost"]] | None = Field(
+        default=None, description="Once a resumed session is ready: whether the agent has its conversation."
+    )
+    earlier_tokens: int = Field(
+        default=0, description="Charged in the sessions that it resumes. They count against its budget."
+    )
 
 
 class Prompt(Model):

@@ -13,7 +13,9 @@ pytestmark = [pytest.mark.system, pytest.mark.timeout(1200)]
 PYTEST = "/opt/pinfold/bin/python -m pytest -q -x -p no:cacheprovider --tb=short --assert=plain -p no:hypothesispytest"
 LIMITS = "tests/isolation/test_limits.py"
 TOKEN = "$(sudo cat /var/lib/pinfold/admin.token)"
-WORKER = " ".join(f"tests/isolation/worker/test_{name}.py" for name in ("contract", "steps", "dev"))
+WORKER = " ".join(
+    f"tests/isolation/worker/test_{name}.py" for name in ("contract", "steps", "dev", "session")
+)
 MAIN_PID = "$(systemctl show -P MainPID pinfold)"
 DAEMON_PID = f"$(pgrep -P {MAIN_PID} -f 'pinfold serve')"
 #: It prints a line every 100 ms until SIGUSR1, and then says how many.

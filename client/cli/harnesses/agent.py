@@ -6,6 +6,7 @@ import typer
 
 from pinfold.cli import terminal
 from pinfold.cli.harnesses.releases import given
+from pinfold.cli.sandboxes.options import Env, Secret, variables
 from pinfold.cli.terminal import Json, Limit
 from pinfold.client import Client
 from pinfold.protocols.acp.pins import Permissions
@@ -40,6 +41,8 @@ def _show(agent: Agent, as_json: bool) -> None:
         token_budget=agent.token_budget,
         grants=", ".join(agent.grants) or None,
         permissions=agent.permissions,
+        env=" ".join(map("=".join, agent.env.items())) or None,
+        secrets=" ".join(map("=".join, agent.secrets.items())) or None,
         seconds=f"idle {agent.idle_seconds:g}, turn {agent.turn_seconds:g}, total {agent.total_seconds:g}",
         published="yes" if agent.published else f"no; run `pinfold agent publish {agent.name}`",
     )
@@ -57,6 +60,8 @@ def create(
     idle_seconds: Idle = None,
     turn_seconds: TurnTime = None,
     total_seconds: Total = None,
+    env: Env = None,
+    secret: Secret = None,
     as_json: Json = False,
 ) -> None:
     """Create an agent. It takes no session until it is published."""
@@ -64,6 +69,7 @@ def create(
         model=model, shape=sandbox, grants=grants, token_budget=token_budget, permissions=permissions
     )
     times = given(idle_seconds=idle_seconds, turn_seconds=turn_seconds, total_seconds=total_seconds)
+    fields |= variables(env, secret)
     with Client() as client:
         _show(client.agents.create({"name": name, "harness": harness, **fields, **times}), as_json)
 
@@ -80,18 +86,22 @@ def update(
     idle_seconds: Idle = None,
     turn_seconds: TurnTime = None,
     total_seconds: Total = None,
+    env: Env = None,
+    secret: Secret = None,
+    unset: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Remove a variable.")] = None,
     no_model: Annotated[bool, typer.Option("--no-model")] = False,
     no_grants: Annotated[bool, typer.Option("--no-grants")] = False,
     no_token_budget: Annotated[bool, typer.Option("--no-token-budget")] = False,
     as_json: Json = False,
 ) -> None:
-    """Change an agent, for sessions opened from now on. --grant replaces all of its grants."""
+    """Change an agent, for sessions opened from now on. --grant replaces all of its grants; --env adds."""
     fields = given(
         harness=harness, model=model, shape=sandbox, token_budget=token_budget, permissions=permissions
     )
     times = given(idle_seconds=idle_seconds, turn_seconds=turn_seconds, total_seconds=total_seconds)
     clear = [field for field, asked in (("model", no_model), ("token_budget", no_token_budget)) if asked]
-    patch = fields | times | given(grants=[] if no_grants else grants or None, clear=clear)
+    patch = fields | times | given(grants=[] if no_grants else grants or None, clear=clear, unset=unset)
+    patch |= variables(env, secret)
     with Client() as client:
         _show(client.agents.update(name, patch), as_json)
 

@@ -17,7 +17,7 @@ from pinfold.link import Unreachable
 from pinfold.protocols.api.sandboxes import ProcessEnd
 from pinfold.protocols.problems import Problem
 from pinfold.protocols.tolerance import read_reply
-from pinfold.resources.sandboxes import Sandboxes
+from pinfold.resources.inside import Inside
 from pinfold.wire import SyncWire
 
 _INPUT_BYTES = 256 * 1024
@@ -57,7 +57,7 @@ def _write(descriptor: int, data: bytes) -> None:
 class Attached:
     """The main thread only waits for news, so nothing that blocks can keep a signal from the process."""
 
-    def __init__(self, sandboxes: Sandboxes[SyncWire], sandbox_id: str) -> None:
+    def __init__(self, sandboxes: Inside[SyncWire], sandbox_id: str) -> None:
         self._sandboxes, self._id = sandboxes, sandbox_id
         self._process = ""
         #: Signals, and last the process's end or a fault.

@@ -12,7 +12,7 @@ from typing import Any
 from pinfold.cli.packing import packed
 from pinfold.isolation.files import trees
 from pinfold.protocols.problems import Problem, invalid
-from pinfold.resources.sandboxes import Sandboxes
+from pinfold.resources.inside import Inside
 from pinfold.wire import SyncWire
 
 STREAM = "-"
@@ -20,7 +20,7 @@ STREAM = "-"
 
 def inside(argument: str) -> tuple[str, str] | None:
     """The sandbox and the path of `ID:PATH`."""
-    found = re.fullmatch(r"(sbx_[^/:]*):(.*)", argument, re.DOTALL)
+    found = re.fullmatch(r"((?:sbx|ses)_[^/:]*):(.*)", argument, re.DOTALL)
     return (found[1], found[2] or ".") if found else None
 
 
@@ -49,7 +49,7 @@ class _Download(io.RawIOBase):
 class Copier:
     """As with `cp -r`, a copy to a folder that exists goes inside it. Each method gives where the copy is."""
 
-    def __init__(self, sandboxes: Sandboxes[SyncWire], sandbox_id: str, user: str | None) -> None:
+    def __init__(self, sandboxes: Inside[SyncWire], sandbox_id: str, user: str | None) -> None:
         self._sandboxes, self._id, self._user = sandboxes, sandbox_id, user
 
     def _is_folder(self, path: str) -> bool:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pinfold.cli import terminal
 from pinfold.link import Unreachable
 from pinfold.protocols.problems import Problem
-from pinfold.resources.sandboxes import Sandboxes
+from pinfold.resources.inside import Inside
 from pinfold.wire import SyncWire
 
 HOST = "127.0.0.1"
@@ -24,7 +24,7 @@ class Forwarder(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     request_queue_size = 128
 
-    def __init__(self, sandboxes: Sandboxes[SyncWire], sandbox_id: str, port: int, local_port: int) -> None:
+    def __init__(self, sandboxes: Inside[SyncWire], sandbox_id: str, port: int, local_port: int) -> None:
         self._sandboxes, self._id, self._port = sandboxes, sandbox_id, port
         try:
             super().__init__((HOST, local_port), socketserver.BaseRequestHandler)

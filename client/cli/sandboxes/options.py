@@ -21,16 +21,22 @@ def environment(flags: list[str] | None) -> dict[str, str]:
     return dict(map(variable, flags or ()))
 
 
-def described(
-    client: Client, image: str, env: list[str] | None, secrets: list[str] | None, **rest: object
-) -> dict[str, Any]:
-    """As the options of `pinfold.Sandbox`. An image that the tenant lacks is pulled."""
+def variables(env: list[str] | None, secrets: list[str] | None) -> dict[str, dict[str, str]]:
+    """The `env` and `secrets` of a request."""
     if not all("=" in flag for flag in secrets or ()):
         raise invalid(
             "--secret", "must be VARIABLE=SECRET, with the name that `pinfold secret set` was given"
         )
+    return {"env": environment(env), "secrets": environment(secrets)}
+
+
+def described(
+    client: Client, image: str, env: list[str] | None, secrets: list[str] | None, **rest: object
+) -> dict[str, Any]:
+    """As the options of `pinfold.Sandbox`. An image that the tenant lacks is pulled."""
+    given = variables(env, secrets)
     if not image.startswith("builtin:"):
         from pinfold.cli.images.image import obtain
 
         image = obtain(client, image)
-    return {"image": image, "env": environment(env), "secrets": environment(secrets), **rest}
+    return {"image": image, **given, **rest}

@@ -22,6 +22,8 @@ _SETTINGS = {
     "idle_seconds",
     "turn_seconds",
     "total_seconds",
+    "env",
+    "secrets",
 }
 
 

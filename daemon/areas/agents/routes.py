@@ -9,10 +9,13 @@ from pinfold.daemon.config.agents import ModelRoute
 from pinfold.daemon.http.call import Call
 from pinfold.daemon.http.routes import Routes
 from pinfold.daemon.services.gateway.gateway import Gateway
+from pinfold.daemon.services.secrets import Secrets
 from pinfold.protocols.api.agents import Agent, AgentPatch, NewAgent
 from pinfold.protocols.api.pages import Page, PageQuery
+from pinfold.protocols.api.variables import laid_over
 from pinfold.protocols.ids import new_id
 from pinfold.protocols.limits import Shape
+from pinfold.protocols.problems import invalid
 from pinfold.scheduler.machine import Scheduler
 from pinfold.store import harnesses
 from pinfold.store.db import Db
@@ -20,6 +23,7 @@ from pinfold.store.db import Db
 
 def routes(
     gateway: Gateway,
+    secrets: Secrets,
     scheduler: Scheduler,
     models: Callable[[], Mapping[str, ModelRoute]],
     shape_table: Callable[[], Sequence[Shape]],
@@ -32,7 +36,9 @@ def routes(
         tenant = call.tenant
         profile, release = await call.read(lambda db: launch.harness(db, tenant, body.harness))
         launch.check_route(models(), tenant, body.model, release)
+        await secrets.variables(tenant, body.secrets)
         fields: dict[str, Any] = dict(body) | {
+            **laid_over(body),
             "harness": profile.name,
             "shape": launch.shape_name(shape_table(), scheduler, body.shape),
             "grants": await bindings.resolve_grants(gateway, tenant, body.grants),
@@ -59,7 +65,7 @@ def routes(
         profile, release = await call.read(
             lambda db: launch.harness(db, tenant, body.harness or before.harness)
         )
-        changes = body.model_dump(exclude_none=True, exclude={"clear", "harness"})
+        changes = body.model_dump(exclude_none=True, exclude={"clear", "harness", "env", "secrets", "unset"})
         changes |= dict.fromkeys(body.clear)
         if profile.name != before.harness:
             changes |= {"harness": profile.name, "published": False}
@@ -69,11 +75,14 @@ def routes(
             changes["shape"] = launch.shape_name(shape_table(), scheduler, body.shape)
         if body.grants is not None:
             changes["grants"] = await bindings.resolve_grants(gateway, tenant, body.grants)
+        await secrets.variables(tenant, body.secrets)
 
         def write(db: Db) -> Agent:
-            return harnesses.put_agent(
-                db, tenant, harnesses.agent(db, tenant, before.id).model_copy(update=changes)
-            )
+            agent = harnesses.agent(db, tenant, before.id).model_copy(update=changes, deep=True)
+            for variable in body.unset:
+                if (agent.env.pop(variable, None), agent.secrets.pop(variable, None)) == (None, None):
+                    raise invalid("unset", f"names {variable}, which the agent does not set")
+            return harnesses.put_agent(db, tenant, agent.model_copy(update=laid_over(agent, body)))
 
         return await call.commit(write)
 

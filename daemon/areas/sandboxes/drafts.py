@@ -46,8 +46,7 @@ class Drafts:
         for index, endpoint in enumerate(request.egress or ()):
             if not allowed.includes(endpoint):
                 raise invalid(f"egress[{index}]", "is not on the operator's list, which is egress.sandbox")
-        for secret in request.secrets.values():
-            await self._secrets.variable(tenant, secret)
+        await self._secrets.variables(tenant, request.secrets)
         inputs = await self._blobs.take(tenant, {"workspace": request.workspace} if request.workspace else {})
         for tar in inputs:
             await check_tar(self._blobs, tar, shape)

@@ -100,9 +100,7 @@ class SandboxDriver(Driver[StretchSpec]):
         plain = (await box.allow_egress(hosts, 0) | _NOT_PROXIED if hosts else {}) | kept.env
 
         async def environment() -> dict[str, str]:
-            return plain | {
-                name: await self._secrets.variable(tenant, secret) for name, secret in kept.secrets.items()
-            }
+            return plain | await self._secrets.variables(tenant, kept.secrets)
 
         return LiveSandbox(spec.sandbox, tenant, attempt.run.shape, box, environment)
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import trio
 
 from pinfold.daemon.engine.waiting import Waiting
+from pinfold.daemon.services.use import Use
 from pinfold.protocols.acp.pins import WORKSPACE
 from pinfold.protocols.keyed import ByKey
 from pinfold.protocols.limits import Shape
@@ -30,7 +31,7 @@ def folder(path: str) -> str:
     return rest if start == "/" else posixpath.join(start, rest).removesuffix("/.")
 
 
-class LiveSandbox:
+class LiveSandbox(Use):
     def __init__(
         self,
         sandbox_id: str,
@@ -39,6 +40,7 @@ class LiveSandbox:
         box: Sandbox,
         environment: Callable[[], Awaitable[Mapping[str, str]]],
     ) -> None:
+        super().__init__()
         self.id = sandbox_id
         self.tenant = tenant
         self.shape = shape
@@ -49,27 +51,11 @@ class LiveSandbox:
         self.stopping = False
         #: Cancelled when its idle time is to be looked at again.
         self.resting = trio.CancelScope()
-        self.used_at = trio.current_time()
-        self._users = 0
         #: By a process's id: one caller at a time writes its input.
         self.inputs = ByKey[str, trio.Lock](trio.Lock)
         #: By a helper's id: one call at a time uses it. Unlike a lock, it may pass from task to task.
         self.turns = ByKey[str, trio.Semaphore](lambda: trio.Semaphore(1))
         self._calls = 0
-
-    @property
-    def idle_seconds(self) -> float:
-        return 0 if self._users else trio.current_time() - self.used_at
-
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """It is not idle meanwhile."""
-        self._users += 1
-        try:
-            yield
-        finally:
-            self._users -= 1
-            self.used_at = trio.current_time()
 
     @contextmanager
     def call(self) -> Iterator[None]:

@@ -1,17 +1,20 @@
-"""A session as a run: one sandbox, from its workspace going in to its workspace coming out."""
+"""A session as a run: one sandbox, from its files going in to its files coming out."""
 
 import logging
-import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
+from secrets import token_urlsafe
 from typing import Any
 
 import trio
 
+from pinfold.daemon.areas.sandboxes import processes
+from pinfold.daemon.areas.sandboxes.live import LiveSandbox
 from pinfold.daemon.areas.sessions import workspaces
 from pinfold.daemon.areas.sessions.endpoints import SessionEndpoints
 from pinfold.daemon.areas.sessions.live import POSITION_KEY, LiveSession, Position
 from pinfold.daemon.areas.sessions.registry import STOPPING, LiveSessions
+from pinfold.daemon.areas.sessions.specs import SessionSpec
 from pinfold.daemon.config.egress import EgressSettings
 from pinfold.daemon.config.sessions import SessionSettings
 from pinfold.daemon.engine.attempt import Attempt
@@ -20,6 +23,7 @@ from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.events import EventLog
 from pinfold.daemon.services.gateway.gateway import Gateway
 from pinfold.daemon.services.readiness import Readiness
+from pinfold.daemon.services.secrets import Secrets
 from pinfold.daemon.services.workspaces import lay_tar
 from pinfold.protocols.acp import events
 from pinfold.protocols.acp.conversation import Bounds, Conversation
@@ -27,17 +31,18 @@ from pinfold.protocols.acp.events import End, Reason, TurnOutcome
 from pinfold.protocols.acp.framing import dump
 from pinfold.protocols.acp.pins import HOME, WORKSPACE, Pins
 from pinfold.protocols.api.runs import Evidence
-from pinfold.protocols.endings import Exit
+from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.limits import Kind, Shape
 from pinfold.protocols.model import Reply
 from pinfold.protocols.problems import Problem
 from pinfold.protocols.worker.interface import Process, Sandbox
-from pinfold.protocols.worker.specs import Pipe, ProcessSpec, SandboxSpec, Scratch
+from pinfold.protocols.worker.specs import Pipe, ProcessSpec, SandboxSpec, Scratch, SecurityProfile
+from pinfold.protocols.worker.steps import STREAMS
 from pinfold.scheduler import shapes
 
 log = logging.getLogger(__name__)
 
-_MOUNTS = (Scratch(WORKSPACE), Scratch("/tmp", mode=0o1777), Scratch(HOME, mode=0o700))
+_MOUNTS = (Scratch(WORKSPACE), Scratch("/tmp", mode=0o1777), Scratch(HOME, mode=0o700), STREAMS)
 _LAUNCH_KEY = "launch"
 #: The conversation keeps the session's time. The sandbox's own limit is this much later, as a backstop.
 BACKSTOP_SECONDS = 10
@@ -46,12 +51,6 @@ LAST_WORD_SECONDS = 1
 #: Between tries at saving a workspace on a full disk.
 RETRY_SECONDS = 1
 _BROKEN = End(Reason.LOST, "The session could not go on.", TurnOutcome.LOST)
-
-
-class SessionSpec(Reply):
-    pins: Pins
-    #: The digest of the tar that went in.
-    workspace: str | None = None
 
 
 class _Launch(Reply):
@@ -80,6 +79,7 @@ class SessionDriver(Driver[SessionSpec]):
         blobs: Blobs,
         events: EventLog,
         gateway: Gateway,
+        secrets: Secrets,
         live_sessions: LiveSessions,
         readiness: Readiness,
         settings: Callable[[], SessionSettings],
@@ -88,24 +88,16 @@ class SessionDriver(Driver[SessionSpec]):
         self._blobs = blobs
         self._events = events
         self._gateway = gateway
+        self._secrets = secrets
         self._live_sessions = live_sessions
         self._readiness = readiness
         self._settings = settings
         self._egress = egress
 
     @classmethod
-    def new_run(cls, shape_table: Sequence[Shape], pins: Pins, workspace: Blob | None = None) -> NewRun:
-        spec = SessionSpec(pins=pins, workspace=workspace.digest if workspace else None)
-        shape = shapes.named(shape_table, pins.shape)
-        return NewRun(
-            cls,
-            spec,
-            pins.image,
-            shape,
-            [workspace] if workspace else [],
-            id_prefix="ses",
-            runner=pins.runtime_digest,
-        )
+    def new_run(cls, shape_table: Sequence[Shape], pins: Pins) -> NewRun:
+        spec, shape = SessionSpec(pins=pins), shapes.named(shape_table, pins.shape)
+        return NewRun(cls, spec, pins.image, shape, id_prefix="ses", runner=pins.runtime_digest)
 
     def bounds(self, pins: Pins) -> Bounds:
         return self._settings().bounds
@@ -115,14 +107,18 @@ class SessionDriver(Driver[SessionSpec]):
 
     def sandbox(self, run: RunRecord, spec: SessionSpec) -> SandboxSpec:
         return SandboxSpec(
-            run.tenant, run.runner, run.shape, _MOUNTS, keep_files=self.keeps_files, low_weight=True
+            *(run.tenant, run.runner, run.shape, _MOUNTS, SecurityProfile.SESSION),
+            keep_files=self.keeps_files,
+            low_weight=True,
         )
 
     async def run(self, attempt: Attempt, box: Sandbox, spec: SessionSpec) -> Report:
-        if spec.workspace:
-            await lay_tar(box, await attempt.source(spec.workspace), attempt.run.shape)
+        for folder, digest in zip((WORKSPACE, HOME), spec.files, strict=True):
+            if digest:
+                await lay_tar(box, await attempt.source(digest), attempt.run.shape, folder)
+                attempt.allow(0)
         launch = _Launch(
-            token=f"pfs_{secrets.token_urlsafe(32)}",
+            token=f"pfs_{token_urlsafe(32)}",
             hosts=list(self._egress().session_for(attempt.tenant)),
             posture=asdict(await box.inspect()),
         )
@@ -141,7 +137,7 @@ class SessionDriver(Driver[SessionSpec]):
 
     async def salvage(self, attempt: Attempt, box: Sandbox, spec: SessionSpec, exit: Exit) -> Report:
         data: dict[str, Any] = {}
-        return Report(exit, evidence=await self._keep_workspace(attempt, box, data), data=data)
+        return Report(exit, evidence=await self._keep_files(attempt, box, data), data=data)
 
     async def _converse(
         self,
@@ -158,11 +154,20 @@ class SessionDriver(Driver[SessionSpec]):
         talk.records.insert(0, (events.STARTED, dump({"posture": launch.posture})))
         if process and POSITION_KEY in checkpoint:
             await self._restore(talk, attempt.run, process, checkpoint)
-        live, data = LiveSession(attempt, box, talk, checkpoint), dict[str, Any]()
+
+        async def environment() -> dict[str, str]:
+            return pins.env | await self._secrets.variables(attempt.tenant, pins.secrets) | env
+
+        run, data = attempt.run, dict[str, Any]()
+        inside = LiveSandbox(run.id, run.tenant, run.shape, box, environment)
+        live = LiveSession(attempt, inside, self._live_sessions.readers[run.id], talk, checkpoint)
         try:
             async with trio.open_nursery() as logger:
                 async with endpoints.open(live, resumed=bool(process)) as env, trio.open_nursery() as company:
-                    process = process or await attempt.spawn(box, _agent(pins, bounds, env))
+                    if process:
+                        await processes.adopt(box, company)
+                    else:
+                        process = await attempt.spawn(box, _agent(pins, bounds, await environment()))
                     await process.status()  # The log begins only once the agent has surely been spawned.
                     logger.start_soon(live.keep_log, process)
                     self._live_sessions.add(live)
@@ -171,12 +176,13 @@ class SessionDriver(Driver[SessionSpec]):
                         talk.close(trio.current_time(), STOPPING)
                     company.start_soon(self.run_script, live, pins, data)
                     exit = await live.converse(process)
+                    box.stop(Ending.CANCELLED, None)  # Whatever was started beside the agent since it died.
                     company.cancel_scope.deadline = trio.current_time() + LAST_WORD_SECONDS
                 await live.commit()
                 logger.cancel_scope.cancel()
             attempt.allow(0)
             async with live.workspace_lock:
-                evidence = await self._keep_workspace(attempt, box, data) if self.keeps_files else ()
+                evidence = await self._keep_files(attempt, box, data) if self.keeps_files else ()
         finally:
             live.gone = True
             talk.close(trio.current_time(), _BROKEN)
@@ -198,22 +204,30 @@ class SessionDriver(Driver[SessionSpec]):
             checkpoint, sent[len(sent) - missing :].encode(), status.seconds_since_start, trio.current_time()
         )
 
-    async def _keep_workspace(
-        self, attempt: Attempt, box: Sandbox, data: dict[str, Any]
-    ) -> tuple[Evidence, ...]:
+    async def _keep_files(self, attempt: Attempt, box: Sandbox, data: dict[str, Any]) -> tuple[Evidence, ...]:
+        """The home is no evidence: agents keep their tokens there, and any reader may download evidence."""
+        if (workspace := await self._keep(attempt, box, WORKSPACE, data, "workspace_error")) is None:
+            return ()
+        evidence = attempt.keep(workspaces.KEPT_NAME, workspace)
+        attempt.allow(0)
+        if home := await self._keep(attempt, box, HOME, data, "home_error"):
+            attempt.kept.append(home)
+            data[workspaces.HOME_KEY] = home.digest
+        return (evidence,)
+
+    async def _keep(
+        self, attempt: Attempt, box: Sandbox, folder: str, data: dict[str, Any], error_key: str
+    ) -> Blob | None:
         """If the disk is full, it waits one step's time for room: the sandbox has the only copy."""
         last_try = attempt.deadline - 2 * RETRY_SECONDS
         while True:
             try:
-                kept = await workspaces.keep(self._blobs, box, attempt.run.shape)
-                return (attempt.keep(workspaces.KEPT_NAME, kept),)
+                return await workspaces.keep(self._blobs, box, folder, attempt.run.shape)
             except Problem as problem:
                 if not isinstance(problem, StorageUnavailable) or trio.current_time() > last_try:
-                    data["workspace_error"] = problem.detail.encode(errors="replace").decode()
-                    return ()
-            log.warning(
-                "waiting for the disk, to save a workspace", extra={"fields": {"run": attempt.run.id}}
-            )
+                    data[error_key] = problem.detail.encode(errors="replace").decode()
+                    return None
+            log.warning("waiting for the disk, to save %s", folder, extra={"fields": {"run": attempt.run.id}})
             attempt.allow(0)
             await trio.sleep(RETRY_SECONDS)
 

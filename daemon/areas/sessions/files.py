@@ -24,9 +24,9 @@ from pinfold.daemon.services.workspaces import as_problems, blocking, lay_tar, m
 from pinfold.daemon.workers.streams import uploaded
 from pinfold.isolation.files import trees
 from pinfold.isolation.sharing.turns import in_bulk_thread, in_thread
+from pinfold.protocols.acp import events
 from pinfold.protocols.acp.pins import WORKSPACE
 from pinfold.protocols.api.sessions import Listing, Paths, Session
-from pinfold.protocols.problems import Problem
 from pinfold.protocols.worker.errors import SandboxLost
 from pinfold.protocols.worker.interface import Sandbox
 from pinfold.protocols.worker.specs import Export, Fingerprints, Patch, Tar
@@ -86,12 +86,12 @@ def routes(
         live = await sessions.open_one(call.tenant, session_id)
         async with live.workspace_lock:
             if live.talk.end:
-                raise Problem(409, "session_ended", f"{live.talk.end.detail} Open a new session.")
+                raise events.ended(live.talk.end.detail)
             try:
                 with as_problems():
                     yield live.box
             except SandboxLost as loss:
-                raise Problem(409, "session_ended", f"{loss} Open a new session.") from None
+                raise events.ended(str(loss)) from None
 
     @api.get("/v1/sessions/<session_id>/workspace", download=TAR)
     async def get_workspace(call: Call, session_id: str) -> Response:
@@ -103,7 +103,7 @@ def routes(
 
     @api.get("/v1/sessions/<session_id>/patch", download=PATCH)
     async def get_patch(call: Call, session_id: str) -> Response:
-        """Download what has changed since the session opened, for `git apply`. Ignored files are left out."""
+        """Download what has changed since the conversation began, for `git apply`. Ignored files are left out."""
         run = await sessions.find(call.tenant, session_id)
         digest = SessionDriver.read_spec(run).workspace
         base = source_of(await blobs.get(call.tenant, digest)) if digest else None

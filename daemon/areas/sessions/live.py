@@ -11,16 +11,17 @@ from typing import Any, TypeVar
 
 import trio
 
+from pinfold.daemon.areas.sandboxes.live import LiveSandbox
 from pinfold.daemon.engine.attempt import Attempt
 from pinfold.daemon.engine.drivers import NewEvent, Write
+from pinfold.daemon.services.use import Use
 from pinfold.protocols.acp import events
 from pinfold.protocols.acp.conversation import Conversation
 from pinfold.protocols.acp.events import Reason
 from pinfold.protocols.acp.framing import dump
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.model import Reply
-from pinfold.protocols.problems import Problem
-from pinfold.protocols.worker.interface import Process, Sandbox
+from pinfold.protocols.worker.interface import Process
 from pinfold.protocols.worker.specs import Output
 
 T = TypeVar("T")
@@ -45,7 +46,12 @@ class Position(Reply):
 
 class LiveSession:
     def __init__(
-        self, attempt: Attempt, box: Sandbox, talk: Conversation, checkpoint: Mapping[str, Any]
+        self,
+        attempt: Attempt,
+        inside: LiveSandbox,
+        readers: Use,
+        talk: Conversation,
+        checkpoint: Mapping[str, Any],
     ) -> None:
         """`talk.unsent` holds the end of the logged input, which the agent has not been given."""
         self.id = attempt.run.id
@@ -53,7 +59,12 @@ class LiveSession:
         self.shape = attempt.run.shape
         #: The conformance test that drives it, if one does.
         self.job = attempt.run.job
-        self.box = box
+        self.box = inside.box
+        #: For those who work beside the agent.
+        self.inside = inside
+        #: Uses that were logged once and for all, such as one token's input to one process.
+        self.noted: set[tuple[str | None, ...]] = set()
+        self._readers = readers
         self.talk = talk
         #: Held while the workspace is in use. Once `gone`, only the copy kept with the run is left.
         self.workspace_lock = trio.Lock()
@@ -100,7 +111,7 @@ class LiveSession:
         self._writes.append(write)
         await self.commit()
         if write in self._writes:
-            raise Problem(409, "session_ended", "The session has ended. Open a new session.")
+            raise events.ended("The session has ended.")
 
     async def keep_log(self, process: Process) -> None:
         """Runs until cancelled, which must come after the last `commit`."""
@@ -115,6 +126,8 @@ class LiveSession:
                 if owed is None and (due := trio.current_time()) >= talk.deadline:
                     owed = (await process.status()).stdout_offset
                 if owed is not None and self._read[Output.STDOUT] >= owed:
+                    now = trio.current_time()
+                    talk.note_people(now - self.inside.idle_seconds, now - self._readers.idle_seconds)
                     talk.tick(due)
                     owed = None
                 writing, self._logged, self._news = self._logged, trio.Event(), trio.Event()

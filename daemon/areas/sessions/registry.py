@@ -2,7 +2,9 @@
 
 from pinfold.daemon.areas.sessions.live import LiveSession
 from pinfold.daemon.services.tasks import Tasks
+from pinfold.daemon.services.use import Use
 from pinfold.protocols.acp.events import End, Reason, TurnOutcome
+from pinfold.protocols.keyed import ByKey
 
 STOPPING = End(Reason.LOST, "The daemon was stopped.", TurnOutcome.LOST)
 
@@ -11,6 +13,8 @@ class LiveSessions:
     def __init__(self, tasks: Tasks) -> None:
         self._tasks = tasks
         self._by_id: dict[str, LiveSession] = {}
+        #: By id: those who follow a session's events. They may begin before it runs.
+        self.readers = ByKey[str, Use](Use)
 
     def add(self, live: LiveSession) -> None:
         self._by_id[live.id] = live

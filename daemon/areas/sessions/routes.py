@@ -1,27 +1,23 @@
 """Routes for sessions."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import TypeVar
 
 import trio
 from quart import Response
 
 from pinfold.daemon.areas.sessions import views
-from pinfold.daemon.areas.sessions.driver import SessionDriver
+from pinfold.daemon.areas.sessions.drafts import Drafts
 from pinfold.daemon.areas.sessions.live import LiveSession
 from pinfold.daemon.areas.sessions.registry import LiveSessions
 from pinfold.daemon.areas.sessions.views import Sessions
-from pinfold.daemon.engine.drivers import UnreadableRun
 from pinfold.daemon.engine.engine import Engine
 from pinfold.daemon.http import streams
 from pinfold.daemon.http.call import Call
 from pinfold.daemon.http.routes import Routes
 from pinfold.daemon.http.streams import EventStreams
-from pinfold.daemon.services.blobs import Blobs
-from pinfold.daemon.services.workspaces import check_tar
-from pinfold.protocols.acp.pins import Pins
-from pinfold.protocols.api.pages import EventQuery, Page, PageQuery, WaitQuery
+from pinfold.protocols.api import labels
+from pinfold.protocols.api.pages import EventQuery, Page, WaitQuery
 from pinfold.protocols.api.sessions import (
     AgentRequest,
     Answer,
@@ -29,12 +25,14 @@ from pinfold.protocols.api.sessions import (
     Prompt,
     SentRequest,
     Session,
+    SessionQuery,
     Turn,
 )
-from pinfold.protocols.limits import Kind, Shape
+from pinfold.protocols.limits import Kind
 from pinfold.protocols.model import Reply
-from pinfold.protocols.problems import not_found
+from pinfold.protocols.problems import Problem, not_found
 from pinfold.store import runs
+from pinfold.store import sessions as rows
 from pinfold.store.db import Db
 from pinfold.store.run_search import Filter
 from pinfold.store.runs import RunRecord
@@ -59,12 +57,10 @@ async def _once_logged(call: Call, live: LiveSession, reply: R) -> R:
 
 def routes(
     engine: Engine,
-    blobs: Blobs,
+    drafts: Drafts,
     sessions: Sessions,
     live_sessions: LiveSessions,
     event_streams: EventStreams,
-    pins_of_agent: Callable[[str, str], Awaitable[Pins]],
-    shape_table: Callable[[], Sequence[Shape]],
 ) -> Routes:
     api = Routes("Sessions")
 
@@ -73,30 +69,41 @@ def routes(
 
     @api.post("/v1/sessions", refresh=_await_ready)
     async def create_session(call: Call, body: NewSession, query: WaitQuery) -> Session:
-        """Open a session with a published agent. `wait` holds the reply until it is ready or has ended."""
+        """Open a session, or resume one that has ended. `wait` holds the reply until it is ready or has ended."""
         engine.check_room(call.tenant)
-        pins = await pins_of_agent(call.tenant, body.agent)
-        [tar] = await blobs.take(call.tenant, {"workspace": body.workspace}) if body.workspace else [None]
-        new = SessionDriver.new_run(shape_table(), pins, tar)
-        if tar is not None:
-            await check_tar(blobs, tar, new.shape)
+        new, earlier = await drafts.of(call.tenant, body)
         admission = await engine.admit(call.tenant, new)
+
+        def add(db: Db) -> Session:
+            run = engine.add(db, admission)
+            if earlier:
+                rows.add_resumption(db, run.tenant, run.id, earlier.session, earlier.conversation)
+            return views.stored(db, run)
+
         with engine.reserve_or_lease(admission):
-            session = await call.commit(lambda db: views.stored(db, engine.add(db, admission)))
+            session = await call.commit(add)
         return await _await_ready(call, session, query)
 
     @api.get("/v1/sessions")
-    async def list_sessions(call: Call, query: PageQuery) -> Page[Session]:
+    async def list_sessions(call: Call, query: SessionQuery) -> Page[Session]:
         """List sessions, newest first."""
+        wanted = Filter(kind=Kind.SESSION, labels=[labels.split(selector) for selector in query.label])
 
         def read(db: Db) -> tuple[list[tuple[RunRecord, Session]], str | None]:
-            found, following = runs.page(
-                db, call.tenant, query.cursor, query.limit, Filter(kind=Kind.SESSION)
-            )
+            if query.conversation:
+                ids, following = rows.of_conversation(
+                    db, call.tenant, query.conversation, query.cursor, query.limit
+                )
+            else:
+                found, following = runs.page(db, call.tenant, query.cursor, query.limit, wanted)
+                ids = [run.id for run in found]
             pairs = []
-            for run in found:
-                with suppress(UnreadableRun):  # It is still among the runs, where its outcome says why.
-                    pairs.append((run, views.stored(db, runs.get(db, call.tenant, run.id))))
+            for session_id in ids:
+                # One that cannot be read is still among the runs, where its outcome says why.
+                with suppress(Problem):
+                    run = views.record(db, call.tenant, session_id)
+                    if set(wanted.labels) <= run.labels.items():
+                        pairs.append((run, views.stored(db, run)))
             return pairs, following
 
         pairs, following = await call.read(read)
@@ -111,6 +118,9 @@ def routes(
     async def follow_session(call: Call, session_id: str, query: EventQuery) -> Response:
         """Follow a session: every ACP message and line of stderr, its turns, and last `finished`."""
         await sessions.find(call.tenant, session_id)
+        reading = ExitStack()
+        reading.enter_context(live_sessions.readers[session_id].in_use())
+        call.afterwards(reading.close)
         return event_streams.follow(call, session_id, query)
 
     @api.post("/v1/sessions/<session_id>/prompts", status=202)

@@ -2,6 +2,7 @@
 
 import trio
 
+from pinfold.daemon.areas.sandboxes.live import LiveSandbox
 from pinfold.daemon.areas.sessions.driver import SessionDriver, end_of
 from pinfold.daemon.areas.sessions.live import LiveSession
 from pinfold.daemon.areas.sessions.registry import LiveSessions
@@ -44,7 +45,9 @@ def refuse_conformance(run: RunRecord) -> None:
 
 
 def stored(db: Db, run: RunRecord) -> Session:
-    pins, end = SessionDriver.read_spec(run).pins, run.report and end_of(run.report)
+    spec, end = SessionDriver.read_spec(run), run.report and end_of(run.report)
+    pins, earlier = spec.pins, spec.earlier
+    opening = sessions.opening(db, run.tenant, run.id) if earlier else None
     return Session(
         id=run.id,
         state="ended" if end else "queued" if run.state is RunState.QUEUED else "starting",
@@ -59,6 +62,14 @@ def stored(db: Db, run: RunRecord) -> Session:
         created_at=run.created_at,
         ended_at=run.finished_at,
         end=SessionEnd(reason=end.reason, detail=end.detail) if end else None,
+        labels=dict(run.labels),
+        secrets=pins.secrets,
+        idle_seconds=pins.idle_seconds,
+        conversation=earlier.conversation if earlier else run.id,
+        resumed_from=earlier.session if earlier else None,
+        resumed_by=sessions.resumed_by(db, run.tenant, run.id) if end else None,
+        memory=("restored" if opening.restored else "lost") if opening else None,
+        earlier_tokens=pins.earlier_tokens,
     )
 
 
@@ -80,8 +91,14 @@ class Sessions:
         run = await self.find(tenant, session_id)
         refuse_conformance(run)
         if end := end_of(run.report) if run.report else end:
-            raise Problem(409, "session_ended", f"{end.detail} Open a new session.")
+            raise events.ended(end.detail)
         raise not_ready()
+
+    async def reach(self, tenant: str, session_id: str) -> LiveSandbox:
+        """For work beside the agent."""
+        if (live := await self.open_one(tenant, session_id)).talk.end:
+            raise events.ended(live.talk.end.detail)
+        return live.inside
 
     def _ending(self, session_id: str) -> events.End | None:
         """A session that this daemon found lost is never live, though saving its workspace takes a while."""
@@ -94,8 +111,10 @@ class Sessions:
                 return session.model_copy(update={"state": "closing"})
             return session.model_copy(update={"waiting_for": self._engine.waiting_for(run)})
         talk = live.talk
+        # A resumed session is ready only together with its `memory`, which comes from the log.
+        ready = talk.ready and (session.memory or not session.resumed_from)
         state: SessionState = (
-            "closing" if talk.end else "starting" if not talk.ready else "busy" if talk.open_turn else "idle"
+            "closing" if talk.end else "starting" if not ready else "busy" if talk.open_turn else "idle"
         )
         questions = [
             PermissionRequest(permission=n, title=q.title, options=[PermissionOption(**o) for o in q.options])

@@ -18,6 +18,8 @@ from pinfold.protocols.worker.interface import Sandbox
 from pinfold.protocols.worker.specs import GUEST_USER, Export, File, Tar
 
 KEPT_NAME = "workspace.tar"
+#: In a report's data, the digest of the agent's home.
+HOME_KEY = "home"
 
 
 def max_bytes_out(shape: Shape) -> int:
@@ -32,10 +34,10 @@ async def give_identity(box: Sandbox, pins: Pins) -> None:
         await box.put([File(HOME, ".gitconfig", settings.encode(), 0o644, GUEST_USER)])
 
 
-async def keep(blobs: Blobs, box: Sandbox, shape: Shape) -> Blob:
-    """Stage the workspace of a dead guest."""
+async def keep(blobs: Blobs, box: Sandbox, folder: str, shape: Shape) -> Blob:
+    """Stage a folder of a dead guest."""
     with as_problems():
-        async with download(box, WORKSPACE, Tar(), max_bytes_out(shape)) as chunks:
+        async with download(box, folder, Tar(), max_bytes_out(shape)) as chunks:
             return await blobs.stage_stream(chunks)
 
 
@@ -60,8 +62,13 @@ async def export_kept(blobs: Blobs, run: RunRecord, export: Export, out: IO[byte
 
 async def kept(blobs: Blobs, run: RunRecord) -> Blob:
     """The workspace as a finished session left it."""
+    return await blobs.get(run.tenant, left_by(run)[0])
+
+
+def left_by(run: RunRecord) -> tuple[str, str | None]:
+    """The digests of a finished session's workspace and, if that was kept too, of its home."""
     assert run.report is not None
     if run.report.evidence:
-        return await blobs.get(run.tenant, run.report.evidence[0].content_hash)
+        return run.report.evidence[0].content_hash, (run.report.data or {}).get(HOME_KEY)
     why = (run.report.data or {}).get("workspace_error") or run.report.exit.detail or ""
     raise Problem(409, "workspace_unavailable", f"The session ended, and left no workspace. {why}".strip())

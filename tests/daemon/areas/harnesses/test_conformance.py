@@ -32,7 +32,7 @@ def test_the_reference_harness_realizes_all_that_it_declares_and_the_evidence_is
     result = client.profiles.verify({"trial": release_of(REFERENCE), "name": "reference"}, wait=120)
     assert (result.state, broken(result)) == ("passed", {})
     realized = {one.name for one in result.findings.capabilities if one.realized and one.declared}
-    assert realized == {"mcp_http", "steering", "subagents", "interrupt"}
+    assert realized == {"mcp_http", "steering", "subagents", "interrupt", "session_load", "session_resume"}
     payload = signatures.verify(result.evidence, EVIDENCE_TYPE, client.host.signing_key().public_key)
     assert (payload["posture"]["user"], payload["posture"]["read_only_root"]) == (65532, True)
     assert client.releases.list().items == []

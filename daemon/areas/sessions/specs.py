@@ -1,0 +1,29 @@
+"""A session as it is stored. It names its secrets, and never holds one."""
+
+from pinfold.protocols.acp.pins import Pins
+from pinfold.protocols.model import Reply
+
+
+class Earlier(Reply):
+    """The session that one resumes."""
+
+    session: str
+    conversation: str
+    #: The digests of tars, of the files to start from.
+    workspace: str | None
+    home: str | None
+
+
+class SessionSpec(Reply):
+    pins: Pins
+    #: The digest of the tar that its conversation began with.
+    workspace: str | None = None
+    #: Its own part of the variables in `pins`, which passes to a session that resumes it.
+    env: dict[str, str] = {}
+    secrets: dict[str, str] = {}
+    earlier: Earlier | None = None
+
+    @property
+    def files(self) -> tuple[str | None, str | None]:
+        """The digests of the workspace and the home that it starts from."""
+        return (self.earlier.workspace, self.earlier.home) if self.earlier else (self.workspace, None)

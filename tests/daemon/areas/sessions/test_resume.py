@@ -1,0 +1,99 @@
+"""A session that has ended goes on in a new one."""
+
+import pytest
+
+from pinfold import Problem
+from tests.support.agents import REFERENCE, Talk, of_type, published, release_of, said, verified_profile
+from tests.support.providers import Provider
+
+ROUTE = """
+[models.primary]
+dialects = ["openai-chat"]
+base_url = "{}"
+model = "m"
+"""
+
+
+def refusal(act):
+    with pytest.raises(Problem) as raised:
+        act()
+    return raised.value
+
+
+@pytest.mark.slow
+def test_an_agent_remembers_across_an_idle_end_and_a_restart_and_its_budget_carries_over(start_daemon):
+    with Provider() as provider:
+        daemon = start_daemon(ROUTE.format(provider.base_url))
+        client = daemon.client()
+        agent = published(client, verified_profile(client, release_of(REFERENCE)), model="primary")
+        client.agents.update(agent, {"idle_seconds": 4})
+        first = Talk(client, agent)
+        first.turn("The word is heron.")
+        assert of_type(first.log(), "session.ended")[0]["reason"] == "idle_timeout"
+        daemon.restart()
+
+        client = daemon.client()
+        spent = client.sessions.get(first.id).usage.charged_tokens
+        client.agents.update(agent, {"idle_seconds": 600, "token_budget": spent + 1})
+        second = Talk(client, resume=first.id)
+        shown = client.sessions.get(second.id)
+        assert (shown.memory, shown.earlier_tokens) == ("restored", spent)
+        second.turn("Which word?")
+        assert b"heron" in provider.requests[-1].body
+        assert of_type(second.turn("And now?"), "model.error")[0]["code"] == "budget_exhausted"
+
+
+def test_files_home_variables_and_labels_come_back_though_the_agent_cannot_restore_its_memory(stage):
+    client, agent = stage.client, stage.agent()
+    first = Talk(client, agent, labels={"team": agent}, env={"KEPT": "1", "CHANGED": "1"})
+    first.turn("open('a', 'w').write('one'); open('/home/checkfu/b', 'w').write('two'); open('/tmp/c', 'w')")
+    assert refusal(lambda: client.sessions.create({"resume": first.id})).code == "session_not_ended"
+    first.close()
+    assert [each.path for each in client.runs.get(first.id).evidence] == ["workspace.tar"]
+
+    second = Talk(client, resume=first.id, env={"CHANGED": "2"})
+    look = "open('a').read(), open('/home/checkfu/b').read(), os.listdir('/tmp')"
+    assert second.value("os.environ['KEPT'] + os.environ['CHANGED']") == "12"
+    assert second.value(f"[{look}]") == ["one", "two", []]
+    shown = second.close()
+    assert (shown.memory, shown.resumed_from, shown.conversation) == ("lost", first.id, first.id)
+    assert client.sessions.get(first.id).resumed_by == second.id
+    assert b"+one" in b"".join(client.sessions.patch(second.id))
+
+    Talk(client, agent).close()
+    for wanted in ({"conversation": first.id}, {"labels": {"team": agent}}):
+        page = client.sessions.list(limit=1, **wanted)
+        rest = client.sessions.list(cursor=page.next_cursor, **wanted)
+        assert [each.id for each in (*page.items, *rest.items)] == [second.id, first.id]
+
+
+@pytest.mark.slow
+def test_a_resumed_session_that_never_started_passes_on_what_it_was_given(narrow_stage):
+    client, first = narrow_stage.client, narrow_stage.talk()
+    first.turn("open('a', 'w').write('one')")
+    first.close()
+    holder = narrow_stage.talk()
+    queued = client.sessions.create({"resume": first.id})
+    client.sessions.close(queued.id)
+    holder.close()
+    assert Talk(client, resume=queued.id).value("open('a').read()") == "one"
+
+
+def test_a_request_names_an_agent_or_a_session_and_no_second_workspace(stage):
+    create = stage.client.sessions.create
+    assert "agent: is required" in refusal(lambda: create({})).detail
+    assert refusal(lambda: create({"resume": "ses_0"})).status == 404
+    assert (
+        "cannot go with resume"
+        in refusal(lambda: create({"resume": "ses_0", "workspace": {"text": ""}})).detail
+    )
+
+
+@pytest.mark.slow
+def test_a_session_that_nobody_reads_ends_even_in_a_turn_and_one_that_is_read_goes_on(stage):
+    talk = Talk(stage.client, stage.agent(), unattended_seconds=4)
+    assert said(talk.turn("import time; time.sleep(5); say('done')")) == "done"
+    talk.start("import time; time.sleep(600)")
+    assert stage.client.runs.get(talk.id, wait=60).state == "finished"
+    assert of_type(talk.log(), "turn.ended")[-1]["outcome"] == "cancelled"
+    assert stage.client.sessions.get(talk.id).end.reason == "idle_timeout"
