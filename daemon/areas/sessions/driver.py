@@ -99,6 +99,10 @@ class SessionDriver(Driver[SessionSpec]):
         spec, shape = SessionSpec(pins=pins), shapes.named(shape_table, pins.shape)
         return NewRun(cls, spec, pins.image, shape, id_prefix="ses", runner=pins.runtime_digest)
 
+    @classmethod
+    def needs_trust(cls, spec: SessionSpec) -> bool:
+        return bool(spec.pins.secrets)
+
     def bounds(self, pins: Pins) -> Bounds:
         return self._settings().bounds
 
@@ -113,6 +117,7 @@ class SessionDriver(Driver[SessionSpec]):
         )
 
     async def run(self, attempt: Attempt, box: Sandbox, spec: SessionSpec) -> Report:
+        await workspaces.give_identity(box, spec.pins)
         for folder, digest in zip((WORKSPACE, HOME), spec.files, strict=True):
             if digest:
                 await lay_tar(box, await attempt.source(digest), attempt.run.shape, folder)
