@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from pinfold.resources.sessions import Sessions
     from pinfold.resources.tenants import Tenants, Tokens
     from pinfold.resources.webhooks import Webhooks
+    from pinfold.resources.workers import Workers
 
 #: A resource is imported on its first use, which keeps the command line's start short.
 _MODULES = {
@@ -43,6 +44,7 @@ _MODULES = {
     "webhooks": "webhooks",
     "tenants": "tenants",
     "tokens": "tenants",
+    "workers": "workers",
     "host": "host",
 }
 
@@ -64,6 +66,7 @@ class _Client(Generic[W]):
     webhooks: "Webhooks[W]"
     tenants: "Tenants[W]"
     tokens: "Tokens[W]"
+    workers: "Workers[W]"
     host: "Host[W]"
     _wire: W
 

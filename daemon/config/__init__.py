@@ -11,6 +11,7 @@ from pinfold.daemon.config.agents import Budgets, ModelRoute, ToolServer
 from pinfold.daemon.config.builds import BuildSettings
 from pinfold.daemon.config.e2b import E2bSettings
 from pinfold.daemon.config.egress import EgressSettings
+from pinfold.daemon.config.fleet import FleetSettings, find_server
 from pinfold.daemon.config.gates import GateSettings
 from pinfold.daemon.config.host import (
     PoolSettings,
@@ -56,6 +57,7 @@ class Config(Model):
     gate: GateSettings = GateSettings()
     webhooks: WebhookSettings = WebhookSettings()
     e2b: E2bSettings = E2bSettings()
+    fleet: FleetSettings = FleetSettings()
 
     @cached_property
     def shape_table(self) -> tuple[Shape, ...]:
@@ -115,10 +117,15 @@ def load(path: Path | None) -> Config:
 
 
 def load_to_serve(path: Path | None) -> Config:
-    """As `load`, and reads the certificates too, so that a bad file is met now."""
+    """As `load`, and reads the certificates and finds nats-server too, so that a fault is met now."""
     config = load(path)
     try:
         config.network.guest_bundle  # noqa: B018
     except ValueError as error:
         raise BadConfig(f"{path}: network.ca_file: {error}.") from None
+    if config.fleet.listen:
+        try:
+            find_server()
+        except ValueError as error:
+            raise BadConfig(f"{path}: fleet.listen: {error}.") from None
     return config

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 
 import nats.errors
 from nats.aio.client import Client
@@ -46,4 +47,5 @@ async def _push(system: JoinToken, jwts: Sequence[str]) -> None:
         cause = causes[-1] if causes else error
         raise NotPushed(str(cause) or "no answer came") from None
     finally:
-        await client.close()
+        with suppress(OSError):  # A timeout is one.
+            await asyncio.wait_for(client.close(), WAIT_SECONDS)
