@@ -1,5 +1,6 @@
 """The interface of `protocols.worker`, as calls over a connection."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, cast
@@ -28,6 +29,7 @@ from pinfold.protocols.worker.specs import (
     CacheLimits,
     Export,
     File,
+    FileContent,
     Hold,
     Output,
     ProcessSpec,
@@ -43,8 +45,8 @@ MAX_TRIES = 3
 
 
 class _Stream:
-    def __init__(self, connection: Connection, number: int) -> None:
-        self._connection, self._number = connection, number
+    def __init__(self, connection: Connection, number: int, max_bytes: float = math.inf) -> None:
+        self._connection, self._number, self._bytes_left = connection, number, max_bytes
         self._receiving: Pending | None = None
 
     async def receive(self) -> bytes:
@@ -52,7 +54,10 @@ class _Stream:
         self._receiving = self._receiving or self._connection.begin(self._number, "receive")
         await self._receiving.answered.wait()
         answered, self._receiving = self._receiving, None
-        return cast(bytes, answered.value())
+        self._bytes_left -= len(data := cast(bytes, answered.value()))
+        if self._bytes_left < 0:
+            raise self._connection.drop("more of a file than was asked for")
+        return data
 
     async def send(self, data: bytes) -> None:
         await self._connection.call(self._number, "send", data)
@@ -75,6 +80,8 @@ class _Remote:
 class _Process(_Remote):
     #: The call that makes it, if this daemon made that.
     spawning: Pending | None = None
+    #: The limit of each stream, if this daemon set one.
+    output_bytes: int | None = None
 
     async def _call(self, method: str, *arguments: object) -> Any:
         try:
@@ -87,7 +94,10 @@ class _Process(_Remote):
     async def read(
         self, output: Output, offset: int, max_bytes: int, keep_from: int, gather_seconds: float
     ) -> Chunk:
-        return cast(Chunk, await self._call("read", output, offset, max_bytes, keep_from, gather_seconds))
+        chunk: Chunk = await self._call("read", output, offset, max_bytes, keep_from, gather_seconds)
+        if chunk.data and self.output_bytes is not None and offset + len(chunk.data) > self.output_bytes:
+            raise self._connection.drop("more of a process's output than its limit")
+        return chunk
 
     async def follow(self, offset: int) -> Pieces:
         return cast(Pieces, await self._call("follow", offset))
@@ -137,15 +147,20 @@ class _Sandbox(_Remote):
         return cast(list[FileInfo], await self._call("find_files", folder, patterns, most))
 
     async def get(self, folder: str, export: Export, max_bytes: int) -> Stream:
-        return _Stream(self._connection, await self._call("get", folder, export, max_bytes))
+        number = await self._call("get", folder, export, max_bytes)
+        # The limit of an archive is on the files in it, so only the daemon's quotas bound the rest.
+        return _Stream(self._connection, number, max_bytes if isinstance(export, FileContent) else math.inf)
 
     async def save_cache(self, folder: str, path: str, key: CacheKey, limit: TreeSize | None) -> bool:
         return cast(bool, await self._call("save_cache", folder, path, key, limit))
 
     async def spawn(self, process_id: str, spec: ProcessSpec | Plan | Hold) -> Process:
-        # Not awaited, so that a short run's first read goes to the worker together with this.
         process = _Process(self._connection, *self._target, process_id)
         process.spawning = self._connection.begin(self._target, "spawn", process_id, spec)
+        process.output_bytes = spec.output_bytes if isinstance(spec, ProcessSpec) else None
+        # Awaited only if it may have blobs to fetch. Otherwise the first read goes to the worker together with it.
+        if process.spawning.id in self._connection.needs:
+            await self._connection.wait(process.spawning)
         return process
 
     async def process(self, process_id: str) -> Process | None:

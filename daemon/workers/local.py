@@ -8,7 +8,7 @@ from functools import partial
 import trio
 
 from pinfold.daemon.workers.client import WorkerClient
-from pinfold.daemon.workers.connection import Connection, WorkerGone
+from pinfold.daemon.workers.connection import Connection, WorkerGone, relay_logs
 from pinfold.daemon.workers.process import REFUSED, WorkerOptions, WorkerProcess
 from pinfold.protocols.worker.errors import WorkerError
 from pinfold.protocols.worker.facts import WorkerInfo
@@ -97,7 +97,7 @@ class LocalWorker:
             sock = self._process.connect()
         except OSError:
             return False
-        connection, served = Connection(sock), False
+        connection, served = Connection.over(sock), False
         with sock, trio.move_on_after(START_SECONDS) as starting:
             try:
                 await connection.greet(self._epoch)
@@ -111,9 +111,11 @@ class LocalWorker:
                 with suppress(WorkerGone):
                     if served := await self._adopt(connection):
                         starting.deadline = float("inf")
-                        nursery.start_soon(_relay_logs, connection)
+                        nursery.start_soon(relay_logs, connection, {})
                         await self._ping(connection)
                 nursery.cancel_scope.cancel()
+        if connection.fault:
+            log.error("stopping the worker, which sent %s", connection.fault)
         return served
 
     async def _adopt(self, connection: Connection) -> bool:
@@ -145,14 +147,6 @@ class LocalWorker:
                 log.error("the worker has not answered for %d seconds", PING_SECONDS * MAX_MISSED_PINGS)
                 self._hung = True
                 return
-
-
-async def _relay_logs(connection: Connection) -> None:
-    with suppress(WorkerGone):
-        while True:
-            for record in await connection.call((), "logs"):
-                fields = {"from": "worker"} | ({"traceback": record.traceback} if record.traceback else {})
-                log.log(record.level, "%s", record.message, extra={"fields": fields})
 
 
 @asynccontextmanager

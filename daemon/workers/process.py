@@ -18,8 +18,9 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 #: To end its guests and remove their files. Then it is killed, and the next worker removes what is left.
 STOP_SECONDS = 30
@@ -45,6 +46,17 @@ class WorkerOptions:
     def stamp(self) -> str:
         """Changes with the options, and when Pinfold is installed again."""
         return hashlib.sha256(f"{self!r} {os.stat(__file__).st_mtime_ns}".encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True, slots=True)
+class RemoteOptions:
+    """What a worker on a host with no daemon is started with."""
+
+    cache: Path
+    scratch: Path
+    runtime: str
+    min_free_mb: int
+    cache_mb: int
 
 
 class WorkerProcess:
@@ -91,24 +103,31 @@ class WorkerProcess:
                     # Whoever can connect can run anything as the account.
                     os.chmod(path, 0o600)
                 listener.listen()
-                given = {name.replace("_", "-"): getattr(options, name) for name in options.__slots__}
-                given |= {"stamp": options.stamp, "lock-fd": lock, "socket-fd": listener.fileno()}
-                self._child = subprocess.Popen(
-                    [
-                        sys.executable,
-                        "-P",
-                        "-m",
-                        "pinfold.isolation.worker",
-                        *(f"--{k}={v}" for k, v in given.items()),
-                    ],
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    pass_fds=(lock, listener.fileno()),
-                    start_new_session=True,
-                    env={k: v for k, v in os.environ.items() if k not in ("NOTIFY_SOCKET", "JOURNAL_STREAM")},
-                )
-            os.pwrite(lock, b"%d\n" % self._child.pid, 0)
+                given = asdict(options) | {"stamp": options.stamp, "socket_fd": listener.fileno()}
+                streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+                self._launch("pinfold.isolation.worker", given, lock, listener.fileno(), **streams)
+
+    def start_remote(self, options: RemoteOptions) -> subprocess.Popen[bytes]:
+        """None may be running. It reads a join token from its standard input, and stops when that closes."""
+        with self._try_lock() as lock:
+            assert lock is not None
+            os.ftruncate(lock, 0)
+            module = "pinfold.isolation.worker.remote_process"
+            return self._launch(module, asdict(options), lock, stdin=subprocess.PIPE, bufsize=0)
+
+    def _launch(
+        self, module: str, given: dict[str, Any], lock: int, *fds: int, **streams: Any
+    ) -> subprocess.Popen[bytes]:
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in (given | {"lock_fd": lock}).items()]
+        self._child = child = subprocess.Popen(
+            [sys.executable, "-P", "-m", module, *flags],
+            pass_fds=(lock, *fds),
+            start_new_session=True,
+            env={k: v for k, v in os.environ.items() if k not in ("NOTIFY_SOCKET", "JOURNAL_STREAM")},
+            **streams,
+        )
+        os.pwrite(lock, b"%d\n" % child.pid, 0)
+        return child
 
     def connect(self) -> socket.socket:
         """Raises OSError."""

@@ -108,6 +108,14 @@ class LayerCache:
         for unpacked in fresh:
             self._write_record(unpacked.diff_id, unpacked, None)
 
+    def held(self) -> dict[str, tuple[Unpacked, float]]:
+        """What each blob was unpacked to, and about when, by its digest."""
+        return {
+            f"sha256:{record.stem}": (found[0], record.stat().st_mtime)
+            for record in self.folder.glob("*.json")
+            if (found := self._record(record.stem))
+        }
+
     def orphans(self) -> list[Path]:
         """Unfinished work. Only at the start is all of it abandoned."""
         return list(self.folder.glob(".*"))

@@ -2,11 +2,30 @@
 
 import socket
 import struct
+from typing import Protocol
 
 import trio
 
+from pinfold.protocols.worker.link import BadMessage
+
 _LENGTH = struct.Struct("!I")
 _READ_BYTES = 256 * 1024
+
+
+class Frames(Protocol):
+    """Whole messages, once each and in order."""
+
+    #: On trio's clock, a time before which the last message received was not written. None if it came at once.
+    written_after: float | None
+
+    def send(self, message: bytes) -> None:
+        """It never waits."""
+
+    async def keep_sending(self) -> None:
+        """Must run for all that is sent to arrive."""
+
+    async def receive(self) -> bytes | None:
+        """None once the peer has gone."""
 
 
 class FrameSocket:
@@ -17,6 +36,7 @@ class FrameSocket:
 
     def __init__(self, sock: socket.socket, max_bytes: int) -> None:
         sock.setblocking(False)
+        self.written_after: float | None = None
         self._socket = sock
         self._max_bytes = max_bytes
         self._received = bytearray()
@@ -51,13 +71,13 @@ class FrameSocket:
             self._blocked = trio.Event()
 
     async def receive(self) -> bytes | None:
-        """None once the peer has gone. Raises ValueError for a message that is too large."""
+        """None once the peer has gone. Raises BadMessage for a message that is too large."""
         received = self._received
         while True:
             if len(received) >= _LENGTH.size:
                 (size,) = _LENGTH.unpack_from(received)
                 if size > self._max_bytes:
-                    raise ValueError(f"a message of {size} bytes is over the limit of {self._max_bytes}")
+                    raise BadMessage(f"a message of {size:,} bytes, and the limit is {self._max_bytes:,}")
                 if len(received) >= (end := _LENGTH.size + size):
                     with memoryview(received) as view:
                         message = bytes(view[_LENGTH.size : end])

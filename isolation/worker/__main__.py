@@ -16,25 +16,17 @@ import trio
 from pinfold.isolation.files.space import DiskFloor
 from pinfold.isolation.linux import bootstrap
 from pinfold.isolation.linux.errors import UnsupportedHost
+from pinfold.isolation.worker import startup
 from pinfold.isolation.worker.blobs import LocalBlobs
 from pinfold.isolation.worker.server import Server
 from pinfold.isolation.worker.worker import open_worker
 from pinfold.protocols.exception_groups import first_error
 
-#: The host is unfit, so another try would not help.
-REFUSED = 2
-#: Threads create and remove sandboxes. At the default 5 ms, one would hold up the replies for a short run.
-GIL_SWITCH_SECONDS = 0.0002
-
 
 def _options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser("pinfold-worker")
-    for name in ("--lock-fd", "--socket-fd", "--min-free-mb"):
-        parser.add_argument(name, type=int, required=True)
-    for name in ("--blobs", "--images", "--cache", "--scratch"):
-        parser.add_argument(name, type=Path, required=True)
-    for name in ("--runtime", "--stamp"):
-        parser.add_argument(name, required=True)
+    parser = startup.parser()
+    for name, kind in {"socket-fd": int, "blobs": Path, "images": Path, "stamp": str}.items():
+        parser.add_argument(f"--{name}", type=kind, required=True)
     return parser.parse_args()
 
 
@@ -60,20 +52,17 @@ async def _serve(
 
 def main() -> int:
     options = _options()
-    os.pwrite(options.lock_fd, b"%d\n" % os.getpid(), 0)
-    for fd in (options.lock_fd, options.socket_fd):
-        os.set_inheritable(fd, False)
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    startup.take_lock(options.lock_fd)
+    os.set_inheritable(options.socket_fd, False)
     status = 0
     try:
-        host = bootstrap.enter(options.cache, options.scratch)
-        sys.setswitchinterval(GIL_SWITCH_SECONDS)
+        host = startup.enter(options)
         # A copy, so the socket lasts until the exit. Once it closes, the daemon stops what is left of the worker.
         with socket.socket(fileno=os.dup(options.socket_fd)) as listener:
             trio.run(_serve, options, host, listener)
     except* UnsupportedHost as group:
         print(first_error(group), file=sys.stderr)
-        status = REFUSED
+        status = startup.REFUSED
     return status
 
 

@@ -2,11 +2,14 @@
 
 import io
 import re
+from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import BinaryIO
 
 from pinfold.isolation.files.faults import host_fault
 from pinfold.protocols.worker.errors import WorkerError
+from pinfold.protocols.worker.needs import Blob
 from pinfold.protocols.worker.specs import ImageBlob, StoredBlob
 
 _DIGEST = re.compile(r"sha256:([0-9a-f]{64})")
@@ -15,6 +18,13 @@ _DIGEST = re.compile(r"sha256:([0-9a-f]{64})")
 class LocalBlobs:
     def __init__(self, blobs: Path, images: Path) -> None:
         self._folders = {StoredBlob: blobs, ImageBlob: images}
+
+    def holding(self, blobs: Collection[Blob]) -> AbstractContextManager[None]:
+        """Once fetched, they stay until the end of the block. Here the daemon sees to that."""
+        return nullcontext()
+
+    async def fetch(self, blobs: Collection[Blob]) -> None:
+        """Have blobs that are held ready to open. Raises HostFault. Here they are already."""
 
     def path(self, blob: StoredBlob | ImageBlob) -> Path:
         if not (match := _DIGEST.fullmatch(blob.digest)):

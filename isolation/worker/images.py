@@ -1,7 +1,10 @@
 """The images that this worker can mount. Each is made ready on first use, from its digest alone."""
 
+import math
 import sys
-from collections.abc import Iterator, Set
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Set
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,13 +20,16 @@ from pinfold.isolation.linux.image import Image
 from pinfold.isolation.worker.blobs import LocalBlobs
 from pinfold.protocols.oci import manifests
 from pinfold.protocols.oci.images import ARCHITECTURE, ImageDefaults
-from pinfold.protocols.oci.manifests import Config, Manifest
+from pinfold.protocols.oci.manifests import Manifest
 from pinfold.protocols.problems import Problem
 from pinfold.protocols.worker.errors import BadImage, HostFault, HostUnavailable
 from pinfold.protocols.worker.facts import TreeSize
+from pinfold.protocols.worker.specs import ImageBlob
 
 #: For a layer that is unpacked again. The daemon held it to the operator's limits when it first came.
 _UNLIMITED = TreeSize(sys.maxsize, sys.maxsize)
+#: What each file of a layer is charged beside its bytes.
+FILE_COST = 2048
 
 
 @contextmanager
@@ -36,6 +42,12 @@ def _faults() -> Iterator[None]:
         raise BadImage(problem.detail) from None
 
 
+def _manifest(digest: str, content: bytes) -> Manifest:
+    if not isinstance(manifest := manifests.parse_manifest(content), Manifest):
+        raise BadImage(f"{digest} is an index, and not an image")
+    return manifest
+
+
 class Images:
     def __init__(self, folder: Path, blobs: LocalBlobs, floor: DiskFloor, nursery: trio.Nursery) -> None:
         self._cache = LayerCache(folder)
@@ -45,11 +57,25 @@ class Images:
         self._loaded: dict[str, Image] = {}
         #: A layer that was collected and unpacked anew during a sync must not be marked as synced.
         self._tidying = trio.Lock()
+        #: The packed layers of each image that has been read, and when it was last asked for.
+        self._layers: dict[str, list[str]] = {}
+        self._used_at: dict[str, float] = {}
+        self._loading = Counter[str]()
+        #: An image that is not loaded waits while layers are being chosen to go.
+        self._trimming = trio.Lock()
+        #: Set once a layer has been unpacked since the last `trim`.
+        self.grown = trio.Event()
         nursery.start_soon(remove_all, self._cache.orphans())
 
     async def unpack(self, digest: str, limit: TreeSize) -> TreeSize:
         with _faults():
-            return (await self._unpacker.unpack(digest, limit)).size
+            if unpacked := await trio.to_thread.run_sync(self._cache.unpacked, digest):
+                return unpacked.size
+            with self._blobs.holding(packed := [ImageBlob(digest)]):
+                await self._blobs.fetch(packed)
+                unpacked = await self._unpacker.unpack(digest, limit)
+        self.grown.set()
+        return unpacked.size
 
     def progress(self, digest: str) -> int:
         return self._unpacker.progress.get(digest, 0)
@@ -57,7 +83,9 @@ class Images:
     async def load(self, digest: str) -> Image:
         """Layers that were deleted under the worker are unpacked again, even while the deletion goes on."""
         if (image := self._loaded.get(digest)) and image.is_whole():
+            self._used_at[digest] = time.time()
             return image
+        self._loading += Counter([digest])
         try:
             image = await self._load(digest)
         except (BadImage, HostFault) as error:
@@ -69,15 +97,22 @@ class Images:
             ):
                 raise HostUnavailable("an image's layers were deleted, and are not back yet") from error
             raise
+        finally:
+            self._loading -= Counter([digest])
         self._loaded[digest] = image
         return image
 
     async def _load(self, digest: str) -> Image:
         with _faults():
-            manifest, config = await trio.to_thread.run_sync(self._read, digest)
+            manifest = _manifest(digest, await self._content(digest))
+            config = manifests.parse_config(
+                await self._content(manifest.config.digest), manifest, ARCHITECTURE
+            )
             digests = [layer.digest for layer in manifest.layers]
+            async with self._trimming:
+                self._layers[digest], self._used_at[digest] = digests, time.time()
             for layer in digests:
-                await self._unpacker.unpack(layer, _UNLIMITED)
+                await self.unpack(layer, _UNLIMITED)
             layers = await trio.to_thread.run_sync(self._cache.stack, digests, config.rootfs.diff_ids)
             account = await trio.to_thread.run_sync(accounts.of_image, config.process.user or "", layers)
         defaults = ImageDefaults.of(config)
@@ -86,24 +121,63 @@ class Images:
 
     def _has_blobs(self, digest: str) -> bool:
         try:
-            return all(self._blobs.image(blob).exists() for blob in self._read(digest)[0].blobs)
+            manifest = _manifest(digest, self._blobs.image(digest).read_bytes())
+            return all(self._blobs.image(blob).exists() for blob in manifest.blobs)
         except FileNotFoundError:
             return False
 
-    def _read(self, digest: str) -> tuple[Manifest, Config]:
-        manifest = manifests.parse_manifest(self._blobs.image(digest).read_bytes())
-        if not isinstance(manifest, Manifest):
-            raise BadImage(f"{digest} is an index, and not an image")
-        config = self._blobs.image(manifest.config.digest).read_bytes()
-        return manifest, manifests.parse_config(config, manifest, ARCHITECTURE)
+    async def _content(self, digest: str) -> bytes:
+        with self._blobs.holding(blobs := [ImageBlob(digest)]):
+            await self._blobs.fetch(blobs)
+            return await trio.to_thread.run_sync(self._blobs.image(digest).read_bytes)
 
     async def prune(self, wanted_blobs: Set[str]) -> None:
         """No sandbox may have an unwanted layer mounted."""
         self._loaded = {digest: image for digest, image in self._loaded.items() if digest in wanted_blobs}
+        for digest in self._layers.keys() - wanted_blobs - self._loading.keys():
+            del self._layers[digest], self._used_at[digest]
         async with self._tidying, self._unpacker.keeping:
             with _faults():
                 trash = await trio.to_thread.run_sync(self._cache.move_to_trash, wanted_blobs)
             self._nursery.start_soon(remove_all, trash)
+
+    async def trim(
+        self, max_bytes: int, in_use: Callable[[], Set[str]], forget: Callable[[str], Awaitable[None]]
+    ) -> None:
+        """Remove the least recently used layers of what is too much, but none of an image that is `in_use`.
+
+        `forget` drops the spares and mounts of an image.
+        """
+        self.grown = trio.Event()
+        async with self._trimming:
+            held = await trio.to_thread.run_sync(self._cache.held)
+            diff_ids = {digest: layer.diff_id for digest, (layer, _) in held.items()}
+            sizes = {
+                layer.diff_id: layer.size.bytes + FILE_COST * layer.size.files for layer, _ in held.values()
+            }
+            used_at = {layer.diff_id: unpacked_at for layer, unpacked_at in held.values()}
+            busy = {*in_use(), *self._loading}
+            for image, layers in self._layers.items():
+                for diff_id in filter(None, map(diff_ids.get, layers)):
+                    used_at[diff_id] = max(
+                        used_at[diff_id], math.inf if image in busy else self._used_at[image]
+                    )
+            excess, going = sum(sizes.values()) - max_bytes, set()
+            for diff_id in sorted(used_at, key=used_at.__getitem__):
+                if excess > 0 and used_at[diff_id] < math.inf:
+                    going.add(diff_id)
+                    excess -= sizes[diff_id]
+            if not going:
+                return
+            whole = {
+                image for image, layers in self._layers.items() if going.isdisjoint(map(diff_ids.get, layers))
+            }
+            # Before anything is awaited, so that no new sandbox gets one of the others.
+            self._loaded = {digest: image for digest, image in self._loaded.items() if digest in whole}
+            for image in self._layers.keys() - whole:
+                await forget(image)
+            staying = (digest for digest, diff_id in diff_ids.items() if diff_id not in going)
+            await self.prune({*whole, *staying, *(layer for image in whole for layer in self._layers[image])})
 
     async def sync(self) -> None:
         async with self._tidying:

@@ -9,6 +9,7 @@ from typing import Self
 import trio
 
 from pinfold.protocols.worker.facts import LogRecord
+from pinfold.protocols.worker.replies import MAX_LOG_CHARACTERS, MAX_LOG_RECORDS
 
 #: While no daemon takes them, older records give way.
 MAX_RECORDS = 1000
@@ -31,8 +32,9 @@ class LogBuffer(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         traceback = logging.Formatter().formatException(record.exc_info) if record.exc_info else None
+        message = _text(record.getMessage())[:MAX_LOG_CHARACTERS]
         self._records.append(
-            LogRecord(record.levelno, _text(record.getMessage()), traceback and _text(traceback))
+            LogRecord(record.levelno, message, traceback and _text(traceback)[-MAX_LOG_CHARACTERS:])
         )
         self._token.run_sync_soon(lambda: self._news.set())
 
@@ -40,7 +42,7 @@ class LogBuffer(logging.Handler):
         while not self._records:
             await self._news.wait()
             self._news = trio.Event()
-        return [self._records.popleft() for _ in range(len(self._records))]
+        return [self._records.popleft() for _ in range(min(len(self._records), MAX_LOG_RECORDS))]
 
 
 def _text(text: str) -> str:

@@ -5,8 +5,10 @@ daemon destroys it. So an id that this worker does not know has never run anythi
 """
 
 import logging
+import math
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 import trio
@@ -30,13 +32,17 @@ from pinfold.protocols.endings import Ending
 from pinfold.protocols.ids import new_id
 from pinfold.protocols.worker.errors import BadImage, HostFault, HostUnavailable, SandboxLost, StartError
 from pinfold.protocols.worker.facts import LogRecord, SandboxStatus, Statistics, TreeSize, WorkerInfo
-from pinfold.protocols.worker.specs import CacheKey, CacheLimits, SandboxSpec, Settings
+from pinfold.protocols.worker.needs import Needs
+from pinfold.protocols.worker.specs import CacheKey, CacheLimits, SandboxSpec, Settings, StoredBlob
 
 log = logging.getLogger(__name__)
 
 SWEEP_SECONDS = 30
 _EXPIRED = "The lease expired: the daemon did not renew it in time."
 _DIED = "The worker stopped while the run was in progress."
+
+#: The earliest that the daemon may have made the present call, on trio's clock. A lease counts from then.
+asked_at = ContextVar[float | None]("asked_at", default=None)
 
 
 @dataclass(slots=True)
@@ -46,21 +52,31 @@ class _Lease:
     box: LiveSandbox | RecoveredSandbox | None = None
     creating: QuickLock = field(default_factory=QuickLock)
     lost: str | None = None
+    image: str = ""
+    #: Holds the blobs that its guest may yet need.
+    blobs: ExitStack = field(default_factory=ExitStack)
 
 
 class Worker:
     def __init__(
-        self, containers: Containers, storage: Storage, logs: LogBuffer, stamp: str, nursery: trio.Nursery
+        self,
+        containers: Containers,
+        storage: Storage,
+        logs: LogBuffer,
+        stamp: str,
+        nursery: trio.Nursery,
+        max_layer_bytes: int | None,
     ) -> None:
         host = containers.host
         self._info = WorkerInfo(
             new_id("wrk"), stamp, host.vcpu, host.memory_mb, host.rootless, host.cgroup_version
         )
         self._cache = containers.cache
+        self._blobs = storage.blobs
         self._logs = logs
         self._nursery = nursery
-        self._settings = Settings()
-        self._pool = Pool(containers, storage, nursery, lambda: self._settings)
+        self.settings = Settings()
+        self._pool = Pool(containers, storage, nursery, lambda: self.settings)
         self._images = Images(host.cache_dir / "layers", storage.blobs, storage.floor, nursery)
         self._leases = {
             record.sandbox_id: _Lease(0, RecoveredSandbox(record, storage), lost=_DIED)
@@ -69,6 +85,8 @@ class Worker:
         self._until_expiry = trio.CancelScope()
         nursery.start_soon(self._expire_leases)
         nursery.start_soon(self._tidy)
+        if max_layer_bytes is not None:
+            nursery.start_soon(self._bound_layers, max_layer_bytes)
 
     @property
     def has_guests(self) -> bool:
@@ -82,9 +100,8 @@ class Worker:
         return self._pool.statistics()
 
     async def configure(self, settings: Settings) -> None:
-        self._settings = settings
+        self.settings = settings
         self._pool.keep_spares(settings.spares)
-        self._until_expiry.cancel()
 
     async def logs(self) -> list[LogRecord]:
         return await self._logs.take()
@@ -94,7 +111,9 @@ class Worker:
     async def create(self, sandbox_id: str, spec: SandboxSpec) -> LiveSandbox | RecoveredSandbox:
         # The daemon may have given up, and destroyed it, before this call began.
         await trio.lowlevel.checkpoint_if_cancelled()
-        lease = self._leases.setdefault(sandbox_id, _Lease(self._new_deadline()))
+        lease = self._leases.setdefault(sandbox_id, _Lease(math.inf, image=spec.image))
+        if lease.deadline == math.inf:
+            self._extend(lease)
         try:
             async with lease.creating:
                 if lease.box is None and lease.lost is None:
@@ -119,7 +138,20 @@ class Worker:
             raise
         except (BadImage, HostFault) as error:
             raise StartError(f"The image could not be prepared: {error}.") from error
-        return await self._pool.take(spec, image)
+        saved = [StoredBlob(spec.saved_root)] if spec.saved_root else []
+        with self._blobs.holding(saved):
+            await self._blobs.fetch(saved)
+            return await self._pool.take(spec, image)
+
+    @asynccontextmanager
+    async def fetched(self, sandbox_id: str, needs: Needs) -> AsyncIterator[None]:
+        """The blobs of a call on a sandbox can be opened within the block, and after it if they are lasting."""
+        self.find(sandbox_id)
+        if needs.lasting:
+            self._leases[sandbox_id].blobs.enter_context(self._blobs.holding(needs.blobs))
+        with self._blobs.holding(needs.blobs):
+            await self._blobs.fetch(needs.blobs)
+            yield
 
     def find(self, sandbox_id: str) -> LiveSandbox | RecoveredSandbox:
         lease = self._leases.get(sandbox_id)
@@ -136,14 +168,16 @@ class Worker:
             if lease.box:
                 lease.box.discard_uploads()
 
-    def _new_deadline(self) -> float:
-        return trio.current_time() + self._settings.lease_seconds
+    def _extend(self, lease: _Lease) -> None:
+        since = asked_at.get()
+        lease.deadline = (trio.current_time() if since is None else since) + self.settings.lease_seconds
+        self._until_expiry.deadline = min(self._until_expiry.deadline, lease.deadline)
 
     async def renew(self, sandbox_ids: Sequence[str]) -> list[SandboxStatus]:
         self._expire()
         for sandbox_id in sandbox_ids:
             if lease := self._leases.get(sandbox_id):
-                lease.deadline = self._new_deadline()
+                self._extend(lease)
         return [SandboxStatus(sandbox_id, lease.lost) for sandbox_id, lease in self._leases.items()]
 
     def _expire(self) -> None:
@@ -159,13 +193,15 @@ class Worker:
     async def _expire_leases(self) -> None:
         while True:
             deadlines = (lease.deadline for lease in self._leases.values() if lease.lost is None)
-            with trio.CancelScope() as self._until_expiry:
-                await trio.sleep_until(min([self._new_deadline(), *deadlines]))
+            with trio.CancelScope(deadline=min(deadlines, default=math.inf)) as self._until_expiry:
+                await trio.sleep_forever()
             self._expire()
 
     def destroy(self, sandbox_id: str) -> None:
-        lease = self._leases.pop(sandbox_id, None)
-        if lease is None or (box := lease.box) is None:
+        if (lease := self._leases.pop(sandbox_id, None)) is None:
+            return
+        lease.blobs.close()
+        if (box := lease.box) is None:
             return
         if box.record:
             box.record.unlink(missing_ok=True)
@@ -216,6 +252,18 @@ class Worker:
             await self._pool.forget(digest)
         await self._images.prune(set(wanted_blobs))
 
+    async def _bound_layers(self, max_bytes: int) -> None:
+        """For a worker on another host, which the daemon does not tell what to keep."""
+        while True:
+            try:
+                await self._images.trim(
+                    max_bytes, lambda: {lease.image for lease in self._leases.values()}, self._pool.forget
+                )
+            except (OSError, HostFault) as error:
+                log.warning("the layers could not be trimmed: %s", error)
+            with trio.move_on_after(SWEEP_SECONDS):
+                await self._images.grown.wait()
+
     # The cache
 
     async def has_cache(self, key: CacheKey) -> bool:
@@ -233,7 +281,13 @@ class Worker:
 
 @asynccontextmanager
 async def open_worker(
-    host: HostEnvironment, runtime: str, blobs: LocalBlobs, floor: DiskFloor, stamp: str = ""
+    host: HostEnvironment,
+    runtime: str,
+    blobs: LocalBlobs,
+    floor: DiskFloor,
+    stamp: str = "",
+    *,
+    max_layer_bytes: int | None = None,
 ) -> AsyncIterator[Worker]:
     """Raises UnsupportedHost. On the way out every guest is killed, and its files go if they are not too many."""
     cache = FolderCache(host.cache_dir / "folders")
@@ -244,7 +298,8 @@ async def open_worker(
         with LogBuffer().collecting() as logs:
             async with trio.open_nursery() as nursery:
                 try:
-                    yield Worker(containers, Storage(blobs, host.scratch_dir, floor), logs, stamp, nursery)
+                    storage = Storage(blobs, host.scratch_dir, floor)
+                    yield Worker(containers, storage, logs, stamp, nursery, max_layer_bytes)
                 finally:
                     containers.patience.run_out()
                 nursery.cancel_scope.cancel()

@@ -16,8 +16,8 @@ from pinfold.protocols.limits import MB
 from pinfold.protocols.worker.interface import Process, Sandbox, Stream, Worker
 
 #: Raise it with any change to this package, or to how a worker calls its helper programs. A daemon stops a
-#: worker of another version, and starts its own.
-VERSION = 1
+#: local worker of another version and starts its own, and refuses a remote one.
+VERSION = 2
 #: Room for the largest request that the API takes, which a command line and its inputs may fill.
 MAX_MESSAGE_BYTES = 64 * MB
 
@@ -52,7 +52,7 @@ class Reply(Struct, array_like=True):
 
 encode = msgpack.Encoder().encode
 decode_request = msgpack.Decoder(Hello | Call | Cancel).decode
-decode_reply = msgpack.Decoder(Reply).decode
+A_REPLY = msgpack.Decoder(Reply)
 NOTHING = Raw(encode(None))
 
 

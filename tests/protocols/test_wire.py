@@ -3,11 +3,11 @@ import json
 
 import msgspec
 
-from pinfold.protocols.worker import wire
+from pinfold.protocols.worker import link, wire
 from pinfold.protocols.worker.steps import StepResult
 
 #: For each version of the wire, a digest of its messages' forms.
-FORMS = {1: "10994d900393f534"}
+FORMS = {1: "10994d900393f534", 2: "fa3003e237995f6b"}
 
 
 def without_prose(schema):
@@ -23,5 +23,7 @@ def test_a_change_to_the_wire_comes_with_a_new_version():
         for interface, named in wire.METHODS.items()
         for name, method in named.items()
     }
-    forms = without_prose([list(methods), msgspec.json.schema_components([*methods.values(), StepResult])])
+    published = [decoder.type for decoder in (link.FOR_WORKER, link.FOR_DAEMON, link.A_WANT, link.A_RANGE)]
+    types = [*methods.values(), StepResult, *published]
+    forms = without_prose([list(methods), msgspec.json.schema_components(types)])
     assert hashlib.sha256(json.dumps(forms, sort_keys=True).encode()).hexdigest()[:16] == FORMS[wire.VERSION]

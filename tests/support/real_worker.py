@@ -160,7 +160,7 @@ class RealWorker:
 
         async def carry(task_status):
             with self.process.connect() as sock:
-                connection = Connection(sock)
+                connection = Connection.over(sock)
                 await connection.greet(next(self.epochs))
                 task_status.started(connection)
                 await connection.run()

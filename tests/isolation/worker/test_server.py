@@ -59,7 +59,7 @@ def call(target, method):
 
 async def test_a_daemon_of_a_lower_epoch_is_refused(real, worker):
     with real.process.connect() as sock, pytest.raises(WorkerError, match="epoch"):
-        await Connection(sock).greet(0)
+        await Connection.over(sock).greet(0)
     assert await worker.renew([]) == []
 
 
@@ -67,7 +67,7 @@ async def test_a_daemon_of_another_version_is_refused(real, worker, monkeypatch)
     with monkeypatch.context() as patched, real.process.connect() as sock:
         patched.setattr(wire, "VERSION", wire.VERSION + 1)
         with pytest.raises(WorkerError, match="version"):
-            await Connection(sock).greet(next(real.epochs))
+            await Connection.over(sock).greet(next(real.epochs))
     assert await worker.renew([]) == []
 
 
@@ -94,7 +94,7 @@ MALFORMED = {
 async def test_a_malformed_message_ends_only_its_connection(real, worker, nursery, kind):
     await worker.create("box", sandbox_spec())
     with real.process.connect() as sock:
-        await Connection(sock).greet(next(real.epochs))
+        await Connection.over(sock).greet(next(real.epochs))
         sock.sendall(MALFORMED[kind])
         assert await FrameSocket(sock, MB).receive() is None
     assert await run(await (await real.connect(nursery)).attach("box"), "echo alive") == b"alive\n"
@@ -241,5 +241,5 @@ async def test_a_worker_that_cannot_start_says_why_before_its_socket_closes():
     with RealWorker("missing") as real:
         real.start()
         with suppress(OSError, WorkerGone), real.process.connect() as sock:
-            await Connection(sock).greet(1)
+            await Connection.over(sock).greet(1)
         assert "'missing' is not installed" in real.process.last_words()

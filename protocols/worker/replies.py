@@ -1,0 +1,67 @@
+"""What an answer may be, given its call. A worker keeps these rules, and the daemon drops one that does not."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import astuple
+from typing import Any
+
+from pinfold.protocols.endings import Exit
+from pinfold.protocols.limits import MB
+from pinfold.protocols.worker.facts import Chunk, Pieces, ProcessInfo, ProcessStatus, WorkerInfo
+from pinfold.protocols.worker.interface import CHUNK_BYTES
+from pinfold.protocols.worker.link import BadMessage
+from pinfold.protocols.worker.wire import MAX_MESSAGE_BYTES
+
+#: For every answer but a guest's file, or a list of its files or processes.
+USUAL_BYTES = 4 * MB
+#: What an answer takes beside its value.
+ENVELOPE_BYTES = 64
+MAX_ERROR_CHARACTERS = 100_000
+MAX_LOG_RECORDS, MAX_LOG_CHARACTERS = 50, 8000
+MAX_VCPU, MAX_MEMORY_MB = 2**16, 2**30
+#: Leaves room to add up many in a 64-bit column.
+MAX_USAGE = 2**52
+MAX_NAME_CHARACTERS = 64
+
+
+def max_bytes(method: str, arguments: Sequence[Any]) -> int:
+    """Of the whole message."""
+    if method == "read_file":
+        return int(min(USUAL_BYTES + arguments[-1], MAX_MESSAGE_BYTES))
+    return MAX_MESSAGE_BYTES if method in ("list_files", "find_files", "list_processes") else USUAL_BYTES
+
+
+def check(method: str, arguments: Sequence[Any], value: Any) -> None:
+    """`value` has the type that the method declares. Raises BadMessage."""
+    if not (_is_within(method, arguments, value) and _is_possible(value)):
+        raise BadMessage(f"an answer to `{method}` that is too long or cannot be true")
+
+
+def _is_within(method: str, arguments: Sequence[Any], value: Any) -> bool:
+    match method:
+        case "read":
+            return bool(len(value.data) <= min(arguments[2], CHUNK_BYTES))
+        case "receive":
+            return len(value) <= CHUNK_BYTES
+        case "read_file" | "list_files" | "find_files":
+            return bool(len(value) <= arguments[-1])
+        case "logs":
+            return len(value) <= MAX_LOG_RECORDS
+    return True
+
+
+def _is_possible(value: object) -> bool:
+    match value:
+        case Chunk(exit=exit) | Pieces(exit=exit) | ProcessInfo(exit=exit):
+            return _is_possible(exit)
+        case Exit():
+            codes = (value.exit_code or 0, value.signal or 0)
+            return all(0 <= n < 256 for n in codes) and all(abs(n) < MAX_USAGE for n in astuple(value.usage))
+        case ProcessStatus():
+            return math.isfinite(value.seconds_since_start) and not math.isnan(value.seconds_left)
+        case WorkerInfo():
+            fits = 0 < value.vcpu <= MAX_VCPU and 0 < value.memory_mb <= MAX_MEMORY_MB
+            return fits and value.id.isprintable() and 0 < len(value.id) <= MAX_NAME_CHARACTERS
+        case [ProcessInfo(), *_]:
+            return all(map(_is_possible, value))
+    return True
