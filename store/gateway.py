@@ -1,6 +1,6 @@
 """The ledger of model calls and tool calls."""
 
-from pinfold.protocols.acp.pins import SCRIPTED_ROUTE
+from pinfold.protocols.acp.pins import SCRIPTED_ROUTE, Dialect
 from pinfold.protocols.api.agents import CallQuery, ModelCall, ModelUsage, ToolCall
 from pinfold.protocols.api.pages import Page
 from pinfold.store.db import Db
@@ -18,7 +18,10 @@ def record(db: Db, tenant: str, call: ModelCall | ToolCall) -> None:
     """A later record of a call replaces the earlier one."""
     table = "model_calls" if isinstance(call, ModelCall) else "tool_calls"
     db.run(f"DELETE FROM {table} WHERE id = ? AND tenant = ?", call.id, tenant)
-    db.insert(table, tenant=tenant, **call.model_dump(mode="json"))
+    row = call.model_dump(mode="json")
+    if dialect := row.pop("later_dialect", None):
+        row["dialect"] = dialect
+    db.insert(table, tenant=tenant, **row)
 
 
 def session_usage(db: Db, tenant: str, session: str) -> ModelUsage:
@@ -36,7 +39,8 @@ def usage_since(db: Db, tenant: str, since: str) -> ModelUsage:
 def model_calls(db: Db, tenant: str, query: CallQuery) -> Page[ModelCall]:
     select = "SELECT * FROM model_calls"
     rows, following = db.page(select, query.cursor, query.limit, tenant=tenant, session=query.session)
-    return Page[ModelCall](items=[ModelCall(**row) for row in rows], next_cursor=following)
+    items = [ModelCall(**dict(row) | ModelCall.naming(Dialect(row["dialect"]))) for row in rows]
+    return Page[ModelCall](items=items, next_cursor=following)
 
 
 def tool_calls(db: Db, tenant: str, query: CallQuery) -> Page[ToolCall]:

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field
 
-from pinfold.protocols.acp.pins import Dialect
+from pinfold.protocols.acp.pins import AnyDialect
 from pinfold.protocols.gateway.budgets import Period
 from pinfold.protocols.gateway.choices import Choice
 from pinfold.protocols.gateway.dialects import Terms
@@ -44,7 +44,7 @@ class Upstream(Model):
 
 
 class ModelRoute(Upstream):
-    dialects: tuple[Dialect, ...] = Field(min_length=1)
+    dialects: tuple[AnyDialect, ...] = Field(min_length=1)
     base_url: Annotated[Url, AfterValidator(_check_base_url)]
     model: str = Field(min_length=1)
     #: What is reserved for the output of a call that names no limit of its own.

@@ -55,9 +55,11 @@ class Exchange:
 
     def require_token(self, token: str) -> None:
         scheme, _, bearer = self.headers.get("authorization", "").partition(" ")
-        offered = (bearer.strip() if scheme.lower() == "bearer" else "", self.headers.get("x-api-key", ""))
+        keys = (self.headers.get(name, "") for name in ("x-api-key", "x-goog-api-key"))
+        offered = (bearer.strip() if scheme.lower() == "bearer" else "", *keys)
         if not any(hmac.compare_digest(one.encode(), token.encode()) for one in offered):
-            raise Problem(401, "invalid_api_key", "Send this session's own token, as a bearer or x-api-key.")
+            detail = "Send this session's own token, as a bearer, x-api-key or x-goog-api-key."
+            raise Problem(401, "invalid_api_key", detail)
 
     async def receive(self) -> bytes:
         """The next piece of the request's body, or nothing at its end."""

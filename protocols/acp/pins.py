@@ -1,8 +1,13 @@
 """What a session is pinned to. It is resolved once, at admission, and no later change reaches it."""
 
 import json
+from collections.abc import Iterable
 from enum import StrEnum
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import GetJsonSchemaHandler
+from pydantic.json_schema import JsonSchemaValue
+from pydantic_core import CoreSchema
 
 from pinfold.protocols.model import Number, Reply
 
@@ -27,6 +32,40 @@ class Dialect(StrEnum):
     OPENAI_RESPONSES = "openai-responses"
     OPENAI_CHAT = "openai-chat"
     ANTHROPIC_MESSAGES = "anthropic-messages"
+    #: Released clients refuse a reply that names it in a field which they know, so it has fields of its own.
+    GEMINI = "gemini"
+
+    @property
+    def is_later(self) -> bool:
+        return self is Dialect.GEMINI
+
+    @classmethod
+    def __get_pydantic_json_schema__(
+        cls, schema: CoreSchema, handler: GetJsonSchemaHandler
+    ) -> JsonSchemaValue:
+        found = handler(schema)
+        handler.resolve_ref_schema(found)["enum"] = [dialect.value for dialect in first(cls)]
+        return found
+
+
+def first(dialects: Iterable[Dialect]) -> list[Dialect]:
+    """Those that every client knows. A release that names none may speak them all."""
+    return [dialect for dialect in dialects if not dialect.is_later]
+
+
+def later(dialects: Iterable[Dialect]) -> list[Dialect]:
+    return [dialect for dialect in dialects if dialect.is_later]
+
+
+class _LaterToo:
+    def __get_pydantic_json_schema__(
+        self, schema: CoreSchema, handler: GetJsonSchemaHandler
+    ) -> JsonSchemaValue:
+        return {"anyOf": [handler(schema), {"type": "string", "enum": [one.value for one in later(Dialect)]}]}
+
+
+#: For a field whose schema lists the later dialects too.
+AnyDialect = Annotated[Dialect, _LaterToo()]
 
 
 class Permissions(StrEnum):
@@ -79,7 +118,9 @@ class Pins(Reply):
 def environment(pins: Pins, token: str) -> dict[str, str]:
     """The variables of the harness contract. `token` is good for one session alone."""
     origin = f"http://127.0.0.1:{MODEL_PORT}"
-    return {
+    # Only if declared, since an agent that finds a provider's key may turn to that provider.
+    gemini = {"GOOGLE_GEMINI_BASE_URL": origin, "GEMINI_API_KEY": token}
+    return (gemini if Dialect.GEMINI in pins.model_wires else {}) | {
         "HOME": HOME,
         "CHECKFU_HARNESS_CONFIGURATION": json.dumps(pins.configuration, separators=(",", ":")),
         "CHECKFU_MODEL_BASE_URL": f"{origin}/v1",

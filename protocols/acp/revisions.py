@@ -9,7 +9,8 @@ from pinfold.protocols.problems import Problem
 
 def inherit(current: Release, given: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of the next release: an image-only rebuild must not drop a declared capability."""
-    return current.model_dump(mode="json", include=set(NewRelease.model_fields)) | dict(given)
+    fields = current.model_dump(mode="json", include=set(NewRelease.model_fields))
+    return fields | {"model_wires": [dialect.value for dialect in current.dialects]} | dict(given)
 
 
 def expect_version(profile: Profile, expected: int) -> None:

@@ -102,7 +102,10 @@ class ModelCall(Reply):
     id: str
     session: str
     route: str
-    dialect: Open[pins.Dialect]
+    dialect: Open[pins.Dialect] = Field(description="A placeholder if `later_dialect` is set.")
+    later_dialect: Open[pins.AnyDialect] | None = Field(
+        default=None, description="The call's dialect, if `dialect` cannot name it."
+    )
     started_at: Time
     status: int | None = Field(default=None, description="The provider's. Null if it had not answered.")
     input_tokens: int
@@ -112,6 +115,13 @@ class ModelCall(Reply):
     cache_write_tokens: CacheWriteTokens = 0
     web_searches: int = 0
     charged_tokens: ChargedTokens = Field(default_factory=_unweighted)
+
+    @staticmethod
+    def naming(dialect: pins.Dialect) -> dict[str, Any]:
+        """The fields that give a call's dialect."""
+        if dialect.is_later:
+            return {"dialect": pins.Dialect.OPENAI_CHAT, "later_dialect": dialect}
+        return {"dialect": dialect}
 
 
 class ToolCall(Reply):
@@ -134,6 +144,9 @@ class RouteSummary(Reply):
     name: str
     model: str
     dialects: list[Open[pins.Dialect]]
+    later_dialects: list[Open[pins.AnyDialect]] = Field(
+        default=[], description="Those that `dialects` cannot name."
+    )
 
 
 class ToolServerSummary(Reply):

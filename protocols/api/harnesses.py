@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
-from pinfold.protocols.acp.pins import WORKSPACE, Dialect
+from pinfold.protocols.acp.pins import WORKSPACE, AnyDialect, Dialect, first
 from pinfold.protocols.api.host import Signed
 from pinfold.protocols.api.pages import MAX_INTEGER
 from pinfold.protocols.api.runs import MAX_ARGUMENTS, Failure, ImageReference
@@ -53,7 +53,7 @@ class ReleaseContract(Model):
     )
     protocol: Literal["acp-v1"] = "acp-v1"
     configuration_schema: dict[str, JsonValue] | None = None
-    model_wires: list[Dialect] = Field(default=list(Dialect), max_length=len(Dialect))
+    model_wires: list[AnyDialect] = Field(default=first(Dialect), max_length=len(Dialect))
     mcp: bool = Field(default=True, description="Whether it may be handed tools.")
 
     @model_validator(mode="after")
@@ -93,7 +93,15 @@ class Contract(Reply):
     protocol: str
     configuration_schema: dict[str, JsonValue] | None
     model_wires: list[Open[Dialect]]
+    # Left out when empty, so that a release which is registered again keeps its fingerprint.
+    later_model_wires: list[Open[AnyDialect]] = Field(
+        default=[], exclude_if=lambda wires: not wires, description="Those that `model_wires` cannot name."
+    )
     mcp: bool
+
+    @property
+    def dialects(self) -> list[Dialect]:
+        return [*self.model_wires, *self.later_model_wires]
 
 
 class Release(Contract):

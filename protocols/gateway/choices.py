@@ -31,17 +31,21 @@ _EFFECTS = {
 _FIELDS: tuple[tuple[str, Choice, tuple[str, ...]], ...] = (
     ("fallbacks", Choice.MODEL, ()),
     ("moderation.model", Choice.MODEL, ()),
+    ("generationConfig.routingConfig", Choice.MODEL, ()),
+    ("generationConfig.modelConfig", Choice.MODEL, ()),
     ("speed", Choice.PRICE, ("standard",)),
     ("fallbacks.speed", Choice.PRICE, ("standard",)),
-    ("service_tier", Choice.PRICE, ("auto", "default", "flex", "standard_only")),
+    ("service_tier", Choice.PRICE, ("auto", "default", "flex", "standard_only", "standard", "unspecified")),
     ("inference_geo", Choice.PRICE, ("global",)),
     ("reasoning.mode", Choice.PRICE, ("standard",)),
     ("modalities", Choice.PRICE, ("text",)),
+    ("generationConfig.responseModalities", Choice.PRICE, ("TEXT", "text", "MODALITY_UNSPECIFIED")),
     ("mcp_servers", Choice.SERVER, ()),
     ("web_search_options", Choice.TOOL, ()),
     ("multi_agent.enabled", Choice.TOOL, ()),
-    # A stored prompt brings its own tools.
+    # A stored prompt or context brings its own tools.
     ("prompt.id", Choice.TOOL, ()),
+    ("cachedContent", Choice.TOOL, ()),
 )
 #: Tools are also defined in the middle of a conversation.
 _TOOL_PLACES = (
@@ -59,6 +63,8 @@ _TOOL_FIELDS = (
     ("connector_id", Choice.SERVER),
     ("tunnel_id", Choice.SERVER),
     ("mcp_server_name", Choice.SERVER),
+    ("mcpServers", Choice.SERVER),
+    ("retrieval.externalApi", Choice.SERVER),
     ("container.network_policy.allowed_domains", Choice.SERVER),
     ("environment.network_policy.allowed_domains", Choice.SERVER),
 )
@@ -67,30 +73,32 @@ _AGENTS_TOOLS = (
     *("function", "custom", "namespace", "tool_search", "local_shell", "apply_patch"),
     *("bash_", "text_editor_", "memory_", "computer", "browser_toolset_", "wait_"),
 )
+#: Gemini's tools have no type: each is a key. These keys, and those below, are spelled as `plain` gives them.
+_AGENTS_TOOL_KEYS = ("functiondeclarations", "computeruse")
+_PROVIDERS_TOOL_KEYS = (
+    *("googlesearch", "googlesearchretrieval", "googlemaps", "urlcontext", "codeexecution", "filesearch"),
+    *("retrieval", "enterprisewebsearch", "exaaisearch", "parallelaisearch", "mcpservers"),
+)
 #: Content holds more content, as a tool's result holds an image.
 _CONTENT_KEYS = (
-    "messages",
-    "input",
-    "content",
-    "output",
-    "source",
-    "image_url",
-    "video_url",
-    "audio",
-    "frames",
+    *("messages", "input", "content", "output", "source", "imageurl", "videourl", "audio", "frames"),
+    *("contents", "systeminstruction", "parts", "functionresponse", "filedata"),
 )
-_URL_KEYS = ("url", "image_url", "file_url", "audio_url")
+_URL_KEYS = ("url", "imageurl", "fileurl", "audiourl", "fileuri")
 #: The types of blocks that only record an earlier call, or where it found something.
 _RECORDS = (["web_search_result"], ["web_fetch_result"], ["tool_use"], ["server_tool_use"])
 
 
+def plain(key: str) -> str:
+    """Some servers match keys without regard to case, and Google's take `fileUri` and `file_uri` alike."""
+    return key.casefold().replace("_", "")
+
+
 def at(value: Any, place: str) -> list[Any]:
-    """What is set at a dotted place, through any lists. Some servers match keys without regard to case."""
+    """What is set at a dotted place, through any lists, however its keys are spelled."""
     found = [value]
-    for name in place.split("."):
-        members = [
-            v for one in found if isinstance(one, dict) for k, v in one.items() if k.casefold() == name
-        ]
+    for name in plain(place).split("."):
+        members = [v for one in found if isinstance(one, dict) for k, v in one.items() if plain(k) == name]
         found = [item for one in members for item in (one if isinstance(one, list) else [one])]
     return [one for one in found if one is not None and one is not False]
 
@@ -103,6 +111,14 @@ def _runs_at_provider(tool: Any) -> bool:
     return not all(str(kind).startswith(_AGENTS_TOOLS) for kind in at(tool, "type"))
 
 
+def _providers_keys(tool: Any) -> list[str]:
+    """In a tool of Gemini's form, which has neither a type nor a name, an unknown key is the provider's too."""
+    keys = [key for key, value in tool.items() if value is not None] if isinstance(tool, dict) else []
+    if any(plain(key) in ("type", "name", "function") for key in keys):
+        return [key for key in keys if plain(key) in _PROVIDERS_TOOL_KEYS]
+    return [key for key in keys if plain(key) not in _AGENTS_TOOL_KEYS]
+
+
 def _of_tools(request: dict[str, Any], model: str) -> Iterator[tuple[str, Choice]]:
     for place in _TOOL_PLACES:
         for tool in at(request, place) + at(request, f"{place}.tools"):
@@ -111,6 +127,7 @@ def _of_tools(request: dict[str, Any], model: str) -> Iterator[tuple[str, Choice
                     yield f"{place}.{field}", choice
             if _runs_at_provider(tool):
                 yield f"{place}.type = {str(at(tool, 'type')[0])[:60]}", Choice.TOOL
+            yield from ((f"{place}.{key[:60]}", Choice.TOOL) for key in _providers_keys(tool))
 
 
 def _fetched_url(request: dict[str, Any]) -> str | None:
@@ -119,9 +136,9 @@ def _fetched_url(request: dict[str, Any]) -> str | None:
     while waiting:
         part = waiting.pop()
         for key, value in part.items():
-            if key.casefold() in _URL_KEYS and isinstance(value, str) and not value.startswith("data:"):
+            if plain(key) in _URL_KEYS and isinstance(value, str) and not value.startswith("data:"):
                 return key
-            if key.casefold() in _CONTENT_KEYS:
+            if plain(key) in _CONTENT_KEYS:
                 inner = [v for v in (value if isinstance(value, list) else [value]) if isinstance(v, dict)]
                 # Only a block has such a type. On a message or a request, a provider may pass over it.
                 waiting += [v for v in inner if key != "content" or at(v, "type") not in _RECORDS]

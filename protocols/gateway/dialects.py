@@ -1,4 +1,4 @@
-"""The three model APIs: their paths, how a request is rewritten, and how each spells an error."""
+"""The model APIs: their paths, how a request is rewritten, and how each spells an error."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 
 from pinfold.protocols.acp.framing import MAX_VALUES, member, too_many_values
 from pinfold.protocols.acp.pins import Dialect
-from pinfold.protocols.gateway import choices
+from pinfold.protocols.gateway import choices, gemini
 from pinfold.protocols.gateway.choices import Choice
 from pinfold.protocols.gateway.estimates import content_bytes
 from pinfold.protocols.problems import Problem
@@ -39,14 +39,17 @@ _ANTHROPIC_ERRORS = {
 @dataclass(frozen=True, slots=True)
 class Endpoint:
     dialect: Dialect
-    #: Below `/v1`.
+    #: Below the API's version.
     path: str
     #: False where the provider only counts tokens.
     billed: bool = True
 
+    def streams(self, request: Mapping[str, Any]) -> bool:
+        return self.path == gemini.STREAM if self.dialect is Dialect.GEMINI else bool(request.get("stream"))
+
 
 ENDPOINTS = {
-    f"/v1{endpoint.path}": endpoint
+    (gemini.VERSION if endpoint.dialect is Dialect.GEMINI else "/v1") + endpoint.path: endpoint
     for endpoint in (
         Endpoint(Dialect.OPENAI_CHAT, "/chat/completions"),
         Endpoint(Dialect.OPENAI_RESPONSES, "/responses"),
@@ -54,6 +57,9 @@ ENDPOINTS = {
         Endpoint(Dialect.OPENAI_RESPONSES, "/responses/input_tokens", billed=False),
         Endpoint(Dialect.ANTHROPIC_MESSAGES, "/messages"),
         Endpoint(Dialect.ANTHROPIC_MESSAGES, "/messages/count_tokens", billed=False),
+        Endpoint(Dialect.GEMINI, gemini.GENERATE),
+        Endpoint(Dialect.GEMINI, gemini.STREAM),
+        Endpoint(Dialect.GEMINI, gemini.COUNT, billed=False),
     )
 }
 
@@ -89,9 +95,9 @@ def estimate_tokens(size_bytes: int) -> int:
     return -(-size_bytes // BYTES_PER_TOKEN)
 
 
-def admit_path(method: str, path: str, declared: Collection[Dialect]) -> Endpoint:
-    """Only an exact match passes, so there is no spelling of a path to normalise."""
-    endpoint = ENDPOINTS.get(path)
+def admit_path(method: str, path: str, declared: Collection[Dialect], query: str = "") -> Endpoint:
+    """The path only picks an endpoint. None of its text goes on, so there is no spelling of it to normalise."""
+    endpoint = ENDPOINTS.get(gemini.template(path))
     if endpoint is None:
         served = ", ".join(name for name, known in ENDPOINTS.items() if known.dialect in declared)
         raise Problem(404, "unknown_path", f"The gateway serves only these paths: {served or 'none'}.")
@@ -104,7 +110,17 @@ def admit_path(method: str, path: str, declared: Collection[Dialect]) -> Endpoin
         )
     if method != "POST":
         raise Problem(405, "method_not_allowed", f"{path} takes only POST.")
+    if endpoint.path == gemini.STREAM and gemini.EVENTS not in query.split("&"):
+        detail = f"The gateway streams only server-sent events. Add ?{gemini.EVENTS} to the path."
+        raise Problem(400, "unsupported_parameter", detail)
     return endpoint
+
+
+def provider_target(endpoint: Endpoint, model: str, query: str) -> str:
+    """What follows a route's `base_url`. Of a query, only what the providers' SDKs add is passed on."""
+    if endpoint.dialect is Dialect.GEMINI:
+        return gemini.target(endpoint.path, model)
+    return endpoint.path + ("?beta=true" if query == "beta=true" else "")
 
 
 def _positive(value: object) -> int:
@@ -123,6 +139,27 @@ def _cap_output(request: dict[str, Any], dialect: Dialect, cap: int) -> None:
         request["thinking"] = lowered if cap > MIN_THINKING_TOKENS else {"type": "disabled"}
 
 
+def _fit(request: dict[str, Any], dialect: Dialect, model: str, terms: Terms) -> None:
+    if dialect is Dialect.GEMINI:
+        gemini.fit(request, model, terms.output_cap)
+        return
+    request["model"] = model
+    if terms.output_cap:
+        _cap_output(request, dialect, terms.output_cap)
+    if terms.omit_stream_options:
+        request.pop("stream_options", None)
+    elif dialect is Dialect.OPENAI_CHAT and request.get("stream"):
+        options = request.get("stream_options")
+        request["stream_options"] = (options if isinstance(options, dict) else {}) | {"include_usage": True}
+
+
+def _output_ceiling(request: dict[str, Any], dialect: Dialect, default: int) -> int:
+    if dialect is Dialect.GEMINI:
+        return gemini.output_ceiling(request, default)
+    each = max(_positive(request.get(key)) for key in _OUTPUT_LIMITS[dialect]) or default
+    return each * (_positive(request.get("n")) or 1)
+
+
 def rewrite(
     endpoint: Endpoint, body: bytes, model: str, default_output: int, terms: Terms = _USUAL_TERMS
 ) -> Call:
@@ -134,16 +171,7 @@ def rewrite(
         if not isinstance(sent, dict):
             raise ValueError("not an object")
         request = {key: value for key, value in sent.items() if key.casefold() not in _MODEL_KEYS}
-        request["model"] = model
-        if terms.output_cap:
-            _cap_output(request, endpoint.dialect, terms.output_cap)
-        if terms.omit_stream_options:
-            request.pop("stream_options", None)
-        elif endpoint.dialect is Dialect.OPENAI_CHAT and request.get("stream"):
-            options = request.get("stream_options")
-            request["stream_options"] = (options if isinstance(options, dict) else {}) | {
-                "include_usage": True
-            }
+        _fit(request, endpoint.dialect, model, terms)
         # Written afresh, so that the provider cannot read a repeated key differently than we did.
         rewritten = json.dumps(request, separators=(",", ":"), allow_nan=False).encode()
         input_estimate = max(estimate_tokens(content_bytes(request)), 1)
@@ -151,12 +179,12 @@ def rewrite(
         raise Problem(400, "invalid_json", "The body must be one JSON object, in UTF-8.") from None
     if any(choices.at(request, "background")):
         raise Problem(400, "unsupported_parameter", "A background call reports no usage. Leave it out.")
-    choices.check(request, model, terms.allowed)
+    for one in (request, *gemini.counted(request)):
+        choices.check(one, model, terms.allowed)
     if not endpoint.billed:
         return Call(endpoint, rewritten, 0, 0)
-    ceiling = max(_positive(request.get(key)) for key in _OUTPUT_LIMITS[endpoint.dialect]) or default_output
-    ceiling *= _positive(request.get("n")) or 1
-    return Call(endpoint, rewritten, input_estimate, ceiling, bool(request.get("stream")))
+    ceiling = _output_ceiling(request, endpoint.dialect, default_output)
+    return Call(endpoint, rewritten, input_estimate, ceiling, endpoint.streams(request))
 
 
 def provider_headers(dialect: Dialect, received: Mapping[str, str], key: str | None) -> dict[str, str]:
@@ -165,6 +193,8 @@ def provider_headers(dialect: Dialect, received: Mapping[str, str], key: str | N
     headers |= {"content-type": "application/json", "accept-encoding": "identity"}
     if key is not None and dialect is Dialect.ANTHROPIC_MESSAGES:
         headers["x-api-key"] = key
+    elif key is not None and dialect is Dialect.GEMINI:
+        headers["x-goog-api-key"] = key
     elif key is not None:
         headers["authorization"] = f"Bearer {key}"
     return headers
@@ -172,6 +202,8 @@ def provider_headers(dialect: Dialect, received: Mapping[str, str], key: str | N
 
 def error_document(path: str, problem: Problem) -> dict[str, Any]:
     """The refusal in the form that an SDK which asked for `path` can read."""
+    if gemini.owns(path):
+        return gemini.error_document(problem)
     ours = problem.status >= 500
     if path.startswith("/v1/messages"):
         kind = _ANTHROPIC_ERRORS.get(problem.status, "api_error" if ours else "invalid_request_error")

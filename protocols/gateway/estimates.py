@@ -8,16 +8,18 @@ ATTACHMENT_BYTES = 6400
 
 _LABELS = (
     *("type", "role", "id", "call_id", "tool_use_id", "tool_call_id", "model", "status", "object"),
-    *("finish_reason", "stop_reason", "media_type", "format", "detail"),
+    *("finish_reason", "stop_reason", "media_type", "format", "detail", "finishReason", "mimeType"),
 )
 _MAX_LABEL_CHARACTERS = 100
-_OPAQUE = ("file_data", "encrypted_content", "signature")
+_OPAQUE = ("file_data", "encrypted_content", "signature", "thoughtSignature", "thought_signature")
+#: Here the model reads the JSON itself.
+_DOCUMENTS = ("input", "input_schema", "parameters", "schema", "args", "response", "parametersJsonSchema")
 _URLS = ("url", "image_url", "audio_url")
 
 
 def _is_attachment(holder: dict[str, Any], key: str, text: str) -> bool:
     if key == "data":
-        # Audio has no type. A document of type `text` holds its text here.
+        # Audio and Gemini's media have no type. A document of type `text` holds its text here.
         return holder.get("type") in ("base64", "redacted_thinking", "input_audio", None)
     if key == "result":
         return holder.get("type") == "image_generation_call"
@@ -37,8 +39,7 @@ def content_bytes(value: Any) -> int:
             for key, member in one.items():
                 if isinstance(member, str) and _is_attachment(one, key, member):
                     size += min(len(member), ATTACHMENT_BYTES)
-                elif key in ("input", "input_schema", "parameters", "schema") and isinstance(member, dict):
-                    # Here the model reads the JSON itself.
+                elif key in _DOCUMENTS and isinstance(member, dict):
                     waiting.append(json.dumps(member, separators=(",", ":"), ensure_ascii=False))
                 elif not (
                     key in _LABELS and isinstance(member, str) and len(member) <= _MAX_LABEL_CHARACTERS

@@ -7,7 +7,7 @@ from typing import Any
 
 from pinfold.protocols.acp.pins import Dialect
 from pinfold.protocols.gateway.dialects import Endpoint, estimate_tokens
-from pinfold.protocols.gateway.scripted import ToolUse, decide
+from pinfold.protocols.gateway.scripted import MODEL, ToolUse, decide
 from pinfold.protocols.gateway.usage import Tokens
 
 Json = dict[str, Any]
@@ -125,26 +125,52 @@ def _messages(answer: str | ToolUse, tokens: Tokens, model: str, serial: str) ->
     ]
 
 
+def _gemini(answer: str | ToolUse, tokens: Tokens, model: str, serial: str) -> Forms:
+    def reply(part: Json, usage: Json, **ended: str) -> Json:
+        candidate = {"index": 0, "content": {"role": "model", "parts": [part]}, **ended}
+        return {
+            "candidates": [candidate],
+            "usageMetadata": usage,
+            "modelVersion": model,
+            "responseId": serial,
+        }
+
+    whole: Json
+    if isinstance(answer, str):
+        whole, pieces = {"text": answer}, [{"text": word} for word in _words(answer)]
+    else:
+        whole = {"functionCall": {"id": f"call_{serial}", "name": answer.name, "args": answer.arguments}}
+        pieces = [whole]
+    begun = {"promptTokenCount": tokens.input, "totalTokenCount": tokens.input}
+    usage = begun | {"candidatesTokenCount": tokens.output, "totalTokenCount": tokens.total}
+    events = [*(reply(piece, begun) for piece in pieces[:-1]), reply(pieces[-1], usage, finishReason="STOP")]
+    return reply(whole, usage, finishReason="STOP"), events
+
+
 _SPELLINGS: dict[Dialect, Callable[[str | ToolUse, Tokens, str, str], Forms]] = {
     Dialect.OPENAI_CHAT: _chat,
     Dialect.OPENAI_RESPONSES: _responses,
     Dialect.ANTHROPIC_MESSAGES: _messages,
+    Dialect.GEMINI: _gemini,
 }
 
 
 def scripted_reply(endpoint: Endpoint, body: bytes, serial: str) -> tuple[str, list[bytes]]:
     """The content type and the chunks that answer a rewritten request. `serial` makes its ids unique."""
     if not endpoint.billed:
-        return "application/json", [json.dumps({"input_tokens": estimate_tokens(len(body))}).encode()]
+        key = "totalTokens" if endpoint.dialect is Dialect.GEMINI else "input_tokens"
+        return "application/json", [json.dumps({key: estimate_tokens(len(body))}).encode()]
     request = json.loads(body)
     answer = decide(request)
     written = answer if isinstance(answer, str) else json.dumps(answer.arguments)
     tokens = Tokens(estimate_tokens(len(body)), estimate_tokens(len(written)))
-    whole, events = _SPELLINGS[endpoint.dialect](answer, tokens, request["model"], serial)
-    if not request.get("stream"):
+    whole, events = _SPELLINGS[endpoint.dialect](answer, tokens, request.get("model", MODEL), serial)
+    if not endpoint.streams(request):
         return "application/json", [json.dumps(whole).encode()]
     if endpoint.dialect is Dialect.OPENAI_CHAT:
         frames = [*(f"data: {json.dumps(event)}\n\n" for event in events), "data: [DONE]\n\n"]
+    elif endpoint.dialect is Dialect.GEMINI:
+        frames = [f"data: {json.dumps(event)}\r\n\r\n" for event in events]
     else:
         frames = [f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events]
     return "text/event-stream", [frame.encode() for frame in frames]

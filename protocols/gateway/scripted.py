@@ -13,6 +13,7 @@ from typing import Any
 
 from pinfold.protocols.acp.framing import member
 
+MODEL = "scripted"
 MAX_QUOTED_CHARACTERS = 2000
 
 _ORDER = re.compile(r"Call the tool ([\w.-]{1,128}) with (?=\{)")
@@ -51,8 +52,23 @@ def _is_search(name: object) -> bool:
     return bool(_SEARCH.search(str(name)))
 
 
+def _gemini_lines(content: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    parts = _objects(content.get("parts"))
+    results = [member(part, "functionResponse", "response") for part in parts if "functionResponse" in part]
+    calls = [member(part, "functionCall", "name") for part in parts if "functionCall" in part]
+    for result in results:
+        output = member(result, "output")
+        yield "tool", output if isinstance(output, str) else json.dumps(result, ensure_ascii=False)
+    if calls:
+        yield "call", str(calls[-1])
+    else:
+        yield "assistant" if content.get("role") == "model" else "user", _text(parts)
+
+
 def _lines(request: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """The conversation in any dialect, as (role, text). A call for a tool is ("call", its name)."""
+    for content in _objects(request.get("contents")):
+        yield from _gemini_lines(content)
     items = request.get("messages", request.get("input"))
     if isinstance(items, str):
         yield "user", items
@@ -78,6 +94,9 @@ def _tools(request: dict[str, Any]) -> Iterator[tuple[str, str | None, dict[str,
             if tool.get("type") == "namespace":
                 for one in _objects(tool.get("tools")):
                     yield str(one.get("name")), str(tool.get("name")), one
+            elif "functionDeclarations" in tool:
+                for one in _objects(tool["functionDeclarations"]):
+                    yield str(one.get("name")), None, one
             else:
                 described = tool["function"] if isinstance(tool.get("function"), dict) else tool
                 yield str(described.get("name", tool.get("type"))), None, described
@@ -93,7 +112,7 @@ def _search(request: dict[str, Any], wanted: str, arguments: dict[str, Any]) -> 
             return ToolUse(name, arguments, namespace, script=script)
         if tool.get("type") == "tool_search" and tool.get("execution") == "client":
             return ToolUse(name, {"query": wanted}, is_search=True)
-        schema = tool.get("input_schema", tool.get("parameters"))
+        schema = tool.get("input_schema", tool.get("parameters", tool.get("parametersJsonSchema")))
         if _is_search(name) and isinstance(fields := member(schema, "properties"), dict):
             usual = {key: field["default"] for key, field in fields.items() if member(field, "default")}
             return ToolUse(name, usual | {"query": wanted}, namespace)

@@ -10,6 +10,7 @@ from pinfold.protocols.acp.framing import member
 from pinfold.protocols.acp.pins import Dialect
 from pinfold.protocols.gateway.dialects import Call, estimate_tokens
 from pinfold.protocols.gateway.estimates import ATTACHMENT_BYTES, content_bytes
+from pinfold.protocols.gateway.gemini import Progress
 from pinfold.protocols.gateway.sse import EventData
 from pinfold.protocols.limits import MB
 
@@ -44,6 +45,14 @@ _PLACES: dict[Dialect, dict[str, tuple[str, ...]]] = {
         "cached": ("cache_read_input_tokens",),
         "cache_writes": ("cache_creation_input_tokens",),
         "searches": ("server_tool_use", "web_search_requests"),
+    },
+    Dialect.GEMINI: {
+        "input": ("promptTokenCount",),
+        "tool_input": ("toolUsePromptTokenCount",),
+        "output": ("candidatesTokenCount",),
+        "thoughts": ("thoughtsTokenCount",),
+        "total": ("totalTokenCount",),
+        "cached": ("cachedContentTokenCount",),
     },
 }
 _TOOL_PLACES: dict[str, tuple[str, ...]] = {
@@ -95,13 +104,18 @@ def _items(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
+def _contents(reply: Any) -> list[Any]:
+    return [member(candidate, "content") for candidate in _items(member(reply, "candidates"))]
+
+
 def _written(event: Any) -> int:
     """The bytes of content that an event adds. Events that repeat earlier ones add none."""
     if not isinstance(event, dict):
         return 0
     if "audio.delta" in str(event.get("type")):
         return min(content_bytes(event.get("delta")), ATTACHMENT_BYTES)
-    return content_bytes([event.get("delta"), *(member(c, "delta") for c in _items(event.get("choices")))])
+    deltas = [member(choice, "delta") for choice in _items(event.get("choices"))]
+    return content_bytes([event.get("delta"), *deltas, *_contents(event)])
 
 
 class Meter:
@@ -116,6 +130,7 @@ class Meter:
         self._reported: dict[str, int] = {}
         #: What is billed beside that: the model's own iterations, other work, and the provider's tools.
         self._own, self._other, self._tools = Counter[str](), Counter[str](), Counter[str]()
+        self._progress = Progress()
 
     def expect_events(self) -> None:
         self._events = EventData(MAX_METERED_BYTES)
@@ -173,11 +188,28 @@ class Meter:
         try:
             self._read(document := json.loads(self._document))
             written = [member(document, key) for key in ("choices", "output", "content")]
-            return estimate_tokens(content_bytes(written))
+            return estimate_tokens(content_bytes([*written, *_contents(document)]))
         except (ValueError, RecursionError):
             return estimate_tokens(self._received)
 
+    def _read_gemini(self, event: Any) -> None:
+        """Any event may hold the figures so far, with its zeros left out. Only those at the end are whole."""
+        self._progress.read(event)
+        self._tools["searches"] = self._progress.searches
+        seen = Counter(_figures(member(event, "usageMetadata"), self._places))
+        if not seen["input"]:
+            return
+        read = seen["input"] + seen["tool_input"]
+        written = max(seen["output"] + seen["thoughts"], seen["total"] - read)
+        self._reported = {"input": read, "cached": seen["cached"]}
+        self._own = Counter(output=written)
+        if self._progress.ended:
+            self._reported["output"] = written
+
     def _read(self, event: Any) -> None:
+        if self._call.endpoint.dialect is Dialect.GEMINI:
+            self._read_gemini(event)
+            return
         reply = member(event, "response") or member(event, "message") or event
         if not isinstance(usage := member(reply, "usage"), dict):
             return

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from pinfold.protocols.gateway.dialects import ENDPOINTS
+from pinfold.protocols.acp.pins import Dialect
+from pinfold.protocols.gateway.dialects import admit_path
 from pinfold.protocols.gateway.replies import scripted_reply
 
 JSON = {"content-type": "application/json"}
@@ -81,7 +82,7 @@ class Upstream:
 
 
 class Provider(Upstream):
-    """Answers as the scripted model does, in all three dialects."""
+    """Answers as the scripted model does, in every dialect."""
 
     _serials = itertools.count()
 
@@ -90,6 +91,7 @@ class Provider(Upstream):
         return f"{self.origin}/v1"
 
     def answer(self, request):
-        endpoint = ENDPOINTS[request.target.partition("?")[0]]
+        path, _, query = request.target.partition("?")
+        endpoint = admit_path(request.method, path, tuple(Dialect), query)
         content_type, chunks = scripted_reply(endpoint, request.body, str(next(self._serials)))
         return 200, {"content-type": content_type}, chunks

@@ -151,7 +151,10 @@ def catalog(as_json: Json = False) -> None:
         found = client.agents.catalog()
     if as_json:
         return terminal.print_json(found)
-    rows = [("model", route.name, f"{route.model} ({', '.join(route.dialects)})") for route in found.models]
+    rows = [
+        ("model", route.name, f"{route.model} ({', '.join([*route.dialects, *route.later_dialects])})")
+        for route in found.models
+    ]
     rows += [
         ("tools", server.name, server.unavailable or ", ".join(server.tools)) for server in found.tool_servers
     ]

@@ -22,7 +22,8 @@ Schema = Annotated[
     typer.Option("--configuration-schema", metavar="JSON|FILE", help="What the configuration must fit."),
 ]
 ModelWires = Annotated[
-    list[Dialect] | None, typer.Option("--model-wire", help="A dialect that it may speak. By default, all.")
+    list[Dialect] | None,
+    typer.Option("--model-wire", help="A dialect that it may speak. By default, all but gemini."),
 ]
 Mcp = Annotated[bool | None, typer.Option("--mcp/--no-mcp", help="Whether it may be handed tools.")]
 Configuration = Annotated[

@@ -4,6 +4,7 @@ from pinfold.daemon.http.call import Call
 from pinfold.daemon.http.routes import Routes
 from pinfold.daemon.services.gateway.gateway import Gateway
 from pinfold.daemon.services.gateway.upstreams import open_to
+from pinfold.protocols.acp.pins import first, later
 from pinfold.protocols.api.agents import (
     CallQuery,
     Catalog,
@@ -25,7 +26,9 @@ def routes(gateway: Gateway) -> Routes:
         models = open_to(gateway.usage.routes(), call.tenant)
         return Catalog(
             models=[
-                RouteSummary(name=name, model=r.model, dialects=list(r.dialects))
+                RouteSummary(
+                    name=name, model=r.model, dialects=first(r.dialects), later_dialects=later(r.dialects)
+                )
                 for name, r in models.items()
             ],
             tool_servers=await gateway.tool_servers(call.tenant),

@@ -37,8 +37,8 @@ def check_route(models: Mapping[str, ModelRoute], tenant: str, name: str | None,
     if name is None or name == SCRIPTED_ROUTE:
         return
     route = permitted(models, "model route", name, tenant, 422)
-    if set(route.dialects).isdisjoint(contract.model_wires):
-        ours, theirs = " and ".join(route.dialects), " and ".join(contract.model_wires) or "none"
+    if set(route.dialects).isdisjoint(contract.dialects):
+        ours, theirs = " and ".join(route.dialects), " and ".join(contract.dialects) or "none"
         message = f"route {name!r} speaks {ours}, but the release declares {theirs}; choose another route"
         raise invalid("model", message, "dialect_not_routed")
 
@@ -49,5 +49,5 @@ def pins(contract: Contract) -> dict[str, Any]:
         "image": contract.image,
         "command": (contract.entrypoint, *contract.args),
         "working_directory": contract.working_directory,
-        "model_wires": contract.model_wires,
+        "model_wires": contract.dialects,
     }

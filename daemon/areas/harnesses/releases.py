@@ -4,6 +4,7 @@ from typing import Any
 
 from pinfold.daemon.services.images.catalog import Images
 from pinfold.daemon.services.schemas import SchemaValidator
+from pinfold.protocols.acp.pins import first, later
 from pinfold.protocols.api.harnesses import Contract, NewRelease, Provenance, Release, ReleaseContract
 from pinfold.protocols.ids import new_id
 from pinfold.protocols.oci.images import ARCHITECTURE
@@ -26,10 +27,12 @@ async def check_terms(schemas: SchemaValidator, tenant: str, terms: ReleaseContr
 
 
 def _contract(terms: ReleaseContract, image: str, runtime_digest: str) -> Contract:
+    wires = sorted(set(terms.model_wires))
     settled: dict[str, Any] = {
         "image": image,
         "platform": PLATFORM,
-        "model_wires": sorted(set(terms.model_wires)),
+        "model_wires": first(wires),
+        "later_model_wires": later(wires),
     }
     return Contract(**dict(terms) | settled, runtime_digest=runtime_digest)
 

@@ -16,7 +16,7 @@ from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.acp.events import MODEL_ERROR
 from pinfold.protocols.acp.pins import SCRIPTED_ROUTE, Dialect
 from pinfold.protocols.api.agents import ModelCall
-from pinfold.protocols.gateway import dialects
+from pinfold.protocols.gateway import dialects, scripted
 from pinfold.protocols.gateway.budgets import Account
 from pinfold.protocols.gateway.choices import Choice
 from pinfold.protocols.gateway.dialects import Call, Endpoint, Terms
@@ -33,7 +33,6 @@ MAX_REQUEST_BYTES = 32 * MB
 #: A larger request is rewritten in a thread.
 MAX_INLINE_BYTES = 256 * 1024
 CONNECT_SECONDS = 10
-SCRIPTED_MODEL = "scripted"
 SCRIPTED_OUTPUT_TOKENS = 1024
 #: Nothing reaches a provider, so there is nothing to refuse.
 SCRIPTED_TERMS = Terms(frozenset(Choice))
@@ -66,7 +65,8 @@ class ModelProxy:
     async def __call__(self, exchange: Exchange) -> None:
         try:
             exchange.require_token(self._caller.token)
-            endpoint = dialects.admit_path(exchange.method, exchange.path, self._caller.pins.model_wires)
+            declared = self._caller.pins.model_wires
+            endpoint = dialects.admit_path(exchange.method, exchange.path, declared, exchange.query)
             try:
                 await self._serve(exchange, endpoint)
             except Problem as problem:
@@ -98,7 +98,7 @@ class ModelProxy:
     async def _serve(self, exchange: Exchange, endpoint: Endpoint) -> None:
         name, route = self._route(endpoint.dialect)
         self._caller.count_call()
-        terms = (SCRIPTED_MODEL, SCRIPTED_OUTPUT_TOKENS, SCRIPTED_TERMS)
+        terms = (scripted.MODEL, SCRIPTED_OUTPUT_TOKENS, SCRIPTED_TERMS)
         if route:
             terms = (route.model, route.max_output_tokens, route.terms)
         async with self._slots:
@@ -123,7 +123,7 @@ class ModelProxy:
             id=new_id("mcall"),
             session=caller.session,
             route=name,
-            dialect=call.endpoint.dialect,
+            **ModelCall.naming(call.endpoint.dialect),
             started_at=timestamp(datetime.now(UTC)),
             status=None,
             input_tokens=call.input_estimate,
@@ -156,8 +156,7 @@ class ModelProxy:
         self, exchange: Exchange, call: Call, bill: _CallCost, name: str, route: ModelRoute
     ) -> None:
         key = await read_key(name, route)
-        # Of a query, only what Anthropic's SDK adds is passed on.
-        url = route.base_url + call.endpoint.path + ("?beta=true" if exchange.query == "beta=true" else "")
+        url = route.base_url + dialects.provider_target(call.endpoint, route.model, exchange.query)
         headers = dialects.provider_headers(call.endpoint.dialect, exchange.headers, key)
         timeout = httpx.Timeout(route.timeout_seconds, connect=CONNECT_SECONDS)
         bill.payable = True

@@ -2,6 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from pinfold.protocols.acp import revisions
 from pinfold.protocols.problems import Problem
 from tests.support.agents import SCRIPTED_AGENT, Talk, published, release_of, verified_profile
 
@@ -35,6 +36,16 @@ def test_the_same_digest_and_terms_are_the_same_release(client):
     first, again, other = (client.releases.create(RELEASE | change) for change in ({}, {}, {"mcp": False}))
     assert first == again
     assert first.id != other.id
+
+
+def test_a_release_speaks_gemini_only_if_it_says_so_and_its_successor_does_too(client):
+    usual = client.releases.create(RELEASE)
+    assert usual.dialects == ["anthropic-messages", "openai-chat", "openai-responses"]
+    assert "later_model_wires" not in usual.model_dump()
+    every = client.releases.create(RELEASE | {"model_wires": ["gemini", *usual.dialects]})
+    assert every.id != usual.id
+    successor = client.releases.create(revisions.inherit(every, {"mcp": False}))
+    assert (successor.model_wires, successor.later_model_wires) == (usual.model_wires, ["gemini"])
 
 
 def test_a_configuration_must_fit_the_schema_of_the_release_that_it_will_run_with(client):

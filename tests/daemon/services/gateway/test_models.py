@@ -62,6 +62,41 @@ async def test_a_call_goes_out_with_the_routes_model_and_key_and_is_recorded(
     assert session.events == [("model.call", call.model_dump(mode="json"))]
 
 
+@pytest.mark.parametrize("method", ["generateContent", "streamGenerateContent?alt=sse"])
+async def test_a_gemini_call_goes_to_the_routes_model_with_its_key_and_is_recorded(
+    gateway, provider, session, method
+):
+    own = {"authorization": "", "x-goog-api-key": session.caller.token, "x-goog-user-project": "theirs"}
+    body = {"contents": [{"role": "user", "parts": [{"text": "Hello"}]}]}
+    reply = await session.http.post(f"/v1beta/models/dear:{method}", json=body, headers=own)
+    [sent] = provider.requests
+    assert (sent.target, sent.json) == (f"/v1/models/admitted:{method}", body)
+    assert [(k, v) for k, v in sent.headers.items() if k.startswith(("x-", "auth"))] == [
+        ("x-goog-api-key", KEY)
+    ]
+    assert "Hello" in reply.text
+    assert reply.text.startswith("data: ") == method.startswith("stream")
+    [call] = await gateway.recorded(model_calls, session)
+    assert (call.later_dialect, call.input_tokens, call.output_tokens) == (
+        "gemini",
+        -(-len(sent.body) // 4),
+        4,
+    )
+    assert not call.estimated
+    assert session.events == [("model.call", call.model_dump(mode="json"))]
+
+
+async def test_gemini_is_refused_in_googles_form_once_the_budget_is_spent(gateway):
+    gateway.start()
+    session = await gateway.open(ModelProxy, route=SCRIPTED_ROUTE, token_budget=1)
+    assert (await session.http.post("/v1beta/models/m:countTokens", json={})).json() == {"totalTokens": 1}
+    assert (await session.http.post("/v1beta/models/m:generateContent", json={})).status_code == 200
+    error = (await session.http.post("/v1beta/models/m:generateContent", json={})).json()["error"]
+    assert (error["code"], error["status"]) == (402, "FAILED_PRECONDITION")
+    assert error["details"][0]["reason"] == "budget_exhausted"
+    assert (await session.http.get("/v1beta/models")).json()["error"]["status"] == "NOT_FOUND"
+
+
 async def test_a_token_opens_only_its_own_sessions_endpoint(gateway, provider, session):
     other = await gateway.open(ModelProxy, route="primary")
     for header in (f"Bearer {other.caller.token}", "Bearer", "Bearer é".encode()):
