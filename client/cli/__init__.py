@@ -31,6 +31,8 @@ _COMMANDS = {
     "doctor": ("admin.daemon", "doctor", "Check that this host can run sandboxes."),
     "status": ("admin.status", "status", "Show the host's capacity and queue."),
     "top": ("admin.top", "top", "Watch leases and the queue."),
+    "worker": ("admin.workers", "worker_app", "Add, run, drain and remove workers on other hosts."),
+    "fleet": ("admin.workers", "fleet_app", "Write the files of a cluster of NATS servers."),
     "tenant": ("admin.tenants", "tenant_app", "Manage tenants."),
     "token": ("admin.tenants", "token_app", "Manage tokens."),
     "audit": ("admin.tenants", "audit", "List what operators did."),

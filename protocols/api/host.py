@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from pinfold.protocols.api.workers import Worker
 from pinfold.protocols.limits import Kind
 from pinfold.protocols.model import Number, Reply, Time
 from pinfold.protocols.tolerance import Open
@@ -80,6 +81,7 @@ class Status(Reply):
     queued: dict[str, int]
     pools: list[PoolStatus]
     shapes: list[ShapeSize]
+    workers: list[Worker] = Field(default=[], description="Those on other hosts. Only an operator sees them.")
 
 
 class Restarting(Reply):

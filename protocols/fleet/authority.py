@@ -17,8 +17,8 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from pinfold.protocols.fleet.join import SERVER_NAME, JoinToken
 from pinfold.protocols.fleet.nkeys import Key, Role
 
-#: In one worker's account, the daemon's own included.
-MAX_CONNECTIONS = 32
+#: In one worker's account. It and the daemon need four, and a flapping network leaves dead ones behind for a while.
+MAX_CONNECTIONS = 64
 MAX_SUBSCRIPTIONS = 1024
 MAX_MESSAGE_BYTES = 2**20
 

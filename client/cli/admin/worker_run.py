@@ -25,6 +25,7 @@ def run(
         int,
         typer.Option(min=0, metavar="MB", help="Disk for unused content: half for blobs, half for layers."),
     ] = DEFAULT_CACHE_MB,
+    as_json: Annotated[bool, typer.Option("--json", help="Report a bad token or config as JSON.")] = False,
 ) -> None:
     """Run sandboxes here for a daemon on another host. SIGTERM stops it, and ends its guests.
 
