@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, BinaryIO
 
 from pinfold.protocols.problems import Problem
-from pinfold.store import seals
+from pinfold.store import people, seals
 from pinfold.store.claims import Claims
 from pinfold.store.db import Db
 from pinfold.store.store import StorageUnavailable
@@ -25,8 +25,10 @@ INLINE_BYTES = 64 * 1024
 CHUNK_BYTES = 1024 * 1024
 #: Dirty pages are flushed in steps, so that one upload does not stall every commit behind its sync.
 SYNC_BYTES = 4 * 1024 * 1024
-#: The owner of what `POST /v1/blobs` stored.
+#: The owner of what `POST /v1/blobs` stored. For a limited token, a colon and its person follow.
 UPLOAD = "upload"
+#: Any of those owners.
+ANY_UPLOAD = f"owner >= '{UPLOAD}' AND owner < '{UPLOAD};'"
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,28 +153,37 @@ class BlobFolder:
             aside.unlink(missing_ok=True)
 
 
+def _owner(db: Db, owner: str) -> str:
+    person = people.limited_to(db)
+    return f"{UPLOAD}:{person}" if person and owner == UPLOAD else owner
+
+
 def refer(db: Db, tenant: str, blob: Blob, owner: str, seal: str | None = None) -> None:
     """Keep `blob` for as long as `owner`, which is the id of a run, a job or anything else."""
     db.run("INSERT OR IGNORE INTO blobs VALUES (?, ?, ?)", blob.digest, blob.size, blob.content)
     db.run(
         "INSERT INTO blob_refs VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE "
         "SET created_at = excluded.created_at, seal = coalesce(excluded.seal, seal)",
-        *(blob.digest, tenant, owner, seal, db.now),
+        *(blob.digest, tenant, _owner(db, owner), seal, db.now),
     )
 
 
 def find(db: Db, tenant: str, digest: str, *, sealed_too: bool = False) -> Blob | None:
     """A blob that the tenant may read. `sealed_too` is for filling a sandbox, never for a user's digest."""
+    own = f"owner = ?4 OR {people.own_id(db, 'owner', 'runs', 'jobs', 'sandboxes')}"
     row = db.one(
         "SELECT digest, size, content FROM blobs WHERE digest = ?1 AND EXISTS (SELECT 1 FROM blob_refs "
-        f"WHERE digest = ?1 AND tenant = ?2 AND (?3 OR NOT {seals.withheld()}))",
-        *(digest, tenant, sealed_too),
+        f"WHERE digest = ?1 AND tenant = ?2 AND (?3 OR NOT {seals.withheld()}) AND ({own}))",
+        *(digest, tenant, sealed_too, _owner(db, UPLOAD)),
     )
     return None if row is None else Blob(*row)
 
 
 def drop(db: Db, tenant: str, owner: str, digest: str | None = None) -> None:
-    """Let go of one of an owner's blobs, or of all."""
+    """Let go of one of an owner's blobs, or of all. A token that is not limited deletes everyone's upload."""
+    if (owner := _owner(db, owner)) == UPLOAD:
+        db.run(f"DELETE FROM blob_refs WHERE digest = ? AND tenant = ? AND {ANY_UPLOAD}", digest, tenant)
+        return
     sql = "DELETE FROM blob_refs WHERE owner = ?1 AND tenant = ?2 AND (?3 IS NULL OR digest = ?3)"
     db.run(sql, owner, tenant, digest)
 

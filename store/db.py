@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
+from pinfold.protocols.people import Actor
+
 #: A page ends early once its rows hold this much, since a thousand verdicts can be gigabytes.
 MAX_PAGE_BYTES = 8 * 1024 * 1024
 
@@ -16,6 +18,14 @@ class Db(sqlite3.Connection):
     now: str
     hooks: list[Callable[[], object]]
     early_hooks: list[Callable[[], object]]
+    #: Whom the transaction is for. `people` has the rules.
+    actor: Actor | None = None
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        # Being deterministic, each is called once for a statement, and not for each row.
+        self.create_function("person", 0, lambda: self.actor and self.actor.person, deterministic=True)
+        self.create_function("is_limited", 0, lambda: self.actor and self.actor.limited, deterministic=True)
 
     def on_commit(self, hook: Callable[[], object]) -> None:
         """Call `hook` in the trio thread once this write is durable, before its caller wakes."""

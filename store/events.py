@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import NamedTuple
 
-from pinfold.store import seals
+from pinfold.store import people, seals
 from pinfold.store.db import Db
 
 #: Rows in one INSERT. Each statement hands the GIL over, so a burst should take few.
@@ -40,6 +40,11 @@ def append(db: Db, tenant: str, stream: str, events: Sequence[NewEvent]) -> list
     return [StoredEvent(seq, e.type, db.now, e.data, e.final) for seq, e in enumerate(events, first)]
 
 
+def _own(db: Db) -> str:
+    """Of the stream that is the statement's first parameter."""
+    return people.own_id(db, "?1", "runs", "jobs")
+
+
 def after(
     db: Db,
     tenant: str,
@@ -57,8 +62,8 @@ def after(
     found = []
     data = "data" if large else f"iif(length(CAST(data AS BLOB)) > {max_bytes:d}, '', data)"
     rows = db.execute(
-        f"SELECT seq, type, at, {data}, final FROM events WHERE stream = ? AND seq > ? AND tenant = ? "
-        f"AND NOT {seals.withheld()} ORDER BY seq LIMIT ?",
+        f"SELECT seq, type, at, {data}, final FROM events WHERE stream = ?1 AND seq > ? AND tenant = ? "
+        f"AND {_own(db)} AND NOT {seals.withheld()} ORDER BY seq LIMIT ?",
         (stream, seq, tenant, limit),
     )
     for row in rows:
@@ -71,7 +76,7 @@ def after(
 
 def piece(db: Db, tenant: str, stream: str, seq: int, start: int, size: int) -> bytes:
     """Of an event's data, without holding the rest. Empty past its end, or if it has been deleted."""
-    sql = "SELECT rowid FROM events WHERE stream = ? AND seq = ? AND tenant = ?"
+    sql = f"SELECT rowid FROM events WHERE stream = ?1 AND seq = ? AND tenant = ? AND {_own(db)}"
     if (row := db.value(sql, stream, seq, tenant)) is None:
         return b""
     with db.blobopen("events", "data", row, readonly=True) as data:
@@ -80,20 +85,24 @@ def piece(db: Db, tenant: str, stream: str, seq: int, start: int, size: int) -> 
 
 
 def ended(db: Db, tenant: str, stream: str) -> bool:
+    """For a reader, so has a stream whose run or job is deleted, or is not the reader's."""
     sql = "SELECT final FROM events WHERE stream = ? AND tenant = ? ORDER BY seq DESC LIMIT 1"
-    return bool(db.value(sql, stream, tenant))
+    work = "SELECT 1 FROM runs WHERE id = ?1 UNION ALL SELECT 1 FROM jobs WHERE id = ?1"
+    return bool(
+        db.value(sql, stream, tenant) or not db.value(f"SELECT EXISTS ({work}) AND {_own(db)}", stream)
+    )
 
 
 def last_of_type(db: Db, tenant: str, stream: str, type: str) -> int:
     """The number of the newest such event, or 0."""
-    sql = "SELECT seq FROM events WHERE stream = ? AND tenant = ? AND type = ? ORDER BY seq DESC LIMIT 1"
-    return int(db.value(sql, stream, tenant, type) or 0)
+    sql = f"SELECT seq FROM events WHERE stream = ?1 AND tenant = ? AND type = ? AND {_own(db)}"
+    return int(db.value(f"{sql} ORDER BY seq DESC LIMIT 1", stream, tenant, type) or 0)
 
 
 def newest_of_type(db: Db, tenant: str, stream: str, type: str, characters: int) -> list[str]:
     """The data of as many of the newest such events as hold `characters` between them, oldest first."""
     found = []
-    sql = "SELECT data FROM events WHERE stream = ? AND tenant = ? AND type = ? ORDER BY seq DESC"
+    sql = f"SELECT data FROM events WHERE stream = ?1 AND tenant = ? AND type = ? AND {_own(db)} ORDER BY seq DESC"
     with closing(db.execute(sql, (stream, tenant, type))) as rows:
         while characters > 0 and (row := rows.fetchone()):
             found.append(row[0])

@@ -3,6 +3,7 @@
 from pinfold.protocols.acp.pins import SCRIPTED_ROUTE, Dialect
 from pinfold.protocols.api.agents import CallQuery, ModelCall, ModelUsage, ToolCall
 from pinfold.protocols.api.pages import Page
+from pinfold.store import people
 from pinfold.store.db import Db
 
 #: Bounds how long one sweep holds the writer.
@@ -24,8 +25,12 @@ def record(db: Db, tenant: str, call: ModelCall | ToolCall) -> None:
     db.insert(table, tenant=tenant, **row)
 
 
+def _own(db: Db) -> str:
+    return people.own_id(db, "session", "runs")
+
+
 def session_usage(db: Db, tenant: str, session: str) -> ModelUsage:
-    return ModelUsage(**db.all(f"{_TOTALS} session = ?", tenant, session)[0])
+    return ModelUsage(**db.all(f"{_TOTALS} session = ? AND {_own(db)}", tenant, session)[0])
 
 
 def count_tool_calls(db: Db, tenant: str, session: str) -> int:
@@ -37,14 +42,14 @@ def usage_since(db: Db, tenant: str, since: str) -> ModelUsage:
 
 
 def model_calls(db: Db, tenant: str, query: CallQuery) -> Page[ModelCall]:
-    select = "SELECT * FROM model_calls"
+    select = f"SELECT * FROM model_calls WHERE {_own(db)}"
     rows, following = db.page(select, query.cursor, query.limit, tenant=tenant, session=query.session)
     items = [ModelCall(**dict(row) | ModelCall.naming(Dialect(row["dialect"]))) for row in rows]
     return Page[ModelCall](items=items, next_cursor=following)
 
 
 def tool_calls(db: Db, tenant: str, query: CallQuery) -> Page[ToolCall]:
-    select = "SELECT * FROM tool_calls"
+    select = f"SELECT * FROM tool_calls WHERE {_own(db)}"
     rows, following = db.page(select, query.cursor, query.limit, tenant=tenant, session=query.session)
     return Page[ToolCall](items=[ToolCall(**row) for row in rows], next_cursor=following)
 

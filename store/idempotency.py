@@ -1,4 +1,4 @@
-"""Replies kept by idempotency key. Each tenant, and each participant of a tenant, has its own keys."""
+"""Replies kept by idempotency key. Each tenant has its own keys, as has each participant and limited person."""
 
 from typing import NamedTuple
 

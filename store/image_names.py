@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pinfold.protocols.api.images import MAX_IMAGE_NAMES
 from pinfold.protocols.oci.references import Reference
 from pinfold.protocols.problems import Problem
+from pinfold.store import people
 from pinfold.store.db import Db
 
 _WITH_STATE = """
@@ -34,15 +35,17 @@ def settle(db: Db, image: str) -> None:
     """A name leaves its older image only once the newer is available, so a failed pull loses nothing."""
     db.run(
         "DELETE FROM image_names WHERE id IN (SELECT older.id FROM "
-        f"(SELECT image_names.* FROM {_WITH_STATE} WHERE image = ? AND state = 'available') AS newer "
-        "JOIN image_names AS older USING (tenant, name, tag) WHERE older.id < newer.id)",
+        f"(SELECT image_names.*, person FROM {_WITH_STATE} WHERE image = ? AND state = 'available') AS newer "
+        "JOIN image_names AS older USING (tenant, name, tag) WHERE older.id < newer.id "
+        "AND newer.person = (SELECT person FROM image_references WHERE id = older.reference))",
         image,
     )
 
 
 def meaning(db: Db, tenant: str, names: Sequence[Reference]) -> str | None:
     order = "state = 'provisioning_failed', image_names.id DESC"
-    sql = f"SELECT reference FROM {_WITH_STATE} WHERE {_AMONG} ORDER BY {order} LIMIT 1"
+    usable = people.usable("image_references")
+    sql = f"SELECT reference FROM {_WITH_STATE} WHERE {_AMONG} AND {usable} ORDER BY {order} LIMIT 1"
     found: str | None = db.value(sql, *_among(tenant, names))
     return found
 

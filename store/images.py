@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from pinfold.protocols.api.images import ImageState, ImageView, Source
 from pinfold.protocols.ids import new_id
 from pinfold.protocols.oci.references import BUILTIN, DEFAULT_TAG, LOCAL, Reference, names_meant, parse_name
-from pinfold.store import image_names, tenants
+from pinfold.store import image_names, people, tenants
 from pinfold.store.db import Db
 
 #: Every name that tenant ?1 can see. Built-in images sort after its own.
-_VISIBLE = """
+_VISIBLE = f"""
     SELECT * FROM (
-        SELECT id, name, digest AS pinned, image, source, login, created_at FROM image_references
-        WHERE tenant = ?1
-        UNION ALL SELECT name, name, image, image, 'builtin', 0, created_at FROM builtin_images
+        SELECT id, name, digest AS pinned, image, source, login, created_at, person FROM image_references
+        WHERE tenant = ?1 AND {people.usable("image_references")}
+        UNION ALL SELECT name, name, image, image, 'builtin', 0, created_at, '' FROM builtin_images
         WHERE stamp IS NOT NULL OR ?2
     ) JOIN images ON images.digest = image
 """
@@ -30,6 +30,7 @@ def _view(db: Db, row: sqlite3.Row) -> ImageView:
         names=image_names.of(db, row["id"]),
         source=row["source"],
         login=row["login"],
+        person=row["person"] or None,
         state=row["state"],
         state_reason=row["state_reason"],
         size_bytes=row["size"],
@@ -55,7 +56,7 @@ def has(db: Db, tenant: str, image: str, *, by_login: bool = True) -> bool:
     """Whether the tenant has any name for a runtime digest."""
     sql = (
         "SELECT 1 FROM image_references WHERE image = ?1 AND +tenant = ?2 "  # The + picks the image's index.
-        "AND login <= ?3 "
+        f"AND login <= ?3 AND {people.usable('image_references')} "
         "UNION ALL SELECT 1 FROM builtin_images WHERE image = ?1 LIMIT 1"
     )
     return db.one(sql, image, tenant, by_login) is not None
@@ -212,13 +213,17 @@ def refer(
     names: Sequence[Reference] = (),
     *,
     login: bool = False,
+    snapshot: bool = False,
 ) -> None:
+    """A limited token's `snapshot` is its person's alone, until the same image comes in some other way."""
+    person = (snapshot and people.limited_to(db)) or ""
     # A new id each time, so that importing an older image again makes it the newest of its name.
     row = new_id("img")
     db.run(
-        "INSERT INTO image_references VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?7, ?8) "
-        "ON CONFLICT (digest, name, tenant) DO UPDATE SET id = ?1, used_at = ?7, login = login AND ?8",
-        *(row, tenant, reference.name, reference.digest, image, source, db.now, login),
+        "INSERT INTO image_references VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?7, ?8, ?9) "
+        "ON CONFLICT (digest, name, tenant) DO UPDATE SET id = ?1, used_at = ?7, login = login AND ?8, "
+        "person = iif(person = ?9, person, '')",
+        *(row, tenant, reference.name, reference.digest, image, source, db.now, login, person),
     )
     image_names.give(db, tenant, row, names)
     image_names.settle(db, image)
@@ -248,7 +253,11 @@ def remove(db: Db, tenant: str, view: ImageView) -> None:
 
 
 def holders(db: Db, tenant: str, image: str) -> list[str]:
-    return [row[0] for row in db.all("SELECT holder FROM holds WHERE held = ? AND tenant = ?", image, tenant)]
+    """Their ids, but for the work that the caller may not know of."""
+    work = "holder IN (SELECT id FROM sandboxes) OR holder IN (SELECT id FROM jobs)"
+    hidden = f"({work}) AND NOT {people.own_id(db, 'holder', 'sandboxes', 'jobs')}"
+    sql = f"SELECT DISTINCT iif({hidden}, ?, holder) FROM holds WHERE held = ? AND tenant = ?"
+    return [row[0] for row in db.all(sql, "a colleague's work", image, tenant)]
 
 
 def builtin(db: Db, name: str, stamp: str) -> str | None:

@@ -2,11 +2,13 @@
 
 import json
 import sqlite3
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pinfold.protocols.api.runs import Failure
+from pinfold.protocols.api.tenants import Opener
 from pinfold.protocols.problems import not_found
+from pinfold.store import people
 from pinfold.store.db import Db
 
 
@@ -27,24 +29,29 @@ class JobRecord:
     #: JSON text of what the workflow returned. A finished job has this or `error`.
     result: str | None = None
     error: Failure | None = None
+    opened_by: Opener | None = None
 
 
 def _record(row: sqlite3.Row) -> JobRecord:
-    fields = dict(row)
+    fields = people.fields(row)
     fields.update(
         cancelled=bool(row["cancelled"]), error=row["error"] and Failure.model_validate_json(row["error"])
     )
     return JobRecord(**fields)
 
 
-def add(db: Db, job: JobRecord) -> None:
+def add(db: Db, job: JobRecord) -> JobRecord:
+    job = replace(job, opened_by=people.opener(db))
     given = ("id", "tenant", "workflow", "spec", "created_at", "subject", "seal")
-    db.insert("jobs", **{column: getattr(job, column) for column in given})
+    db.insert("jobs", **{column: getattr(job, column) for column in given}, **people.columns(job.opened_by))
+    return job
 
 
 def get(db: Db, tenant: str, job_id: str, workflow: str | None = None) -> JobRecord:
     """With `workflow`, a job of any other is not found."""
-    row = db.one("SELECT * FROM jobs WHERE id = ? AND tenant = ?", job_id, tenant)
+    # A contract's conformance is shared, as the contract is.
+    seen = f"{people.own(db, 'jobs')} OR id IN (SELECT id FROM conformances)"
+    row = db.one(f"SELECT * FROM jobs WHERE id = ? AND tenant = ? AND ({seen})", job_id, tenant)
     if row is None or workflow not in (None, row["workflow"]):
         raise not_found(workflow or "job", job_id)
     return _record(row)
@@ -54,7 +61,12 @@ def page(
     db: Db, tenant: str, workflow: str, cursor: str | None, limit: int, subject: str | None = None
 ) -> tuple[list[JobRecord], str | None]:
     rows, following = db.page(
-        "SELECT * FROM jobs", cursor, limit, tenant=tenant, workflow=workflow, subject=subject
+        f"SELECT * FROM jobs WHERE {people.own(db, 'jobs')}",
+        cursor,
+        limit,
+        tenant=tenant,
+        workflow=workflow,
+        subject=subject,
     )
     return [_record(row) for row in rows], following
 
@@ -64,9 +76,8 @@ def unfinished(db: Db) -> list[JobRecord]:
 
 
 def mark_cancelled(db: Db, tenant: str, job_id: str) -> None:
-    db.run(
-        "UPDATE jobs SET cancelled = 1 WHERE id = ? AND tenant = ? AND finished_at IS NULL", job_id, tenant
-    )
+    sql = "UPDATE jobs SET cancelled = 1 WHERE id = ? AND tenant = ? AND finished_at IS NULL"
+    db.run(f"{sql} AND {people.own(db, 'jobs')}", job_id, tenant)
 
 
 def finish(db: Db, job: JobRecord, result: str | None, error: Failure | None) -> JobRecord:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from pinfold.protocols.api.runs import AttemptSummary
 from pinfold.protocols.endings import Ending
+from pinfold.store import people
 from pinfold.store.db import Db
 
 
@@ -79,6 +80,6 @@ def held(db: Db, tenant: str | None) -> list[sqlite3.Row]:
     """A tenant's leases, or for the daemon and its operator everyone's."""
     return db.all(
         "SELECT leases.*, tenant, kind, step, runner, shape FROM leases CROSS JOIN runs ON runs.id = run "
-        "WHERE ?1 IS NULL OR tenant = ?1 ORDER BY attempt",
+        f"WHERE (?1 IS NULL OR tenant = ?1) AND {people.own(db, 'runs')} ORDER BY attempt",
         tenant,
     )

@@ -19,7 +19,7 @@ def _forget(db: Db, tenant: str, owner: str) -> None:
     holds.let_go(db, tenant, owner)
 
 
-def _delete_run(db: Db, run_id: str) -> None:
+def delete_run(db: Db, run_id: str) -> None:
     tenant, charged = db.all("DELETE FROM runs WHERE id = ? RETURNING tenant, charged", run_id)[0]
     tenants.charge(db, tenant, stored_bytes=-charged)
     _forget(db, tenant, run_id)
@@ -33,7 +33,7 @@ def old_runs(db: Db, before: str, limit: int) -> int:
         limit,
     )
     for row in rows:
-        _delete_run(db, row["id"])
+        delete_run(db, row["id"])
     return len(rows)
 
 
@@ -47,7 +47,7 @@ def old_jobs(db: Db, before: str, limit: int) -> int:
     done = 0
     for job_id, tenant in rows:
         for run in db.all("SELECT id FROM runs WHERE job = ?", job_id):
-            _delete_run(db, run["id"])
+            delete_run(db, run["id"])
             done += 1
         db.run("DELETE FROM jobs WHERE id = ?", job_id)
         _forget(db, tenant, job_id)
@@ -57,14 +57,12 @@ def old_jobs(db: Db, before: str, limit: int) -> int:
 
 
 def old_uploads(db: Db, before: str, limit: int) -> int:
-    rows = db.all(
-        "SELECT tenant, digest FROM blob_refs WHERE owner = ? AND created_at < ? LIMIT ?",
-        blobs.UPLOAD,
-        before,
-        limit,
-    )
-    for tenant, digest in rows:
-        blobs.drop(db, tenant, blobs.UPLOAD, digest)
+    # The index gives one owner's by age, so the tenants' own, which are the most, are not read through.
+    old = "SELECT digest, tenant, owner FROM blob_refs WHERE created_at < ?2"
+    sql = f"{old} AND owner = ?1 UNION ALL {old} AND owner > ?1 || ':' AND owner < ?1 || ';' LIMIT ?3"
+    rows = db.all(sql, blobs.UPLOAD, before, limit)
+    for row in rows:
+        db.run("DELETE FROM blob_refs WHERE digest = ? AND tenant = ? AND owner = ?", *row)
     return len(rows)
 
 

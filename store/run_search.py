@@ -13,7 +13,7 @@ from pinfold.protocols.api.runs import RunState
 from pinfold.protocols.endings import Ending
 from pinfold.protocols.limits import Kind
 from pinfold.protocols.problems import invalid
-from pinfold.store import seals
+from pinfold.store import people, seals
 from pinfold.store.db import Db
 
 #: To choose among indexes, the matches in each are counted up to this many.
@@ -33,6 +33,7 @@ class Filter:
     #: As `timestamp` writes them. `since` is included, and `until` is not.
     since: str | None = None
     until: str | None = None
+    person: str | None = None
 
 
 class _Index(NamedTuple):
@@ -58,7 +59,7 @@ def _of_label(number: int) -> _Index:
     )
 
 
-def _indexes(wanted: Filter) -> list[_Index]:
+def _indexes(db: Db, wanted: Filter) -> list[_Index]:
     """Those that are likely to be narrower come first."""
     indexes = []
     if wanted.job is not None:
@@ -66,6 +67,10 @@ def _indexes(wanted: Filter) -> list[_Index]:
     if wanted.state in (RunState.QUEUED, RunState.RUNNING):
         indexes.append(_of_runs("runs_unfinished", "finished_at IS NULL AND state = :state"))
     indexes += map(_of_label, range(len(wanted.labels)))
+    if people.limited_to(db):
+        indexes.append(_of_runs("runs_by_person", people.own(db, "runs")))
+    if wanted.person is not None:
+        indexes.append(_of_runs("runs_by_person", "person = :person"))
     if wanted.ending is not None:
         indexes.append(_of_runs("runs_by_ending", f"ending = :ending AND NOT {seals.withheld()}"))
     if wanted.kind is not None:
@@ -93,7 +98,9 @@ def select(
     db: Db, columns: str, tenant: str, wanted: Filter, cursor: str | None = None
 ) -> tuple[str, dict[str, object]]:
     """A statement and its parameters."""
-    values: dict[str, object] = {name: getattr(wanted, name) for name in ("kind", "state", "job", "ending")}
+    values: dict[str, object] = {
+        name: getattr(wanted, name) for name in ("kind", "state", "job", "ending", "person")
+    }
     values |= {"tenant": tenant, "since": wanted.since or ""}
     for number, (key, value) in enumerate(wanted.labels):
         values |= {f"key{number}": key, f"value{number}": value}
@@ -106,7 +113,7 @@ def select(
         sql = f"SELECT count(*) FROM (SELECT 1 FROM ({index.rows}) WHERE {period} LIMIT {SAMPLE})"
         return int(db.execute(sql, values).fetchone()[0])
 
-    indexes = _indexes(wanted)
+    indexes = _indexes(db, wanted)
     narrowest = min(indexes, key=matches) if len(indexes) > 1 else indexes[0]
     tests = " AND ".join([period, *(index.test for index in indexes if index is not narrowest)])
     source = f"({narrowest.rows}) CROSS JOIN runs INDEXED BY sqlite_autoindex_runs_1 ON id = found"

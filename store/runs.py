@@ -11,10 +11,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from pinfold.protocols.api.runs import AttemptSummary, Evidence, MissingOutput, RunState, Verdict
 from pinfold.protocols.api.steps import StepResult
+from pinfold.protocols.api.tenants import Opener
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.limits import Kind, Shape
 from pinfold.protocols.problems import not_found
-from pinfold.store import run_search, seals, tenants
+from pinfold.store import people, run_search, seals, tenants
 from pinfold.store.db import Db
 from pinfold.store.run_search import Filter
 
@@ -68,6 +69,7 @@ class RunRecord:
     labels: Mapping[str, str] = field(default_factory=dict)
     #: Only to show.
     command: Sequence[str] | None = None
+    opened_by: Opener | None = None
 
 
 #: Stands in for what a damaged row holds, so that the run can still be shown, and ended.
@@ -91,6 +93,7 @@ _GIVEN = (
     "spec_version",
 )
 _COLUMNS = f"""{", ".join(_GIVEN)}, job, step, seal, shape, state, cancelled, finished_at, report, command,
+    token, person,
     (SELECT json_group_object(key, value) FROM run_labels WHERE run = runs.id) AS labels,
     {seals.withheld()} AS withheld,
     (SELECT json_group_array(json_object('id', a.id, 'leased_at', leased_at, 'released_at', released_at,
@@ -118,7 +121,7 @@ def _shape_text(shape: Shape) -> str:
 
 
 def _record(row: sqlite3.Row) -> RunRecord:
-    fields = dict(row)
+    fields = people.fields(row)
     kind, shape = parse_kind_and_shape(row["kind"], row["shape"])
     fields.update(
         kind=kind,
@@ -134,20 +137,30 @@ def _record(row: sqlite3.Row) -> RunRecord:
     return RunRecord(**fields)
 
 
-def add(db: Db, run: RunRecord) -> None:
+def add(db: Db, run: RunRecord) -> RunRecord:
     """The tenant is charged for the spec now, and for the log, the labels and the outcome at the end."""
+    # A kept sandbox stays its opener's, whoever resumes it.
+    kept = run.kind is Kind.SANDBOX and db.one("SELECT token, person FROM sandboxes WHERE id = ?", run.step)
+    run = replace(run, opened_by=people.fields(kept)["opened_by"] if kept else people.opener(db))
     given = {column: getattr(run, column) for column in (*_GIVEN, "job", "step", "seal", "state", "spec")}
     command = run.command and json.dumps(run.command, ensure_ascii=False)
-    db.insert("runs", **given, shape=_shape_text(run.shape), command=command)
+    db.insert("runs", **given, **people.columns(run.opened_by), shape=_shape_text(run.shape), command=command)
     for key, value in run.labels.items():
         db.insert(
             "run_labels", run=run.id, key=key, value=value, tenant=run.tenant, created_at=run.created_at
         )
     tenants.charge(db, run.tenant, stored_bytes=len(run.spec))
+    return run
+
+
+def _found(db: Db, select: str) -> str:
+    """`select`, of the runs that the caller may see. More tests follow it."""
+    return f"{select} WHERE {people.own(db, '+runs')}"
 
 
 def get(db: Db, tenant: str, run_id: str, *, spec: bool = True) -> RunRecord:
-    if (row := db.one(f"{_WHOLE if spec else _SUMMARY} WHERE id = ? AND tenant = ?", run_id, tenant)) is None:
+    sql = f"{_found(db, _WHOLE if spec else _SUMMARY)} AND id = ? AND tenant = ?"
+    if (row := db.one(sql, run_id, tenant)) is None:
         raise not_found("run", run_id)
     return _record(row)
 
@@ -156,7 +169,7 @@ def first_of(db: Db, tenant: str, run_ids: Sequence[str], max_bytes: int) -> lis
     """Without their specs: at least one, and as many as hold about `max_bytes`."""
     found = []
     for run_id in run_ids:
-        if (row := db.one(f"{_SUMMARY} WHERE id = ? AND tenant = ?", run_id, tenant)) is None:
+        if (row := db.one(f"{_found(db, _SUMMARY)} AND id = ? AND tenant = ?", run_id, tenant)) is None:
             raise not_found("run", run_id)
         found.append(_record(row))
         if (max_bytes := max_bytes - sum(len(value) for value in row if isinstance(value, str))) <= 0:
@@ -166,17 +179,20 @@ def first_of(db: Db, tenant: str, run_ids: Sequence[str], max_bytes: int) -> lis
 
 def unfinished_among(db: Db, tenant: str, run_ids: Sequence[str]) -> list[str]:
     given = "json_each(?) CROSS JOIN runs ON runs.id = value"
-    sql = f"SELECT runs.id FROM {given} WHERE +tenant = ? AND +finished_at IS NULL"
+    sql = _found(db, f"SELECT runs.id FROM {given}") + " AND +tenant = ? AND +finished_at IS NULL"
     return [row[0] for row in db.all(sql, json.dumps(run_ids), tenant)]
 
 
 def of_step(db: Db, tenant: str, job: str, step: str) -> RunRecord | None:
-    row = db.one(f"{_WHOLE} WHERE job = ? AND step = ? AND +tenant = ?", job, step, tenant)
+    row = db.one(f"{_found(db, _WHOLE)} AND job = ? AND step = ? AND +tenant = ?", job, step, tenant)
     return None if row is None else _record(row)
 
 
 def of_job(db: Db, tenant: str, job: str) -> list[RunRecord]:
-    sql = f"{_SUMMARY} INDEXED BY runs_by_job WHERE job = ? AND tenant = ? ORDER BY created_at, id"
+    sql = (
+        _found(db, f"{_SUMMARY} INDEXED BY runs_by_job")
+        + " AND job = ? AND tenant = ? ORDER BY created_at, id"
+    )
     return [_record(row) for row in db.all(sql, job, tenant)]
 
 
@@ -232,9 +248,8 @@ def queued(db: Db) -> Iterator[sqlite3.Row]:
 
 
 def mark_cancelled(db: Db, tenant: str, run_id: str) -> None:
-    db.run(
-        "UPDATE runs SET cancelled = 1 WHERE id = ? AND tenant = ? AND finished_at IS NULL", run_id, tenant
-    )
+    sql = _found(db, "UPDATE runs SET cancelled = 1") + " AND id = ? AND tenant = ? AND finished_at IS NULL"
+    db.run(sql, run_id, tenant)
 
 
 def set_state(db: Db, run: RunRecord, state: RunState) -> None:

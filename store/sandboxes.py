@@ -3,10 +3,12 @@
 import json
 import sqlite3
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
 
+from pinfold.protocols.api.tenants import Opener
 from pinfold.protocols.problems import not_found
+from pinfold.store import people
 from pinfold.store.db import Db
 
 
@@ -33,20 +35,26 @@ class SandboxRecord:
     saved: str | None = None
     saved_bytes: int = 0
     expires_at: str | None = None
+    opened_by: Opener | None = None
 
 
 def _record(row: sqlite3.Row) -> SandboxRecord:
-    fields = dict(row)
+    fields = people.fields(row)
     fields.update(state=State(row["state"]), labels=json.loads(row["labels"]))
     return SandboxRecord(**fields)
 
 
-def add(db: Db, record: SandboxRecord) -> None:
-    db.insert("sandboxes", **asdict(record) | {"labels": json.dumps(record.labels)})
+def add(db: Db, record: SandboxRecord) -> SandboxRecord:
+    record = replace(record, opened_by=people.opener(db))
+    columns = asdict(record) | {"labels": json.dumps(record.labels)} | people.columns(record.opened_by)
+    del columns["opened_by"]
+    db.insert("sandboxes", **columns)
+    return record
 
 
 def get(db: Db, tenant: str, sandbox_id: str) -> SandboxRecord:
-    if (row := db.one("SELECT * FROM sandboxes WHERE id = ? AND tenant = ?", sandbox_id, tenant)) is None:
+    sql = f"SELECT * FROM sandboxes WHERE id = ? AND tenant = ? AND {people.own(db, '+sandboxes')}"
+    if (row := db.one(sql, sandbox_id, tenant)) is None:
         raise not_found("sandbox", sandbox_id)
     return _record(row)
 
@@ -68,16 +76,19 @@ def page(
     limit: int,
     states: Sequence[str] | None,
     labels: Sequence[tuple[str, str]],
+    person: str | None = None,
 ) -> tuple[list[SandboxRecord], str | None]:
     """Newest first. An active one's state is its run's."""
     shown = "iif(state = 'active', (SELECT state FROM runs WHERE runs.id = run), state)"
     sql = "SELECT * FROM sandboxes WHERE tenant = ?1 AND (?2 IS NULL OR id < ?2)"
+    sql += f" AND {people.own(db, 'sandboxes')} AND (?4 IS NULL OR person = ?4)"
     sql += f" AND (?3 IS NULL OR {shown} IN (SELECT value FROM json_each(?3)))"
     sql += " AND EXISTS (SELECT 1 FROM json_each(labels) WHERE key = ? AND value = ?)" * len(labels)
     wanted = [
         tenant,
         cursor,
         None if states is None else json.dumps(states),
+        person,
         *(part for label in labels for part in label),
     ]
     rows, more = db.first(limit, f"{sql} ORDER BY id DESC", wanted)

@@ -4,6 +4,7 @@ A transaction is a plain function of a `Db`. It crosses to its thread once, and 
 way. Writes that arrive during a commit share the next one, each inside its own savepoint.
 
 Each transaction is the current tenant's. Tenants take turns at the writer, and none can occupy every reader.
+It is also the current actor's, which decides whose work its queries find.
 """
 
 import asyncio
@@ -23,8 +24,10 @@ import aiosqlite
 import trio
 
 from pinfold.protocols.model import timestamp
+from pinfold.protocols.people import Actor, current_actor
 from pinfold.protocols.problems import Problem
 from pinfold.protocols.sharing import SLICE_SECONDS, FairQueue, Pace, activity, current_tenant
+from pinfold.store import people
 from pinfold.store.db import Db
 from pinfold.store.schema import migrate
 from pinfold.store.sqlite_thread import run_on_thread
@@ -55,6 +58,7 @@ class StorageUnavailable(Problem):
 class _Transaction:
     function: Callable[[Db], Any]
     tenant: str = field(default_factory=current_tenant.get)
+    actor: Actor | None = field(default_factory=current_actor.get)
     #: Of its thread, if it is a read.
     cpu_seconds: float = 0
     caller: trio.lowlevel.Task = field(default_factory=trio.lowlevel.current_task)
@@ -71,7 +75,7 @@ class _Transaction:
             raise StorageUnavailable(self.error) from self.error
         if code == sqlite3.SQLITE_BUSY:
             raise StorageUnavailable("another program has locked the database") from self.error
-        raise self.error
+        raise people.refusal(self.error) or self.error
 
 
 class _Connection:
@@ -193,6 +197,7 @@ def _code(error: BaseException) -> int:
 
 def _snapshot(db: Db, transaction: _Transaction) -> list[_Transaction]:
     db.now, cpu_before = timestamp(datetime.now(UTC)), time.thread_time()
+    db.actor = transaction.actor
     try:
         db.execute("BEGIN")
         try:
@@ -206,7 +211,7 @@ def _snapshot(db: Db, transaction: _Transaction) -> list[_Transaction]:
 
 
 def _perform(db: Db, transaction: _Transaction) -> None:
-    db.now, db.hooks = timestamp(datetime.now(UTC)), transaction.hooks
+    db.now, db.hooks, db.actor = timestamp(datetime.now(UTC)), transaction.hooks, transaction.actor
     transaction.value = transaction.function(db)
 
 
@@ -230,6 +235,7 @@ async def _connect(path: Path) -> list[tuple[aiosqlite.Connection, Db]]:
         cursor = await connection.executescript(
             "PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA temp_store = MEMORY;"
             f"PRAGMA journal_size_limit = 67108864; PRAGMA query_only = {int(reader)};"
+            + ("" if reader else people.GUARDS)
         )
         connections.append((connection, cast(Db, cursor.connection)))
         await cursor.close()

@@ -27,6 +27,8 @@ def issue(
     subject: str | None = None,
     expires_at: str | None = None,
     secret: str | None = None,
+    person: str | None = None,
+    own_only: bool = False,
 ) -> NewToken:
     token_id, secret = new_id("tok"), secret or new_secret()
     db.insert(
@@ -37,6 +39,8 @@ def issue(
         name=name,
         scopes=" ".join(sorted(set(scopes))),
         subject=subject,
+        person=person or token_id,
+        own_only=own_only,
         created_at=db.now,
         expires_at=expires_at,
     )

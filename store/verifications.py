@@ -7,6 +7,7 @@ from pinfold.protocols.api.contracts import Score, VerificationState
 from pinfold.protocols.api.runs import Verdict
 from pinfold.protocols.problems import not_found
 from pinfold.protocols.tfp.stages import Submission
+from pinfold.store import people
 from pinfold.store.contracts import Revision
 from pinfold.store.db import Db
 
@@ -21,6 +22,10 @@ class StageRecord:
     verdict: Verdict | None
 
 
+def _select(db: Db) -> str:
+    return f"{_SELECT} WHERE {people.own(db, 'verifications')}"
+
+
 def _score(row: sqlite3.Row) -> Score:
     return Score(**dict(row), participant=row["name"])
 
@@ -33,6 +38,7 @@ def add(db: Db, of: Revision, verification: str, participant: str | None, submis
         contract=of.contract,
         revision=of.id,
         participant=participant,
+        person=db.actor and db.actor.person,
         state=VerificationState.RUNNING,
         after_label_release=of.released_at is not None,
         created_at=db.now,
@@ -42,7 +48,7 @@ def add(db: Db, of: Revision, verification: str, participant: str | None, submis
 
 def get(db: Db, tenant: str, verification: str, participant: str | None = None) -> Score:
     """With `participant`, anyone else's is not found."""
-    sql = f"{_SELECT} WHERE id = ?1 AND tenant = ?2 AND (?3 IS NULL OR participant = ?3)"
+    sql = f"{_select(db)} AND id = ?1 AND tenant = ?2 AND (?3 IS NULL OR participant = ?3)"
     if (row := db.one(sql, verification, tenant, participant)) is None:
         raise not_found("verification", verification)
     return _score(row)
@@ -64,7 +70,7 @@ def page(
     state: VerificationState | None,
 ) -> tuple[list[Score], str | None]:
     rows, following = db.page(
-        _SELECT, cursor, limit, tenant=tenant, contract=contract, participant=participant, state=state
+        _select(db), cursor, limit, tenant=tenant, contract=contract, participant=participant, state=state
     )
     return [_score(row) for row in rows], following
 

@@ -5,11 +5,16 @@ import sqlite3
 from pinfold.protocols.api.webhooks import MAX_WEBHOOKS, Delivery, NewWebhook, Topic, WebhookRequest
 from pinfold.protocols.ids import new_id
 from pinfold.protocols.problems import Problem, not_found
+from pinfold.store import people
 from pinfold.store.db import Db
 
 
 def _webhook(row: sqlite3.Row) -> NewWebhook:
     return NewWebhook.model_validate({**dict(row), "topics": row["topics"].split()})
+
+
+def _select(db: Db) -> str:
+    return f"SELECT * FROM webhooks WHERE {people.own(db, 'webhooks')}"
 
 
 def create(db: Db, tenant: str, request: WebhookRequest, secret: str) -> NewWebhook:
@@ -25,6 +30,7 @@ def create(db: Db, tenant: str, request: WebhookRequest, secret: str) -> NewWebh
         url=request.url,
         topics=topics,
         secret=secret,
+        person=people.limited_to(db),
         created_at=db.now,
     )
     return get(db, tenant, webhook_id)
@@ -32,13 +38,13 @@ def create(db: Db, tenant: str, request: WebhookRequest, secret: str) -> NewWebh
 
 def get(db: Db, tenant: str, webhook_id: str) -> NewWebhook:
     """With its secret."""
-    if (row := db.one("SELECT * FROM webhooks WHERE id = ? AND tenant = ?", webhook_id, tenant)) is None:
+    if (row := db.one(f"{_select(db)} AND id = ? AND tenant = ?", webhook_id, tenant)) is None:
         raise not_found("webhook", webhook_id)
     return _webhook(row)
 
 
 def page(db: Db, tenant: str, cursor: str | None, limit: int) -> tuple[list[NewWebhook], str | None]:
-    rows, following = db.page("SELECT * FROM webhooks", cursor, limit, tenant=tenant)
+    rows, following = db.page(_select(db), cursor, limit, tenant=tenant)
     return [_webhook(row) for row in rows], following
 
 
@@ -55,10 +61,9 @@ def forget_deliveries(db: Db, tenant: str, webhook_id: str, limit: int) -> int:
 
 def announce(db: Db, tenant: str, topic: Topic, subject: str) -> list[str]:
     """Gives the webhooks that now have something to deliver."""
-    ids = [
-        row[0]
-        for row in db.all("SELECT id FROM webhooks WHERE tenant = ? AND instr(topics, ?)", tenant, topic)
-    ]
+    whose = f"SELECT person FROM {'runs' if topic is Topic.RUN else 'jobs'} WHERE id = ?"
+    sql = f"SELECT id FROM webhooks WHERE tenant = ? AND instr(topics, ?) AND (person IS NULL OR person = ({whose}))"
+    ids = [row[0] for row in db.all(sql, tenant, topic, subject)]
     if ids:  # In one statement, since each hands the GIL over.
         rows = ", ".join(["(?, ?, ?, ?, ?, ?)"] * len(ids))
         values = [value for each in ids for value in (new_id("dlv"), each, topic, subject, db.now, db.now)]

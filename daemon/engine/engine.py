@@ -41,6 +41,7 @@ from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.ids import new_id
 from pinfold.protocols.limits import EXACT, Kind
 from pinfold.protocols.model import timestamp
+from pinfold.protocols.people import is_limited, working_for
 from pinfold.protocols.problems import Problem, invalid
 from pinfold.protocols.worker.errors import SandboxLost
 from pinfold.protocols.worker.facts import SandboxStatus
@@ -366,7 +367,8 @@ class Engine:
     async def _run(self, attempt: Attempt, work: Work) -> None:
         run = attempt.run
         try:
-            report = await self._executor.perform(attempt, work)
+            with working_for(run.opened_by):
+                report = await self._executor.perform(attempt, work)
             if (
                 not self.scheduler.renew(run.id, trio.current_time())
                 and report.exit.ending is not Ending.LOST
@@ -481,7 +483,7 @@ class Engine:
         """The run once it is finished, or as it is when `timeout` has passed."""
         with self._waiting.on(run_id) as waiter:
             attempt = self.attempts.get(run_id)
-            if attempt is None or attempt.tenant != tenant or not timeout:
+            if attempt is None or attempt.tenant != tenant or not timeout or is_limited():
                 run = await self._store.read(lambda db: runs.get(db, tenant, run_id))
                 if run.state is RunState.FINISHED or not timeout:
                     return run

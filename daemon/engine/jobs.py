@@ -26,6 +26,7 @@ from pinfold.protocols.api.runs import Failure
 from pinfold.protocols.exception_groups import first_error
 from pinfold.protocols.ids import new_id
 from pinfold.protocols.model import timestamp
+from pinfold.protocols.people import working_for
 from pinfold.protocols.problems import Problem
 from pinfold.store import blobs, jobs, runs, seals
 from pinfold.store.blobs import Blob
@@ -182,7 +183,7 @@ class Jobs:
         self._count.reserve(db, job, self._tenants.max_queued(tenant))
         if seal is not None:
             seals.create(db, tenant, seal)
-        jobs.add(db, job)
+        job = jobs.add(db, job)
         for blob in inputs:
             blobs.refer(db, tenant, blob, job.id)
         self._tenants.check_storage(db, tenant)
@@ -205,7 +206,7 @@ class Jobs:
         workflow = self._workflows.get(job.record.workflow)
         result, failure = None, CANCELLED
         try:
-            with job.scope:
+            with job.scope, working_for(job.record.opened_by):
                 await trio.lowlevel.checkpoint()
                 if workflow is None:
                     raise _unreadable(job.record, f"there is no workflow {job.record.workflow!r}")

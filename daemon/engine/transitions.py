@@ -56,7 +56,7 @@ class Transitions:
         if run.seal is not None:
             seals.create(db, run.tenant, run.seal)
             run = replace(run, withheld=seals.released_at(db, run.tenant, run.seal) is None)
-        runs.add(db, run)
+        run = runs.add(db, run)
         for blob in inputs:
             blobs.refer(db, run.tenant, blob, run.id, run.seal)
         if run.job is None:  # A job was admitted whole.

@@ -31,6 +31,7 @@ from pinfold.protocols.api.tenants import Token
 from pinfold.protocols.exception_groups import first_error
 from pinfold.protocols.keyed import ByKey
 from pinfold.protocols.limits import MB
+from pinfold.protocols.people import Actor, current_actor
 from pinfold.protocols.problems import Problem
 from pinfold.protocols.sharing import activity, current_tenant
 from pinfold.protocols.text import Unreadable, decode_text, field_errors, parse_json, refusal, validate
@@ -139,6 +140,7 @@ class HttpApp(QuartTrio):
         token = await self.authenticate(route, request)
         self._tenants.check_rate(token)
         current_tenant.set(token.tenant)
+        current_actor.set(Actor(token.id, token.person, token.own_only))
         activity.note(token.tenant, time.monotonic())
         if route.scopes.isdisjoint(token.scopes):
             needed = " or ".join(sorted(route.scopes))

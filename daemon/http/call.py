@@ -60,7 +60,8 @@ class Call:
         if key is not None and route.method == "POST":
             if not 0 < len(key) <= MAX_KEY_CHARACTERS:
                 raise invalid("Idempotency-Key", f"must be 1 to {MAX_KEY_CHARACTERS} characters")
-            self.key = idempotency.Key(token.tenant, token.subject or "", key)
+            subject = f"person {token.person}" if token.own_only else token.subject or ""
+            self.key = idempotency.Key(token.tenant, subject, key)
             asked = [request.path, sorted(item for item in request.args.items() if item[0] != "wait")]
             self.fingerprint.update(json.dumps(asked).encode())
 

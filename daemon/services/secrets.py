@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from pinfold.protocols.api.secrets import MAX_SECRET_BYTES, MAX_SECRETS, Secret, command_to_set
 from pinfold.protocols.problems import Problem, not_found
-from pinfold.store import secrets
+from pinfold.store import people, secrets
 from pinfold.store.db import Db
 from pinfold.store.secrets import Stored
 from pinfold.store.store import Store
@@ -22,21 +22,21 @@ from pinfold.store.store import Store
 _NONCE_BYTES = 12
 
 
-def _owner(tenant: str, name: str) -> bytes:
-    """Authenticated with the value, so a row that is copied to another tenant or name does not open."""
-    return json.dumps([tenant, name]).encode()
+def _owner(tenant: str, name: str, person: str) -> bytes:
+    """Authenticated with the value, so a row that is copied to another tenant, name or person does not open."""
+    return json.dumps([tenant, name, person] if person else [tenant, name]).encode()
 
 
-def encrypt(key: bytes, tenant: str, name: str, value: bytes) -> bytes:
+def encrypt(key: bytes, tenant: str, name: str, value: bytes, person: str = "") -> bytes:
     nonce = os.urandom(_NONCE_BYTES)
-    return nonce + AESGCM(key).encrypt(nonce, value, _owner(tenant, name))
+    return nonce + AESGCM(key).encrypt(nonce, value, _owner(tenant, name, person))
 
 
 def decrypt(key: bytes, stored: Stored) -> bytes | None:
     """None if it was encrypted under another key."""
     nonce, rest = stored.encrypted[:_NONCE_BYTES], stored.encrypted[_NONCE_BYTES:]
     try:
-        return AESGCM(key).decrypt(nonce, rest, _owner(stored.tenant, stored.name))
+        return AESGCM(key).decrypt(nonce, rest, _owner(stored.tenant, stored.name, stored.person))
     except InvalidTag:
         return None
 
@@ -49,7 +49,11 @@ class Secrets:
     def _view(self, stored: Stored) -> Secret:
         usable = decrypt(self._key, stored) is not None
         return Secret(
-            name=stored.name, usable=usable, created_at=stored.created_at, updated_at=stored.updated_at
+            name=stored.name,
+            person=stored.person or None,
+            usable=usable,
+            created_at=stored.created_at,
+            updated_at=stored.updated_at,
         )
 
     def set(self, db: Db, tenant: str, name: str, value: bytes) -> Secret:
@@ -59,9 +63,11 @@ class Secrets:
             )
         if len(value) > MAX_SECRET_BYTES:
             raise Problem(413, "too_large", f"A secret may hold {MAX_SECRET_BYTES} bytes. Send less.")
-        stored = secrets.put(db, tenant, name, encrypt(self._key, tenant, name, value))
-        if secrets.count(db, tenant) > MAX_SECRETS:
-            detail = f"A tenant may have {MAX_SECRETS} secrets and logins. Remove one first."
+        person = people.limited_to(db) or ""
+        stored = secrets.put(db, tenant, name, encrypt(self._key, tenant, name, value, person), person)
+        if secrets.count(db, tenant, person) > MAX_SECRETS:
+            whose = "person" if person else "tenant"
+            detail = f"A {whose} may have {MAX_SECRETS} secrets and logins. Remove one first."
             raise Problem(409, "too_many_secrets", detail)
         return self._view(stored)
 

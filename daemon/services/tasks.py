@@ -8,6 +8,7 @@ from typing import TypeVar, TypeVarTuple
 import trio
 
 from pinfold.protocols.exception_groups import first_error
+from pinfold.protocols.people import current_actor
 from pinfold.protocols.sharing import current_tenant
 
 T = TypeVar("T")
@@ -26,9 +27,13 @@ class Tasks:
         *arguments: *Arguments,
         tenant: str | None = None,
     ) -> None:
-        """A fault in the task is logged, and stops nothing else. `tenant` is by default the current one."""
+        """A fault in the task is logged, and stops nothing else. `tenant` is by default the current one.
+
+        The task is the daemon's own, and so is not limited as the request that set it off may be.
+        """
 
         async def guarded() -> None:
+            current_actor.set(None)
             if tenant is not None:
                 current_tenant.set(tenant)
             try:
@@ -41,10 +46,11 @@ class Tasks:
             self._nursery.start_soon(guarded)
 
     async def outlast(self, task: Callable[[*Arguments], Awaitable[T]], *arguments: *Arguments) -> T:
-        """What the task gives or raises. It goes on if its caller is cancelled."""
-        result, done = Future[T](), trio.Event()
+        """What the task gives or raises. It goes on if its caller is cancelled, and is limited as that is."""
+        result, done, actor = Future[T](), trio.Event(), current_actor.get()
 
         async def run() -> None:
+            current_actor.set(actor)
             try:
                 result.set_result(await task(*arguments))
             except Exception as error:

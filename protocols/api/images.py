@@ -43,6 +43,7 @@ class ImageView(Reply):
     )
     state: Open[ImageState]
     state_reason: str | None = None
+    person: str | None = Field(default=None, description="Set for a snapshot that only this person has.")
     size_bytes: int
     progress: ImageProgress | None = None
     created_at: Time

@@ -21,6 +21,7 @@ from pinfold.protocols.api.steps import (
     launch_bytes,
 )
 from pinfold.protocols.api.steps import Variable as Variable
+from pinfold.protocols.api.tenants import Opener, Person
 from pinfold.protocols.endings import Ending, Usage
 from pinfold.protocols.limits import AnyLimits, CommandLimits, Kind, Limits
 from pinfold.protocols.model import Digest, Filename, Model, Name, Number, RelativePath, Reply, Time
@@ -190,6 +191,7 @@ class Run(Reply):
         default=None, description="The one that was given, or the first step's."
     )
     labels: dict[str, str] = {}
+    opened_by: Opener | None = Field(default=None, description="Null for work from before this was recorded.")
     shape: str
     resources: Resources
     timeout_seconds: Number | None = Field(default=None, description="Of a command or a check.")
@@ -231,6 +233,7 @@ class RunQuery(PageQuery):
     state: RunState | None = None
     job: Annotated[str, Field(max_length=100)] | None = None
     label: Selectors = Field(default=[], description="`KEY=VALUE`. Repeat it for runs that have them all.")
+    person: Person | None = Field(default=None, description="Only those that this person opened.")
     ending: Ending | None = Field(default=None, description="A sealed run has none until label release.")
     since: Moment | None = Field(default=None, description="Created at this time or later.")
     until: Moment | None = Field(default=None, description="Created before this time.")

@@ -11,6 +11,7 @@ from pinfold.protocols.api.labels import Labels, Selectors
 from pinfold.protocols.api.pages import PageQuery, WaitQuery
 from pinfold.protocols.api.runs import DEFAULT_IMAGE, Failure, ImageReference, Resources
 from pinfold.protocols.api.steps import Command, Environment, Step, Variable
+from pinfold.protocols.api.tenants import Opener, Person
 from pinfold.protocols.endings import Ending, Usage
 from pinfold.protocols.model import Argument, Digest, Model, Name, Number, Reply, Time
 from pinfold.protocols.tolerance import Open
@@ -93,6 +94,7 @@ class Sandbox(Reply):
     resources: Resources
     user: str | None = None
     labels: dict[str, str] = {}
+    opened_by: Opener | None = Field(default=None, description="Null for work from before this was recorded.")
     secrets: dict[str, str] = {}
     idle_seconds: Number
     on_idle: Open[Action]
@@ -105,6 +107,7 @@ class Sandbox(Reply):
 
 class SandboxQuery(PageQuery):
     state: SandboxState | None = None
+    person: Person | None = Field(default=None, description="Only those that this person opened.")
     label: Selectors = Field(default=[], description="`KEY=VALUE`. Repeat it for those that have them all.")
 
 

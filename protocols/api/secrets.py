@@ -29,6 +29,7 @@ class SecretRequest(Content):
 
 class Secret(Reply):
     name: str
+    person: str | None = Field(default=None, description="Set if it is this person's, and not the tenant's.")
     usable: bool = Field(
         description="False if the daemon lacks the key that it was encrypted under, as after a restore. Set it again."
     )

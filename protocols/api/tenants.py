@@ -17,6 +17,8 @@ Weight = Annotated[Number, Field(ge=0.001, le=1_000_000)]
 Quota = Annotated[int, Field(ge=1, le=10**12)]
 Rate = Annotated[Number, Field(ge=0.01, le=1_000_000)]
 TokenLifetime = Annotated[Number, Field(gt=0, le=MAX_TOKEN_SECONDS)]
+#: A login name, an email address or a token's id.
+Person = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._@+-]{0,127}$")]
 
 
 class Scope(StrEnum):
@@ -76,6 +78,10 @@ class TokenRequest(Model):
     tenant: Name | None = Field(default=None, description="By default, the operator's own.")
     scopes: list[Scope] = Field(default=[Scope.READ, Scope.WRITE], min_length=1, max_length=len(Scope))
     expires_in_seconds: TokenLifetime | None = None
+    person: Person | None = Field(
+        default=None, description="Whose its work is. Tokens may share one. By default, the token's own id."
+    )
+    own_only: bool = Field(default=False, description="Limit it to its person's work.")
 
 
 class Token(Reply):
@@ -84,9 +90,16 @@ class Token(Reply):
     name: str
     scopes: list[Open[Scope]]
     subject: str | None = Field(description="The participant that a `submit` token stands for.")
+    person: str = Field(default="", description="Whose its work is.")
+    own_only: bool = Field(default=False, description="It is limited to its person's work.")
     created_at: Time
     expires_at: Time | None
     revoked_at: Time | None
+
+
+class Opener(Reply):
+    token: str = Field(description="The token's id.")
+    person: str
 
 
 class NewToken(Token):

@@ -132,20 +132,35 @@ def create_token(
     name: Annotated[str, typer.Option(help="To remember it by.")] = "",
     scope: Annotated[list[Scope] | None, typer.Option(help="By default, read and write.")] = None,
     expires_in_days: float | None = None,
+    person: Annotated[
+        str | None,
+        typer.Option(help="Whose its work is. Give a replacement the same. By default, its own id."),
+    ] = None,
+    own_only: Annotated[
+        bool, typer.Option("--own-only", help="Limit it to its person's sessions, sandboxes and runs.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Create a token, and show it once."""
     lifetime = None if expires_in_days is None else expires_in_days * 86400
-    request = {
+    request: dict[str, Any] = {
         "tenant": tenant,
         "name": name,
         "scopes": scope or [Scope.READ, Scope.WRITE],
         "expires_in_seconds": lifetime,
     }
+    if person is not None or own_only:  # An older daemon refuses these.
+        request |= {"person": person, "own_only": own_only}
     with Client() as client:
         made = client.tokens.create(request)
     terminal.show(
-        made, as_json, id=made.id, tenant=made.tenant, expires=moment(made.expires_at), token=made.token
+        made,
+        as_json,
+        id=made.id,
+        tenant=made.tenant,
+        person=made.person,
+        expires=moment(made.expires_at),
+        token=made.token,
     )
 
 
@@ -159,7 +174,8 @@ def list_tokens(tenant: OfTenant = None, limit: Limit = 100, as_json: Json = Fal
             as_json,
             id=lambda t: t.id,
             name=lambda t: t.name,
-            scopes=lambda t: ",".join(t.scopes),
+            person=lambda t: None if t.person == t.id else t.person,
+            scopes=lambda t: ",".join(t.scopes) + (" (own only)" if t.own_only else ""),
             expires=lambda t: moment(t.expires_at),
             revoked=lambda t: moment(t.revoked_at),
         )

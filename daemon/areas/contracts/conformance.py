@@ -21,7 +21,7 @@ from pinfold.protocols.model import Reply
 from pinfold.protocols.problems import Problem
 from pinfold.protocols.tfp.manifest import Occasion
 from pinfold.protocols.tfp.stages import Checker, Package, agrees
-from pinfold.store import contracts, holds, runs, verifications
+from pinfold.store import contracts, holds, people, runs, verifications
 from pinfold.store import jobs as job_rows
 from pinfold.store.contracts import ImplementationRecord
 from pinfold.store.db import Db
@@ -91,7 +91,8 @@ def view(db: Db, tenant: str, job_id: str) -> Conformance:
         state = found.state
         # One run at a time, since each may have megabytes of findings.
         for each in found.fixtures:
-            verdict = _verdict(runs.get(db, tenant, each.run_id))
+            with people.unlimited(db):
+                verdict = _verdict(runs.get(db, tenant, each.run_id))
             fixtures.append(each.model_copy(update={"reason": verdict and verdict.reason}))
         if wrong := [fixture.name for fixture in fixtures if not fixture.agreed]:
             reason = f"{len(wrong)} of {len(fixtures)} fixtures disagreed, first {wrong[0]!r}."

@@ -140,6 +140,7 @@ def routes(
             kind=query.kind,
             state=query.state,
             job=query.job,
+            person=query.person,
             ending=query.ending,
             labels=[labels.split(selector) for selector in query.label],
             since=timestamp(query.since) if query.since else None,

@@ -17,6 +17,7 @@ def show(run: RunRecord, waiting_for: Failure | None = None) -> Run:
         runtime_digest=run.runner,
         command=None if run.command is None else list(run.command),
         labels=dict(run.labels),
+        opened_by=run.opened_by,
         shape=shape.name,
         resources=Resources(
             vcpu=shape.vcpu, memory_mb=shape.memory_mb, disk_mb=shape.disk_mb, pids=shape.pids

@@ -22,6 +22,7 @@ from pinfold.protocols.acp.pins import WORKSPACE
 from pinfold.protocols.addresses import AllowList
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.limits import MB, Kind
+from pinfold.protocols.people import working_for
 from pinfold.protocols.worker.errors import HostFault
 from pinfold.protocols.worker.interface import Process, Sandbox
 from pinfold.protocols.worker.specs import DEV_MOUNTS, ROOT, Hold, Layer, SandboxSpec, SecurityProfile
@@ -100,7 +101,8 @@ class SandboxDriver(Driver[StretchSpec]):
         plain = (await box.allow_egress(hosts, 0) | _NOT_PROXIED if hosts else {}) | kept.env
 
         async def environment() -> dict[str, str]:
-            return plain | await self._secrets.variables(tenant, kept.secrets)
+            with working_for(attempt.run.opened_by):  # Whoever calls, the secrets are the opener's.
+                return plain | await self._secrets.variables(tenant, kept.secrets)
 
         return LiveSandbox(spec.sandbox, tenant, attempt.run.shape, box, environment)
 

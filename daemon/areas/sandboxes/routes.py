@@ -38,7 +38,7 @@ def routes(sandboxes: Sandboxes, drafts: Drafts, snapshots: Snapshots) -> Routes
         wanted = [labels.split(selector) for selector in query.label]
         states = [query.state] if query.state else None
         found, following = await call.read(
-            lambda db: rows.page(db, call.tenant, query.cursor, query.limit, states, wanted)
+            lambda db: rows.page(db, call.tenant, query.cursor, query.limit, states, wanted, query.person)
         )
         return Page(items=list(map(sandboxes.view, found)), next_cursor=following)
 

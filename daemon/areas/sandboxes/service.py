@@ -30,6 +30,7 @@ from pinfold.protocols.ids import new_id
 from pinfold.protocols.keyed import ByKey
 from pinfold.protocols.limits import Kind
 from pinfold.protocols.model import timestamp
+from pinfold.protocols.people import is_limited
 from pinfold.store import blobs, holds, runs, sandboxes
 from pinfold.store.blobs import Blob
 from pinfold.store.db import Db
@@ -112,6 +113,7 @@ class Sandboxes:
             ),
             user=spec.user,
             labels=record.labels,
+            opened_by=record.opened_by,
             secrets=spec.secrets,
             idle_seconds=record.idle_seconds,
             on_idle=spec.on_idle,
@@ -146,6 +148,8 @@ class Sandboxes:
     async def reach(self, tenant: str, sandbox_id: str) -> LiveSandbox:
         """For a call. One that paused by itself is resumed. Enter `in_use` before the next checkpoint."""
         deadline = trio.current_time() + START_SECONDS
+        if is_limited():
+            await self.record(tenant, sandbox_id)
         for is_last in (False, True):
             if live := self._ready(tenant, sandbox_id):
                 return live
@@ -184,7 +188,7 @@ class Sandboxes:
                 *(draft.labels, draft.idle_seconds, db.now, db.now),
                 expires_at=_after(draft.timeout_seconds),
             )
-            sandboxes.add(db, record)
+            record = sandboxes.add(db, record)
             self._engine.add(db, admission)
             db.on_commit(self._look_at_expiry)
             return self.view(record)

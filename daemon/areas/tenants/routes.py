@@ -74,12 +74,22 @@ def routes(tenants: Tenants) -> Routes:
             raise invalid(
                 "scopes", "a submit token belongs to a contract; add a participant to that contract"
             )
+        if body.own_only and Scope.OPERATOR in body.scopes:
+            raise invalid("own_only", "an operator can make itself any token; give the scopes read and write")
         lifetime = body.expires_in_seconds
         expires_at = timestamp(datetime.now(UTC) + timedelta(seconds=lifetime)) if lifetime else None
 
         def create(db: Db) -> NewToken:
             tenant = tenant_rows.get(db, body.tenant or call.tenant)
-            return tokens.issue(db, tenant.name, body.name, body.scopes, expires_at=expires_at)
+            return tokens.issue(
+                db,
+                tenant.name,
+                body.name,
+                body.scopes,
+                expires_at=expires_at,
+                person=body.person,
+                own_only=body.own_only,
+            )
 
         return await call.commit(create)
 

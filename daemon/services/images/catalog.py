@@ -228,7 +228,8 @@ class Images:
         return self.with_progress(view)
 
     def _remember(self, tenant: str, reference: Reference, view: ImageView) -> None:
-        self._known[tenant, reference] = view.runtime_digest, view.login
+        if view.person is None:
+            self._known[tenant, reference] = view.runtime_digest, view.login
         if view.state is not ImageState.PROVISIONING_FAILED:
             self.loader.start(view.runtime_digest)
 
@@ -376,7 +377,9 @@ class Images:
                 await in_thread(draft.keep)
                 for document in (config, text):
                     await in_thread(store.put, document)
-                return await self._keep(tenant, names[0].pinned(digest), names, digest, manifest, "build")
+                return await self._keep(
+                    tenant, names[0].pinned(digest), names, digest, manifest, "build", snapshot=True
+                )
 
     @contextlib.asynccontextmanager
     async def _arriving_files(self, digest: str, manifest: Manifest) -> AsyncIterator[None]:
@@ -397,6 +400,8 @@ class Images:
         manifest: Manifest,
         source: Source,
         private: Origin | None = None,
+        *,
+        snapshot: bool = False,
     ) -> ImageView:
         """Provision an image whose bytes only this tenant has shown, and then record it."""
 
@@ -407,7 +412,9 @@ class Images:
                 db.on_commit(self._known.clear)
             images.enqueue(db, digest, manifest.blobs)
             images.succeed(db, digest, done.sizes)
-            images.refer(db, tenant, reference, digest, source, names, login=private is not None)
+            images.refer(
+                db, tenant, reference, digest, source, names, login=private is not None, snapshot=snapshot
+            )
             self._tenants.check_storage(db, tenant)
             db.on_commit(partial(self.loader.loaded.setdefault, digest, done.image))
             return images.find(db, tenant, reference)
