@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from pinfold.resources.harnesses import Profiles, Releases
     from pinfold.resources.host import Host
     from pinfold.resources.images import Images
+    from pinfold.resources.repositories import Repositories
     from pinfold.resources.runs import Blobs, Runs
     from pinfold.resources.sandboxes import Sandboxes
     from pinfold.resources.secrets import Secrets
@@ -35,6 +36,7 @@ _MODULES = {
     "verifications": "contracts",
     "sandboxes": "sandboxes",
     "sessions": "sessions",
+    "repositories": "repositories",
     "agents": "agents",
     "releases": "harnesses",
     "profiles": "harnesses",
@@ -57,6 +59,7 @@ class _Client(Generic[W]):
     verifications: "Verifications[W]"
     sandboxes: "Sandboxes[W]"
     sessions: "Sessions[W]"
+    repositories: "Repositories[W]"
     agents: "Agents[W]"
     releases: "Releases[W]"
     profiles: "Profiles[W]"

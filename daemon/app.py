@@ -18,6 +18,7 @@ from pinfold.daemon.areas.agents import routes as agent_routes
 from pinfold.daemon.areas.agents.bindings import pins_for_session
 from pinfold.daemon.areas.builds import routes as build_routes
 from pinfold.daemon.areas.builds.build_driver import BakeDriver, sweep_caches
+from pinfold.daemon.areas.builds.clone_driver import CloneDriver
 from pinfold.daemon.areas.builds.fetch_driver import FetchDriver
 from pinfold.daemon.areas.builds.workflow import BuildWorkflow
 from pinfold.daemon.areas.checks import routes as check_routes
@@ -42,6 +43,9 @@ from pinfold.daemon.areas.harnesses import routes as harness_routes
 from pinfold.daemon.areas.harnesses.conformance import ConformanceWorkflow as HarnessConformanceWorkflow
 from pinfold.daemon.areas.harnesses.driver import ExerciseDriver
 from pinfold.daemon.areas.images import routes as image_routes
+from pinfold.daemon.areas.repositories import routes as repository_routes
+from pinfold.daemon.areas.repositories.copies import Copies, hand_to_session
+from pinfold.daemon.areas.repositories.driver import BundleDriver
 from pinfold.daemon.areas.runs import routes as run_routes
 from pinfold.daemon.areas.runs.driver import CommandDriver
 from pinfold.daemon.areas.runs.uploads import Uploads
@@ -192,6 +196,8 @@ class App:
             CommandDriver(blobs, shape_table),
             CheckDriver(blobs, schemas, shape_table, builtin_checkers),
             FetchDriver(blobs, data_disk, tenants, events, outbound, build_settings, egress),
+            CloneDriver(blobs, data_disk, tenants, events, outbound, build_settings, egress),
+            BundleDriver(blobs, data_disk),
             BakeDriver(blobs, images, events, secrets, egress),
             ProbeDriver(),
             SandboxDriver(blobs, secrets, live_sandboxes, egress, partial(is_active, store)),
@@ -237,6 +243,7 @@ class App:
         engine.finish_listeners += [
             partial(record_end, events, live_sessions),
             sandboxes.run_finished,
+            hand_to_session,
             metrics.run_finished,
             outbox.run_finished,
         ]
@@ -252,6 +259,8 @@ class App:
         drafts = Drafts(blobs, images, secrets, shape_table, scheduler_settings, egress)
         pins_of_agent = partial(pins_for_session, store, models)
         session_drafts = SessionDrafts(store, blobs, secrets, pins_of_agent, shape_table)
+        transfers = Transfers(state.temporary, scratch_disk)
+        copies = Copies(engine, blobs, data_disk, live_sessions, transfers)
         tables = [
             admin_routes.routes(
                 engine,
@@ -298,9 +307,8 @@ class App:
                     access.port_routes(sessions.reach, Connections(tasks)),
                 ],
             ),
-            workspace_routes.routes(
-                engine, blobs, sessions, live_sessions, Transfers(state.temporary, scratch_disk)
-            ),
+            workspace_routes.routes(engine, blobs, sessions, live_sessions, transfers),
+            repository_routes.routes(engine, sessions, copies, outbound, build_settings, egress),
             sandbox_routes.routes(sandboxes, drafts, Snapshots(sandboxes, blobs, images)),
             access.process_routes(sandboxes.reach, blobs, tasks, event_streams),
             access.code_routes(sandboxes.reach),

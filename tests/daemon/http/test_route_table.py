@@ -187,7 +187,7 @@ def test_no_request_body_can_name_another_tenants_thing(daemon, client, own, rou
         ],
         "sessions": [{"agent": own.agent}],
         "verifications": [{"contract": own.contract, "summary_md": "a"}],
-        **dict.fromkeys(("blobs", "images/import", "runs/cancel", "webhooks"), ()),
+        **dict.fromkeys(("blobs", "clones", "images/import", "runs/cancel", "webhooks"), ()),
     }
     creating = [r.path for r in routes if r.method == "post" and "{" not in r.path and not r.operator]
     assert sorted(f"/v1/{path}" for path in naming) == sorted(creating)

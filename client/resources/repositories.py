@@ -1,0 +1,17 @@
+"""Routes for clones and bundles. Follow the run that each gives with `client.runs`."""
+
+from pinfold.asks import Ask, Body, path
+from pinfold.protocols.api.runs import Run
+from pinfold.resource import Resource, W, endpoint
+
+
+class Repositories(Resource[W]):
+    @endpoint
+    def clone(self, request: Body, *, wait: float | None = None) -> Ask[Run]:
+        """From a `NewClone`. The evidence's `content_hash` is a blob, to give a session as its workspace."""
+        return Ask("POST", path("clones"), Run, request, {"wait": wait})
+
+    @endpoint
+    def bundle(self, session_id: str, request: Body | None = None, *, wait: float | None = None) -> Ask[Run]:
+        """From a `NewBundle`. The evidence is `summary.json` and, if there are new commits, `commits.bundle`."""
+        return Ask("POST", path("sessions", session_id, "bundles"), Run, request or {}, {"wait": wait})

@@ -1,0 +1,68 @@
+"""The copy of a workspace that a bundle is made from, and who keeps what afterwards."""
+
+from contextlib import suppress
+
+from pinfold.daemon.areas.repositories.driver import NO_REPOSITORY, BundleDriver
+from pinfold.daemon.areas.sessions import views, workspaces
+from pinfold.daemon.areas.sessions.registry import LiveSessions
+from pinfold.daemon.areas.sessions.transfers import Transfers
+from pinfold.daemon.engine.engine import Engine
+from pinfold.daemon.services.blobs import Blob, Blobs
+from pinfold.daemon.services.disk import DiskSpace, Intake
+from pinfold.daemon.services.workspaces import as_problems
+from pinfold.daemon.workers.streams import download
+from pinfold.protocols.acp.pins import WORKSPACE
+from pinfold.protocols.problems import Problem
+from pinfold.protocols.worker.errors import NoSuchFile, SandboxLost
+from pinfold.protocols.worker.interface import Sandbox
+from pinfold.protocols.worker.specs import Tar
+from pinfold.store import blobs as blob_rows
+from pinfold.store import runs
+from pinfold.store.db import Db
+from pinfold.store.runs import RunRecord
+
+
+class Copies:
+    def __init__(
+        self, engine: Engine, blobs: Blobs, disk: DiskSpace, live_sessions: LiveSessions, transfers: Transfers
+    ) -> None:
+        self._engine = engine
+        self._blobs = blobs
+        self._disk = disk
+        self._live_sessions = live_sessions
+        self._transfers = transfers
+
+    async def take(self, session: RunRecord, *, only_git: bool) -> tuple[Blob, bool]:
+        """A tar, and whether it is of `.git` alone. That of an ended session never is, since it costs nothing."""
+        if live := self._live_sessions.get(session.id):
+            # If the worker dies meanwhile, the session ends, and its workspace is kept with it.
+            with suppress(SandboxLost):
+                async with self._transfers.readers[session.tenant], live.workspace_lock:
+                    if not live.gone:
+                        return await self._stage(session, live.box, ".git" if only_git else ""), only_git
+        # Without waiting if it was not live: it has then either ended or not begun.
+        ended = await self._engine.finished(session.tenant, session.id, float("inf") if live else 0)
+        if ended.report is None:
+            raise views.not_ready()
+        return await workspaces.kept(self._blobs, ended), False
+
+    async def _stage(self, session: RunRecord, box: Sandbox, path: str) -> Blob:
+        try:
+            with as_problems():
+                most = workspaces.max_bytes_out(session.shape)
+                async with download(box, WORKSPACE, Tar(path), most) as chunks:
+                    return await self._blobs.stage_stream(Intake(self._disk, session.tenant).pass_on(chunks))
+        except NoSuchFile:
+            raise Problem(409, "no_repository", NO_REPOSITORY) from None
+
+
+def hand_to_session(db: Db, run: RunRecord) -> None:
+    """Inside the transaction that finishes any run. A bundle's copy goes now, and its files with its session."""
+    if run.driver != BundleDriver.name:
+        return
+    assert run.report is not None
+    with suppress(Problem):  # The session has been deleted.
+        session = runs.get(db, run.tenant, BundleDriver.read_spec(run).session, spec=False)
+        for file in run.report.evidence:
+            blob_rows.refer(db, run.tenant, Blob(file.content_hash, file.size_bytes), session.id)
+    blob_rows.drop(db, run.tenant, run.id)
