@@ -7,7 +7,7 @@ import pytest
 from pinfold.protocols.limits import Kind
 from tests.compatibility import surface
 from tests.compatibility.released_client import read_everything
-from tests.support.agents import REFERENCE, Talk, release_of, verified_profile
+from tests.support.agents import REFERENCE, SCRIPTED_AGENT, Talk, published, release_of, verified_profile
 from tests.support.daemon import Offline
 from tests.support.guests import request, running
 from tests.support.populated_tenant import CONFIG, furnish
@@ -22,15 +22,32 @@ NOT_READ = {
     "/v1/organizations/{tenant}/harness-builds/{build_id}",
     "/v1/verifications/{verification_id}/stages/{key}/evidence/{path}",
 }
+GEMINI_ROUTE = """
+[models.google]
+dialects = ["gemini"]
+base_url = "http://127.0.0.1:9/v1beta"
+model = "admitted"
+tenants = ["acme"]
+"""
+GEMINI_CALL = """
+import os, urllib.request
+url = os.environ["GOOGLE_GEMINI_BASE_URL"] + "/v1beta/models/any:generateContent"
+asked = urllib.request.Request(url, b"{}", {"x-goog-api-key": os.environ["GEMINI_API_KEY"]})
+"""
 
 
 @pytest.fixture(scope="module")
 def replies():
-    with Offline(CONFIG) as daemon:
-        client = daemon.start().tenant()
+    with Offline(CONFIG + GEMINI_ROUTE) as daemon:
+        client = daemon.start().tenant("acme")
         own = furnish(client)
         verified_profile(client, release_of(REFERENCE))
-        Talk(client, own.agent).close()
+        gemini = verified_profile(client, release_of(SCRIPTED_AGENT, model_wires=["gemini"]))
+        talk = Talk(client, published(client, gemini, model="builtin:scripted"))
+        assert talk.value("urllib.request.urlopen(asked).status", GEMINI_CALL) == 200
+        talk.close()
+        assert client.agents.model_calls(session=talk.id).items[0].later_dialect == "gemini"
+        assert client.agents.catalog().models[0].later_dialects == ["gemini"]
         client.runs.cancel(running(client).id)
         for asked in (
             request("true"),
