@@ -71,6 +71,8 @@ from pinfold.daemon.areas.tenants import routes as tenant_routes
 from pinfold.daemon.areas.webhooks import routes as webhook_routes
 from pinfold.daemon.areas.webhooks.outbox import Outbox
 from pinfold.daemon.areas.webhooks.sender import WebhookSender
+from pinfold.daemon.areas.workers import routes as worker_routes
+from pinfold.daemon.areas.workers.roster import Roster
 from pinfold.daemon.config import Config
 from pinfold.daemon.engine.drivers import Driver
 from pinfold.daemon.engine.engine import Engine
@@ -99,6 +101,7 @@ from pinfold.daemon.services.tasks import Tasks
 from pinfold.daemon.services.tenants import Tenants
 from pinfold.daemon.state import StateDir
 from pinfold.daemon.workers.local import LocalWorker
+from pinfold.daemon.workers.registry import Registry
 from pinfold.isolation.files.removal import remove_all
 from pinfold.isolation.files.space import DiskFloor
 from pinfold.protocols.worker.specs import Settings
@@ -125,6 +128,7 @@ class App:
         state: StateDir,
         store: Store,
         local: LocalWorker,
+        epoch: int,
         tasks: Tasks,
         exits: AsyncExitStack,
         prepare_restart: Callable[[], Awaitable[Callable[[], object]]],
@@ -134,6 +138,7 @@ class App:
         self._store = store
         self._tasks = tasks
         worker = local.client
+        workers = Registry()
 
         def section(pick: Callable[[Config], T]) -> Callable[[], T]:
             return lambda: pick(self.config)
@@ -234,6 +239,14 @@ class App:
             HarnessConformanceWorkflow(store, events, signer, shape_table),
         )
 
+        # Workers on other hosts
+        network = None
+        if config.fleet.cluster:
+            from pinfold.daemon.areas.workers.network import Network
+
+            network = Network(config.fleet, state, store, tasks, epoch)
+        roster = self._roster = Roster(store, workers, engine, tasks, network, section(worker_settings))
+
         # Listeners
         metrics = Metrics(engine, worker)
         outbox = Outbox(
@@ -272,6 +285,7 @@ class App:
                 state,
                 blobs,
                 lambda: local.info,
+                roster.everyone,
                 prepare_restart,
                 signer.public_key,
                 shape_table,
@@ -317,6 +331,7 @@ class App:
             secret_routes.routes(secrets),
             tenant_routes.routes(tenants),
             webhook_routes.routes(webhook_settings),
+            worker_routes.routes(roster),
         ]
         routes += [route for each in tables for route in each.table]
         storing, readers = Storing(data_disk, blobs, tasks), Readers(buffers, quotas)
@@ -349,6 +364,7 @@ class App:
             partial(tenants.load, state.admin_token),
             retention.recover,
             outbox.resume,
+            roster.start,
             engine.recover,
             jobs.resume,
         ]
@@ -358,7 +374,11 @@ class App:
             "sandbox expiry": sandboxes.expire,
             "retention": partial(retention.run, sweeps),
         }
-        self._reload_hooks = [lambda: local.configure(worker_settings(self.config)), engine.reconfigure]
+        self._reload_hooks = [
+            lambda: local.configure(worker_settings(self.config)),
+            roster.reconfigure,
+            engine.reconfigure,
+        ]
         #: Each asks long-lived work to end. What is left after the drain time is lost.
         self._drain_hooks = [live_sessions.close_all, sandboxes.pause_all]
 
@@ -391,6 +411,7 @@ class App:
         for hook in self._drain_hooks:
             hook()
         await self._engine.drain(self.config.server.drain_seconds)
+        await self._roster.farewell()
 
     async def hand_over(self) -> None:
         """In place of `drain`, when another daemon is to go on with the work."""
@@ -403,12 +424,15 @@ async def open_app(
     state: StateDir,
     store: Store,
     local: LocalWorker,
+    epoch: int,
     on_essential_death: Callable[[], object],
     prepare_restart: Callable[[], Awaitable[Callable[[], object]]],
 ) -> AsyncIterator[App]:
     """A started daemon. Leaving cancels its tasks, which ends no guest, and then closes its parts."""
     async with AsyncExitStack() as exits, trio.open_nursery() as nursery:
-        app = App(config, state, store, local, Tasks(nursery, on_essential_death), exits, prepare_restart)
+        app = App(
+            config, state, store, local, epoch, Tasks(nursery, on_essential_death), exits, prepare_restart
+        )
         await app.start()
         yield app
         nursery.cancel_scope.cancel()

@@ -117,11 +117,13 @@ async def _live(
         async with (
             open_store(state.database) as store,
             open_local_worker(
-                process, wanted, await store.write(leases.begin_epoch), worker_settings(config)
+                process, wanted, epoch := await store.write(leases.begin_epoch), worker_settings(config)
             ) as local,
         ):
             async with (
-                open_app(config, state, store, local, fail, partial(_prepare_restart, options.config)) as app,
+                open_app(
+                    config, state, store, local, epoch, fail, partial(_prepare_restart, options.config)
+                ) as app,
                 trio.open_nursery() as nursery,
             ):
                 server, e2b_server = Server(app.http, tls), Server(app.e2b, tls)
@@ -231,9 +233,11 @@ def _apply(app: App, config: Config, path: Path | None) -> None:
         log.warning("changes to [sandbox] and to TLS take a restart, and to listeners a stop and a start")
     if config.e2b.listen != old.e2b.listen:
         log.warning("a change to [e2b] listen takes a restart")
+    if config.fleet != old.fleet:
+        log.warning("a change to [fleet] takes a restart")
     if config.builds.buildah != old.builds.buildah:
         log.warning("a change to [builds] buildah takes a restart")
-    app.reload(config.model_copy(update={"sandbox": old.sandbox}), path)
+    app.reload(config.model_copy(update={"sandbox": old.sandbox, "fleet": old.fleet}), path)
     logs.set_level(config.server.log_level)
     log.info("reloaded")
 

@@ -81,7 +81,11 @@ def serve(
 
 
 def doctor(config: ConfigFile = None, state_dir: StateFolder = None, as_json: Json = False) -> None:
-    """Check that this host and account can run sandboxes, by running one. Each fault comes with its fix."""
+    """Check that this host and account can run sandboxes, by running one. Each fault comes with its fix.
+
+    With an operator's token, it also asks the daemon about its fleet.
+    """
+    from pinfold.cli.admin.fleet_doctor import diagnose_fleet
     from pinfold.daemon.config import load
     from pinfold.daemon.state import StateDir
     from pinfold.isolation.linux.doctor import Status
@@ -90,9 +94,12 @@ def doctor(config: ConfigFile = None, state_dir: StateFolder = None, as_json: Js
 
     delegate()
     with refusals():
-        settings = load(config).sandbox
-    state = StateDir(state_folder(state_dir), settings.scratch_dir)
-    findings = list(diagnose(state.root, state.scratch, settings.runtime, settings.min_free_mb))
+        settings = load(config)
+    sandbox = settings.sandbox
+    state = StateDir(state_folder(state_dir), sandbox.scratch_dir)
+    # The fleet comes first, since the trial of a sandbox changes this process's user namespace.
+    fleet = list(diagnose_fleet(settings.fleet, state))
+    findings = [*diagnose(state.root, state.scratch, sandbox.runtime, sandbox.min_free_mb), *fleet]
     fit = all(finding.status is not Status.FAILED for finding in findings)
     if as_json:
         terminal.print_json({"ok": fit, "findings": [asdict(finding) for finding in findings]})

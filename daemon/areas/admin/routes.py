@@ -7,6 +7,7 @@ from quart import Response
 
 from pinfold.daemon.areas.admin import backup
 from pinfold.daemon.areas.admin.metrics import Metrics
+from pinfold.daemon.areas.admin.worker_metrics import worker_metrics
 from pinfold.daemon.engine.engine import Engine
 from pinfold.daemon.http import streams
 from pinfold.daemon.http.call import Call
@@ -29,6 +30,7 @@ from pinfold.protocols.api.host import (
     Status,
 )
 from pinfold.protocols.api.pages import Page, PageQuery
+from pinfold.protocols.api.workers import Worker
 from pinfold.protocols.limits import Kind, Shape
 from pinfold.protocols.model import timestamp
 from pinfold.protocols.version import VERSION
@@ -48,6 +50,7 @@ def routes(
     state: StateDir,
     blobs: Blobs,
     worker_info: Callable[[], WorkerInfo],
+    workers: Callable[[], Awaitable[list[Worker]]],
     prepare_restart: Callable[[], Awaitable[Callable[[], object]]],
     public_key: str,
     shape_table: Callable[[], Sequence[Shape]],
@@ -69,6 +72,7 @@ def routes(
     @api.get("/v1/status")
     async def get_status(call: Call) -> Status:
         """Get the host's capacity, and how much of it is in use."""
+        enrolled = await workers() if call.operator else []
         policy = engine.policy
         held = [a.lease for a in engine.attempts.values() if call.operator or a.tenant == call.tenant]
         tickets = [lease.ticket for lease in held]
@@ -100,6 +104,7 @@ def routes(
                 if call.operator or pool.tenants is None or call.tenant in pool.tenants
             ],
             shapes=[ShapeSize.model_validate(shape, from_attributes=True) for shape in shape_table()],
+            workers=enrolled,
         )
 
     @api.get("/v1/leases")
@@ -123,7 +128,7 @@ def routes(
     @api.get("/metrics", scopes=OPERATOR, download="text/plain")
     async def get_metrics(call: Call) -> Response:
         """Get metrics in Prometheus's text format."""
-        text = await metrics.text(await call.read(tenant_rows.everyone))
+        text = await metrics.text(await call.read(tenant_rows.everyone)) + worker_metrics(await workers())
         return Response(text, content_type="text/plain; version=0.0.4; charset=utf-8")
 
     @api.post("/v1/restart", status=202, scopes=OPERATOR)

@@ -24,6 +24,7 @@ NOUNS = {
     "harness-releases": "release", "images": "image", "implementations": "implementation", "organizations": "tenant",
     "runs": "run", "sessions": "session", "tenants": "tenant", "tokens": "token", "verifications": "verification",
     "registry-logins": "registry", "sandboxes": "sandbox", "secrets": "secret", "webhooks": "webhook",
+    "workers": "tenant",  # They are the operator's, so any name will do.
 }  # fmt: skip
 #: Valid bodies, so that a request gets as far as the thing that its path names.
 BODIES = {
