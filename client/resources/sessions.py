@@ -83,8 +83,11 @@ class Sessions(Resource[W]):
         return Chunks("GET", path("sessions", session_id, "patch"), bytes)
 
     @endpoint
-    def list_files(self, session_id: str, also: Sequence[str] = ()) -> Ask[Listing]:
-        return Ask("POST", path("sessions", session_id, "workspace", "list"), Listing, {"paths": also})
+    def list_files(
+        self, session_id: str, also: Sequence[str] = (), *, ignore_files: bool = False
+    ) -> Ask[Listing]:
+        place = path("sessions", session_id, "workspace", "list")
+        return Ask("POST", place, Listing, {"paths": also}, {"ignore_files": ignore_files or None})
 
     @download
     def read_files(self, session_id: str, paths: Sequence[str]) -> Chunks:

@@ -12,6 +12,7 @@ from pinfold.isolation.files import projects, safe_paths, trees
 from pinfold.isolation.files.layers import write_layer
 from pinfold.isolation.files.trees import Tree, TreeLimits
 from pinfold.protocols.worker.specs import Export, FileContent, Fingerprints, Layer, Patch, StoredBlob, Tar
+from pinfold.protocols.workspace.privacy import is_rules
 
 
 def write_export(
@@ -33,11 +34,13 @@ def write_export(
             with safe_paths.open_folder(folder, path) as top:
                 tree = Tree(Path(f"/proc/self/fd/{top}/."))
                 trees.write_tar(tree.walk() if only is None else tree.pick(only), out, TreeLimits(max_bytes))
-        case Fingerprints(include):
-            tree = Tree(folder)
-            prints = projects.listing(
-                projects.entries(tree, projects.ignored(tree), include), TreeLimits(max_bytes)
-            )
+        case Fingerprints(include, ignore_files):
+            ignored = projects.ignored(tree := Tree(folder))
+
+            def skip(path: str, is_folder: bool) -> bool:
+                return not (ignore_files and not is_folder and is_rules(path)) and ignored(path, is_folder)
+
+            prints = projects.listing(projects.entries(tree, skip, include), TreeLimits(max_bytes))
             out.write(json.dumps(projects.portable(prints)).encode())
         case Layer():
             write_layer(folder, out, max_bytes)

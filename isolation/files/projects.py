@@ -14,13 +14,18 @@ from pinfold.protocols.workspace.mirroring import CONFLICT_SUFFIX, is_git
 MAX_PATCHED_FILE_BYTES = 32 * 1024 * 1024
 
 
-def ignored(tree: Tree) -> Skip:
-    """What `.gitignore` files name, `.git` itself, and the copies kept from conflicts."""
+def ignored(tree: Tree, texts: dict[str, str] | None = None) -> Skip:
+    """What `.gitignore` files name, `.git` itself, and the copies kept from conflicts.
+
+    Each `.gitignore` that it reads is put in `texts`.
+    """
 
     def read(path: str) -> str:
         with tree.look(path) as entry:
             data = entry.content.read(ignores.MAX_FILE_BYTES) if entry and entry.content else b""
-        return os.fsdecode(data).removeprefix("\ufeff")
+        if texts is not None and data:
+            texts[path] = ignores.text_of(data)
+        return ignores.text_of(data)
 
     rules = ignores.Ignores(read)
     return lambda path, is_folder: (
@@ -85,7 +90,10 @@ def _version(tree: Tree, path: str) -> patches.Version | None:
 
 def write_patch(old: Tree, new: Tree, out: IO[bytes], max_bytes: int) -> None:
     before = listing(old.walk(lambda path, _: is_git(path.rpartition("/")[2])), TreeLimits(max_bytes))
-    after = listing(entries(new, ignored(new), before), TreeLimits(max_bytes))
+    # The rules that went in still count, or emptying `.gitignore` would let out all that it named.
+    then, now = ignored(old), ignored(new)
+    found = entries(new, lambda path, is_folder: now(path, is_folder) or then(path, is_folder), before)
+    after = listing(found, TreeLimits(max_bytes))
     for path in sorted(before.keys() | after.keys()):
         if before.get(path) != after.get(path):
             out.writelines(patches.diff(path, _version(old, path), _version(new, path)))

@@ -142,6 +142,10 @@ class Paths(Model):
     )
 
 
+class ListingQuery(Model):
+    ignore_files: bool = Field(default=False, description="Also each `.gitignore` that ignores itself.")
+
+
 class Listing(Reply):
     files: dict[str, str] = Field(
         description="For each path, git's mode, a colon, and the content's SHA-256."

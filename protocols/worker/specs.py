@@ -164,6 +164,8 @@ class Fingerprints(Struct, frozen=True, tag=True):
     """A JSON object with a fingerprint for each file that git would see, and for each of `include`."""
 
     include: tuple[str, ...] = ()
+    #: Also for a `.gitignore` that is ignored itself, in a folder that is not.
+    ignore_files: bool = False
 
 
 class Patch(Struct, frozen=True, tag=True):

@@ -5,6 +5,7 @@ that can backtrack for hours with the interpreter locked. Here each name is matc
 """
 
 import fnmatch
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -58,6 +59,10 @@ def _rule(line: str, depth: int) -> _Rule | None:
     if names[-1] == "**":
         names[-1:] = ["*", "**"]
     return _Rule(depth, tuple(map(_step, names)), "/" in pattern, negated, folders_only)
+
+
+def text_of(data: bytes) -> str:
+    return os.fsdecode(data[:MAX_FILE_BYTES]).removeprefix("\ufeff")
 
 
 class Ignores:

@@ -26,7 +26,7 @@ from pinfold.isolation.files import trees
 from pinfold.isolation.sharing.turns import in_bulk_thread, in_thread
 from pinfold.protocols.acp import events
 from pinfold.protocols.acp.pins import WORKSPACE
-from pinfold.protocols.api.sessions import Listing, Paths, Session
+from pinfold.protocols.api.sessions import Listing, ListingQuery, Paths, Session
 from pinfold.protocols.worker.errors import SandboxLost
 from pinfold.protocols.worker.interface import Sandbox
 from pinfold.protocols.worker.specs import Export, Fingerprints, Patch, Tar
@@ -110,11 +110,13 @@ def routes(
         return _reply(await spooled(run, Patch(base)), f"{session_id}.patch", PATCH)
 
     @api.post("/v1/sessions/<session_id>/workspace/list", status=200, scopes=READ)
-    async def list_files(call: Call, session_id: str, body: Paths) -> Listing:
+    async def list_files(call: Call, session_id: str, body: Paths, query: ListingQuery) -> Listing:
         """Fingerprint the files that `.gitignore` lets through, and the given paths whether or not it does."""
         prints = io.BytesIO()
         await write_export(
-            await sessions.find(call.tenant, session_id), Fingerprints(tuple(body.paths)), prints
+            await sessions.find(call.tenant, session_id),
+            Fingerprints(tuple(body.paths), query.ignore_files),
+            prints,
         )
         return await in_bulk_thread(lambda: Listing(files=json.loads(prints.getvalue())))
 
