@@ -2,7 +2,7 @@
 
 The code may call `say`, `send`, `raw`, `receive` and `ask`. The turn is answered after it, unless it sets
 `stop` to None. The configuration's `on_new` is run in the same way before `session/new` is answered, and
-`on_close` when stdin ends.
+`on_close` when stdin ends. Its `opened` is added to the reply to `session/new`.
 """
 
 import json
@@ -55,7 +55,7 @@ while request := receive():
         send(id=request["id"], result={"protocolVersion": 1})
     elif method == "session/new":
         run(CONFIGURATION.get("on_new", ""))
-        send(id=request["id"], result={"sessionId": "guest"})
+        send(id=request["id"], result={"sessionId": "guest", **CONFIGURATION.get("opened", {})})
     elif method == "session/prompt":
         text = request["params"]["prompt"][0]["text"]
         if stop := "end_turn" if text.startswith(CONFORMANCE) else run(text, request):

@@ -1,134 +1,83 @@
-"""A session in a terminal: its text, tool calls and permission requests as they come."""
+"""A session in a terminal: its turns, its permission requests, and what the agent says in between."""
 
-import json
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from pinfold.cli import terminal
-from pinfold.cli.terminal import one_line, safe
+from pinfold.cli.sessions import history
+from pinfold.cli.sessions.feed import Feed, Line, LogOver
+from pinfold.cli.sessions.screen import Screen
+from pinfold.cli.terminal import one_line
 from pinfold.client import Client
 from pinfold.protocols.acp import events
-from pinfold.protocols.acp.events import TurnOutcome
+from pinfold.protocols.acp.events import Reason, TurnOutcome
 from pinfold.protocols.acp.framing import member
 from pinfold.protocols.api.pages import Event
 from pinfold.protocols.api.sessions import PermissionRequest, Session
 from pinfold.protocols.problems import Problem
 
-POLL_SECONDS = 1
-STDERR_LINES = 20
+#: Once the agent has been silent for this long, the user is asked for a line again.
+QUIET_SECONDS = 0.5
+_ALLOW, _REJECT = ("allow_once", "allow_always"), ("reject_once", "reject_always")
 
 
-def await_ready(client: Client, session: Session) -> Session:
-    """Raises if it ends first, with the last that the agent wrote to stderr."""
-    said = None
-    while (session := client.sessions.get(session.id, wait=POLL_SECONDS)).state not in (
-        "idle",
-        "busy",
-        "ended",
-    ):
-        if session.waiting_for and session.waiting_for.detail != said:
-            terminal.note(f"pinfold: queued. {(said := session.waiting_for.detail)}")
-    if session.end:
-        lines = [e.data["text"] for e in client.sessions.events(session.id) if e.type == events.STDERR]
-        raise Problem(409, "session_ended", "\n".join([session.end.detail, *lines[-STDERR_LINES:]]))
-    return session
-
-
-def ask(label: str) -> str | None:
-    """A line from the user, or None at the end of input."""
-    if sys.stdin.isatty():
-        print(label, end="", file=sys.stderr, flush=True)
-    line = sys.stdin.buffer.readline()
-    return line.decode(errors="replace").removeprefix("\ufeff").rstrip("\r\n") if line else None
-
-
-class Screen:
-    """The agent's message goes to stdout, and all else to stderr. With `as_json`, each event is a line."""
-
-    def __init__(self, *, as_json: bool, verbose: bool, replay: bool = False) -> None:
-        self._as_json, self._verbose, self._replay = as_json, verbose, replay
-        self._mid_line = False
-        self._tools: dict[str, object] = {}
-
-    def aside(self, text: str) -> None:
-        self._end_line()
-        terminal.note(text)
-
-    def _end_line(self) -> None:
-        if self._mid_line:
-            print(flush=True)
-            self._mid_line = False
-
-    def show(self, event: Event) -> None:
-        data = event.data
-        if self._as_json:
-            print(json.dumps({"id": event.id, "type": event.type, "data": data}), flush=True)
-        elif event.type == events.RECEIVED and data.get("method") == "session/update":
-            self._update(member(data, "params", "update"))
-        elif event.type == events.SENT and data.get("method") == "session/prompt" and self._replay:
-            self.aside("> " + " ".join(map(_text, data["params"]["prompt"])))
-        elif event.type in (events.STDERR, events.NOISE) and self._verbose:
-            self.aside(f"[{event.type}] {one_line(data['text'])}")
-        elif event.type == events.MODEL_ERROR:
-            self.aside(f"[model] {one_line(data['detail'])}")
-        elif event.type == events.TOOL_UNAVAILABLE:
-            self.aside(f"[tools] {one_line(data['detail'])}")
-        elif event.type == events.EGRESS_REFUSED:
-            self.aside(f"[network] {one_line(data['endpoint'])} is not in the daemon's [egress] session list")
-        elif event.type == events.PERMISSION_RESOLVED and (data["by"] == "policy" or self._replay):
-            self.aside(f"[permission] {one_line(data['option_id'] or 'cancelled')}, by {data['by']}")
-        elif event.type == events.TURN_ENDED:
-            self._end_line()
-            if data["stop_reason"] != "end_turn" or data["outcome"] != TurnOutcome.COMPLETED:
-                self.aside(
-                    f"[turn {data['outcome']}] {one_line(data['detail'] or data['stop_reason'] or '')}"
-                )
-        elif event.type == events.ENDED:
-            self.aside(f"[session ended] {one_line(data['detail'])}")
-
-    def _update(self, update: Any) -> None:
-        kind = member(update, "sessionUpdate")
-        if kind == "agent_message_chunk" and (text := safe(_text(update.get("content")))):
-            print(text, end="", flush=True)
-            self._mid_line = not text.endswith("\n")
-        elif kind == "agent_thought_chunk" and self._verbose:
-            self.aside(f"[thought] {one_line(_text(update.get('content')))}")
-        elif kind in ("tool_call", "tool_call_update"):
-            key = str(update.get("toolCallId"))
-            title = self._tools[key] = update.get("title") or self._tools.get(key, key)
-            if (status := update.get("status")) in ("completed", "failed"):
-                self.aside(f"[tool {status}] {one_line(title)}")
-            elif kind == "tool_call":
-                self.aside(f"[tool] {one_line(title)}")
-        elif kind == "plan" and isinstance(entries := update.get("entries"), list):
-            for entry in entries:
-                self.aside(
-                    f"[plan] {one_line(member(entry, 'status'))}: {one_line(member(entry, 'content'))}"
-                )
-
-
-def _text(block: Any) -> str:
-    text = member(block, "text")
-    return text if isinstance(text, str) else f"[{member(block, 'type')}]"
-
-
-class _Withdrawn(Exception):
-    """The user cancelled the turn in place of answering a question."""
+def _of_kind(question: PermissionRequest, kinds: tuple[str, ...]) -> str | None:
+    return next((o.option_id for kind in kinds for o in question.options if o.kind == kind), None)
 
 
 class Chat:
-    def __init__(self, client: Client, session_id: str, screen: Screen, *, yes: bool) -> None:
-        self.ended = False
-        self._sessions, self._id, self._screen, self._yes = client.sessions, session_id, screen, yes
+    def __init__(self, client: Client, session: Session, screen: Screen, *, yes: bool) -> None:
+        """The session is ready."""
+        #: The titles of the permission requests that were not allowed, by whomever.
+        self.refused: list[str] = []
+        self._sessions, self._screen, self._yes, self._feed = client.sessions, screen, yes, Feed(client)
+        self._following = False
+        self.move_to(session)
+
+    def move_to(self, session: Session) -> None:
+        """After `finish`, go on with the session that resumed this one."""
+        self.session, self.ended, self._closing = session, False, False
         self._last = 0
-        self._asking = False
+        # Joining a session, earlier turns are passed over. So is what a resumed agent tells of them.
+        self._showing = not session.turns
+        self._replaying = bool(session.resumed_from) and not self._screen.as_json
+        self._outcomes: dict[int, TurnOutcome] = {}
+        self._requests: dict[int, Any] = {}
+        self._questions: list[PermissionRequest] = []
+        self._follow()
+
+    def _follow(self) -> None:
+        if not self._following:
+            self._following = True
+            self._feed.follow(self.session.id, self._last)
+
+    def lines(self) -> Iterator[str]:
+        """The user's prompts."""
+        invite = True
+        while True:
+            self._feed.want_line()
+            if invite:
+                self._screen.invite("Number, y or n: " if self._questions else "> ")
+            item = self._feed.take(None if invite else QUIET_SECONDS)
+            invite = item is None or isinstance(item, Line)
+            if isinstance(item, Line) and not self._questions:
+                self._screen.answered()
+                if item.text is None:
+                    return
+                if item.text.strip():
+                    yield item.text
+            elif item is not None:
+                try:
+                    self._handle(item)
+                except Problem as problem:  # The daemon may well be back by the next prompt.
+                    self._screen.aside(f"pinfold: {problem.detail}")
 
     def turn(self, text: str) -> TurnOutcome:
-        return self.follow(self._sessions.prompt(self._id, text).turn)
+        return self.follow(self._sessions.prompt(self.session.id, text).turn)
 
     def follow(self, turn: int) -> TurnOutcome:
         """Show that turn to its end. The first Ctrl-C cancels it, and a second leaves."""
@@ -138,75 +87,115 @@ class Chat:
             # Raising in the middle of an event would show it twice, or not at all.
             signal.signal(signal.SIGINT, signal.default_int_handler)
             canceller.start()
-            if self._asking:
-                raise _Withdrawn
 
+        self._follow()
         before = signal.signal(signal.SIGINT, interrupt)
         try:
-            outcome = self._watch(turn)
+            self._until(lambda: turn in self._outcomes or not self._following)
         finally:
             signal.signal(signal.SIGINT, before)
         if canceller.is_alive():
             canceller.join()  # Or it could cancel the next turn.
-        return outcome
+        self.ended = self._sessions.get(self.session.id).state in ("closing", "ended")
+        return self._outcomes.get(turn, TurnOutcome.LOST)
+
+    def finish(self) -> None:
+        """Show the last words of a session that has ended."""
+        self._closing = True
+        self._questions.clear()
+        self._until(lambda: not self._following)
+        self._screen.end_line()
 
     def _cancel(self) -> None:
         terminal.note("\n[cancelling; Ctrl-C again to leave]")
         with suppress(Problem):
-            self._sessions.cancel(self._id)
+            self._sessions.cancel(self.session.id)
 
-    def _watch(self, turn: int) -> TurnOutcome:
-        # Joining a session, earlier turns are passed over.
-        showing = turn == 1 or self._last > 0
-        for event in self._sessions.events(self._id, after=self._last):
-            showing |= event.type == events.TURN_STARTED and event.data["turn"] == turn
-            if not showing:
-                continue
+    def _until(self, done: Callable[[], bool]) -> None:
+        while not done():
+            if self._questions:
+                self._screen.invite("Number, y or n: ")
+                self._feed.want_line()
+            if item := self._feed.take():
+                self._handle(item)
+
+    def _handle(self, item: Event | Line | LogOver) -> None:
+        if isinstance(item, Event):
+            self._hear(item)
+        elif isinstance(item, Line):
+            self._screen.answered()
+            if self._questions:
+                self._decide(self._questions[0], item.text)
+            elif item.text and not self._closing:
+                self._screen.aside(f"[not sent, as its question was withdrawn] {one_line(item.text)}")
+        else:
+            self._following = False
+            if item.error:
+                raise item.error
+
+    def _hear(self, event: Event) -> None:
+        kind, data, self._last = event.type, event.data, event.id
+        self._replaying &= kind != events.TURN_STARTED
+        if not self._showing:
+            self._showing = history.is_past(event, self.session)
+            if not (self._showing and kind == events.TURN_STARTED):
+                return
+        closed = kind == events.ENDED and self._closing and data["reason"] == Reason.CLOSED
+        if self._screen.as_json or not (closed or (self._replaying and history.is_spoken(event))):
             self._screen.show(event)
-            self._last = event.id
-            if event.type == events.TURN_ENDED and event.data["turn"] == turn:
-                self.ended = self._sessions.get(self._id).state in ("closing", "ended")
-                return TurnOutcome(event.data["outcome"])
-            if event.type == events.PERMISSION_REQUESTED and event.data["ask"]:
-                self._permit(event.data["permission"])
-        self.ended = True
-        return TurnOutcome.LOST
+        if kind == events.TURN_ENDED:
+            self._outcomes[data["turn"]] = TurnOutcome(data["outcome"])
+        elif kind == events.PERMISSION_REQUESTED:
+            self._requests[data["permission"]] = data["request"]
+            if data["ask"]:
+                self._permit(data["permission"])
+        elif kind == events.PERMISSION_RESOLVED:
+            self._resolved(data["permission"], data["option_id"])
 
     def _permit(self, number: int) -> None:
-        for question in self._sessions.get(self._id).questions:
-            if question.permission == number:
-                try:
-                    self._asking = True
-                    choice = self._choose(question)
-                except _Withdrawn:
-                    return
-                finally:
-                    self._asking = False
-                with _unless_answered():
-                    self._sessions.answer(self._id, number, choice)
+        for question in self._sessions.get(self.session.id).questions:
+            if question.permission == number and self._yes:
+                self._answer(number, _of_kind(question, _ALLOW))
+            elif question.permission == number:
+                self._questions.append(question)
+                if len(self._questions) == 1:
+                    self._put(question)
 
-    def _choose(self, question: PermissionRequest) -> str | None:
-        def of_kind(*kinds: str) -> str | None:
-            return next((o.option_id for kind in kinds for o in question.options if o.kind == kind), None)
+    def _put(self, question: PermissionRequest) -> None:
+        menu = "  ".join(f"{number}) {one_line(o.name)}" for number, o in enumerate(question.options, 1))
+        self._screen.aside(f"[permission] {one_line(question.title)}\n  {menu}")
 
-        allow, reject = of_kind("allow_once", "allow_always"), of_kind("reject_once", "reject_always")
-        if self._yes:
-            return allow
-        numbered = {str(number): option for number, option in enumerate(question.options, 1)}
-        menu = "  ".join(f"{number}) {one_line(option.name)}" for number, option in numbered.items())
-        choices = {n: o.option_id for n, o in numbered.items()} | {
-            "y": allow,
-            "yes": allow,
-            "n": reject,
-            "no": reject,
-        }
-        while True:
-            self._screen.aside(f"[permission] {one_line(question.title)}\n  {menu}")
-            if (line := ask("Number, y or n: ")) is None:
-                self._screen.aside("[permission] Refused, as input has ended. --yes allows such requests.")
-                return reject
-            if line.strip().lower() in choices:
-                return choices[line.strip().lower()]
+    def _decide(self, question: PermissionRequest, line: str | None) -> None:
+        allow, reject = _of_kind(question, _ALLOW), _of_kind(question, _REJECT)
+        choices = {"y": allow, "yes": allow, "n": reject, "no": reject}
+        choices |= {str(number): option.option_id for number, option in enumerate(question.options, 1)}
+        if line is None:
+            self._screen.aside("[permission] Refused, as input has ended. --yes allows such requests.")
+        if (word := "no" if line is None else line.strip().lower()) not in choices:
+            return self._put(question)
+        self._answer(question.permission, choices[word])
+        self._drop(question.permission)
+
+    def _answer(self, number: int, option_id: str | None) -> None:
+        with _unless_answered():
+            self._sessions.answer(self.session.id, number, option_id)
+
+    def _drop(self, number: int) -> None:
+        shown = self._questions[:1]
+        self._questions = [question for question in self._questions if question.permission != number]
+        if self._questions and self._questions[:1] != shown:
+            self._put(self._questions[0])
+
+    def _resolved(self, number: int, option_id: str | None) -> None:
+        self._drop(number)
+        if number not in self._requests:
+            return
+        options = member(request := self._requests.pop(number), "options")
+        chosen = (
+            (o for o in options if member(o, "optionId") == option_id) if isinstance(options, list) else ()
+        )
+        if option_id is None or not any(member(option, "kind") in _ALLOW for option in chosen):
+            self.refused.append(str(member(request, "toolCall", "title") or f"request {number}"))
 
 
 @contextmanager

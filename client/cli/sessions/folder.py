@@ -4,13 +4,14 @@ import itertools
 import os
 import stat
 import subprocess
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
 from pinfold.isolation.files import projects
 from pinfold.isolation.files.trees import Source, Tree, TreeLimits, write_tar
 from pinfold.protocols.workspace.mirroring import CONFLICT_SUFFIX
+from pinfold.protocols.workspace.privacy import Privacy
 
 #: The daemon has its own, lower limit. This one stops a mistaken `cwd` before the upload.
 MAX_BYTES = 8 * 1024**3
@@ -62,37 +63,45 @@ class _Git:
 
 
 class Folder:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, privacy: Privacy | None = None) -> None:
         self.root = root
         self.git = _Git(root)
         self._tree = Tree(root)
-        # What was ever ignored stays so. Otherwise an agent could get `.env` by editing `.gitignore`.
-        self._hidden = {os.path.relpath(self.git.store, root.resolve())} if self.git.store else set()
+        self._privacy = privacy or Privacy()
+        if self.git.store:
+            self._privacy.paths.add(os.path.relpath(self.git.store, root.resolve()))
         self._tracked: set[str] = set()
         self._umask = os.umask(0o077)
         os.umask(self._umask)
 
     def hides(self, path: str) -> bool:
         """As of the last listing."""
-        trail = itertools.accumulate(path.split("/"), "{}/{}".format)
-        return path not in self._tracked and not self._hidden.isdisjoint(trail)
+        return path not in self._tracked and self._privacy.holds(path)
 
-    def ignored_among(self, paths: Collection[str]) -> set[str]:
-        """Whether or not they exist."""
-        self.listing()
-        return {*filter(self.hides, paths), *self.git.matching(set(paths) - self._tracked)}
+    def ignored_among(self, paths: Iterable[str]) -> set[str]:
+        """Those that are ignored or have been, whether or not they exist. As of the last listing."""
+        asked = set(paths) - self._tracked
+        found = self._privacy.among(asked)
+        # Only git knows the rules from outside the folder, and a `!` inside it could undo them.
+        outside = self.git.matching(asked - found)
+        self._privacy.paths |= outside
+        return found | outside
 
     def listing(self) -> dict[str, str]:
-        ignored, self._tracked = projects.ignored(self._tree), self.git.tracked()
-        self._hidden |= self.git.ignored()
+        rules: dict[str, str] = {}
+        ignored, self._tracked = projects.ignored(self._tree, rules), self.git.tracked()
+        hidden = self._privacy.paths
+        hidden |= self.git.ignored()
 
         def skip(path: str, is_folder: bool) -> bool:
             if ignored(path, is_folder):
-                self._hidden.add(path)
-            return path in self._hidden
+                hidden.add(path)
+            return path in hidden
 
         found = projects.entries(self._tree, skip, self._tracked)
-        return projects.portable(projects.listing(found, TreeLimits(MAX_BYTES)))
+        prints = projects.portable(projects.listing(found, TreeLimits(MAX_BYTES)))
+        self._privacy.remember(rules)
+        return prints
 
     def pack(self, paths: Iterable[str], out: IO[bytes]) -> None:
         write_tar(self._tree.pick(paths), out, TreeLimits(MAX_BYTES))

@@ -3,31 +3,24 @@
 import stat
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
 
+from pinfold.cli.sessions import ledger, opening
 from pinfold.cli.sessions.folder import MAX_BYTES, Folder
+from pinfold.cli.sessions.opening import Terms
 from pinfold.client import Client
 from pinfold.isolation.files.trees import BadTree, Source, TreeLimits, members
 from pinfold.protocols.api.sessions import Session
 from pinfold.protocols.problems import Problem, invalid
-from pinfold.protocols.workspace import mirroring
+from pinfold.protocols.workspace import ignores, mirroring
+from pinfold.protocols.workspace.privacy import Privacy, is_rules
 
 #: Paths in one request. Even the longest fit the limit on a body.
 BATCH = 2000
-
-
-def open_session(client: Client, agent: str, tar: IO[bytes] | None) -> Session:
-    if tar is None:
-        return client.sessions.create({"agent": agent})
-    client.agents.get(agent)  # A wrong name should not cost an upload.
-    digest = client.blobs.upload(tar).blob
-    try:
-        return client.sessions.create({"agent": agent, "workspace": {"blob": digest}})
-    finally:
-        with suppress(Problem):
-            client.blobs.delete(digest)
+#: Of the workspace's `.gitignore` files, at one look.
+MAX_RULE_FILES = 1000
+MAX_RULE_BYTES = 1024 * 1024
 
 
 def _batches(paths: Sequence[str]) -> Iterator[Sequence[str]]:
@@ -42,36 +35,80 @@ def _in_folder() -> Iterator[None]:
         raise invalid("workspace", str(fault), "bad_workspace") from None
 
 
-class Mirror:
-    """Opens a session on a copy of the folder."""
+def _first_bytes(content: Source, count: int) -> bytes:
+    data = b""
+    while len(data) < count and (chunk := content.read()):
+        data += chunk
+    return data
 
-    def __init__(self, client: Client, agent: str, root: Path) -> None:
+
+class Mirror:
+    def __init__(self, client: Client, source: str | Session, root: Path, terms: Terms | None = None) -> None:
+        """With an agent's name, it opens a session on a copy of the folder. With a session, it joins that."""
         if not root.is_dir():
             raise invalid("workspace", f"{root} is not a folder")
-        self._client, self._folder = client, Folder(root)
+        self._client, self.root = client, root
         self._notes: list[str] = []
         self._said: set[str] = set()
+        #: The workspace's `.gitignore` files, by fingerprint.
+        self._texts: dict[str, str] = {}
+        if isinstance(source, Session):
+            self._entry = ledger.find(source.conversation or source.id, root)
+            self._folder = Folder(root, self._entry.privacy)
+            self.move_to(source)
+            return
+        privacy = Privacy()
+        self._folder = Folder(root, privacy)
         with _in_folder(), tempfile.TemporaryFile() as tar:
-            self._base = self._folder.listing()
-            self._folder.pack(self._base, tar)
+            base = self._folder.listing()
+            self._folder.pack(base, tar)
             tar.seek(0)
-            self.session = open_session(client, agent, tar)
+            self.session = new = opening.open_session(client, source, tar, terms or {})
+        self._entry = ledger.Entry(new.id, root, new.agent, session=new.id, base=base, privacy=privacy)
+        self._save()
+
+    @property
+    def _base(self) -> dict[str, str]:
+        return self._entry.base
+
+    @property
+    def agreed(self) -> bool:
+        """Whether the two sides are known to have been alike."""
+        return bool(self._base)
+
+    def move_to(self, session: Session) -> None:
+        """Go on with another session of the conversation."""
+        entry = self._entry
+        if not any(entry.session in (s.id, s.resumed_from) for s in opening.lineage(self._client, session)):
+            # Its files do not come from those that were agreed on. Taking the older for the agent's changes
+            # would undo the user's work.
+            self._base.clear()
+            self._notes.append(
+                "This folder has not been mirrored with these files before. Where the two differ, yours is kept."
+            )
+        self.session, entry.session, entry.agent = session, session.id, session.agent
+
+    def name(self, prompt: str) -> None:
+        """The first prompt is the conversation's title."""
+        self._entry.title = self._entry.title or " ".join(prompt.split())
 
     def sync(self, *, push: bool = True) -> list[str]:
         """Gives what the user should be told. Without `push` it also works on a session that has ended."""
-        self._notes = []
-        with _in_folder():
-            pulled, ignored = self._exchange(push)
-            if ignored and any(path.endswith(".gitignore") for path in pulled):
-                _, ignored = self._exchange(push)
-        if ignored:
-            self._note_once(
-                f"New files that git ignores, such as {min(ignored)}, were not copied to your folder."
-            )
-        return self._notes
+        try:
+            with _in_folder():
+                self._exchange(push)
+        finally:
+            self._save()
+        notes, self._notes = self._notes, []
+        return notes
 
-    def _exchange(self, push: bool) -> tuple[list[str], set[str]]:
-        """Gives the paths that were pulled, and the agent's new ones that were not, since git ignores them."""
+    def _save(self) -> None:
+        try:
+            ledger.save(self._entry)
+        except Problem as problem:
+            self._note_once(f"{problem.detail} Until then, a resumed session starts its mirror afresh.")
+
+    def _exchange(self, push: bool) -> None:
         base, local = self._base, self._folder.listing()
         # Users put their keys into a file once it is ignored, even one that the agent made.
         if dropped := sorted(filter(self._folder.hides, base)):
@@ -79,20 +116,46 @@ class Mirror:
             self._notes.append(f"{dropped[0]} is ignored now, so it is no longer mirrored{others}.")
             for path in dropped:
                 del base[path]
+        remote = self._remote({*base, *local})
+        self._learn_rules(remote)
+        private = self._folder.ignored_among({*local, *remote} - base.keys())
+        if ours := private & local.keys():
+            self._note_once(
+                f"New files that git has ignored, such as {min(ours)}, were not copied to the agent. "
+                "`git add` one to share it."
+            )
+        if theirs := [path for path in private & remote.keys() if not is_rules(path)]:
+            self._note_once(
+                f"New files that git ignores or has ignored, such as {min(theirs)}, were not copied to your "
+                "folder. `pinfold session workspace` gives them."
+            )
+        local, remote = (
+            {p: mark for p, mark in side.items() if p not in private} for side in (local, remote)
+        )
         known = {*base, *local}
-        remote = self._remote(known)
-        ignored = self._folder.git.matching(remote.keys() - known)
-        remote = {path: mark for path, mark in remote.items() if path not in ignored}
         plan = mirroring.plan(base, local, remote)
         for path in known:
             if local.get(path) == remote.get(path):
                 self._agree(path, local.get(path))
         for path, why in plan.refused.items():
             self._note_once(f"{path} was not copied to your folder: {why}.")
+        if any(map(is_rules, (*plan.pull, *plan.push))):
+            self._save()  # The rules that are about to be replaced must outlive a crash.
         self._pull(plan, remote)
         if push:
             self._push(plan.push, local)
-        return plan.pull, ignored
+
+    def _learn_rules(self, remote: dict[str, str]) -> None:
+        """The agent's own rules may never reach the folder: the user's can win, or they ignore themselves."""
+        marks = {path: remote[path] for path in sorted(filter(is_rules, remote), key=len)[:MAX_RULE_FILES]}
+        room = MAX_RULE_BYTES
+        for path, _, content in self._fetch(
+            [path for path, mark in marks.items() if mark not in self._texts]
+        ):
+            data = _first_bytes(content, room)[:room]
+            self._texts[marks[path]] = ignores.text_of(data)
+            room -= len(data)
+        self._entry.privacy.remember({path: self._texts.get(mark, "") for path, mark in marks.items()})
 
     def _agree(self, path: str, fingerprint: str | None) -> None:
         if fingerprint is None:
@@ -107,7 +170,7 @@ class Mirror:
 
     def _remote(self, known: set[str]) -> dict[str, str]:
         sessions = self._client.sessions
-        files = sessions.list_files(self.session.id).files
+        files = sessions.list_files(self.session.id, ignore_files=True).files
         # A file that the workspace's .gitignore has come to name is not thereby deleted.
         for batch in _batches(sorted(known - files.keys())):
             files |= sessions.list_files(self.session.id, batch).files

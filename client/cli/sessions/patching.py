@@ -8,6 +8,7 @@ from pathlib import Path
 from pinfold.cli.sessions.folder import Folder
 from pinfold.protocols.problems import Problem, invalid
 from pinfold.protocols.workspace import mirroring, patches
+from pinfold.protocols.workspace.privacy import Privacy
 
 
 def _git_apply(root: Path, patch: bytes, failure: str, *options: str) -> bytes:
@@ -33,7 +34,7 @@ def _git_apply(root: Path, patch: bytes, failure: str, *options: str) -> bytes:
         return git("-c", "core.fileMode=true", "apply", "--whitespace=nowarn", *options, stdin=patch)
 
 
-def apply_patch(patch: bytes, root: Path) -> tuple[list[str], dict[str, str]]:
+def apply_patch(patch: bytes, root: Path, privacy: Privacy | None = None) -> tuple[list[str], dict[str, str]]:
     """Gives the paths that it changed, and those that it left out, each with the reason."""
     if not root.is_dir():
         raise invalid("FOLDER", f"{root} is not a folder")
@@ -42,14 +43,15 @@ def apply_patch(patch: bytes, root: Path) -> tuple[list[str], dict[str, str]]:
     rows = _git_apply(root, patch, "Nothing was changed, since git cannot read the patch:", "--numstat", "-z")
     paths = [os.fsdecode(row.split(b"\t", 2)[2]) for row in rows.split(b"\0")[:-1]]
     parts = list(zip(paths, patches.parts(patch), strict=True))
-    folder = Folder(root)
+    folder = Folder(root, privacy)
+    folder.listing()
     ignored = folder.ignored_among(paths)
     left_out = {}
     for path, part in parts:
         if why := mirroring.refusal(path, patches.LINK if patches.makes_link(part) else None):
             left_out[path] = why
         elif path in ignored:
-            left_out[path] = "git ignores it here"
+            left_out[path] = "git ignores it here, or did during the session"
     if wanted := b"".join(part for path, part in parts if path not in left_out):
         misfit = (
             f"Nothing was changed, since {root} is not as it was when the session opened. Perhaps it has the "

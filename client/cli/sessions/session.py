@@ -1,21 +1,26 @@
 """`pinfold session`."""
 
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from pinfold.cli import terminal
-from pinfold.cli.sessions import chat
-from pinfold.cli.sessions.chat import Chat, Screen
-from pinfold.cli.sessions.mirror import Mirror, open_session
+from pinfold.cli.labels import Label
+from pinfold.cli.sandboxes import inside
+from pinfold.cli.sandboxes.options import Env, Secret
+from pinfold.cli.sessions import chat, ledger, modes, opening
+from pinfold.cli.sessions.dialogue import Dialogue, prepare
+from pinfold.cli.sessions.mirror import Mirror
+from pinfold.cli.sessions.opening import Terms
 from pinfold.cli.sessions.patching import apply_patch
+from pinfold.cli.sessions.prompts import read_prompt
+from pinfold.cli.sessions.screen import Screen
 from pinfold.cli.terminal import Json, Limit
 from pinfold.client import Client
-from pinfold.protocols.acp.events import TurnOutcome
 from pinfold.protocols.api.sessions import Session
 from pinfold.protocols.problems import Problem, invalid
 
@@ -33,78 +38,117 @@ Prompts = Annotated[
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Allow every permission request.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Also show thoughts and the agent's stderr.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="By default, standard output.")]
+PromptFiles = Annotated[
+    list[Path] | None,
+    typer.Option("--prompt-file", metavar="FILE", help="Say all of this file, after any -p. - is stdin."),
+]
+Mode = Annotated[str | None, typer.Option(help="One of the agent's own modes, such as plan.")]
+FailOnRefusal = Annotated[
+    bool, typer.Option("--fail-on-refusal", help="Exit 1 after a turn in which a permission was refused.")
+]
 
 
-def _open(client: Client, agent: str, workspace: Path | None) -> Session:
+def _open(client: Client, agent: str, workspace: Path | None, terms: Terms) -> Session:
     if workspace is None:
-        return open_session(client, agent, None)
+        return opening.open_session(client, agent, None, terms)
     if workspace.is_dir():
-        return Mirror(client, agent, workspace).session
+        return Mirror(client, agent, workspace, terms).session
     with workspace.open("rb") as tar:
-        return open_session(client, agent, tar)
+        return opening.open_session(client, agent, tar, terms)
 
 
-def _lines() -> Iterator[str]:
-    while (line := chat.ask("> ")) is not None:
-        if line.strip():
-            yield line
+def _resume(client: Client, session_id: str, agent: str | None, terms: Terms) -> Session:
+    later = client.sessions.get(session_id).resumed_by
+    session = opening.resume(client, session_id, {**terms, "agent": agent} if agent else terms)
+    if later:
+        terminal.note(
+            f"pinfold: {later} has resumed {session_id} before. This leaves out what was done there."
+        )
+    return session
 
 
-def _converse(talk: Chat, screen: Screen, prompts: Iterable[str], mirror: Mirror | None) -> None:
-    completed = True
-    for text in prompts:
-        _sync(mirror, screen)
-        completed = talk.turn(text) is TurnOutcome.COMPLETED and completed
-        if talk.ended:
-            break
-        _sync(mirror, screen, push=False)
-    raise typer.Exit(0 if completed else 1)
-
-
-def _sync(mirror: Mirror | None, screen: Screen, *, push: bool = True) -> None:
-    for note in mirror.sync(push=push) if mirror else ():
-        screen.aside(f"[files] {terminal.one_line(note)}")
-
-
-def _leave(client: Client, session_id: str, screen: Screen, mirror: Mirror | None) -> None:
-    try:
-        client.sessions.close(session_id)
-        _sync(mirror, screen, push=False)
-    except Problem as problem:
-        screen.aside(f"pinfold: {problem.detail}")
+def _prompts(texts: list[str] | None, files: list[Path] | None) -> list[str]:
+    return [*(texts or ()), *map(read_prompt, files or ())]
 
 
 @app.command("chat")
 def chat_with(
-    agent: str,
+    agent: Annotated[str | None, typer.Argument(help="Not needed with --resume.")] = None,
     workspace: Workspace = None,
     sync: Annotated[
         bool, typer.Option("--sync", help="Mirror the workspace folder both ways, at each turn.")
     ] = False,
+    resume: Annotated[
+        str | None, typer.Option(metavar="SESSION", help="Go on from a session that has ended.")
+    ] = None,
     prompts: Prompts = None,
+    prompt_files: PromptFiles = None,
+    mode: Mode = None,
     yes: Yes = False,
+    fail_on_refusal: FailOnRefusal = False,
+    label: Label = None,
+    env: Env = None,
+    secret: Secret = None,
     verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Open a session and talk to it. Ctrl-C cancels a turn; Ctrl-D closes. Exit 1 if a turn did not complete."""
-    if sync and workspace is None:
-        raise invalid("--sync", "needs --workspace FOLDER")
+    if sync and not (workspace and workspace.is_dir()):
+        raise invalid(
+            "--sync", "needs --workspace FOLDER" + (f", and {workspace} is none" if workspace else "")
+        )
+    if resume and workspace and not sync:
+        raise invalid("--workspace", "needs --sync here, since a resumed session has its own files")
+    texts, terms = _prompts(prompts, prompt_files), opening.terms_of(label, env, secret)
     chat.leave_on_hangup()
-    screen = Screen(as_json=as_json, verbose=verbose)
-    with Client() as client, ExitStack() as stack:
-        mirror = Mirror(client, agent, workspace) if sync and workspace else None
-        session = mirror.session if mirror else _open(client, agent, workspace)
-        stack.callback(_leave, client, session.id, screen, mirror)
-        chat.await_ready(client, session)
-        terminal.note(f"Session {session.id} is open. For its changes: pinfold session patch {session.id}")
-        _converse(Chat(client, session.id, screen, yes=yes), screen, prompts or _lines(), mirror)
+    with Client() as client:
+        mirror = None
+        if resume:
+            session = _resume(client, resume, agent, terms)
+        elif agent is None:
+            raise invalid("AGENT", "is needed, or --resume SESSION")
+        elif sync and workspace:
+            session = (mirror := Mirror(client, agent, workspace, terms)).session
+        else:
+            session = _open(client, agent, workspace, terms)
+        with closing(
+            Dialogue(client, session, Screen(as_json=as_json, verbose=verbose), yes=yes)
+        ) as dialogue:
+            dialogue.mirror = Mirror(client, session, workspace) if resume and workspace else mirror
+            dialogue.begin(terms, mode)
+            raise typer.Exit(0 if dialogue.run(texts, fail_on_refusal=fail_on_refusal) else 1)
 
 
 @app.command("open")
-def open_one(agent: str, workspace: Workspace = None, as_json: Json = False) -> None:
+def open_one(
+    agent: str,
+    workspace: Workspace = None,
+    mode: Mode = None,
+    label: Label = None,
+    env: Env = None,
+    secret: Secret = None,
+    as_json: Json = False,
+) -> None:
     """Open a session, print its id, and leave it running."""
+    terms = opening.terms_of(label, env, secret)
     with Client() as client:
-        session = chat.await_ready(client, _open(client, agent, workspace))
+        session = prepare(client, _open(client, agent, workspace, terms), mode)
+    terminal.print_json(session) if as_json else print(session.id)
+
+
+@app.command("resume")
+def resume_one(
+    session_id: SessionId,
+    mode: Mode = None,
+    label: Label = None,
+    env: Env = None,
+    secret: Secret = None,
+    as_json: Json = False,
+) -> None:
+    """Open a session with an ended one's files and conversation, print its id, and leave it running."""
+    terms = opening.terms_of(label, env, secret)
+    with Client() as client:
+        session = prepare(client, _resume(client, session_id, None, terms), mode)
     terminal.print_json(session) if as_json else print(session.id)
 
 
@@ -112,18 +156,23 @@ def open_one(agent: str, workspace: Workspace = None, as_json: Json = False) -> 
 def attach(
     session_id: SessionId,
     prompts: Prompts = None,
+    prompt_files: PromptFiles = None,
+    mode: Mode = None,
     yes: Yes = False,
+    fail_on_refusal: FailOnRefusal = False,
     verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Talk to a session that is open, and leave it running."""
-    screen = Screen(as_json=as_json, verbose=verbose)
+    texts = _prompts(prompts, prompt_files)
     with Client() as client:
-        session = chat.await_ready(client, client.sessions.get(session_id))
-        talk = Chat(client, session.id, screen, yes=yes)
-        if session.state == "busy":
-            talk.follow(session.turns)
-        _converse(talk, screen, prompts or _lines(), None)
+        if end := (session := opening.settled(client, session_id)).end:
+            raise Problem(409, "session_ended", f"{end.detail} To go on: pinfold session resume {session.id}")
+        session = opening.await_ready(client, session)
+        if mode is not None:
+            modes.choose(client, session.id, mode)
+        dialogue = Dialogue(client, session, Screen(as_json=as_json, verbose=verbose), yes=yes)
+        raise typer.Exit(0 if dialogue.run(texts, fail_on_refusal=fail_on_refusal) else 1)
 
 
 @app.command()
@@ -148,6 +197,9 @@ def _show(session: Session, as_json: bool) -> None:
         state=session.state,
         waiting=session.waiting_for and session.waiting_for.detail,
         ended=session.end and session.end.detail,
+        resumed_from=session.resumed_from,
+        memory=session.memory,
+        resumed_by=session.resumed_by,
         agent=session.agent,
         harness=session.release
         and f"{session.profile} version {session.profile_version} ({session.release})",
@@ -241,7 +293,8 @@ def patch(session_id: SessionId, output: Output = None, as_json: Json = False) -
 def apply(session_id: SessionId, folder: Path, as_json: Json = False) -> None:
     """Make the workspace's changes in a folder, or none if one does not fit. Exit 1 if any was left out."""
     with Client() as client:
-        changed, left_out = apply_patch(b"".join(client.sessions.patch(session_id)), folder)
+        privacy = ledger.find(client.sessions.get(session_id).conversation or session_id, folder).privacy
+        changed, left_out = apply_patch(b"".join(client.sessions.patch(session_id)), folder, privacy)
     if as_json:
         terminal.print_json({"changed": changed, "left_out": left_out})
     else:
@@ -261,3 +314,8 @@ def workspace(session_id: SessionId, output: Output = None, as_json: Json = Fals
         raise invalid("--output", "is needed, since a tar is no use on a terminal")
     with Client() as client:
         _save(client.sessions.workspace(session_id), output, as_json)
+
+
+inside.add_commands(
+    app, lambda client: client.sessions.inside, lambda client, name: client.sessions.get(name).idle_seconds
+)

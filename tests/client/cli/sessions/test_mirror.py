@@ -3,7 +3,9 @@ import subprocess
 
 import pytest
 
+from pinfold.cli.sessions import ledger
 from pinfold.cli.sessions.mirror import Mirror
+from pinfold.cli.sessions.patching import apply_patch
 from tests.support.agents import SCRIPTED_AGENT, Talk, published, release_of, verified_profile
 
 
@@ -137,8 +139,8 @@ def test_the_rules_of_the_repository_above_hold_for_files_made_later_on_either_s
     (root / ".env").write_text("secret")
     sh(talk, "mkdir node_modules lib; touch node_modules/a lib/a; : > .gitignore")
     [note] = mirror.sync()
-    assert "such as node_modules/a" in note
-    assert ours(root).keys() == {".gitignore", ".env", "lib/a"}
+    assert "such as lib/a" in note
+    assert ours(root).keys() == {".gitignore", ".env"}
     assert ".env" not in theirs(talk)
 
 
@@ -161,3 +163,57 @@ def test_the_repository_is_left_alone_under_another_name_too(mirrored, tmp_path)
     sh(talk, "mkdir -p .store/hooks; touch .store/hooks/pre-commit")
     mirror.sync()
     assert not (root / ".store/hooks/pre-commit").exists()
+
+
+def resumed(talk, root, session=None):
+    """The mirror of a later process, and its session."""
+    talk.close()
+    new = talk.client.sessions.create({"resume": session or talk.id}, wait=60)
+    talk.id, talk.last = new.id, 0
+    return Mirror(talk.client, new, root)
+
+
+def test_what_the_agent_made_while_it_was_ignored_stays_private_whatever_it_does_to_the_rules(mirrored):
+    root, mirror, talk = mirrored({".gitignore": "*.key\n"})
+    sh(
+        talk,
+        "echo out/ >> .gitignore; mkdir out .venv; echo '*' > .venv/.gitignore; touch a.key out/a .venv/a",
+    )
+    mirror.sync()
+    sh(talk, ": > .gitignore; rm .venv/.gitignore; touch plain")
+    mirror.sync()
+    (root / "mine.key").write_text("secret")
+    mirror = resumed(talk, root)
+    assert "such as mine.key, were not copied to the agent" in mirror.sync()[0]
+    assert ours(root).keys() == {".gitignore", "plain", "mine.key"}
+    assert theirs(talk).keys() == {".gitignore", "plain", "a.key", "out/a", ".venv/a"}
+
+    patch = b"".join(talk.client.sessions.patch(talk.id))
+    assert b"a.key" not in patch
+    (root / "plain").unlink()
+    (root / ".gitignore").write_text("*.key\n")
+    changed, left_out = apply_patch(patch, root, ledger.find(mirror.session.conversation, root).privacy)
+    assert (changed, list(left_out)) == ([".gitignore", "plain"], [".venv/a", "out/a"])
+
+
+def test_after_a_resume_both_sides_changes_are_merged_and_older_files_undo_nothing(mirrored):
+    root, _, talk = mirrored(dict.fromkeys(("ours", "theirs", "both", "gone"), "1"))
+    first = talk.id
+    sh(talk, "printf agent | tee theirs > both")
+    for name in ("ours", "both"):
+        (root / name).write_text("user")
+    (root / "gone").unlink()
+    assert len(resumed(talk, root).sync()) == 1
+    merged = {"ours": "user", "theirs": "agent", "both": "user"}
+    assert (theirs(talk), ours(root)) == (merged, merged | {"both.pinfold-conflict": "agent"})
+
+    assert "not been mirrored with these files" in resumed(talk, root, first).sync()[0]
+    assert merged.items() <= ours(root).items() & theirs(talk).items()
+
+
+def test_a_mirror_works_where_its_record_cannot_be_kept(mirrored, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", os.devnull)
+    root, mirror, talk = mirrored({"a": "1"})
+    sh(talk, "printf 2 > a")
+    [note] = mirror.sync()
+    assert ("set XDG_STATE_HOME" in note, ours(root)) == (True, {"a": "2"})

@@ -72,3 +72,10 @@ def test_a_missing_folder_and_a_missing_git_are_named(project, monkeypatch):
     monkeypatch.setenv("PATH", str(project))
     with pytest.raises(Problem, match="git is not on PATH"):
         apply_patch(patch, project)
+
+
+def test_a_folder_outside_any_repository_keeps_its_rules_though_the_patch_empties_them(tmp_path):
+    (tmp_path / ".gitignore").write_text("out/\n")
+    patch = change(".gitignore", b"out/\n", b"\n") + change("out/a", None, b"made\n")
+    changed, left_out = apply_patch(patch, tmp_path)
+    assert (changed, list(left_out), os.listdir(tmp_path)) == ([".gitignore"], ["out/a"], [".gitignore"])

@@ -4,8 +4,13 @@ import subprocess
 
 import pytest
 
-from tests.support.agents import REFERENCE, SCRIPTED_AGENT, release_of, verified_profile
+from tests.support.agents import REFERENCE, SCRIPTED_AGENT, of_type, published, release_of, verified_profile
 from tests.support.daemon import LAUNCHER, eventually
+
+CONFIGURATION = {
+    "opened": {"modes": {"currentModeId": "code", "availableModes": [{"id": "code"}, {"id": "plan"}]}},
+    "on_close": "os.path.exists('farewell') and say('goodbye')",
+}
 
 
 @pytest.fixture(scope="module")
@@ -13,7 +18,7 @@ def tenant(daemon):
     """Has the agents `reference` and `scripted_agent`."""
     client = daemon.tenant()
     for name, program in (("reference", REFERENCE), ("scripted_agent", SCRIPTED_AGENT)):
-        profile = verified_profile(client, release_of(program))
+        profile = verified_profile(client, release_of(program), CONFIGURATION)
         for words in (
             ("create", name, "--harness", profile, "--model", "builtin:scripted"),
             ("publish", name),
@@ -87,3 +92,55 @@ def test_apply_changes_a_folder_below_a_repositorys_top_or_says_why_not(tenant, 
     done, again = cli("apply", session.id, project), cli("apply", session.id, project)
     assert (done.returncode, done.stdout, (project / "a.txt").read_text()) == (0, "a.txt\n", "one\ntwo\n")
     assert (again.returncode, "a.txt: patch does not apply" in again.stderr) == (2, True)
+
+
+@pytest.mark.slow
+def test_a_job_gives_a_file_a_mode_and_variables_and_fails_at_a_refusal(tenant, cli, tmp_path):
+    (task := tmp_path / "task.py").write_text("say(os.environ['TICKET'])\nask(title='rm -r')\n")
+    files = ("--prompt-file", task) * 2
+    done = cli(
+        *(
+            "chat",
+            "scripted_agent",
+            *files,
+            "--mode",
+            "plan",
+            "--fail-on-refusal",
+            "-e",
+            "TICKET=7",
+            "-l",
+            "job=a",
+        ),
+        stdin=subprocess.DEVNULL,
+    )
+    assert (done.returncode, done.stdout) == (1, "7\n")
+    assert "a permission was refused: rm -r" in done.stderr
+    [session] = tenant.sessions.list(labels={"job": "a"}).items
+    sent = [message.get("method") for message in of_type(tenant.sessions.events(session.id), "acp.sent")]
+    assert sent[2:] == ["session/set_mode", "session/prompt", None]
+
+
+@pytest.mark.slow
+def test_resume_says_that_the_memory_is_gone_and_an_unknown_mode_leaves_no_session_open(tenant, cli):
+    old = tenant.sessions.close(tenant.sessions.create({"agent": "scripted_agent"}, wait=60).id)
+    done = cli("resume", old.id, "--mode", "Plan")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "memory of the conversation did not" in done.stderr
+    assert "'Plan' is not a mode of this agent; it has code, plan" in done.stderr
+    assert tenant.sessions.get(tenant.sessions.get(old.id).resumed_by).end.reason == "closed"
+
+
+@pytest.mark.slow
+def test_chat_shows_what_is_said_between_turns_and_goes_on_after_an_idle_end(daemon, tenant):
+    agent = published(tenant, tenant.agents.get("scripted_agent").harness, idle_seconds=1)
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    environment = daemon.environment(tenant.link.token)
+    with subprocess.Popen([LAUNCHER, "session", "chat", agent], env=environment, text=True, **pipes) as chat:
+        end_turn = "send(id=request['id'], result={'stopReason': stop}); stop = None"
+        print(rf"open('kept', 'w').write('kept'); {end_turn}; say('late\n')", file=chat.stdin, flush=True)
+        assert chat.stdout.readline() == "late\n"
+        assert any("idle for" in line for line in chat.stderr)
+        print("open('farewell', 'w'); say(open('kept').read())", file=chat.stdin)
+        chat.stdin.close()
+        output, notes = chat.stdout.read(), chat.stderr.read()
+    assert (chat.returncode, output) == (0, "kept\ngoodbye\n"), notes
