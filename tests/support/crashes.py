@@ -42,11 +42,11 @@ class Death:
     ended: float = math.inf
 
 
-def _draw(random, weights):
+def draw(random, weights):
     return random.choices(list(weights), list(weights.values()))[0]
 
 
-def _in_background(work, *arguments):
+def in_background(work, *arguments):
     """Not in a pool, which would hold up the report of a failure until every user had given up."""
     future = Future()
 
@@ -58,6 +58,28 @@ def _in_background(work, *arguments):
 
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+def check_records(daemon, work, before):
+    """Once all of `work` has ended. `before` is its tenant's usage when it began."""
+    runs = work.runs
+    usage = work.client.tokens.identity().tenant.usage
+    assert usage.runs - before.runs == len(runs) == len({run.id for run in runs})
+    cpu_seconds = sum(run.outcome.usage.cpu_ms for run in runs) / 1000
+    assert math.isclose(usage.cpu_seconds - before.cpu_seconds, cpu_seconds, abs_tol=0.01)
+    with closing(
+        sqlite3.connect(f"file:{StateDir(daemon.state_dir, None).database}?mode=ro", uri=True)
+    ) as db:
+        assert db.execute("SELECT count(*) FROM runs WHERE tenant = 'users'").fetchone() == (usage.runs,)
+        for rows in (
+            "leases",
+            "checkpoints",
+            "attempts WHERE ending IS NULL",
+            "runs WHERE state != 'finished'",
+            "jobs WHERE finished_at IS NULL",
+            "events WHERE final GROUP BY stream HAVING count(*) > 1",
+        ):
+            assert not (left := db.execute(f"SELECT * FROM {rows}").fetchall()), (rows, left)
 
 
 class Crashes(Daemon):
@@ -88,14 +110,14 @@ class Crashes(Daemon):
                 getattr(self.work, kind)(random)
                 time.sleep(random.uniform(0, 0.2))
 
-        self._users = [_in_background(use, kind, Random(self._random.random())) for kind in USERS]
+        self._users = [in_background(use, kind, Random(self._random.random())) for kind in USERS]
         try:
             for _ in range(count):
                 self._crash_once()
             stop.set()
             self._await_service()
             self._until(lambda: all(user.done() for user in self._users))
-            self._check_records()
+            check_records(self, self.work, self._usage_before)
             self._check_host()
             self._check_log()
         except Exception as error:
@@ -123,7 +145,7 @@ class Crashes(Daemon):
 
     def _crash_once(self):
         random = self._random
-        victims, moment, share = _draw(random, VICTIMS), _draw(random, MOMENTS), random.random()
+        victims, moment, share = draw(random, VICTIMS), draw(random, MOMENTS), random.random()
         if moment == "at work":
             self._await_service()
             time.sleep(share * MAX_WORK_SECONDS)
@@ -185,26 +207,6 @@ class Crashes(Daemon):
     def _check_log(self):
         assert not _FAULT.search(self.log()), self.log()
         assert "Traceback" not in (said := (self.state_dir / "worker.log").read_text()), said
-
-    def _check_records(self):
-        runs, before = self.work.runs, self._usage_before
-        usage = self.work.client.tokens.identity().tenant.usage
-        assert usage.runs - before.runs == len(runs) == len({run.id for run in runs})
-        cpu_seconds = sum(run.outcome.usage.cpu_ms for run in runs) / 1000
-        assert math.isclose(usage.cpu_seconds - before.cpu_seconds, cpu_seconds, abs_tol=0.01)
-        with closing(
-            sqlite3.connect(f"file:{StateDir(self.state_dir, None).database}?mode=ro", uri=True)
-        ) as db:
-            assert db.execute("SELECT count(*) FROM runs WHERE tenant = 'users'").fetchone() == (usage.runs,)
-            for rows in (
-                "leases",
-                "checkpoints",
-                "attempts WHERE ending IS NULL",
-                "runs WHERE state != 'finished'",
-                "jobs WHERE finished_at IS NULL",
-                "events WHERE final GROUP BY stream HAVING count(*) > 1",
-            ):
-                assert not (left := db.execute(f"SELECT * FROM {rows}").fetchall()), (rows, left)
 
     def _check_host(self):
         def left():

@@ -125,7 +125,7 @@ def test_a_stop_drains_and_leaves_nothing(guest):
 
 
 def test_the_worker_keeps_its_contract_and_runs_steps_on_crun_and_runc(guest):
-    assert " passed" in guest.run(f"{PYTEST} {WORKER} -k 'not [fake'", "visitor")
+    assert " passed" in guest.run(f"{PYTEST} {WORKER} -k 'not [fake and not [nats'", "visitor")
 
 
 def test_an_ordinary_user_can_serve_from_a_login(guest):

@@ -1,4 +1,4 @@
-"""What `protocols/worker/interface.py` promises, asked of the fake worker and of the real one on each runtime."""
+"""What `protocols/worker/interface.py` promises, asked of the fake worker, the real one on each runtime, and NATS."""
 
 import io
 import random
@@ -45,13 +45,15 @@ from tests.support.real_worker import (
     spawn,
     until,
 )
+from tests.support.remote_worker import NatsWorker
 
 SLEEP = f"sleep {2 * FOREVER}"
 
 
-@pytest.fixture(scope="module", params=["fake", "crun", "runc"])
+@pytest.fixture(scope="module", params=["fake", "crun", "runc", "nats"])
 def real(request):
-    with nullcontext() if request.param == "fake" else RealWorker(request.param) as own:
+    others = {"fake": nullcontext, "nats": NatsWorker}
+    with others[request.param]() if request.param in others else RealWorker(request.param) as own:
         yield own
 
 
@@ -74,7 +76,9 @@ async def box(worker):
 @pytest.fixture
 def crash(real, worker, nursery):
     async def kill_and_replace():
-        if real:
+        if isinstance(real, NatsWorker):
+            await real.replace()
+        elif real:
             real.kill()
             real.start()
             await real.connect(nursery, worker)
