@@ -18,6 +18,8 @@ from pinfold.store.db import Db
 
 #: To choose among indexes, the matches in each are counted up to this many.
 SAMPLE = 2000
+#: A text or a result is in no index, so it is looked for among only so many runs.
+MAX_SEARCHED = 10_000
 _CURSOR = re.compile(r"(\d{4}-[\d:.T-]{21}Z)~(\w+)", re.ASCII)
 
 
@@ -30,6 +32,9 @@ class Filter:
     job: str | None = None
     ending: Ending | None = None
     labels: Sequence[tuple[str, str]] = ()
+    text: str | None = None
+    #: A verdict's, or else `passed` or `failed`.
+    result: str | None = None
     #: As `timestamp` writes them. `since` is included, and `until` is not.
     since: str | None = None
     until: str | None = None
@@ -80,6 +85,21 @@ def _indexes(db: Db, wanted: Filter) -> list[_Index]:
     return indexes or [_of_runs("runs_by_tenant", "1")]
 
 
+_HAS_TEXT = """instr(lower(
+    id || ' ' || image || ' ' || coalesce(job, '') || ' ' || coalesce(step, '') || ' '
+    || coalesce((SELECT group_concat(value, ' ') FROM json_each(command)), '') || ' '
+    || coalesce((SELECT group_concat(key || '=' || value, ' ') FROM run_labels WHERE run = found), '')
+), lower(:text))"""
+#: A seal lets a verdict's result through, and nothing else. A cancelled run has neither passed nor failed.
+_VERDICT = "json_extract(report, '$.verdict.result')"
+_HAS_RESULT = f"""CASE WHEN json_valid(report) THEN :result IN ({_VERDICT}, CASE
+    WHEN {_VERDICT} = 'verified' THEN 'passed'
+    WHEN {seals.withheld()} THEN iif({_VERDICT} IS NULL, NULL, 'failed')
+    WHEN ending = 'cancelled' THEN NULL
+    WHEN {_VERDICT} IS NULL AND ending = 'exited' AND json_extract(report, '$.exit.exit_code') = 0 THEN 'passed'
+    ELSE 'failed' END) END"""
+
+
 def cursor_after(row: sqlite3.Row) -> str:
     return f"{row['created_at']}~{row['id']}"
 
@@ -99,7 +119,7 @@ def select(
 ) -> tuple[str, dict[str, object]]:
     """A statement and its parameters."""
     values: dict[str, object] = {
-        name: getattr(wanted, name) for name in ("kind", "state", "job", "ending", "person")
+        name: getattr(wanted, name) for name in ("kind", "state", "job", "ending", "person", "text", "result")
     }
     values |= {"tenant": tenant, "since": wanted.since or ""}
     for number, (key, value) in enumerate(wanted.labels):
@@ -115,6 +135,12 @@ def select(
 
     indexes = _indexes(db, wanted)
     narrowest = min(indexes, key=matches) if len(indexes) > 1 else indexes[0]
-    tests = " AND ".join([period, *(index.test for index in indexes if index is not narrowest)])
+    unindexed = [test for test, given in ((_HAS_TEXT, wanted.text), (_HAS_RESULT, wanted.result)) if given]
+    if unindexed:
+        newest_first = f"SELECT at FROM ({narrowest.rows}) WHERE at < :until ORDER BY at DESC"
+        oldest = f"{newest_first} LIMIT 1 OFFSET {MAX_SEARCHED - 1}"
+        if row := db.execute(oldest, values | {"until": wanted.until or "~"}).fetchone():
+            values["since"] = max(wanted.since or "", row[0])
+    tests = " AND ".join([period, *unindexed, *(index.test for index in indexes if index is not narrowest)])
     source = f"({narrowest.rows}) CROSS JOIN runs INDEXED BY sqlite_autoindex_runs_1 ON id = found"
     return f"SELECT {columns} FROM {source} WHERE {tests} ORDER BY at DESC, found DESC", values

@@ -2,8 +2,9 @@
 
 import sqlite3
 from collections.abc import Mapping
+from datetime import date, timedelta
 
-from pinfold.protocols.api.tenants import Tenant, TenantUsage
+from pinfold.protocols.api.tenants import DayUsage, Tenant, TenantUsage
 from pinfold.protocols.problems import Problem, not_found
 from pinfold.store.db import Db
 
@@ -55,6 +56,14 @@ def charge(
         "memory_mb_seconds = memory_mb_seconds + ? WHERE name = ?",
         *(stored_bytes, runs, cpu_seconds, memory_mb_seconds, tenant),
     )
+
+
+def usage_by_day(db: Db, tenant: str, today: date, count: int) -> list[DayUsage]:
+    """Oldest first, with the days on which nothing ran."""
+    days = [str(today - timedelta(ago)) for ago in reversed(range(count))]
+    rows = db.all("SELECT * FROM usage_days WHERE tenant = ? AND day >= ?", tenant, days[0])
+    used = {row["day"]: DayUsage(**row) for row in rows}
+    return [used.get(day) or DayUsage(day=day) for day in days]
 
 
 def stored_bytes(db: Db, tenant: str) -> int:

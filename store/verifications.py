@@ -1,11 +1,12 @@
 """Verifications, and the stages that each has reached."""
 
+import re
 import sqlite3
 from dataclasses import dataclass
 
-from pinfold.protocols.api.contracts import Score, VerificationState
+from pinfold.protocols.api.contracts import RankingQuery, Score, Standing, VerificationState
 from pinfold.protocols.api.runs import Verdict
-from pinfold.protocols.problems import not_found
+from pinfold.protocols.problems import invalid, not_found
 from pinfold.protocols.tfp.stages import Submission
 from pinfold.store import people
 from pinfold.store.contracts import Revision
@@ -73,6 +74,31 @@ def page(
         _select(db), cursor, limit, tenant=tenant, contract=contract, participant=participant, state=state
     )
     return [_score(row) for row in rows], following
+
+
+def ranking(db: Db, tenant: str, contract: str, query: RankingQuery) -> tuple[list[Standing], str | None]:
+    """Those after label release follow the others. Each that the contract's owner sent stands by itself."""
+    if not re.fullmatch("[0-9]{1,9}", skipped := query.cursor or "0"):
+        raise invalid(
+            "cursor", "is not one that this list gave. List again from the first page.", "invalid_cursor"
+        )
+    better = f"score {'DESC' if query.order == 'highest' else 'ASC'} NULLS LAST"
+    sql = f"""
+        WITH tries AS (
+            SELECT *, row_number() OVER (
+                PARTITION BY coalesce(name, id), after_label_release ORDER BY {better}, id) AS try
+            FROM ({_select(db)} AND contract = ? AND +tenant = ? AND result = 'verified')),
+        best AS (
+            SELECT *, rank() OVER (ORDER BY after_label_release, {better}) AS rank,
+                row_number() OVER (ORDER BY after_label_release, {better}, id) AS place
+            FROM tries WHERE try = 1)
+        SELECT * FROM best WHERE place > ? ORDER BY place"""
+    rows, more = db.first(query.limit, sql, (contract, tenant, int(skipped)))
+    found = [
+        Standing(**dict(_score(row)), rank=None if row["after_label_release"] else row["rank"])
+        for row in rows
+    ]
+    return found, str(rows[-1]["place"]) if more else None
 
 
 def unfinished(db: Db, tenant: str, contract: str) -> list[str]:

@@ -12,6 +12,7 @@ from pinfold.protocols.api.contracts import (
     NewParticipant,
     Participant,
     Score,
+    Standing,
     Verification,
 )
 from pinfold.protocols.api.files import StoredBlob
@@ -67,6 +68,14 @@ class Contracts(Resource[W]):
     ) -> Ask[Page[Participant]]:
         query = {"cursor": cursor, "limit": limit}
         return Ask("GET", path("contracts", contract, "participants"), Page[Participant], query=query)
+
+    @endpoint
+    def ranking(
+        self, contract: str, *, order: str | None = None, cursor: str | None = None, limit: int | None = None
+    ) -> Ask[Page[Standing]]:
+        """Each participant's best. `order` says which score that is: `highest`, the default, or `lowest`."""
+        query = {"order": order, "cursor": cursor, "limit": limit}
+        return Ask("GET", path("contracts", contract, "ranking"), Page[Standing], query=query)
 
     @endpoint
     def revoke_participant(self, contract: str, name: str) -> Ask[Participant]:

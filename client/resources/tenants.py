@@ -2,7 +2,7 @@
 
 from pinfold.asks import Ask, Body, path
 from pinfold.protocols.api.pages import Page
-from pinfold.protocols.api.tenants import Identity, NewTenant, NewToken, Tenant, Token
+from pinfold.protocols.api.tenants import DayUsage, Identity, NewTenant, NewToken, Tenant, Token
 from pinfold.resource import Resource, W, endpoint
 
 
@@ -18,6 +18,11 @@ class Tenants(Resource[W]):
     @endpoint
     def list(self, *, cursor: str | None = None, limit: int | None = None) -> Ask[Page[Tenant]]:
         return Ask("GET", path("tenants"), Page[Tenant], query={"cursor": cursor, "limit": limit})
+
+    @endpoint
+    def usage(self, name: str | None = None, *, days: int | None = None) -> Ask[Page[DayUsage]]:
+        """Day by day, up to today. By default of the caller's own tenant."""
+        return Ask("GET", path("usage"), Page[DayUsage], query={"tenant": name, "days": days})
 
     @endpoint
     def change(self, name: str, change: Body) -> Ask[Tenant]:

@@ -12,7 +12,7 @@ from pinfold.daemon.http.connection import CutShort
 from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.events import EventLog
 from pinfold.daemon.services.tenants import Tenants
-from pinfold.protocols.api.pages import MAX_INTEGER, EventQuery
+from pinfold.protocols.api.pages import MAX_INTEGER, AfterQuery, EventQuery
 from pinfold.protocols.problems import Problem, ProblemDocument, invalid
 from pinfold.protocols.worker.errors import SandboxLost, StartError
 from pinfold.store.blobs import Blob
@@ -55,7 +55,7 @@ def _refused(problem: Problem) -> bytes:
     return f"event: refused\ndata: {problem_document(problem).model_dump_json()}\n\n".encode()
 
 
-def last_event(call: Call, query: EventQuery) -> int:
+def last_event(call: Call, query: AfterQuery) -> int:
     last = call.request.headers.get("Last-Event-ID") or str(query.after)
     if not (last.isascii() and last.isdigit() and len(last) < 20 and int(last) <= MAX_INTEGER):
         raise invalid("Last-Event-ID", "must be the id of an event, which is a whole number")
@@ -83,7 +83,9 @@ class EventStreams:
         async def frames() -> AsyncIterator[bytes]:
             with self._events.follow(call.tenant, stream, last, large=False) as follower:
                 yield b":\n\n"  # So that a reader knows at once that it is connected.
-                while (batch := await follower.take(HEARTBEAT_SECONDS)) is not None:
+                while (batch := await follower.take(HEARTBEAT_SECONDS if query.follow else 0)) is not None:
+                    if not (batch or query.follow):
+                        return
                     try:
                         self._tenants.check_valid(call.token)
                     except Problem as problem:

@@ -207,6 +207,16 @@ class Score(Reply):
     created_at: Time
 
 
+class Standing(Score):
+    """A participant's best verified submission."""
+
+    rank: int | None = Field(description="Equal scores share one. Null if it came after label release.")
+
+
+class RankingQuery(PageQuery):
+    order: Literal["highest", "lowest"] = Field(default="highest", description="Which score is the best.")
+
+
 class SubmittedArtifact(Reply):
     role: str
     filename: str

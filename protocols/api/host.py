@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from pinfold.protocols.api.runs import Failure
 from pinfold.protocols.api.workers import Worker
 from pinfold.protocols.limits import Kind
 from pinfold.protocols.model import Number, Reply, Time
@@ -39,6 +40,15 @@ class HeldLease(Reply):
     memory_mb: int
     leased_at: Time
     expires_at: Time
+
+
+class QueuedRun(Reply):
+    run: str
+    tenant: str
+    kind: Open[Kind]
+    shape: str
+    created_at: Time
+    waiting_for: Failure | None
 
 
 class Room(Reply):

@@ -52,10 +52,14 @@ class WaitQuery(Model):
     )
 
 
-class EventQuery(Model):
+class AfterQuery(Model):
     after: int = Field(
         default=0, ge=0, le=MAX_INTEGER, description="An event id. `Last-Event-ID` overrides it."
     )
+
+
+class EventQuery(AfterQuery):
+    follow: bool = Field(default=True, description="With false, the reply ends after the events so far.")
 
 
 class Event(Reply):

@@ -11,6 +11,7 @@ from pinfold.protocols.model import Model, Name, Number, Reply, Time
 from pinfold.protocols.tolerance import Open
 
 DEFAULT_TENANT = "default"
+MAX_USAGE_DAYS = 1000
 MAX_TOKEN_SECONDS = 100 * 365 * 86400
 
 Weight = Annotated[Number, Field(ge=0.001, le=1_000_000)]
@@ -55,6 +56,18 @@ class TenantUsage(Reply):
     cpu_seconds: float
     memory_mb_seconds: float = Field(description="Each attempt's shape memory times its wall time.")
     stored_bytes: int
+
+
+class DayUsage(Reply):
+    day: str = Field(description="In UTC, such as 2030-01-31. A run counts on the day that it ends.")
+    runs: int = 0
+    cpu_seconds: float = 0
+    memory_mb_seconds: float = 0
+
+
+class UsageQuery(Model):
+    tenant: Name | None = Field(default=None, description="Only an operator may name another.")
+    days: int = Field(default=30, ge=1, le=MAX_USAGE_DAYS)
 
 
 class Tenant(Reply):

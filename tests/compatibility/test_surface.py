@@ -60,7 +60,7 @@ def test_a_change_that_would_fail_a_released_client_is_found(document, edit, fou
         lambda named, paths: paths.update({"/v1/other": paths["/v1/runs"]}),
         lambda named, paths: add_field(named["Run"], True),
         lambda named, paths: add_field(named["NewSession"], False),
-        lambda named, paths: named["NewSession"]["required"].remove("agent"),
+        lambda named, paths: named["NewAgent"]["required"].remove("name"),
         lambda named, paths: named["PostedResult"]["properties"]["result"]["enum"].append("odd"),
     ],
 )

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from pinfold.protocols.api.runs import RunState
+from pinfold.protocols.api.runs import RunState, Verdict
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.limits import Kind, Shape
 from pinfold.protocols.problems import Problem
@@ -193,3 +193,35 @@ def test_a_list_of_sessions_as_shown_has_sandboxes_too_in_one_order(db, monkeypa
         found += [run.id for run in page]
     assert found == ["run5", "run4", "run2", "run1", "run0"]
     assert {run.kind for run in runs.page(db, "a", None, 50, Filter(kind=Kind.SESSION))[0]} == {Kind.SESSION}
+
+
+def test_a_result_is_the_verdicts_or_else_the_exits_and_a_seal_lets_only_the_verdicts_through(db):
+    def finished(run_id, exit, result=None, **more):
+        report = Report(exit, verdict=result and Verdict(result=result))
+        runs.finish(db, add(db, run_id, 0, **more), RunState.FINISHED, report)
+
+    zero, one = Exit(Ending.EXITED, exit_code=0), Exit(Ending.EXITED, exit_code=1)
+    finished("zero", zero)
+    finished("one", one)
+    finished("late", Exit(Ending.TIMEOUT))
+    finished("cancelled", Exit(Ending.CANCELLED))
+    finished("refuted", zero, "refuted")
+    finished("sealed_zero", zero, seal="seal")
+    finished("sealed_one", one, seal="seal")
+    finished("sealed_verified", one, "verified", seal="seal")
+    add(db, "queued", 0)
+    assert set(ids(db, result="passed")) == {"zero", "sealed_verified"}
+    assert set(ids(db, result="failed")) == {"one", "late", "refuted"}
+    assert ids(db, result="refuted") == ["refuted"]
+
+
+def test_text_is_found_in_a_command_or_a_label_among_only_the_newest_runs(db, monkeypatch):
+    add(db, "old", 0, command=["echo", "100%"])
+    add(db, "said", 1, command=["echo", "100%"])
+    add(db, "labelled", 2, labels={"team": "Red"})
+    add(db, "other", 3, command=["echo", "1000"])
+    assert ids(db, limit=1, text="ECHO 100%") == ["said", "old"]
+    assert ids(db, text="team=red") == ["labelled"]
+    monkeypatch.setattr(run_search, "MAX_SEARCHED", 3)
+    assert ids(db, text="100%") == ["said"]
+    assert ids(db, text="100%", until=at(1)) == ["old"]

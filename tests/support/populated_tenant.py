@@ -28,9 +28,9 @@ json.dump({{"result": "refuted", "reason": {HOSTILE!r}, "findings": [{HOSTILE!r}
 """
 
 
-def gate_request(client):
+def gate_request(client, script="cp report.json /out"):
     report = json.dumps({"tests": [{"name": HOSTILE, "status": "passed"}]})
-    check = json.dumps({"run": "cp report.json /out"})
+    check = json.dumps({"run": script})
     trees = tar(
         entry(".launchpad/checks/round-1/check.json", check.encode()), entry("report.json", report.encode())
     )
@@ -80,6 +80,7 @@ def furnish(client):
     own.profile, own.release, own.harness_conformance = profile.name, profile.release, profile.conformance
     own.agent = published(client, own.profile, permissions="ask")
     own.session = Talk(client, own.agent).id
+    client.sessions.inside.write_file(own.session, "a", b"private")
 
     assert client.builds.get(own.build, wait=120).state == "succeeded"
     assert client.gates.get(own.gate, wait=120).outcome.result == "pass"

@@ -19,7 +19,9 @@ from pinfold.daemon.services.blobs import Blobs
 from pinfold.protocols.api.contracts import (
     Brief,
     PostedResult,
+    RankingQuery,
     Score,
+    Standing,
     SubmissionRequest,
     Verification,
     VerificationQuery,
@@ -162,6 +164,14 @@ def routes(jobs: Jobs, blobs: Blobs, uploads: Uploads, signer: Signer, event_str
             return Page(items=items, next_cursor=following)
 
         return await call.read(page)
+
+    @api.get("/v1/contracts/<contract>/ranking")
+    async def get_ranking(call: Call, contract: str, query: RankingQuery) -> Page[Standing]:
+        """List each participant's best verified submission, best first. Those after label release come last."""
+        items, following = await call.read(
+            lambda db: verifications.ranking(db, call.tenant, _revision(db, call, contract).contract, query)
+        )
+        return Page(items=items, next_cursor=following)
 
     @api.get("/v1/verifications/<verification_id>", scopes=SEE)
     async def get_verification(call: Call, verification_id: str, query: WaitQuery) -> Verification:

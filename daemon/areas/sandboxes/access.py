@@ -25,7 +25,7 @@ from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.images.chunk_file import as_file
 from pinfold.daemon.services.tasks import Tasks
 from pinfold.protocols.api.code import Code, CodeResult, ContextQuery
-from pinfold.protocols.api.pages import EventQuery, Page
+from pinfold.protocols.api.pages import AfterQuery, Page
 from pinfold.protocols.api.sandboxes import (
     Connection,
     Done,
@@ -94,7 +94,7 @@ def process_routes(reach: Reach, blobs: Blobs, tasks: Tasks, event_streams: Even
         return await processes.find(await inside(call, sandbox_id), process_id)
 
     @api.get(f"{_AT}/processes/<process_id>/events", scopes=WRITE, download=streams.EVENT_STREAM)
-    async def follow_process(call: Call, sandbox_id: str, process_id: str, query: EventQuery) -> Response:
+    async def follow_process(call: Call, sandbox_id: str, process_id: str, query: AfterQuery) -> Response:
         """Follow a process: `stdout`, `stderr`, `dropped`, and last `exit`. An id counts the bytes so far."""
         place = await processes.follow(
             await inside(call, sandbox_id), process_id, streams.last_event(call, query)

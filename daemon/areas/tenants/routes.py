@@ -8,6 +8,7 @@ from pinfold.daemon.services.tenants import Tenants
 from pinfold.protocols.api.pages import Page, PageQuery
 from pinfold.protocols.api.tenants import (
     AuditEntry,
+    DayUsage,
     Identity,
     NewTenant,
     NewToken,
@@ -18,9 +19,10 @@ from pinfold.protocols.api.tenants import (
     Token,
     TokenQuery,
     TokenRequest,
+    UsageQuery,
 )
 from pinfold.protocols.model import timestamp
-from pinfold.protocols.problems import invalid
+from pinfold.protocols.problems import invalid, not_found
 from pinfold.store import audit, tokens
 from pinfold.store import tenants as tenant_rows
 from pinfold.store.db import Db
@@ -116,6 +118,18 @@ def routes(tenants: Tenants) -> Routes:
     async def get_identity(call: Call) -> Identity:
         """Describe the caller's token and tenant, with the tenant's usage."""
         return Identity(token=call.token, tenant=await call.read(lambda db: tenant_rows.get(db, call.tenant)))
+
+    @api.get("/v1/usage")
+    async def get_usage(call: Call, query: UsageQuery) -> Page[DayUsage]:
+        """List a tenant's usage day by day, up to today. A sealed stage's time and memory are never counted."""
+        name, today = query.tenant or call.tenant, datetime.now(UTC).date()
+        if name != call.tenant and not call.operator:
+            raise not_found("tenant", name)
+        return Page(
+            items=await call.read(
+                lambda db: tenant_rows.usage_by_day(db, tenant_rows.get(db, name).name, today, query.days)
+            )
+        )
 
     @api.get("/v1/audit", scopes=OPERATOR)
     async def list_audit(call: Call, query: PageQuery) -> Page[AuditEntry]:

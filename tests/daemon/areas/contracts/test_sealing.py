@@ -170,3 +170,36 @@ def test_a_sealed_receipt_commits_to_the_labels_that_a_later_one_reveals(client,
         before["reference"][0]["commitment"][7:]
         == hashlib.sha256(f"{after['salt']}{DIGEST}".encode()).hexdigest()
     )
+
+
+def test_a_ranking_has_each_participants_best_and_the_days_usage_nothing_of_a_sealed_stage(
+    daemon, client, example
+):
+    package = example("labels")
+    package.document["stages"] = package.document["stages"][1:]
+    fixtures = package.document["conformance_fixtures"]
+    fixtures[:] = [fixture for fixture in fixtures if fixture["stage_key"] == "score"]
+    package.upload(client)
+    ann, bob, eve = (join(daemon, client, name) for name in ("ann", "bob", "eve"))
+    otter = CATS.replace('"d.png": "cat"', '"d.png": "otter"')
+
+    def submit(who, text):
+        answer = {"role": "predictions", "filename": "p.json", "text": text}
+        who.verifications.submit({"contract": "labels", "artifacts": [answer]}, wait=120)
+
+    def ranking(**query):
+        return [
+            (each.rank, each.participant, each.score)
+            for each in client.contracts.ranking("labels", **query).items
+        ]
+
+    for who, text in ((ann, CATS), (bob, CATS), (ann, otter), (eve, CATS)):
+        submit(who, text)
+    yesterday, today = client.tenants.usage(days=2).items
+    assert yesterday.runs + today.runs == client.tokens.identity().tenant.usage.runs >= 4
+    assert (today.cpu_seconds, today.memory_mb_seconds) == (0, 0)
+    client.contracts.release_labels("labels")
+    submit(bob, otter)
+    assert ranking() == [(1, "ann", 0.75), (2, "bob", 0.5), (2, "eve", 0.5), (None, "bob", 0.75)]
+    assert ranking(order="lowest", limit=1) == [(1, "ann", 0.5)]
+    assert ranking(cursor=client.contracts.ranking("labels", limit=2).next_cursor) == ranking()[2:]

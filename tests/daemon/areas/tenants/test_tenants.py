@@ -63,6 +63,10 @@ def test_usage_adds_up_runs_cpu_and_memory(client):
     assert usage.runs == 2
     assert usage.cpu_seconds == pytest.approx(sum(u.cpu_ms for u in used) / 1000)
     assert usage.memory_mb_seconds == pytest.approx(sum(u.wall_ms for u in used) / 1000 * 1024)
+    days = client.tenants.usage().items
+    assert (len(days), sum(day.runs for day in days)) == (30, 2)
+    assert sum(day.cpu_seconds for day in days) == pytest.approx(usage.cpu_seconds)
+    assert code(client.tenants.usage, "default") == "not_found"
 
 
 def over_quota(call, *arguments):
