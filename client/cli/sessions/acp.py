@@ -18,6 +18,7 @@ from pinfold.cli.labels import Label
 from pinfold.cli.sandboxes.options import Env, Secret
 from pinfold.cli.sessions import chat, ledger, opening
 from pinfold.cli.sessions.editor import Editor
+from pinfold.cli.sessions.git.following import FollowingBranch
 from pinfold.cli.sessions.mirror import Mirror
 from pinfold.cli.sessions.opening import Terms
 from pinfold.cli.sessions.relay import Relay
@@ -39,6 +40,10 @@ _READ_BYTES = 64 * 1024
 
 def acp(
     agent: str,
+    git: Annotated[
+        bool, typer.Option("--git", help="Send the folder's history, and bring commits back as a branch.")
+    ] = False,
+    depth: Annotated[int | None, typer.Option(min=1, help="With --git: only so many commits.")] = None,
     label: Label = None,
     env: Env = None,
     secret: Secret = None,
@@ -48,10 +53,13 @@ def acp(
     as_json: JsonFlag = False,
 ) -> None:
     """Be an ACP agent on stdio. The client's folder is copied to a sandbox, and mirrored at each turn."""
+    if depth and not git:
+        raise invalid("--depth", "needs --git")
     terms = {**opening.terms_of(label, env, secret), "unattended_seconds": unattended_seconds}
     chat.leave_on_hangup()
     with Client() as client:
-        bridge, lines = _Bridge(client, agent, terms), Lines()
+        following = partial(FollowingBranch, client, depth=depth) if git else lambda _: None
+        bridge, lines = _Bridge(client, agent, terms, following), Lines()
         try:
             while not lines.overflowed and (data := os.read(sys.stdin.fileno(), _READ_BYTES)):
                 for line in lines.feed(data):
@@ -75,8 +83,11 @@ def _cwd(params: object) -> Path:
 
 
 class _Bridge:
-    def __init__(self, client: Client, agent: str, terms: Terms) -> None:
+    def __init__(
+        self, client: Client, agent: str, terms: Terms, following: Callable[[Path], FollowingBranch | None]
+    ) -> None:
         self._client, self._agent, self._terms, self._editor = client, agent, terms, Editor()
+        self._following = following
         #: Two loads of one conversation must not both resume it.
         self._loading: dict[str, threading.Lock] = {}
         self._relays: dict[str, Relay] = {}
@@ -165,8 +176,9 @@ class _Bridge:
         }
 
     def _open(self, message: Message) -> None:
-        mirror = Mirror(self._client, self._agent, _cwd(message.body.get("params")), self._terms)
-        relay = Relay(self._client, self._editor, mirror, self._terms, mirror.session.id)
+        branch = self._following(cwd := _cwd(message.body.get("params")))
+        mirror = Mirror(self._client, self._agent, cwd, self._terms, branch.history if branch else None)
+        relay = Relay(self._client, self._editor, mirror, self._terms, mirror.session.id, branch)
         self._adopt(relay, relay.begin(message.id))
 
     def _adopt(self, relay: Relay, start: Callable[[], None]) -> None:
@@ -205,7 +217,8 @@ class _Bridge:
                 return self._not_found(message, name)
             if session.agent != (agent := self._client.agents.get(self._agent).name):
                 raise invalid("sessionId", f"is a conversation with {session.agent}, and this is {agent}")
-            relay = Relay(self._client, self._editor, Mirror(self._client, session, cwd), self._terms, name)
+            mirror = Mirror(self._client, session, cwd)
+            relay = Relay(self._client, self._editor, mirror, self._terms, name, self._following(cwd))
             try:
                 self._adopt(relay, partial(relay.load, message.id, replay=replay))
             except Problem as problem:

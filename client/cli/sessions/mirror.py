@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pinfold.cli.sessions import ledger, opening
 from pinfold.cli.sessions.folder import MAX_BYTES, Folder
+from pinfold.cli.sessions.git.history import History
 from pinfold.cli.sessions.opening import Terms
 from pinfold.client import Client
 from pinfold.isolation.files.trees import BadTree, Source, TreeLimits, members
@@ -43,7 +44,14 @@ def _first_bytes(content: Source, count: int) -> bytes:
 
 
 class Mirror:
-    def __init__(self, client: Client, source: str | Session, root: Path, terms: Terms | None = None) -> None:
+    def __init__(
+        self,
+        client: Client,
+        source: str | Session,
+        root: Path,
+        terms: Terms | None = None,
+        history: History | None = None,
+    ) -> None:
         """With an agent's name, it opens a session on a copy of the folder. With a session, it joins that."""
         if not root.is_dir():
             raise invalid("workspace", f"{root} is not a folder")
@@ -62,6 +70,8 @@ class Mirror:
         with _in_folder(), tempfile.TemporaryFile() as tar:
             base = self._folder.listing()
             self._folder.pack(base, tar)
+            if history:
+                history.append_to(tar)
             tar.seek(0)
             self.session = new = opening.open_session(client, source, tar, terms or {})
         self._entry = ledger.Entry(new.id, root, new.agent, session=new.id, base=base, privacy=privacy)

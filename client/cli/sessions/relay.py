@@ -14,6 +14,7 @@ from typing import Any
 from pinfold.cli import terminal
 from pinfold.cli.sessions import history, modes, opening
 from pinfold.cli.sessions.editor import Editor
+from pinfold.cli.sessions.git.following import FollowingBranch
 from pinfold.cli.sessions.mirror import Mirror
 from pinfold.cli.sessions.opening import Terms
 from pinfold.client import Client
@@ -55,10 +56,18 @@ class _Place:
 
 
 class Relay:
-    def __init__(self, client: Client, editor: Editor, mirror: Mirror, terms: Terms, name: str) -> None:
+    def __init__(
+        self,
+        client: Client,
+        editor: Editor,
+        mirror: Mirror,
+        terms: Terms,
+        name: str,
+        branch: FollowingBranch | None,
+    ) -> None:
         self.id, self.cwd = name, mirror.root
         self._client, self._sessions, self._editor = client, client.sessions, editor
-        self._mirror, self._terms = mirror, terms
+        self._mirror, self._terms, self._branch = mirror, terms, branch
         self._inward, self._outward = (
             Translation(str(self.cwd), WORKSPACE),
             Translation(WORKSPACE, str(self.cwd)),
@@ -333,6 +342,8 @@ class Relay:
             self._sync(push=False)
         except (Problem, OSError) as error:
             self._tell(f"The agent's changes were not copied to your folder. {error}")
+        for note in self._branch.update(self.session.id, f"pinfold/{self.id}") if self._branch else ():
+            self._tell(note)
         self._free.set()
         if turn is None or not ours:
             return

@@ -14,6 +14,9 @@ from pinfold.cli.sandboxes import inside
 from pinfold.cli.sandboxes.options import Env, Secret
 from pinfold.cli.sessions import chat, ledger, modes, opening
 from pinfold.cli.sessions.dialogue import Dialogue, prepare
+from pinfold.cli.sessions.git.fetch import fetch
+from pinfold.cli.sessions.git.history import History
+from pinfold.cli.sessions.git.origins import Depth, Origin, Ref, Repository, Submodules, WithGit
 from pinfold.cli.sessions.mirror import Mirror
 from pinfold.cli.sessions.opening import Terms
 from pinfold.cli.sessions.patching import apply_patch
@@ -48,11 +51,20 @@ FailOnRefusal = Annotated[
 ]
 
 
-def _open(client: Client, agent: str, workspace: Path | None, terms: Terms) -> Session:
-    if workspace is None:
+def _mirror(client: Client, agent: str, folder: Path, history: History | None, terms: Terms) -> Mirror:
+    mirror = Mirror(client, agent, folder, terms, history)
+    for note in history.notes if history else ():
+        terminal.note(f"pinfold: {note}")
+    return mirror
+
+
+def _open(client: Client, agent: str, origin: Origin, terms: Terms) -> Session:
+    if blob := origin.clone(client, agent):
+        terms = {**terms, "workspace": {"blob": blob}}
+    if (workspace := origin.workspace) is None:
         return opening.open_session(client, agent, None, terms)
     if workspace.is_dir():
-        return Mirror(client, agent, workspace, terms).session
+        return _mirror(client, agent, workspace, origin.history(), terms).session
     with workspace.open("rb") as tar:
         return opening.open_session(client, agent, tar, terms)
 
@@ -78,6 +90,11 @@ def chat_with(
     sync: Annotated[
         bool, typer.Option("--sync", help="Mirror the workspace folder both ways, at each turn.")
     ] = False,
+    git: WithGit = False,
+    repository: Repository = None,
+    ref: Ref = None,
+    depth: Depth = None,
+    submodules: Submodules = False,
     resume: Annotated[
         str | None, typer.Option(metavar="SESSION", help="Go on from a session that has ended.")
     ] = None,
@@ -99,6 +116,11 @@ def chat_with(
         )
     if resume and workspace and not sync:
         raise invalid("--workspace", "needs --sync here, since a resumed session has its own files")
+    if resume and (git or repository):
+        raise invalid(
+            "--git" if git else "--repository", "is only for a new session; a resumed one has its own"
+        )
+    origin = Origin(workspace, git, repository, ref, depth, submodules)
     texts, terms = _prompts(prompts, prompt_files), opening.terms_of(label, env, secret)
     chat.leave_on_hangup()
     with Client() as client:
@@ -108,9 +130,9 @@ def chat_with(
         elif agent is None:
             raise invalid("AGENT", "is needed, or --resume SESSION")
         elif sync and workspace:
-            session = (mirror := Mirror(client, agent, workspace, terms)).session
+            session = (mirror := _mirror(client, agent, workspace, origin.history(), terms)).session
         else:
-            session = _open(client, agent, workspace, terms)
+            session = _open(client, agent, origin, terms)
         with closing(
             Dialogue(client, session, Screen(as_json=as_json, verbose=verbose), yes=yes)
         ) as dialogue:
@@ -123,6 +145,11 @@ def chat_with(
 def open_one(
     agent: str,
     workspace: Workspace = None,
+    git: WithGit = False,
+    repository: Repository = None,
+    ref: Ref = None,
+    depth: Depth = None,
+    submodules: Submodules = False,
     mode: Mode = None,
     label: Label = None,
     env: Env = None,
@@ -130,9 +157,10 @@ def open_one(
     as_json: Json = False,
 ) -> None:
     """Open a session, print its id, and leave it running."""
+    origin = Origin(workspace, git, repository, ref, depth, submodules)
     terms = opening.terms_of(label, env, secret)
     with Client() as client:
-        session = prepare(client, _open(client, agent, workspace, terms), mode)
+        session = prepare(client, _open(client, agent, origin, terms), mode)
     terminal.print_json(session) if as_json else print(session.id)
 
 
@@ -316,6 +344,7 @@ def workspace(session_id: SessionId, output: Output = None, as_json: Json = Fals
         _save(client.sessions.workspace(session_id), output, as_json)
 
 
+app.command()(fetch)
 inside.add_commands(
     app, lambda client: client.sessions.inside, lambda client, name: client.sessions.get(name).idle_seconds
 )

@@ -1,4 +1,4 @@
-"""The copy of a workspace that a bundle is made from, and who keeps what afterwards."""
+"""The copy of a workspace that a bundle is made from."""
 
 from contextlib import suppress
 
@@ -6,6 +6,7 @@ from pinfold.daemon.areas.repositories.driver import NO_REPOSITORY, BundleDriver
 from pinfold.daemon.areas.sessions import views, workspaces
 from pinfold.daemon.areas.sessions.registry import LiveSessions
 from pinfold.daemon.areas.sessions.transfers import Transfers
+from pinfold.daemon.engine.drivers import UnreadableRun
 from pinfold.daemon.engine.engine import Engine
 from pinfold.daemon.services.blobs import Blob, Blobs
 from pinfold.daemon.services.disk import DiskSpace, Intake
@@ -57,12 +58,8 @@ class Copies:
 
 
 def hand_to_session(db: Db, run: RunRecord) -> None:
-    """Inside the transaction that finishes any run. A bundle's copy goes now, and its files with its session."""
-    if run.driver != BundleDriver.name:
-        return
-    assert run.report is not None
-    with suppress(Problem):  # The session has been deleted.
-        session = runs.get(db, run.tenant, BundleDriver.read_spec(run).session, spec=False)
-        for file in run.report.evidence:
-            blob_rows.refer(db, run.tenant, Blob(file.content_hash, file.size_bytes), session.id)
-    blob_rows.drop(db, run.tenant, run.id)
+    """Inside the transaction that finishes any run. A bundle's copy would otherwise be kept as long as it."""
+    if run.driver == BundleDriver.name:
+        with suppress(UnreadableRun):
+            spec = BundleDriver.read_spec(runs.get(db, run.tenant, run.id))
+            blob_rows.drop(db, run.tenant, run.id, spec.tar)

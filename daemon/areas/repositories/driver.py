@@ -33,7 +33,6 @@ _MOUNTS = (Scratch(WORKSPACE), Scratch(_WORK), Scratch("/tmp", mode=0o1777))
 
 
 class BundleSpec(Reply):
-    session: str
     request: NewBundle
     #: The digest of a tar of the workspace, or of what its `.git` holds.
     tar: str

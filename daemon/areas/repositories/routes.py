@@ -86,11 +86,18 @@ def routes(
         engine.check_room(call.tenant)
         tar, only_git = await copies.take(session, only_git=not body.status)
         private = SessionDriver.needs_trust(SessionDriver.read_spec(session))
-        spec = BundleSpec(
-            session=session.id, request=body, tar=tar.digest, only_git=only_git, private=private
-        )
+        spec = BundleSpec(request=body, tar=tar.digest, only_git=only_git, private=private)
         shape = _shape(session.shape.disk_mb)
-        new = NewRun(BundleDriver, spec, IMAGE, shape, [tar], priority=1, max_attempts=RETRIED_ATTEMPTS)
+        new = NewRun(
+            BundleDriver,
+            spec,
+            IMAGE,
+            shape,
+            [tar],
+            step=session.id,
+            priority=1,
+            max_attempts=RETRIED_ATTEMPTS,
+        )
         return await _submit(call, new, query)
 
     return api

@@ -29,7 +29,8 @@ class History:
     def __init__(self, root: Path, depth: int | None = None) -> None:
         self._git = git = Git(root)
         self._depth = depth
-        self._notes: list[str] = []
+        #: What the user should be told, once it is sent.
+        self.notes: list[str] = []
         top = Path(git.run("rev-parse", "--show-toplevel", failure=f"--git needs a repository at {root}:"))
         if not top.samefile(root):
             why = f"{root} is inside the repository {top}, whose history has files from outside that folder"
@@ -37,10 +38,10 @@ class History:
         promisors = git.ask("config", "--get-regexp", r"^(remote\..*\.promisor|extensions\.partialclone)$")
         if promisors and depth is None:
             self._depth = 1
-            self._notes.append("This is a partial clone, so only its newest commit was sent.")
+            self.notes.append("This is a partial clone, so only its newest commit was sent.")
 
-    def append_to(self, tar: IO[bytes]) -> list[str]:
-        """`tar` has the folder's files, and is not compressed. Gives what the user should be told."""
+    def append_to(self, tar: IO[bytes]) -> None:
+        """`tar` has the folder's files, and is not compressed."""
         with tempfile.TemporaryDirectory(prefix="pinfold-history-") as folder:
             env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
             copy = Git(Path(folder), env | {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"})
@@ -53,7 +54,6 @@ class History:
                 # Without its folder, a submodule that is not checked out would look deleted.
                 for path in submodules:
                     archive.add(folder, path, recursive=False, filter=_anonymous)
-        return self._notes
 
     def _begin(self, copy: Git) -> None:
         hash_name = self._git.run("rev-parse", "--show-object-format")
@@ -137,7 +137,7 @@ class History:
         fields = self._git.items("check-attr", "-z", "--stdin", "filter", stdin=joined(paths, "\0"))
         found = {path for path, name in zip(fields[::3], fields[2::3], strict=True) if name in filters}
         if found:
-            self._notes.append(
+            self.notes.append(
                 f"The agent cannot commit changes to files that have a filter, such as {min(found)}."
             )
         return found

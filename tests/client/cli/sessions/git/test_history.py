@@ -26,13 +26,13 @@ def sent(repository, depth=None):
     folder, there = Folder(repository.folder), repository.folder.parent / "sandbox"
     with tempfile.TemporaryFile() as tar:
         folder.pack(folder.listing(), tar)
-        notes = History(repository.folder, depth).append_to(tar)
+        (history := History(repository.folder, depth)).append_to(tar)
         tar.seek(0)
         with tarfile.open(fileobj=tar) as archive:
             archive.extractall(there)
     copy = Repository(there)
     copy.git("fsck", "--strict")
-    copy.notes = notes
+    copy.notes = history.notes
     return copy
 
 
