@@ -1,16 +1,15 @@
 """The third-party agent `codex-acp`, fetched with npm and packed into an image. It runs only in a sandbox."""
 
-import base64
-import hashlib
+import io
 import os
 import platform
 import re
 import subprocess
 import tarfile
-import tempfile
 from pathlib import Path
 
 from pinfold.protocols.acp.pins import MODEL_PORT
+from tests.support import npm
 from tests.support.images import pack
 
 VERSION = "0.16.0"
@@ -43,13 +42,8 @@ ARGS = [word for setting in _SETTINGS for word in ("-c", setting)]
 def _program():
     architecture, integrity = PACKAGES[platform.machine()]
     package = f"@zed-industries/codex-acp-linux-{architecture}@{VERSION}"
-    with tempfile.TemporaryDirectory() as folder:
-        fetch = ["npm", "pack", "--prefer-offline", "--ignore-scripts", "--loglevel=error", package]
-        subprocess.run(fetch, cwd=folder, check=True, stdout=subprocess.DEVNULL)
-        [archive] = Path(folder).glob("*.tgz")
-        assert hashlib.sha512(archive.read_bytes()).digest() == base64.b64decode(integrity)
-        with tarfile.open(archive, "r|gz") as members:
-            return next(members.extractfile(m).read() for m in members if m.name == "package/bin/codex-acp")
+    with tarfile.open(fileobj=io.BytesIO(npm.fetch(package, integrity)), mode="r|gz") as members:
+        return next(members.extractfile(m).read() for m in members if m.name == "package/bin/codex-acp")
 
 
 def image():

@@ -1,4 +1,4 @@
-"""An npm registry on loopback."""
+"""An npm registry on loopback, and real packages to test with."""
 
 import base64
 import hashlib
@@ -7,10 +7,23 @@ import json
 import ssl
 import subprocess
 import tarfile
+import tempfile
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote
+
+
+def fetch(package, sha512):
+    """A package's tarball, through the machine's own npm settings. None of it runs."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["npm", "pack", "--prefer-offline", "--ignore-scripts", "--loglevel=error", package]
+        subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+        [archive] = Path(folder).glob("*.tgz")
+        tarball = archive.read_bytes()
+    assert hashlib.sha512(tarball).digest() == base64.b64decode(sha512)
+    return tarball
 
 
 class Registry(ThreadingHTTPServer):
