@@ -44,7 +44,9 @@ class Use(Reply):
 class Worker(Reply):
     name: str
     state: Open[WorkerState] = Field(description="Only a `ready` worker gets new work.")
-    trouble: str | None = Field(default=None, description="Why it was refused, dropped or set aside.")
+    trouble: str | None = Field(
+        default=None, description="Why it was refused, dropped or set aside, or gets no work."
+    )
     pools: list[str]
     trusted: bool
     created_at: Time

@@ -54,7 +54,9 @@ class Network:
         """Raises CannotStart if the daemon's own server does not. The operator's servers may be down."""
         if own := self._settings.own_server:
             files = node_files(self._authority, own, self.servers, self._settings.listen)
-            server = NatsServer(self._state.nats, files, self.accounts_changed)
+            server = NatsServer(
+                self._state.nats, files, self._settings.dialled_by_daemon[0], self.accounts_changed
+            )
             self._tasks.spawn_essential("NATS server", server.run)
             await server.await_start()
         self._tasks.spawn_essential("NATS accounts", self._keep_accounts)

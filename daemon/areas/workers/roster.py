@@ -104,9 +104,13 @@ class Roster:
     def check(self, request: WorkerRequest) -> None:
         if request.name == LOCAL:
             raise invalid("name", f"{LOCAL!r} stands for the daemon's own host; choose another")
-        pools = {pool.name for pool in self._engine.policy.pools}
-        if unknown := [pool for pool in request.pools if pool not in pools]:
-            raise invalid("pools", f"the config has no pool {unknown[0]!r}, only {', '.join(sorted(pools))}")
+        if fault := self._unknown_pool(request.pools):
+            raise invalid("pools", fault)
+
+    def _unknown_pool(self, names: Sequence[str]) -> str | None:
+        pools = sorted(pool.name for pool in self._engine.policy.pools)
+        unknown = [name for name in names if name not in pools]
+        return f"The config has no pool {unknown[0]!r}, only {', '.join(pools)}." if unknown else None
 
     def add(self, db: Db, request: WorkerRequest) -> NewWorker:
         network = self.network
@@ -177,7 +181,7 @@ class Roster:
             return stored if self._network else stored.model_copy(update={"trouble": NO_FLEET})
         now = {
             "state": WorkerState.READY if member.availability is Availability.READY else stored.state,
-            "trouble": linked.link.trouble or member.set_aside,
+            "trouble": linked.link.trouble or member.set_aside or self._unknown_pool(record.pools),
             "contact": linked.contact() or record.contact,
             "used": Use.model_validate(load.used, from_attributes=True) if load else Use(),
         }

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -13,19 +14,25 @@ import trio
 from pinfold.daemon.config.fleet import find_server
 from pinfold.daemon.state import CannotStart, write_secret
 from pinfold.isolation.sharing.turns import in_thread
+from pinfold.protocols.addresses import split_endpoint
 from pinfold.protocols.backoff import next_pause
 from pinfold.protocols.fleet.nodes import CONFIG_NAME
 
 log = logging.getLogger(__name__)
 
 START_SECONDS = 60
+#: A server that misses so many greetings in a row is hung. Counted, so that a pause of the daemon's blames nobody.
+PROBE_SECONDS, MAX_MISSED_PROBES = 5, 4
 #: The kernel kills it when its parent's thread ends. The shell covers a daemon that died before that was arranged.
 _TIED_TO_PARENT = ["setpriv", "--pdeathsig", "KILL", "sh", "-c", '[ "$PPID" = "$0" ] && exec "$@"']
 _LOG_LINE = re.compile(r"(?:\[\d+\] \[([A-Z]{3})\] )?(.*)")
 
 
 class NatsServer:
-    def __init__(self, folder: Path, files: Mapping[str, str], on_ready: Callable[[], object]) -> None:
+    def __init__(
+        self, folder: Path, files: Mapping[str, str], address: str, on_ready: Callable[[], object]
+    ) -> None:
+        self._address = address
         self._folder = folder
         self._files = files
         self._on_ready = on_ready
@@ -40,7 +47,7 @@ class NatsServer:
             raise CannotStart(f"The NATS server did not start: {self._refusal}. Check fleet.listen.")
 
     async def run(self) -> NoReturn:
-        """A server that dies is replaced."""
+        """A server that dies or hangs is replaced."""
         pause = 0.0
         while True:
             self._has_served = False
@@ -76,15 +83,33 @@ class NatsServer:
             try:
                 assert child.stdout is not None
                 async with trio.lowlevel.FdStream(os.dup(child.stdout.fileno())) as output:
-                    with trio.move_on_after(START_SECONDS) as starting:
-                        said = await self._follow(output, starting)
-                if starting.cancelled_caught:
-                    return f"it was not ready in {START_SECONDS} seconds"
+                    with trio.move_on_after(START_SECONDS) as patience:
+                        async with trio.open_nursery() as nursery:
+                            nursery.start_soon(self._probe, patience)
+                            said = await self._follow(output, patience)
+                            nursery.cancel_scope.cancel()
+                if patience.cancelled_caught:
+                    return "it did not answer"
             finally:
                 child.kill()
         return said or f"it ended with status {child.returncode}"
 
-    async def _follow(self, output: trio.abc.ReceiveStream, starting: trio.CancelScope) -> str | None:
+    async def _probe(self, patience: trio.CancelScope) -> None:
+        missed = 0
+        while missed < MAX_MISSED_PROBES:
+            with trio.move_on_after(PROBE_SECONDS):
+                if not self._has_served:
+                    await trio.sleep_forever()
+                missed += 1
+                # A failure to connect is the daemon's own trouble, or else the server's output is about to end.
+                with suppress(OSError, trio.BrokenResourceError):
+                    async with await trio.open_tcp_stream(*split_endpoint(self._address)) as stream:
+                        await stream.receive_some()
+                missed = 0
+                await trio.sleep_forever()
+        patience.cancel()
+
+    async def _follow(self, output: trio.abc.ReceiveStream, patience: trio.CancelScope) -> str | None:
         """Gives its fatal message. The rest is logged only for debugging, since any stranger can cause an error."""
         rest, fatal = b"", None
         async for data in output:
@@ -94,7 +119,7 @@ class NatsServer:
                 if level in ("FTL", ""):
                     fatal = fatal or text
                 elif text == "Server is ready":
-                    starting.deadline, self._has_served = float("inf"), True
+                    patience.deadline, self._has_served = float("inf"), True
                     self._settled.set()
                     self._on_ready()
         return fatal

@@ -18,7 +18,15 @@ MEMORY = "!cat ~/*.json notes.txt"
 def test_acpx_continues_one_conversation_across_an_idle_end_and_a_restart(start_daemon, tmp_path):
     shutil.copytree(Path(__file__).with_name("acpx"), tmp_path, dirs_exist_ok=True)
     # The lockfile lacks the optional binaries of other platforms, for which `npm ci` would refuse it.
-    install = ["npm", "install", "--omit=optional", "--ignore-scripts", "--no-audit", "--no-fund", "--loglevel=error"]
+    install = [
+        "npm",
+        "install",
+        "--omit=optional",
+        "--ignore-scripts",
+        "--no-audit",
+        "--no-fund",
+        "--loglevel=error",
+    ]
     subprocess.run(install, cwd=tmp_path, check=True)
     (project := tmp_path / "project").mkdir()
     daemon = start_daemon("[server]\ndrain_seconds = 0")

@@ -1,5 +1,6 @@
 """The daemon's own NATS server."""
 
+import math
 import os
 import signal
 import socket
@@ -9,22 +10,42 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import trio
 
+from pinfold.daemon.areas.workers import server
 from pinfold.protocols.addresses import split_endpoint
+from pinfold.protocols.fleet.authority import Authority
+from pinfold.protocols.fleet.nodes import node_files
 from tests.support.daemon import Daemon, eventually
 from tests.support.nats import free_addresses
 
 pytestmark = pytest.mark.slow
 
 
-def servers_of(daemon):
-    """The live processes that work in its NATS folder."""
+def working_in(folder):
     found = []
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
-            if (process / "cwd").readlink() == daemon.state_dir / "nats":
+            if (process / "cwd").readlink() == folder:
                 found.append(int(process.name))
     return found
+
+
+def servers_of(daemon):
+    return working_in(daemon.state_dir / "nats")
+
+
+async def test_a_server_that_hangs_is_replaced(tmp_path, monkeypatch, nursery):
+    monkeypatch.setattr(server, "PROBE_SECONDS", 0.2)
+    [address] = free_addresses(1)
+    ready, became_ready = trio.open_memory_channel(math.inf)
+    files = node_files(Authority(bytes(32)), address, [address])
+    nursery.start_soon(server.NatsServer(tmp_path, files, address, lambda: ready.send_nowait(None)).run)
+    await became_ready.receive()
+    [hung] = working_in(tmp_path)
+    os.kill(hung, signal.SIGSTOP)
+    await became_ready.receive()
+    assert hung not in working_in(tmp_path)
 
 
 @pytest.fixture(scope="module")
