@@ -16,7 +16,7 @@ from typing import IO, BinaryIO
 
 from pinfold.protocols.problems import Problem
 from pinfold.store import people, seals
-from pinfold.store.claims import Claims
+from pinfold.store.claims import Claims, Grace
 from pinfold.store.db import Db
 from pinfold.store.store import StorageUnavailable
 
@@ -37,6 +37,8 @@ class Blob:
     size: int
     #: None if it is in a file.
     content: bytes | None = field(default=None, repr=False)
+    #: What keeps a file that was staged without a holder.
+    grace: Grace | None = field(default=None, repr=False, compare=False)
 
 
 @contextmanager
@@ -98,10 +100,10 @@ class BlobWriter:
             return Blob(digest, self.size, self._head)
         with _disk():
             self._sync(self._file)
-            self._folder.claims.claim(digest, self._holder)
+            grace = self._folder.claims.claim(digest, self._holder)
             os.rename(self._file.name, self._folder.path(digest))
             sync_folder(self._folder.root)
-        return Blob(digest, self.size)
+        return Blob(digest, self.size, grace=grace)
 
     def __enter__(self) -> "BlobWriter":
         return self

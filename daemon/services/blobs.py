@@ -51,11 +51,16 @@ class Blobs:
 
     @contextmanager
     def keeping(self, staged: Iterable[Blob]) -> Iterator[None]:
-        """Around a write that waits for the disk, which may take longer than the files' time of grace."""
+        """Around a write that waits for the disk, which may take longer than the files' time of grace.
+
+        That time is over afterwards: a file stays only if the write has named it.
+        """
         holder = set[str]()
         for blob in staged:
             if blob.content is None:
                 self.folder.claims.claim(blob.digest, holder)
+            if blob.grace:
+                self.folder.claims.end(blob.grace)
         try:
             yield
         finally:

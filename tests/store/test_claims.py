@@ -38,7 +38,12 @@ def test_a_file_that_is_stored_again_while_it_is_being_deleted_stays(folder):
     assert (condemned, folder.digests()) == ([digest], [digest])
 
 
-def test_a_file_without_a_holder_has_a_time_of_grace(folder, monkeypatch):
-    assert survives(folder, folder.stage(io.BytesIO(CONTENT)).digest)
+def test_a_file_without_a_holder_has_a_time_of_grace_for_each_who_staged_it(folder, monkeypatch):
+    first, second = (folder.stage(io.BytesIO(CONTENT)) for _ in range(2))
+    for _ in range(2):
+        folder.claims.end(first.grace)
+        assert survives(folder, first.digest)
+    folder.claims.end(second.grace)
+    assert not survives(folder, first.digest)
     monkeypatch.setattr(claims, "GRACE_SECONDS", 0)
     assert not survives(folder, folder.stage(io.BytesIO(CONTENT)).digest)
