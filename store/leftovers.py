@@ -31,10 +31,12 @@ def leave(db: Db, tenant: str, owner: str) -> None:
     db.run("INSERT OR REPLACE INTO leftovers VALUES (?, ?, 1)", owner, tenant)
 
 
-def delete_some(db: Db, limit: int) -> int:
-    """At most `limit` rows. Says how many."""
-    left = limit
-    while left and (row := db.one("SELECT owner, tenant FROM leftovers WHERE due LIMIT 1")):
+def delete_some(db: Db, limit: int, owner: str | None = None) -> int:
+    """At most `limit` rows, of `owner` or of any. Says how many."""
+    left, (whose, *given) = limit, ["1"] if owner is None else ["owner = ?", owner]
+    while left and (
+        row := db.one(f"SELECT owner, tenant FROM leftovers WHERE due AND {whose} LIMIT 1", *given)
+    ):
         # The newest first, so that whoever is still reading sees no gap.
         events = "SELECT rowid FROM events WHERE stream = ? ORDER BY seq DESC LIMIT ?"
         left -= db.run(f"DELETE FROM events WHERE rowid IN ({events})", row["owner"], left)

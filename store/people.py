@@ -23,6 +23,8 @@ _SHARED = {
     "implementations": "contracts",
     "conformances": "contracts",
     "participants": "contracts",
+    # A participant's. Only an operator reaches the others.
+    "tokens": "contracts",
 }
 _REFUSED = "shared "
 

@@ -4,6 +4,7 @@ import json
 from typing import NamedTuple
 
 from pinfold.protocols.acp import events
+from pinfold.store import people
 from pinfold.store.db import Db
 
 
@@ -36,6 +37,12 @@ def opening(db: Db, tenant: str, session: str) -> Opening | None:
     return None if row is None else Opening(row[0], row[1] is not None)
 
 
+def runs_on_files(db: Db, tenant: str, session: str) -> list[str]:
+    """Anyone's runs that were given a copy of its files. Each has the session's id as its step."""
+    sql = "SELECT id FROM runs INDEXED BY runs_by_subject WHERE step = ? AND job IS NULL AND tenant = ?"
+    return [row[0] for row in db.all(sql, session, tenant)]
+
+
 def add_resumption(db: Db, tenant: str, session: str, resumed_from: str, conversation: str) -> None:
     db.insert(
         "resumptions", session=session, tenant=tenant, resumed_from=resumed_from, conversation=conversation
@@ -44,7 +51,7 @@ def add_resumption(db: Db, tenant: str, session: str, resumed_from: str, convers
 
 def resumed_by(db: Db, tenant: str, session: str) -> str | None:
     sql = "SELECT max(session) FROM resumptions WHERE resumed_from = ? AND tenant = ?"
-    newest: str | None = db.value(sql, session, tenant)
+    newest: str | None = db.value(f"{sql} AND {people.own_id(db, 'session', 'runs')}", session, tenant)
     return newest
 
 
@@ -52,10 +59,11 @@ def of_conversation(
     db: Db, tenant: str, conversation: str, cursor: str | None, limit: int
 ) -> tuple[list[str], str | None]:
     """Ids, newest first. The last is the conversation's own, though there may be no such session."""
+    own = people.own_id(db, "session", "runs")
     rows, more = db.first(
         limit,
         "SELECT session FROM (SELECT session FROM resumptions WHERE conversation = ?1 AND tenant = ?2 "
-        "UNION SELECT ?1) WHERE ?3 IS NULL OR session < ?3 ORDER BY session DESC",
+        f"AND {own} UNION SELECT ?1) WHERE ?3 IS NULL OR session < ?3 ORDER BY session DESC",
         (conversation, tenant, cursor),
     )
     return [row[0] for row in rows], rows[-1][0] if more else None

@@ -55,6 +55,7 @@ def list_secrets(limit: Limit = MAX_SECRETS, as_json: Json = False) -> None:
             limit,
             as_json,
             name=lambda s: s.name,
+            whose=lambda s: s.person or "the tenant's",
             updated=lambda s: moment(s.updated_at),
             state=lambda s: "usable" if s.usable else f"its key is gone: run `{command_to_set(s.name)}`",
         )

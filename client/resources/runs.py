@@ -48,6 +48,7 @@ class Runs(Resource[W]):
         ending: str | None = None,
         since: datetime | str | None = None,
         until: datetime | str | None = None,
+        person: str | None = None,
         cursor: str | None = None,
         limit: int | None = None,
     ) -> Ask[Page[Run]]:
@@ -56,6 +57,7 @@ class Runs(Resource[W]):
             "kind": kind,
             "state": state,
             "job": job,
+            "person": person,
             "label": [f"{key}={value}" for key, value in (labels or {}).items()],
             "ending": ending,
             "since": _moment(since),

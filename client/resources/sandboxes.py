@@ -28,11 +28,12 @@ class Sandboxes(Inside[W]):
         *,
         state: str | None = None,
         labels: Mapping[str, str] | None = None,
+        person: str | None = None,
         cursor: str | None = None,
         limit: int | None = None,
     ) -> Ask[Page[Sandbox]]:
         label = [f"{key}={value}" for key, value in (labels or {}).items()]
-        query = {"state": state, "label": label, "cursor": cursor, "limit": limit}
+        query = {"state": state, "label": label, "person": person, "cursor": cursor, "limit": limit}
         return Ask("GET", path("sandboxes"), Page[Sandbox], query=query)
 
     @endpoint

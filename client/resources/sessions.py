@@ -35,11 +35,18 @@ class Sessions(Resource[W]):
         *,
         conversation: str | None = None,
         labels: Mapping[str, str] | None = None,
+        person: str | None = None,
         cursor: str | None = None,
         limit: int | None = None,
     ) -> Ask[Page[Session]]:
         label = [f"{key}={value}" for key, value in (labels or {}).items()]
-        query = {"conversation": conversation, "label": label, "cursor": cursor, "limit": limit}
+        query = {
+            "conversation": conversation,
+            "label": label,
+            "person": person,
+            "cursor": cursor,
+            "limit": limit,
+        }
         return Ask("GET", path("sessions"), Page[Session], query=query)
 
     @stream
@@ -71,6 +78,11 @@ class Sessions(Resource[W]):
     @endpoint
     def close(self, session_id: str) -> Ask[Session]:
         return Ask("POST", path("sessions", session_id, "close"), Session)
+
+    @endpoint
+    def remove(self, session_id: str) -> Ask[Session]:
+        """Delete it, with its log and files. One that is running is killed first."""
+        return Ask("DELETE", path("sessions", session_id), Session)
 
     @download
     def workspace(self, session_id: str) -> Chunks:

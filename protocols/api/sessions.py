@@ -12,6 +12,7 @@ from pinfold.protocols.api.harnesses import Id
 from pinfold.protocols.api.labels import Labels, Selectors
 from pinfold.protocols.api.pages import PageQuery
 from pinfold.protocols.api.runs import Failure
+from pinfold.protocols.api.tenants import Opener, Person
 from pinfold.protocols.api.variables import Env, Secrets
 from pinfold.protocols.model import Argument, Model, Number, Reply, Time
 from pinfold.protocols.tolerance import Open
@@ -50,6 +51,7 @@ class NewSession(Model):
 
 class SessionQuery(PageQuery):
     conversation: Id | None = Field(default=None, description="Only that session and those that resume it.")
+    person: Person | None = Field(default=None, description="Only those that this person opened.")
     label: Selectors = Field(default=[], description="`KEY=VALUE`. Repeat it for those that have them all.")
 
 
@@ -92,6 +94,7 @@ class Session(Reply):
     ended_at: Time | None
     end: SessionEnd | None
     labels: dict[str, str] = {}
+    opened_by: Opener | None = Field(default=None, description="Null for work from before this was recorded.")
     secrets: dict[str, str] = Field(default={}, description="Their names, by variable.")
     idle_seconds: Number = DEFAULT_IDLE_SECONDS
     conversation: str | None = Field(default=None, description="The first session of those that it resumes.")

@@ -14,6 +14,8 @@ ALTER TABLE sandboxes ADD COLUMN person TEXT;
 ALTER TABLE verifications ADD COLUMN person TEXT;
 CREATE INDEX runs_by_person ON runs (tenant, person, created_at, id) WHERE person IS NOT NULL;
 CREATE INDEX sandboxes_by_person ON sandboxes (tenant, person, id) WHERE person IS NOT NULL;
+-- Outside a job, a run's step is the sandbox or the session that it serves.
+CREATE INDEX runs_by_subject ON runs (step) WHERE step IS NOT NULL AND job IS NULL;
 
 -- Set if a limited token made it. It then hears only of that person's work.
 ALTER TABLE webhooks ADD COLUMN person TEXT;

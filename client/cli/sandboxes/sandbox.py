@@ -38,6 +38,7 @@ def _show(view: View, as_json: bool) -> None:
         image=view.image,
         size=f"{size.vcpu:g} vCPU, {size.memory_mb} MB of memory, {size.disk_mb} MB of disk",
         user=view.user,
+        opened_by=view.opened_by and view.opened_by.person,
         labels=" ".join(map("=".join, view.labels.items())) or None,
         secrets=" ".join(map("=".join, view.secrets.items())) or None,
         when_idle=f"{view.on_idle} after {view.idle_seconds:g} seconds",
@@ -108,17 +109,22 @@ def create(
 
 @app.command("list")
 def list_sandboxes(
-    state: SandboxState | None = None, label: Label = None, limit: Limit = 50, as_json: Json = False
+    state: SandboxState | None = None,
+    label: Label = None,
+    person: labels.Person = None,
+    limit: Limit = 50,
+    as_json: Json = False,
 ) -> None:
     """List sandboxes, newest first."""
     with Client() as client:
         terminal.print_list(
-            partial(client.sandboxes.list, state=state, labels=labels.parse(label)),
+            partial(client.sandboxes.list, state=state, labels=labels.parse(label), person=person),
             limit,
             as_json,
             id=lambda s: s.id,
             state=lambda s: s.state,
             reason=lambda s: s.reason and s.reason.code,
+            person=lambda s: s.opened_by and s.opened_by.person,
             created=lambda s: moment(s.created_at),
             image=lambda s: s.image,
         )

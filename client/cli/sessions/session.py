@@ -3,12 +3,13 @@
 import sys
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from pinfold.cli import terminal
+from pinfold.cli import labels, terminal
 from pinfold.cli.labels import Label
 from pinfold.cli.sandboxes import inside
 from pinfold.cli.sandboxes.options import Env, Secret
@@ -228,6 +229,8 @@ def _show(session: Session, as_json: bool) -> None:
         resumed_from=session.resumed_from,
         memory=session.memory,
         resumed_by=session.resumed_by,
+        opened_by=session.opened_by and session.opened_by.person,
+        labels=" ".join(map("=".join, session.labels.items())) or None,
         agent=session.agent,
         harness=session.release
         and f"{session.profile} version {session.profile_version} ({session.release})",
@@ -250,16 +253,27 @@ def show(session_id: SessionId, as_json: Json = False) -> None:
 
 
 @app.command("list")
-def list_sessions(limit: Limit = 50, as_json: Json = False) -> None:
+def list_sessions(
+    label: Label = None,
+    person: labels.Person = None,
+    conversation: Annotated[
+        str | None, typer.Option(metavar="SESSION", help="Only this first session and those that resume it.")
+    ] = None,
+    limit: Limit = 50,
+    as_json: Json = False,
+) -> None:
     """List sessions, newest first."""
     with Client() as client:
         terminal.print_list(
-            client.sessions.list,
+            partial(
+                client.sessions.list, labels=labels.parse(label), person=person, conversation=conversation
+            ),
             limit,
             as_json,
             id=lambda session: session.id,
             agent=lambda session: session.agent or "(conformance)",
             state=lambda session: session.end.reason if session.end else session.state,
+            person=lambda session: session.opened_by and session.opened_by.person,
             turns=lambda session: session.turns,
             tokens=lambda session: session.usage.input_tokens + session.usage.output_tokens,
             created=lambda session: terminal.moment(session.created_at),
@@ -278,6 +292,14 @@ def close(session_id: SessionId, as_json: Json = False) -> None:
     """End a session. Its log and workspace are kept."""
     with Client() as client:
         _show(client.sessions.close(session_id), as_json)
+
+
+@app.command()
+def remove(session_id: SessionId, as_json: Json = False) -> None:
+    """Delete a session, with its log and files. One that is running is killed first."""
+    with Client() as client:
+        gone = client.sessions.remove(session_id)
+    terminal.show(gone, as_json, removed=gone.id)
 
 
 @app.command()

@@ -34,6 +34,7 @@ from pinfold.protocols.api.runs import Evidence
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.limits import Kind, Shape
 from pinfold.protocols.model import Reply
+from pinfold.protocols.people import working_for
 from pinfold.protocols.problems import Problem
 from pinfold.protocols.worker.interface import Process, Sandbox
 from pinfold.protocols.worker.specs import Pipe, ProcessSpec, SandboxSpec, Scratch, SecurityProfile
@@ -161,7 +162,8 @@ class SessionDriver(Driver[SessionSpec]):
             await self._restore(talk, attempt.run, process, checkpoint)
 
         async def environment() -> dict[str, str]:
-            return pins.env | await self._secrets.variables(attempt.tenant, pins.secrets) | env
+            with working_for(attempt.run.opened_by):  # Whoever calls, the secrets are the opener's.
+                return pins.env | await self._secrets.variables(attempt.tenant, pins.secrets) | env
 
         run, data = attempt.run, dict[str, Any]()
         inside = LiveSandbox(run.id, run.tenant, run.shape, box, environment)

@@ -6,7 +6,7 @@ from typing import TypeVar
 import trio
 from quart import Response
 
-from pinfold.daemon.areas.sessions import views
+from pinfold.daemon.areas.sessions import removal, views
 from pinfold.daemon.areas.sessions.drafts import Drafts
 from pinfold.daemon.areas.sessions.live import LiveSession
 from pinfold.daemon.areas.sessions.registry import LiveSessions
@@ -87,7 +87,11 @@ def routes(
     @api.get("/v1/sessions")
     async def list_sessions(call: Call, query: SessionQuery) -> Page[Session]:
         """List sessions, newest first."""
-        wanted = Filter(kind=Kind.SESSION, labels=[labels.split(selector) for selector in query.label])
+        wanted = Filter(
+            kind=Kind.SESSION,
+            labels=[labels.split(selector) for selector in query.label],
+            person=query.person,
+        )
 
         def read(db: Db) -> tuple[list[tuple[RunRecord, Session]], str | None]:
             if query.conversation:
@@ -102,7 +106,8 @@ def routes(
                 # One that cannot be read is still among the runs, where its outcome says why.
                 with suppress(Problem):
                     run = views.record(db, call.tenant, session_id)
-                    if set(wanted.labels) <= run.labels.items():
+                    person = run.opened_by and run.opened_by.person
+                    if set(wanted.labels) <= run.labels.items() and query.person in (None, person):
                         pairs.append((run, views.stored(db, run)))
             return pairs, following
 
@@ -164,5 +169,13 @@ def routes(
             await call.write(lambda db: engine.cancel(db, call.tenant, session_id))
         await engine.finished(call.tenant, session_id, CLOSE_SECONDS)
         return await sessions.show(call.tenant, session_id)
+
+    @api.delete("/v1/sessions/<session_id>")
+    async def remove_session(call: Call, session_id: str) -> Session:
+        """Delete a session, with its log, workspace and home. One that is running is killed first.
+
+        Sessions that it resumes, or that resume it, stay as they are. So does what it has spent.
+        """
+        return await removal.remove(call, engine, session_id)
 
     return api

@@ -18,6 +18,7 @@ from pinfold.protocols.api.sessions import (
     SessionState,
 )
 from pinfold.protocols.limits import Kind
+from pinfold.protocols.people import is_limited
 from pinfold.protocols.problems import Problem, not_found
 from pinfold.store import gateway as calls
 from pinfold.store import runs, sessions
@@ -63,6 +64,7 @@ def stored(db: Db, run: RunRecord) -> Session:
         ended_at=run.finished_at,
         end=SessionEnd(reason=end.reason, detail=end.detail) if end else None,
         labels=dict(run.labels),
+        opened_by=run.opened_by,
         secrets=pins.secrets,
         idle_seconds=pins.idle_seconds,
         conversation=earlier.conversation if earlier else run.id,
@@ -85,6 +87,8 @@ class Sessions:
 
     async def open_one(self, tenant: str, session_id: str) -> LiveSession:
         """A running session that its tenant may act on."""
+        if is_limited():
+            await self.find(tenant, session_id)
         if (live := self._live_sessions.get(session_id)) and live.tenant == tenant and live.job is None:
             return live
         end = self._ending(session_id)

@@ -12,6 +12,7 @@ import pytest
 
 from tests.support.daemon import Offline
 from tests.support.guests import request
+from tests.support.people import colleague
 from tests.support.populated_tenant import CONFIG, furnish
 
 pytestmark = pytest.mark.slow
@@ -26,6 +27,18 @@ NOUNS = {
     "registry-logins": "registry", "sandboxes": "sandbox", "secrets": "secret", "webhooks": "webhook",
     "workers": "tenant",  # They are the operator's, so any name will do.
 }  # fmt: skip
+#: What colleagues share. Any other thing is its person's.
+SHARED = {
+    "agent",
+    "contract",
+    "conformance",
+    "implementation",
+    "profile",
+    "release",
+    "image",
+    "secret",
+    "registry",
+}
 #: Valid bodies, so that a request gets as far as the thing that its path names.
 BODIES = {
     "harness-builds": {"repository": "https://git.example.org/a.git", "ref": "main", "entrypoint": "a"},
@@ -96,10 +109,12 @@ def aims(route, own, first=None):
     }
 
 
-def call(http, route, own, first=None):
+def call(http, route, own, first=None, wait=None):
     path = route.path.format(**aims(route, own, first))
     body = next((body for end, body in BODIES.items() if route.path.endswith(end)), {})
     query = {"path": "a"} if "/files" in path and route.method != "post" else None
+    if wait and any(each["name"] == "wait" for each in getattr(route, "parameters", ())):
+        query = {"wait": wait}
     return http.request(
         route.method, path, params=query, json=body if hasattr(route, "requestBody") else None
     )
@@ -198,6 +213,89 @@ def test_no_request_body_can_name_another_tenants_thing(daemon, client, own, rou
         assert re.search("There is no|there is no|no image", refused.text), (path, refused.text)
 
 
+@pytest.fixture(scope="module")
+def limited(daemon, owner):
+    """The token of a colleague of the owner's."""
+    return colleague(daemon, owner, "colleague").link.token
+
+
+def test_a_colleagues_thing_looks_like_none_on_every_route(daemon, owner, own, routes, limited):
+    http, himself = daemon.http(limited), daemon.http(colleague(daemon, owner, own.token).link.token)
+    checked = set()
+    for route in (route for route in routes if "{" in route.path and route.security and not route.operator):
+        if (noun := NOUNS[route.path.split("/")[2]]) in SHARED or noun == "tenant":
+            continue
+        # What is running is also in memory, where a route could find it without the store.
+        for real in [getattr(own, noun), *([own.session, own.sealed_run] if noun == "run" else [])]:
+            unreal = real[:-1] + ("0" if real[-1] != "0" else "1")
+            refused = call(http, route, own, real, wait=60)
+            assert refused.status_code == 404, (route.path, refused.text)
+            assert refused.text.replace(real, unreal) == call(http, route, own, unreal).text, route.path
+        if route.method == "get" and route.path.endswith("_id}") and route.path.count("{") == 1:
+            checked.add(noun)
+            assert call(himself, route, own).status_code == 200, route.path
+    assert checked >= {"run", "session", "sandbox", "build", "gate", "verification", "harness_conformance"}
+    build = f"/v1/organizations/{own.tenant}/harness-builds/{own.build}"
+    assert [each.get(build).status_code for each in (http, himself)] == [404, 200]
+
+
+def test_a_colleague_is_shown_what_is_shared_and_no_work(daemon, owner, own, routes, limited):
+    things = {noun: value for noun, value in vars(own).items() if isinstance(value, str)}
+    # A profile names the test that verified it, and the other three are no work.
+    known = SHARED | {"harness_conformance", "tenant", "participant", "folder"}
+    reads = [r for r in routes if r.method == "get" and r.security and not r.operator]
+    shared = [r for r in reads if "{" in r.path and NOUNS[r.path.split("/")[2]] in SHARED]
+
+    def seen(token, among):
+        text = " ".join(call(daemon.http(token), route, own).text for route in among)
+        return {noun for noun, value in things.items() if value in text}
+
+    lists = [route for route in reads if "{" not in route.path]
+    assert {"agent", "image", "contract", "profile", "secret"} <= seen(limited, lists) <= known
+    assert seen(limited, shared) <= known
+    assert [r.path for r in shared if call(daemon.http(limited), r, own, wait=1).status_code != 200] == []
+    work = {"run", "session", "sandbox", "gate", "build", "verification"}
+    assert work <= seen(colleague(daemon, owner, own.token).link.token, lists)
+
+
+def test_a_colleague_changes_nothing_that_is_shared_but_images(daemon, owner, own, routes, limited):
+    # These make something of the caller's own.
+    allowed = {"set_secret", "log_in", "log_out", "upload_artifact"}
+    answers = {
+        route.operationId: call(daemon.http(limited), route, own).json().get("code")
+        for route in routes
+        if route.method != "get" and "{" in route.path and not route.operator
+        if NOUNS[route.path.split("/")[2]] in SHARED - {"image"} and route.operationId not in allowed
+    }
+    # Nobody may do these to things in this state.
+    anyway = {"delete_profile", "delete_release", "rerun_conformance"}
+    assert {name for name, code in answers.items() if code != "own_only"} <= anyway, answers
+    making = {
+        "agents": {"name": "new", "harness": own.profile},
+        "harness-profiles": {"name": "new", "release": own.release},
+        "harness-releases": {"image": "builtin:python", "entrypoint": "new"},
+    }
+    for path, body in making.items():
+        assert daemon.http(limited).post(f"/v1/{path}", json=body).json()["code"] == "own_only"
+
+
+def test_a_colleague_submits_to_a_shared_contract_but_names_no_file_of_the_owners(daemon, own, limited):
+    client = daemon.client(limited)
+    naming = {
+        "builds": {"folder": own.folder},
+        "gates": own.gate_request,
+        "runs": request("true", stdin={"blob": own.blob}),
+        "sandboxes": {"workspace": {"blob": own.blob}},
+        "sessions": {"agent": own.agent, "workspace": {"blob": own.folder}},
+    }
+    for path, body in naming.items():
+        assert daemon.http(limited).post(f"/v1/{path}", json=body).json()["code"] == "unknown_blob", path
+    answer = {"role": "predictions", "filename": "p.json", "text": "{}"}
+    done = client.verifications.submit({"contract": own.contract, "artifacts": [answer]}, wait=120)
+    assert [(each.id, each.state) for each in client.verifications.list().items] == [(done.id, "finished")]
+    assert client.runs.get(done.stages[0].run_id).opened_by.person == "colleague"
+
+
 def test_tenants_do_not_share_idempotency_keys(daemon):
     first, second = (daemon.tenant().idempotent("k").runs.submit(request("true"), wait=60) for _ in range(2))
     assert first.id != second.id
@@ -286,6 +384,33 @@ def test_schemathesis_as_a_stranger_sees_and_changes_nothing_of_another_tenant(
     assert [path for path, content in owners_view().items() if content != before[path]] == []
     seen_by_owner = drive(owner.link.token, "--max-examples=3", "--include-operation-id=get_run")
     assert "The reply shows another tenant's" in seen_by_owner.stdout
+
+
+@pytest.mark.system
+def test_schemathesis_as_a_colleague_sees_nothing_of_the_owners_work(daemon, owner, own, routes, tmp_path):
+    work = ("run", "sealed_run", "session", "sandbox", "gate", "build", "verification", "blob", "webhook")
+    fields = {noun: getattr(own, noun) for noun in work} | {
+        "job": own.gate,
+        "resume": own.session,
+        "conversation": own.session,
+        "person": own.token,
+        "folder": own.folder,
+    }
+    env = {
+        "SCHEMATHESIS_HOOKS": str(Path(__file__).with_name("stranger_hooks.py")),
+        "OWNERS_THINGS": json.dumps(
+            {"fields": fields, "marks": [*(fields[noun] for noun in work), "onerror=alert(1)"]}
+        ),
+    }
+    (tmp_path / "schemathesis.toml").write_text(schemathesis_config(own, routes, own.session, removals=True))
+    token = colleague(daemon, owner, "stranger").link.token
+    options = "--max-examples=2", "--exclude-operation-id=remove_image"  # Images are shared.
+    done = schemathesis(daemon, tmp_path, token, "no_other_tenants_data", *options, env=env)
+    assert routes_passed(done) >= len(routes) - 2
+    assert (owner.sessions.get(own.session).state, owner.sandboxes.get(own.sandbox).state) == (
+        "idle",
+        "running",
+    )
 
 
 @pytest.mark.system

@@ -14,6 +14,7 @@ from pinfold.daemon.services.images.layer_builder import LayerBuilder
 from tests.daemon.areas.builds.conftest import POOL
 from tests.support.daemon import eventually
 from tests.support.images import entry, output, pack, refusal, tar
+from tests.support.people import colleague
 
 SCRATCH = "FROM scratch\nCOPY note /note\n"
 SECRET_LINES = ("first-line-of-the-key", "second-line-of-the-key")
@@ -105,6 +106,18 @@ def test_the_layer_cache_and_own_images_are_one_tenants(daemon, builder, registr
     assert refusal(other.builds.get, mine.id).status == refusal(other.builds.log, mine.id).status == 404
     request = {"repository": "https://host/name", "entrypoint": "a"}
     assert refusal(other.builds.submit_harness, "default", request).status == 404
+
+
+@pytest.mark.slow
+def test_a_persons_snapshot_is_a_base_for_them_alone_and_what_they_build_is_shared(daemon, builder, registry):
+    alice, bob = (colleague(daemon, builder, name) for name in ("alice", "bob"))
+    image = alice.images.pull(f"{registry.address}/base:v1", wait=60).image
+    sandbox = alice.sandboxes.create({"image": image, "limits": {"memory_mb": 64}}).id
+    snapshot = alice.sandboxes.snapshot(sandbox, "hers").image
+    alice.sandboxes.remove(sandbox)
+    for base in ("localhost/hers", snapshot):
+        assert build(bob, f"FROM {base}").failure.code == "image_not_found"
+    assert bob.images.get(built(alice, "FROM localhost/hers\nLABEL a=b").image).person is None
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from pinfold.daemon.areas.webhooks.sender import AT_ONCE, DOWN_AFTER, FIRST_PAUS
 from pinfold.protocols.api.webhooks import sign, verify
 from tests.support.daemon import Daemon, eventually
 from tests.support.guests import request, shell
+from tests.support.people import colleague
 
 
 class Receiver(BaseHTTPRequestHandler):
@@ -73,6 +74,17 @@ def test_a_finished_run_is_delivered_signed_and_retried_under_one_id(daemon, cli
         assert not verify(webhook.secret, headers, body + b" ", time.time())
         assert not verify(webhook.secret, headers, body, time.time() + 400)
     assert webhook.secret not in daemon.http(client.link.token).get("/v1/webhooks").text
+
+
+def test_a_limited_tokens_webhook_hears_only_of_its_persons_work(daemon, client, receiver):
+    alice, bob = (colleague(daemon, client, name) for name in ("alice", "bob"))
+    hers, all_work = (
+        each.webhooks.create({"url": f"http://{receiver.address}/200/200/200"}) for each in (alice, client)
+    )
+    run_ids = [shell(each, "true")[0].id for each in (alice, bob)]
+    assert [each.subject for each in alice.webhooks.deliveries(hers.id).items] == run_ids[:1]
+    assert {each.subject for each in client.webhooks.deliveries(all_work.id).items} == set(run_ids)
+    assert [len(each.webhooks.list().items) for each in (bob, alice, client)] == [0, 1, 2]
 
 
 def test_a_redirect_is_not_followed_and_tries_are_bounded(client, receiver):
