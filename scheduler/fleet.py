@@ -12,7 +12,7 @@ from typing import NamedTuple
 from pinfold.protocols.limits import Kind, Shape
 from pinfold.protocols.placement import Availability
 from pinfold.scheduler.leases import Lease, Ticket
-from pinfold.scheduler.ledger import Ledger, Room
+from pinfold.scheduler.ledger import MICRO, Ledger, Room
 from pinfold.scheduler.policy import Host, Policy, Pool
 from pinfold.scheduler.ranking import RoomRanking
 
@@ -153,8 +153,9 @@ class Fleet:
         return _union(workers for _, workers in self._pools)
 
     def large_enough(self, shape: Shape) -> int:
-        cpu, memory, _ = Room.of(shape)
-        return self._size.covering(Room(cpu, memory))
+        return self._size.cpu.at_least(round(shape.vcpu * MICRO)) & self._size.memory.at_least(
+            shape.memory_mb
+        )
 
     def largest(self, among: int) -> Room:
         """By memory, and then by CPU."""

@@ -17,6 +17,7 @@ What always holds:
 
 import itertools
 import math
+import sys
 from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
@@ -116,7 +117,9 @@ class Scheduler:
         if ticket.run_id in self._entries or ticket.run_id in self._ledger.leases:
             raise ValueError(f"{ticket.run_id} is already queued or leased")
         self._advance(now)
-        entry = self._entries[ticket.run_id] = Entry(ticket, (-ticket.priority, next(self._arrivals)))
+        # One that a worker has failed had reached the front.
+        arrival = next(self._arrivals) - (sys.maxsize if ticket.avoid else 0)
+        entry = self._entries[ticket.run_id] = Entry(ticket, (-ticket.priority, arrival))
         if ticket.tenant not in self._queues:
             self._queues[ticket.tenant] = Queue(lambda ticket: self._stranded(ticket) is None)
         self._queues[ticket.tenant].add(entry)
@@ -144,8 +147,15 @@ class Scheduler:
         """Grant all that can be granted. Call it after any other change; time alone frees nothing."""
         self._advance(now)
         granted = []
-        while self._a_lease_may_be_free() and (lease := self._grant(now)):
+        while self._a_lease_may_be_free():
+            candidates = self._candidates()
+            shared = any(queue.has_shared_lane for queue in self._queues.values())
+            if (lease := self._grant(candidates, now)) is None:
+                break
             granted.append(lease)
+            # A grant only takes room away, and all in a lane fit alike, unless it is shared.
+            if not (shared or any(self._wants_another_look(each, now) for each in candidates)):
+                break
         return granted
 
     def adopt(self, ticket: Ticket, pool: str, now: float, worker: str = LOCAL) -> Lease:
@@ -237,8 +247,18 @@ class Scheduler:
             return False
         return ledger.charge_for_all().leases < ledger.capacity.leases
 
-    def _grant(self, now: float) -> Lease | None:
-        candidates = self._candidates()
+    def _wants_another_look(self, candidate: _Candidate, now: float) -> bool:
+        entry, allowed = candidate
+        return self._may_reserve(entry, now) or bool(self._fitting(entry.ticket, allowed))
+
+    def _may_reserve(self, entry: Entry, now: float) -> bool:
+        return (
+            self._reserved is None
+            and entry.passed_at is not None
+            and now - entry.passed_at >= PATIENCE_SECONDS
+        )
+
+    def _grant(self, candidates: list[_Candidate], now: float) -> Lease | None:
         if reserved := self._keep_reservation():
             candidates.insert(0, reserved)
         passed = []
@@ -247,8 +267,7 @@ class Scheduler:
             ticket = entry.ticket
             if not (fitting := self._fitting(ticket, allowed)):
                 passed.append(candidate)
-                overdue = entry.passed_at is not None and now - entry.passed_at >= PATIENCE_SECONDS
-                if overdue and self._reserved is None and (clearable := self._clearable(ticket, allowed)):
+                if self._may_reserve(entry, now) and (clearable := self._clearable(ticket, allowed)):
                     place = self._fleet.nearest_to_fitting(self._ledger.charge_for(ticket), clearable)
                     self._reserved = _Reservation(entry, place.host.name)
             elif fitting := self._not_held_back(entry, fitting):

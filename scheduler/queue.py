@@ -104,6 +104,10 @@ class Queue:
         self.open_lanes: dict[LaneKey, Lane] = {}
         self._startable = startable
 
+    @property
+    def has_shared_lane(self) -> bool:
+        return any(key[1] is None for key in self.open_lanes)
+
     def add(self, entry: Entry) -> None:
         ticket = entry.ticket
         entry.gone = False
