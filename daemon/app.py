@@ -77,6 +77,7 @@ from pinfold.daemon.config import Config
 from pinfold.daemon.engine.drivers import Driver
 from pinfold.daemon.engine.engine import Engine
 from pinfold.daemon.engine.jobs import Jobs
+from pinfold.daemon.engine.policy import fleet_policy
 from pinfold.daemon.http.app import HttpApp
 from pinfold.daemon.http.openapi import ApiDocument
 from pinfold.daemon.http.readers import Readers
@@ -104,6 +105,7 @@ from pinfold.daemon.workers.local import LocalWorker
 from pinfold.daemon.workers.registry import Registry
 from pinfold.isolation.files.removal import remove_all
 from pinfold.isolation.files.space import DiskFloor
+from pinfold.protocols.placement import LOCAL
 from pinfold.protocols.worker.specs import Settings
 from pinfold.store import audit
 from pinfold.store.blobs import BlobFolder
@@ -137,8 +139,9 @@ class App:
         self.config = config
         self._store = store
         self._tasks = tasks
-        worker = local.client
         workers = Registry()
+        workers.add(LOCAL, local, frozenset(), trusted=True)
+        local.on_change = partial(workers.changed, LOCAL)
 
         def section(pick: Callable[[Config], T]) -> Callable[[], T]:
             return lambda: pick(self.config)
@@ -149,7 +152,7 @@ class App:
         gate_settings = section(lambda c: c.gate)
         image_settings = section(lambda c: c.images)
         models = section(lambda c: c.models)
-        policy = section(lambda c: c.policy(local.info.vcpu, local.info.memory_mb))
+        policy = section(lambda c: fleet_policy(c, workers))
         quotas = section(lambda c: c.quotas)
         retention_settings = section(lambda c: c.retention)
         scheduler_settings = section(lambda c: c.scheduler)
@@ -180,7 +183,7 @@ class App:
             outbound,
             image_settings,
             blob_store,
-            worker,
+            local.client,  # It checks each new image, even if it runs no guest. The others fetch what they run.
             data_disk,
             Logins(secrets),
             programs,
@@ -195,8 +198,8 @@ class App:
         # The engine, and each kind of work
         live_sessions = LiveSessions(tasks)
         live_sandboxes = LiveSandboxes()
-        builtin_checkers = Bundle(worker)
-        dependencies = Dependencies(worker, gate_settings)
+        builtin_checkers = Bundle(workers)
+        dependencies = Dependencies(workers, gate_settings)
         drivers: list[Driver[Any]] = [
             CommandDriver(blobs, shape_table),
             CheckDriver(blobs, schemas, shape_table, builtin_checkers),
@@ -221,8 +224,7 @@ class App:
             blobs,
             tenants,
             images,
-            worker,
-            local.id,
+            workers,
             readiness,
             tasks,
             scheduler_settings,
@@ -248,11 +250,12 @@ class App:
         roster = self._roster = Roster(store, workers, engine, tasks, network, section(worker_settings))
 
         # Listeners
-        metrics = Metrics(engine, worker)
+        metrics = Metrics(engine, workers)
         outbox = Outbox(
             store, WebhookSender(store, tasks, buffers, outbound, webhook_settings), retention_settings
         )
         tenants.change_listeners += [engine.set_share]
+        workers.listeners += [sandboxes.worker_changed]
         engine.finish_listeners += [
             partial(record_end, events, live_sessions),
             sandboxes.run_finished,
@@ -350,7 +353,7 @@ class App:
         # The life of the daemon
         sweeps: list[Callable[[], Awaitable[None]]] = [
             gateway.sweep,
-            partial(sweep_caches, worker, build_settings),
+            partial(sweep_caches, workers, build_settings),
             dependencies.sweep,
             builtin_checkers.sweep,
             images.collect,

@@ -10,9 +10,16 @@ from pinfold.store.db import Db
 
 
 def grant(
-    db: Db, run_id: str, number: int, attempt_id: str, pool: str, expires_at: str, worker: str | None
+    db: Db,
+    run_id: str,
+    number: int,
+    attempt_id: str,
+    pool: str,
+    expires_at: str,
+    worker: str,
+    process: str | None,
 ) -> AttemptSummary:
-    db.insert("attempts", run=run_id, number=number, id=attempt_id, leased_at=db.now)
+    db.insert("attempts", run=run_id, number=number, id=attempt_id, leased_at=db.now, worker=worker)
     db.insert(
         "leases",
         run=run_id,
@@ -21,8 +28,9 @@ def grant(
         leased_at=db.now,
         expires_at=expires_at,
         worker=worker,
+        worker_process=process,
     )
-    return AttemptSummary(id=attempt_id, leased_at=db.now)
+    return AttemptSummary(id=attempt_id, leased_at=db.now, worker=worker)
 
 
 def renew(db: Db, attempt_ids: Iterable[str], expires_at: str) -> None:
@@ -74,6 +82,15 @@ def revoke(db: Db, run_id: str, attempt_id: str) -> bool:
         return False
     db.run("DELETE FROM attempts WHERE run = ? AND id = ?", run_id, attempt_id)
     return True
+
+
+def latest_placements(db: Db, runs: int) -> list[sqlite3.Row]:
+    """Where the attempts of the latest runs were, oldest first. Every tenant's."""
+    return db.all(
+        "SELECT runs.id, tenant, kind, runner, shape, attempts.worker FROM runs CROSS JOIN attempts ON run = runs.id "
+        "WHERE runs.rowid > (SELECT max(rowid) FROM runs) - ? ORDER BY runs.rowid, number",
+        runs,
+    )
 
 
 def held(db: Db, tenant: str | None) -> list[sqlite3.Row]:

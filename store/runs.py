@@ -69,6 +69,10 @@ class RunRecord:
     labels: Mapping[str, str] = field(default_factory=dict)
     #: Only to show.
     command: Sequence[str] | None = None
+    #: Where it may go, as in its ticket. Each attempt names the worker that it did go to.
+    needs_trust: bool = False
+    worker: str | None = None
+    pinned: bool = False
     opened_by: Opener | None = None
 
 
@@ -91,13 +95,17 @@ _GIVEN = (
     "pool",
     "max_attempts",
     "spec_version",
+    "needs_trust",
+    "worker",
+    "pinned",
 )
 _COLUMNS = f"""{", ".join(_GIVEN)}, job, step, seal, shape, state, cancelled, finished_at, report, command,
     token, person,
     (SELECT json_group_object(key, value) FROM run_labels WHERE run = runs.id) AS labels,
     {seals.withheld()} AS withheld,
     (SELECT json_group_array(json_object('id', a.id, 'leased_at', leased_at, 'released_at', released_at,
-        'ending', ending)) FROM (SELECT * FROM attempts WHERE run = runs.id ORDER BY number) a) AS attempts"""
+        'ending', ending, 'worker', a.worker))
+        FROM (SELECT * FROM attempts WHERE run = runs.id ORDER BY number) a) AS attempts"""
 _WHOLE = f"SELECT {_COLUMNS}, spec FROM runs"
 _SUMMARY = f"SELECT {_COLUMNS}, '' AS spec FROM runs"
 
@@ -129,6 +137,8 @@ def _record(row: sqlite3.Row) -> RunRecord:
         shape=shape,
         withheld=bool(row["withheld"]),
         cancelled=bool(row["cancelled"]),
+        needs_trust=bool(row["needs_trust"]),
+        pinned=bool(row["pinned"]),
         attempts=_ATTEMPTS.validate_json(row["attempts"]),
         labels=json.loads(row["labels"]),
         command=row["command"] and json.loads(row["command"]),
@@ -242,7 +252,8 @@ def unfinished_with(db: Db, tenant: str, labels: Mapping[str, str]) -> list[str]
 def queued(db: Db) -> Iterator[sqlite3.Row]:
     """What the scheduler needs of every tenant's queued runs, oldest first."""
     return db.execute(
-        "SELECT id, tenant, kind, runner, shape, priority, pool, timeout_seconds, cancelled FROM runs "
+        "SELECT id, tenant, kind, runner, shape, cancelled, priority, pool, timeout_seconds, needs_trust, "
+        "worker, pinned FROM runs "
         "INDEXED BY runs_unfinished WHERE finished_at IS NULL AND state = 'queued' ORDER BY created_at, id"
     )
 

@@ -23,15 +23,18 @@ def check_address(address: str) -> str:
 
 
 class SchedulerSettings(Model):
-    #: Left unset, these two do not count sessions and sandboxes.
+    #: Left unset, these two are so many for each worker, and do not count sessions and sandboxes.
     max_leases: Count = 16
     max_leases_per_runner: Count = 8
+    max_leases_per_worker: Count | None = None
+    #: Whether the daemon's own host runs guests.
+    local_worker: bool = True
     #: Sessions and sandboxes together.
     max_interactive_leases: Count | None = None
     max_queued_per_tenant: Count = 100_000
     cpu_overcommit: Number = Field(default=1.0, gt=0, le=1000)
     spare_sandboxes: int = Field(default=2, ge=0)
-    #: A lease that is not renewed for this long is void. The daemon renews three times as often.
+    #: A lease that is not renewed for this long is void. The daemon renews ten times as often.
     lease_seconds: Number = Field(default=60, ge=1, le=86400)
     #: For each step around the program itself: preparing, filling and collecting a sandbox.
     step_seconds: Seconds = 600
@@ -52,6 +55,8 @@ class PoolSettings(Model):
     kinds: list[Kind]
     tenants: list[Name] | None = None
     max_leases: Count | None = None
+    #: Whether the daemon's own host serves it. By default it does, unless the pool has workers of its own.
+    local: bool | None = None
 
 
 class ServerSettings(Model):

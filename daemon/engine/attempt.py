@@ -1,6 +1,7 @@
 """One sandbox's life, as a driver sees it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import trio
@@ -8,6 +9,7 @@ import trio
 from pinfold.daemon.engine.checkpoints import Checkpoints, Write
 from pinfold.daemon.engine.output import Output
 from pinfold.daemon.services.blobs import Blobs, source_of
+from pinfold.daemon.workers.registry import Member
 from pinfold.protocols.api.runs import Evidence
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.limits import MB
@@ -27,6 +29,10 @@ PUT_BYTES = MB
 _LOG_KEY = "log"
 
 
+class Recalled(Exception):
+    """The setback of an attempt whose worker went away before its guest was launched."""
+
+
 class Attempt:
     """Its id is its sandbox's too. Its lease is renewed only until `deadline`, so no step can hang for ever."""
 
@@ -40,12 +46,15 @@ class Attempt:
         self,
         attempt_id: str,
         lease: Lease,
+        worker: Member,
         blobs: Blobs,
         checkpoints: Checkpoints,
         step_seconds: Callable[[], float],
     ) -> None:
         self.id = attempt_id
         self.lease = lease
+        #: The engine's business. A driver sees only its sandbox.
+        self.worker = worker
         self.tenant = lease.ticket.tenant
         self._blobs = blobs
         self._checkpoints = checkpoints
@@ -63,6 +72,11 @@ class Attempt:
         self.stopped: Exit | None = None
         #: Set if the host failed and no guest ran. The run then waits, and the attempt does not count.
         self.setback: BaseException | None = None
+        #: Set if its worker could make no sandbox for it. Another may.
+        self.refusal: BaseException | None = None
+        #: Its lease has run out.
+        self.expired = False
+        self._given_up, self._reaching = False, trio.CancelScope()
         self.leased_at = trio.current_time()
         #: Around the driver's work, and around what is done ahead of the lease's commit.
         self.scope, self.ahead = trio.CancelScope(), trio.CancelScope()
@@ -131,9 +145,31 @@ class Attempt:
 
     def stop(self, ending: Ending, detail: str | None = None, *, at_once: bool = False) -> None:
         """Kill the guest. A driver whose guest has started goes on, unless `at_once`, and sees the ending."""
-        self.stopped = self.stopped or Exit(ending, detail=detail)
+        # Until a new daemon has attached, no earlier stop has been carried out.
+        unattached = self.launched and self.box is None
+        if self.stopped is None or (unattached and ending is Ending.LOST):
+            self.stopped = Exit(ending, detail=detail)
         if self.box is not None:
             self.box.stop(ending, detail)
         if at_once or not self.launched:
             self.ahead.cancel()
             self.scope.cancel()
+
+    def recall(self, detail: str) -> None:
+        """Give its run back to the queue, unless its guest may have run."""
+        if not (self.launched or self.stopped):
+            self.setback = Recalled(detail)
+            self.stop(Ending.LOST, detail)
+
+    def give_up(self) -> None:
+        """Wait for its worker no longer, even for its files."""
+        self._given_up = True
+        self._reaching.cancel()
+
+    @contextmanager
+    def reaching_worker(self) -> Iterator[None]:
+        """Around calls that are made once it has been stopped. `give_up` cancels them."""
+        with trio.CancelScope() as self._reaching:
+            if self._given_up:
+                self._reaching.cancel()
+            yield

@@ -12,7 +12,7 @@ from pinfold.daemon.engine.checkpoints import Write
 from pinfold.protocols.endings import Exit
 from pinfold.protocols.limits import Kind, Shape
 from pinfold.protocols.problems import Problem
-from pinfold.protocols.worker.interface import Process, Sandbox
+from pinfold.protocols.worker.interface import Process, Sandbox, Worker
 from pinfold.protocols.worker.specs import SandboxSpec
 from pinfold.store.blobs import Blob
 from pinfold.store.events import NewEvent
@@ -62,6 +62,9 @@ class NewRun:
     command: Sequence[str] | None = None
     #: For `Kind.SANDBOX`, the kept sandbox's id. A job names its own steps.
     step: str | None = None
+    #: One whose cache has what the run needs. It is preferred, or if `pinned` waited for, while it is ready.
+    worker: str | None = None
+    pinned: bool = False
 
     @property
     def timeout_seconds(self) -> float | None:
@@ -112,7 +115,7 @@ class Driver(ABC, Generic[S]):
         """Turn a body of `POST /v1/runs` into a run. Only the driver named like the body's kind is asked."""
         raise NotImplementedError
 
-    async def prepare(self, run: RunRecord, spec: S) -> None:
+    async def prepare(self, worker: Worker, run: RunRecord, spec: S) -> None:
         """Before `sandbox`: see that the worker's cache has what the sandbox will mount."""
 
     @abstractmethod

@@ -9,22 +9,24 @@ import math
 import sqlite3
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, suppress
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
 import trio
 
 from pinfold.daemon.config.host import SchedulerSettings
-from pinfold.daemon.engine.attempt import Attempt
+from pinfold.daemon.engine.attempt import Attempt, Recalled
 from pinfold.daemon.engine.checkpoints import Checkpoints
 from pinfold.daemon.engine.drivers import Driver, NewRun, UnreadableRun
 from pinfold.daemon.engine.executor import INTERRUPTED, Executor, Work
 from pinfold.daemon.engine.files_ahead import FilesAhead
 from pinfold.daemon.engine.pauses import HOST, Pauses
 from pinfold.daemon.engine.queue import RunQueue, ticket_of
+from pinfold.daemon.engine.renewals import PATIENCE_SECONDS, Renewals
+from pinfold.daemon.engine.setbacks import Setbacks, blames_worker
 from pinfold.daemon.engine.transitions import Grant, RunListener, Transitions
 from pinfold.daemon.engine.waiting import Waiting
 from pinfold.daemon.services.blobs import Blobs
@@ -33,8 +35,9 @@ from pinfold.daemon.services.images.catalog import Images
 from pinfold.daemon.services.readiness import Readiness
 from pinfold.daemon.services.tasks import Tasks
 from pinfold.daemon.services.tenants import Tenants
+from pinfold.daemon.workers.registry import Member, Registry
 from pinfold.isolation.sharing.turns import turn
-from pinfold.protocols import backoff, lifecycle
+from pinfold.protocols import lifecycle
 from pinfold.protocols.api.runs import Failure, RunState
 from pinfold.protocols.api.tenants import Tenant
 from pinfold.protocols.endings import Ending, Exit
@@ -42,10 +45,8 @@ from pinfold.protocols.ids import new_id
 from pinfold.protocols.limits import EXACT, Kind
 from pinfold.protocols.model import timestamp
 from pinfold.protocols.people import is_limited, working_for
+from pinfold.protocols.placement import LOCAL
 from pinfold.protocols.problems import Problem, invalid
-from pinfold.protocols.worker.errors import SandboxLost
-from pinfold.protocols.worker.facts import SandboxStatus
-from pinfold.protocols.worker.interface import Worker
 from pinfold.scheduler.leases import Lease, Ticket
 from pinfold.scheduler.machine import Scheduler
 from pinfold.scheduler.policy import Policy, Share
@@ -53,22 +54,24 @@ from pinfold.store import leases, leftovers, runs
 from pinfold.store.blobs import Blob
 from pinfold.store.db import Db
 from pinfold.store.runs import UNREADABLE_SHAPE, Report, RunRecord
-from pinfold.store.store import StorageUnavailable, Store
+from pinfold.store.store import Store
 
 log = logging.getLogger(__name__)
 
-RENEWALS_PER_LEASE = 3
 #: After the drain time, for killed attempts to write their outcomes.
 LAST_COMMIT_SECONDS = 5
 #: Of waiting runs that all end at once, so many share a turn.
 ENDINGS_PER_TURN = 10
-#: A run that has seen this many workers die before its launch may be what kills them.
-FREE_DEATHS = 3
+#: A new daemon learns from so many of the latest runs which worker has which images and caches.
+REMEMBERED_RUNS = 2000
 #: A run's rows take about this much, beside its spec.
 RUN_BYTES = 4096
 _EXPIRED = Exit(
     Ending.LOST, detail="The lease expired: a step passed its deadline, or the daemon was paused."
 )
+_SILENT = "The lease expired: its worker did not answer in time."
+_REMOVED = "Its worker was removed."
+_AWAY = "Its worker went away before it had started."
 _DAMAGED = Exit(Ending.FAILED_TO_START, detail=UnreadableRun("its kind or shape is damaged").detail)
 
 
@@ -84,14 +87,6 @@ class Admission:
     inputs_stored: bool = False
 
 
-@dataclass(slots=True)
-class _Setbacks:
-    """Of one unfinished run."""
-
-    pause_seconds: float = 0
-    deaths: int = 0
-
-
 class Engine:
     def __init__(
         self,
@@ -100,8 +95,7 @@ class Engine:
         blobs: Blobs,
         tenants: Tenants,
         images: Images,
-        worker: Worker,
-        worker_id: Callable[[], str | None],
+        workers: Registry,
         readiness: Readiness,
         tasks: Tasks,
         settings: Callable[[], SchedulerSettings],
@@ -111,8 +105,7 @@ class Engine:
         self._store = store
         self._blobs = blobs
         self._images = images
-        self._worker = worker
-        self._worker_id = worker_id
+        self._workers = workers
         self._readiness = readiness
         self._tasks = tasks
         self._settings = settings
@@ -126,7 +119,9 @@ class Engine:
         self.attempts: dict[str, Attempt] = {}
         self._files_ahead = FilesAhead(store, tenants)
         self._checkpoints = Checkpoints(store, events)
-        self._executor = Executor(worker, images, self._checkpoints, self.drivers)
+        self._setbacks = Setbacks(workers, self.scheduler, tasks)
+        self._renewals = Renewals(workers, self.scheduler, store, tasks, lambda: self.policy.lease_seconds)
+        self._executor = Executor(images, self.drivers, self._setbacks.sandbox_made)
         self._transitions = Transitions(
             events, tenants, self._executor.report_without_attempt, self.finish_listeners
         )
@@ -134,9 +129,8 @@ class Engine:
             self.scheduler, images, tasks, tenants.max_queued, self._dispatch, self._fail_parked
         )
         self._pauses = Pauses(self.scheduler, tasks, self._dispatch)
-        self._setbacks: dict[str, _Setbacks] = {}
         self._waiting: Waiting[RunRecord] = Waiting()
-        self._between_renewals = trio.CancelScope()
+        workers.listeners.append(self._worker_changed)
 
     # Admission
 
@@ -177,6 +171,9 @@ class Engine:
             spec_version=new.driver.version,
             labels=new.labels,
             command=new.command,
+            needs_trust=new.seal is not None or new.driver.needs_trust(new.spec),
+            worker=new.worker,
+            pinned=new.pinned,
         )
         return Admission(run, new.blobs)
 
@@ -211,7 +208,7 @@ class Engine:
     def reserve_or_lease(self, admission: Admission) -> Iterator[None]:
         """Hold room for one run. If a lease is free, `add` grants it in the same commit."""
         run = admission.run
-        if self._worker_id() and self._images.get(run.runner) and not self.queued(run.tenant):
+        if self._images.get(run.runner) and not self.queued(run.tenant):
             self.scheduler.enqueue(ticket_of(run), trio.current_time())
             self._dispatch(but=run.id)
             admission.attempt = self.attempts.get(run.id)
@@ -270,37 +267,60 @@ class Engine:
         self.reconfigure()
 
     def reconfigure(self) -> None:
-        self.policy = self._read_policy()
+        before, self.policy = self.policy, self._read_policy()
         self.scheduler.set_policy(self.policy)
-        self._between_renewals.cancel()  # A shorter lease would expire before the old pause is over.
+        if self.policy.lease_seconds != before.lease_seconds:
+            self._renewals.hurry()
         self._dispatch()
+
+    def _worker_changed(self, worker: Member) -> None:
+        self._renewals.worker_changed(worker)
+        self.reconfigure()
+        if not worker.answers:
+            for attempt in [attempt for attempt in self.attempts.values() if attempt.worker is worker]:
+                self._leave(attempt)
+
+    def _leave(self, attempt: Attempt) -> None:
+        """Of one whose worker does not answer. Until its deadline, only what has not started goes elsewhere."""
+        worker = attempt.worker
+        if worker.removed or attempt.expired:
+            attempt.recall(_AWAY)
+            attempt.stop(Ending.LOST, _REMOVED if worker.removed else _SILENT, at_once=True)
+            # The daemon itself replaces the local worker, so the files there are worth waiting for.
+            if worker.removed or (worker.silent and not worker.is_local):
+                attempt.give_up()
+        elif not attempt.launched and self.scheduler.could_take(attempt.lease.ticket):
+            attempt.recall(_AWAY)
 
     def _dispatch(self, but: str | None = None) -> None:
         self._pauses.during(None, self._readiness.reason_to_wait)
+        self._pauses.during(None, self._readiness.reason_to_avoid_host, LOCAL)
         for lease in () if self._readiness.draining else self.scheduler.schedule(trio.current_time()):
             attempt = self._new_attempt(new_id("att"), lease)
             if lease.ticket.run_id != but:
                 self._tasks.spawn(self._lease_and_run, attempt, tenant=attempt.tenant)
 
     def _new_attempt(self, attempt_id: str, lease: Lease) -> Attempt:
+        worker = self._workers.get(lease.worker)
+        assert worker is not None
         attempt = Attempt(
-            attempt_id, lease, self._blobs, self._checkpoints, lambda: self._settings().step_seconds
+            attempt_id, lease, worker, self._blobs, self._checkpoints, lambda: self._settings().step_seconds
         )
         self.attempts[lease.ticket.run_id] = attempt
+        self._renewals.add(attempt)
         return attempt
 
-    def _expiry(self) -> str:
-        return timestamp(datetime.now(UTC) + timedelta(seconds=self.policy.lease_seconds))
-
     def _grant(self, attempt: Attempt) -> Grant:
-        return Grant(attempt.id, attempt.lease.pool, self._expiry(), self._worker_id())
+        worker = attempt.worker
+        return Grant(attempt.id, attempt.lease.pool, self._renewals.expiry(), worker.name, worker.link.id())
 
     def _let_go(self, attempt: Attempt) -> None:
         run_id = attempt.lease.ticket.run_id
         del self.attempts[run_id]
         attempt.ahead.cancel()
         attempt.settled.set()
-        self._worker.destroy(attempt.id)
+        self._renewals.remove(attempt)
+        attempt.worker.client.destroy(attempt.id)
         self._waiting.wake(attempt.id, None)
         if not self.scheduler.release(run_id, trio.current_time()):
             self._expire()
@@ -308,40 +328,22 @@ class Engine:
     def _expire(self) -> None:
         for lease in self.scheduler.expire(trio.current_time()):
             if attempt := self.attempts.get(lease.ticket.run_id):
-                attempt.stop(_EXPIRED.ending, _EXPIRED.detail, at_once=True)
+                attempt.expired = True
+                if attempt.worker.answers:
+                    attempt.stop(_EXPIRED.ending, _EXPIRED.detail, at_once=True)
+                else:
+                    self._leave(attempt)
 
     async def keep_leases(self) -> None:
-        while True:
-            with trio.CancelScope() as self._between_renewals:
-                await trio.sleep(self.policy.lease_seconds / RENEWALS_PER_LEASE)
-            self._tasks.spawn(self._pass_on_renewals, self._renew())
+        def expire() -> None:
+            self._expire()
+            self._dispatch()
+
+        await self._renewals.keep(expire)
 
     async def hand_over(self) -> None:
         """Before another daemon takes over: give it the whole of each lease to start in."""
-        await self._pass_on_renewals(self._renew())
-
-    def _renew(self) -> list[str]:
-        now = trio.current_time()
-        renewed = [
-            a.id for r, a in self.attempts.items() if now < a.deadline and self.scheduler.renew(r, now)
-        ]
-        self._expire()
-        self._dispatch()
-        return renewed
-
-    async def _pass_on_renewals(self, attempt_ids: list[str]) -> None:
-        with trio.move_on_after(self.policy.lease_seconds / RENEWALS_PER_LEASE), suppress(SandboxLost):
-            self._destroy_unleased(await self._worker.renew(attempt_ids))
-        # The stored deadline only informs. After a restart, the worker says which leases still stand.
-        if attempt_ids:
-            with suppress(StorageUnavailable):
-                await self._store.write(lambda db: leases.renew(db, attempt_ids, self._expiry()))
-
-    def _destroy_unleased(self, sandboxes: list[SandboxStatus]) -> None:
-        leased = {attempt.id for attempt in self.attempts.values()}
-        for sandbox in sandboxes:
-            if sandbox.id not in leased:
-                self._worker.destroy(sandbox.id)
+        await self._renewals.renew_all()
 
     # Attempts
 
@@ -350,10 +352,6 @@ class Engine:
             run = runs.get(db, attempt.tenant, attempt.lease.ticket.run_id)
             return self._transitions.lease(db, run, self._grant(attempt))
 
-        # A lease that named a dead worker would be lost with the daemon, though its guest had never run.
-        while self._worker_id() is None:
-            with suppress(SandboxLost):
-                await self._worker.info()
         await self._run(attempt, self._executor.start(attempt, await self._store.write_with_retry(lease)))
 
     async def _create_and_run(self, attempt: Attempt, run: RunRecord) -> None:
@@ -393,15 +391,9 @@ class Engine:
         self._pauses.during(tenant, partial(readiness.reason_to_wait, tenant))
 
     def _is_excused(self, attempt: Attempt) -> bool:
-        if attempt.setback is None:
-            if attempt.launched:
-                self._pauses.guest_ran(attempt.tenant)
-            return False
-        setbacks = self._setbacks.setdefault(attempt.run.id, _Setbacks())
-        setbacks.deaths += isinstance(attempt.setback, SandboxLost)
-        cost = trio.current_time() - attempt.leased_at
-        setbacks.pause_seconds = backoff.next_pause(setbacks.pause_seconds, cost)
-        return setbacks.deaths <= FREE_DEATHS
+        if attempt.launched and attempt.setback is None:
+            self._pauses.guest_ran(attempt.tenant, attempt.worker.name)
+        return self._setbacks.excuses(attempt)
 
     def _end(self, attempt: Attempt, report: Report, db: Db) -> None:
         self._conclude(db, attempt.run, attempt.id, report, attempt)
@@ -410,17 +402,23 @@ class Engine:
         run = attempt.run
         if runs.get(db, run.tenant, run.id, spec=False).cancelled:
             return self._end(attempt, self._executor.report_without_attempt(run, Exit(Ending.CANCELLED)), db)
-        assert attempt.setback is not None
-        fault = attempt.setback.__cause__ if isinstance(attempt.setback, Problem) else None
-        cause = str(fault or attempt.setback).rstrip(".")
+        setback = attempt.setback
+        assert setback is not None
+        fault = setback.__cause__ if isinstance(setback, Problem) else None
+        cause = str(fault or setback).rstrip(".")
         reason = f"The host cannot start runs now ({cause}). They start by themselves when it can."
-        self._transitions.defer(db, run, attempt.id, reason)
+        self._transitions.defer(db, run, attempt.id, _AWAY if isinstance(setback, Recalled) else reason)
 
         def rest() -> None:
-            self._pauses.after_fault(run.tenant, reason)
+            if not isinstance(setback, Recalled):
+                worker = attempt.worker.name if blames_worker(setback) else None
+                self._pauses.after_fault(run.tenant, worker, reason)
             self._let_go(attempt)
-            seconds = self._setbacks[run.id].pause_seconds
-            self._queue.add_later(ticket_of(run), seconds, Failure(code=HOST, detail=reason))
+            ticket, seconds = self._setbacks.ticket(run), self._setbacks.pause_seconds(run.id)
+            if seconds:
+                self._queue.add_later(ticket, seconds, Failure(code=HOST, detail=reason))
+            else:
+                self._queue.add(ticket)
             self._dispatch()
 
         db.on_commit(rest)
@@ -467,10 +465,12 @@ class Engine:
     def _concluded(self, run: RunRecord) -> None:
         if attempt := self.attempts.get(run.id):
             self._let_go(attempt)
+            if run.report is None:
+                self._setbacks.turn_away(attempt)
         if run.report is None:
-            self._queue.add(ticket_of(run))
+            self._queue.add(self._setbacks.ticket(run))
         else:
-            self._setbacks.pop(run.id, None)
+            self._setbacks.forget(run.id)
             self._waiting.wake(run.id, run)
             fields = {"run": run.id, "tenant": run.tenant, "kind": run.kind, "ending": run.report.exit.ending}
             level = logging.WARNING if run.report.exit.ending is Ending.LOST else logging.DEBUG
@@ -510,43 +510,64 @@ class Engine:
     async def recover(self) -> None:
         """Go on with every attempt that holds a lease, and queue what was waiting."""
         held = await self._store.read(lambda db: leases.held(db, None))
+        by_worker = defaultdict(list)
+        for row in held:
+            by_worker[row["worker"]].append(row["attempt"])
         # First, since each lease runs on from the last daemon's last renewal.
-        sandboxes = await self._worker.renew([row["attempt"] for row in held])
-        statuses, worker_id = {sandbox.id: sandbox for sandbox in sandboxes}, self._worker_id()
+        listings = {
+            w.name: self._renewals.take_over(w, by_worker[w.name])
+            for w in self._workers
+            if w.name in by_worker
+        }
         # Read before any attempt can end, and so add its run to the queue.
         waiting = await self._store.read(lambda db: list(runs.queued(db)))
+        await self._remember_placements()
         work: dict[Attempt, Work] = {}
 
         async def take_over(row: sqlite3.Row) -> None:
             run = await self._store.read(lambda db: runs.get(db, row["tenant"], row["run"]))
             run = replace(run, state=lifecycle.after(run.state, lifecycle.Change.ATTACH))
-            attempt = self._new_attempt(
-                row["attempt"], self.scheduler.adopt(ticket_of(run), row["pool"], trio.current_time())
-            )
-            same_worker = worker_id is not None and row["worker"] == worker_id
-            work[attempt] = await self._executor.attach(
-                attempt, run, statuses.get(attempt.id), same_worker=same_worker
-            )
-            if run.cancelled:
-                attempt.stop(Ending.CANCELLED)
+            checkpoint = await self._checkpoints.load(run)
+            lease = self.scheduler.adopt(ticket_of(run), row["pool"], trio.current_time(), row["worker"])
+            attempt, listing = self._new_attempt(row["attempt"], lease), listings[row["worker"]]
+            work[attempt] = self._executor.take_over(attempt, run, checkpoint, listing, row["worker_process"])
 
         async with trio.open_nursery() as nursery:
             for row in held:
-                nursery.start_soon(take_over, row)
-        self._destroy_unleased(sandboxes)
+                if row["worker"] in listings:
+                    nursery.start_soon(take_over, row)
+        self._renewals.begin()
+        self._queue_again(waiting)
+        for row in held:
+            if row["worker"] not in listings:
+                ending = row["tenant"], row["run"], row["attempt"], Exit(Ending.LOST, detail=_REMOVED)
+                self._tasks.spawn(self._end_without_attempt, *ending, tenant=row["tenant"])
+        for attempt, rest in work.items():
+            self._tasks.spawn(self._run, attempt, rest, tenant=attempt.tenant)
+        self._dispatch()
+        # An attempt on a worker that is away goes on when that is back.
+        patience = trio.current_time() + PATIENCE_SECONDS
+        for attempt in work:
+            with trio.move_on_at(math.inf if attempt.worker.is_local else patience):
+                await attempt.resumed.wait()
+
+    async def _remember_placements(self) -> None:
+        if any(not worker.is_local for worker in self._workers):
+            for row in await self._store.read(lambda db: leases.latest_placements(db, REMEMBERED_RUNS)):
+                kind, shape = runs.parse_kind_and_shape(row["kind"], row["shape"])
+                self.scheduler.remember(
+                    Ticket(row["id"], row["tenant"], kind, row["runner"], shape), row["worker"]
+                )
+
+    def _queue_again(self, waiting: Iterable[sqlite3.Row]) -> None:
         endings = []
-        for run_id, tenant, stored_kind, runner, stored_shape, priority, pool, timeout, cancelled in waiting:
+        for run_id, tenant, stored_kind, runner, stored_shape, cancelled, *rest in waiting:
             kind, shape = runs.parse_kind_and_shape(stored_kind, stored_shape)
             if cancelled or shape is UNREADABLE_SHAPE:
                 endings.append((tenant, run_id, Exit(Ending.CANCELLED) if cancelled else _DAMAGED))
             else:
-                self._queue.add(Ticket(run_id, tenant, kind, runner, shape, priority, pool, timeout))
+                self._queue.add(Ticket(run_id, tenant, kind, runner, shape, *rest))
         self._end_waiting(endings)
-        for attempt, rest in work.items():
-            self._tasks.spawn(self._run, attempt, rest, tenant=attempt.tenant)
-        self._dispatch()
-        for attempt in work:
-            await attempt.resumed.wait()
 
     async def drain(self, seconds: float) -> None:
         await self._until_idle(seconds)

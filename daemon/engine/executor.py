@@ -10,8 +10,8 @@ from typing import Any
 import trio
 
 from pinfold.daemon.engine.attempt import MAIN_PROCESS, Attempt
-from pinfold.daemon.engine.checkpoints import Checkpoints
 from pinfold.daemon.engine.drivers import Driver, UnreadableRun
+from pinfold.daemon.engine.renewals import Listing
 from pinfold.daemon.services.images.catalog import Images
 from pinfold.isolation.files.faults import blame_host
 from pinfold.protocols.endings import Ending, Exit
@@ -19,8 +19,7 @@ from pinfold.protocols.exception_groups import first_error
 from pinfold.protocols.limits import Kind
 from pinfold.protocols.problems import Problem
 from pinfold.protocols.worker.errors import HostFault, HostUnavailable, SandboxLost, StartError, WorkerError
-from pinfold.protocols.worker.facts import SandboxStatus
-from pinfold.protocols.worker.interface import Sandbox, Worker
+from pinfold.protocols.worker.interface import Sandbox
 from pinfold.store.runs import Report, RunRecord
 from pinfold.store.store import StorageUnavailable
 
@@ -36,12 +35,11 @@ Work = Callable[[], Awaitable[Report]]
 
 class Executor:
     def __init__(
-        self, worker: Worker, images: Images, checkpoints: Checkpoints, drivers: Mapping[str, Driver[Any]]
+        self, images: Images, drivers: Mapping[str, Driver[Any]], on_sandbox: Callable[[Attempt], None]
     ) -> None:
-        self._worker = worker
         self._images = images
-        self._checkpoints = checkpoints
         self._drivers = drivers
+        self._on_sandbox = on_sandbox
 
     def _load(self, run: RunRecord) -> tuple[Driver[Any], Any]:
         if (driver := self._drivers.get(run.driver)) is None:
@@ -64,8 +62,10 @@ class Executor:
 
     async def _create(self, attempt: Attempt, run: RunRecord, driver: Driver[Any], spec: Any) -> Sandbox:
         if attempt.box is None:
-            await driver.prepare(run, spec)
-            attempt.box = await self._worker.create(attempt.id, driver.sandbox(run, spec))
+            worker = attempt.worker.client
+            await driver.prepare(worker, run, spec)
+            attempt.box = await worker.create(attempt.id, driver.sandbox(run, spec))
+            self._on_sandbox(attempt)
         return attempt.box
 
     async def _run(self, attempt: Attempt) -> Report:
@@ -80,24 +80,47 @@ class Executor:
             box = await self._create(attempt, run, driver, spec)
         return await driver.run(attempt, box, spec)
 
-    async def attach(
-        self, attempt: Attempt, run: RunRecord, status: SandboxStatus | None, *, same_worker: bool
+    def take_over(
+        self,
+        attempt: Attempt,
+        run: RunRecord,
+        checkpoint: Mapping[str, Any],
+        listing: Listing,
+        process: str | None,
     ) -> Work:
-        """What is left of an attempt that an earlier daemon leased. `status` is the worker's word on it."""
-        attempt.begin(run, checkpoint := await self._checkpoints.load(run))
-        if status is None and same_worker:
+        """What is left of an attempt that an earlier daemon leased to that `process` of its worker's."""
+
+        async def work() -> Report:
+            await listing.heard.wait()
+            rest = await self._attach(attempt, checkpoint, listing, process)
+            if stopped := attempt.stopped:
+                attempt.stop(stopped.ending, stopped.detail)
+                await trio.lowlevel.checkpoint_if_cancelled()
+            return await rest()
+
+        attempt.begin(run, checkpoint)
+        attempt.launched = True  # Until the worker says otherwise.
+        if run.cancelled:
+            attempt.stop(Ending.CANCELLED)
+        return work
+
+    async def _attach(
+        self, attempt: Attempt, checkpoint: Mapping[str, Any], listing: Listing, leased_to: str | None
+    ) -> Work:
+        worker, status = attempt.worker.client, listing.sandboxes.get(attempt.id)
+        if status is None and leased_to is not None and leased_to == listing.process:
             return self._start_again(attempt)
         lost = (status.lost if status else None) or INTERRUPTED.detail
         if status and not status.lost:
             try:
-                driver, spec = self._load(run)
-                box = await self._worker.attach(attempt.id)
+                driver, spec = self._load(attempt.run)
+                box = await worker.attach(attempt.id)
                 if box is None or (process := await box.process(MAIN_PROCESS)) is None:
                     # The answer may be that of a new worker, which knows nothing of what the last one ran.
-                    if status not in await self._worker.renew([attempt.id]):
+                    if status not in await worker.renew([attempt.id]):
                         raise SandboxLost(lost)
                     return self._start_again(attempt)
-                attempt.box, attempt.process, attempt.launched = box, process, True
+                attempt.box, attempt.process = box, process
                 if driver.resumable:
                     attempt.allow((await process.status()).seconds_left)
                     return partial(driver.resume, attempt, box, spec, process, checkpoint)
@@ -105,13 +128,14 @@ class Executor:
                 pass
             except UnreadableRun as problem:
                 lost = problem.detail
-        attempt.launched = True
+        attempt.stopped = None  # It is lost, even if it was to be cancelled.
         attempt.stop(Ending.LOST, lost, at_once=True)
         return trio.sleep_forever
 
     def _start_again(self, attempt: Attempt) -> Work:
         """No guest has run, so nobody can tell. The sandbox may be half filled, and gives way to a new one."""
-        self._worker.destroy(attempt.id)
+        attempt.worker.client.destroy(attempt.id)
+        attempt.launched = False
         attempt.resumed.set()
         return partial(self._run, attempt)
 
@@ -129,6 +153,12 @@ class Executor:
             error = blame_host(first_error(raised))
             if not attempt.stopped and _may_pass(error) and not await _has_guest(attempt):
                 attempt.setback, attempt.launched = error, False
+            elif (
+                not attempt.stopped
+                and isinstance(error, WorkerError)
+                and not (attempt.box or attempt.launched)
+            ):
+                attempt.refusal = error
             attempt.stopped = attempt.stopped or _exit_for(error, attempt.run)
         finally:
             attempt.resumed.set()
@@ -140,16 +170,17 @@ class Executor:
         attempt.kept.clear()
         attempt.allow(0)
         report = None
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(_cancel_at_deadline, attempt, nursery.cancel_scope)
-            if attempt.box and attempt.process:
-                attempt.box.stop(exit.ending, exit.detail)
-                # The process may be one that the worker refused to make.
-                with suppress(WorkerError):
-                    exit = replace(exit, usage=(await attempt.process.wait()).usage)
-            if attempt.launched:
-                report = await self._salvage(attempt, exit)
-            nursery.cancel_scope.cancel()
+        with attempt.reaching_worker():
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(_cancel_at_deadline, attempt, nursery.cancel_scope)
+                if attempt.box and attempt.process:
+                    attempt.box.stop(exit.ending, exit.detail)
+                    # The process may be one that the worker refused to make.
+                    with suppress(WorkerError):
+                        exit = replace(exit, usage=(await attempt.process.wait()).usage)
+                if attempt.launched:
+                    report = await self._salvage(attempt, exit)
+                nursery.cancel_scope.cancel()
         return _with_log(attempt, report or self.report_without_attempt(attempt.run, exit))
 
     async def _salvage(self, attempt: Attempt, exit: Exit) -> Report | None:
@@ -157,7 +188,7 @@ class Executor:
             driver, spec = self._load(attempt.run)
             for _ in range(SALVAGE_TRIES if driver.keeps_files else 0):
                 with suppress(SandboxLost):
-                    box = await self._worker.attach(attempt.id)
+                    box = await attempt.worker.client.attach(attempt.id)
                     return await driver.salvage(attempt, box, spec, exit) if box else None
         except UnreadableRun:
             pass
@@ -186,7 +217,7 @@ def _may_pass(error: BaseException) -> bool:
 async def _has_guest(attempt: Attempt) -> bool:
     """Or may have had one. Only the worker knows whether a spawn that was sent made a process."""
     if attempt.launched and attempt.box:
-        with trio.move_on_at(attempt.deadline), suppress(WorkerError):
+        with attempt.reaching_worker(), trio.move_on_at(attempt.deadline), suppress(WorkerError):
             return await attempt.box.process(MAIN_PROCESS) is not None
     return attempt.launched
 
@@ -202,5 +233,8 @@ def _exit_for(error: BaseException, run: RunRecord) -> Exit:
         return Exit(Ending.LOST, detail=f"The host's disk or memory is full or failing ({error}).")
     if isinstance(error, Problem | StartError):
         return Exit(Ending.FAILED_TO_START, detail=str(error))
+    if type(error) is WorkerError:
+        log.warning("a worker failed a call: %s", error, extra={"fields": {"run": run.id}})
+        return Exit(Ending.LOST, detail="The worker failed while attending the run; the log has the cause.")
     log.error("an attempt failed in the daemon", exc_info=error, extra={"fields": {"run": run.id}})
     return Exit(Ending.LOST, detail="The daemon failed while attending the run; its log has the cause.")

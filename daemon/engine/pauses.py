@@ -1,4 +1,8 @@
-"""Who waits for the host. A fault pauses only the tenant that met it, so no tenant's runs can stop another's."""
+"""Who waits for a host.
+
+A fault pauses only the tenant that met it, so no tenant's runs can stop another's, and a worker's fault pauses
+that tenant only on that worker.
+"""
 
 import logging
 from collections.abc import Callable
@@ -26,33 +30,35 @@ class Pauses:
         self._scheduler = scheduler
         self._tasks = tasks
         self._on_end = on_end
-        #: The key None stands for everyone.
-        self._paused: set[str | None] = set()
-        self._last_seconds: dict[str, float] = {}
+        #: By tenant and worker. None stands for all of either.
+        self._paused: set[tuple[str | None, str | None]] = set()
+        self._last_seconds: dict[tuple[str, str | None], float] = {}
 
-    def after_fault(self, tenant: str, reason: str) -> None:
-        """Each pause is longer than the last, until one of the tenant's guests has run."""
-        if tenant not in self._paused:
-            seconds = self._last_seconds[tenant] = backoff.next_pause(self._last_seconds.get(tenant, 0))
-            self._begin(tenant, reason, seconds, lambda: None)
+    def after_fault(self, tenant: str, worker: str | None, reason: str) -> None:
+        """Each pause is longer than the last, until one of the tenant's guests has run there."""
+        if (key := (tenant, worker)) not in self._paused:
+            seconds = self._last_seconds[key] = backoff.next_pause(self._last_seconds.get(key, 0))
+            self._begin(tenant, worker, reason, seconds, lambda: None)
 
-    def guest_ran(self, tenant: str) -> None:
-        self._last_seconds.pop(tenant, None)
+    def guest_ran(self, tenant: str, worker: str) -> None:
+        self._last_seconds.pop((tenant, worker), None)
+        self._last_seconds.pop((tenant, None), None)
 
-    def during(self, tenant: str | None, look: Look) -> None:
-        if tenant not in self._paused and (reason := look()):
-            self._begin(tenant, reason, LOOK_SECONDS, look)
+    def during(self, tenant: str | None, look: Look, worker: str | None = None) -> None:
+        if (tenant, worker) not in self._paused and (reason := look()):
+            self._begin(tenant, worker, reason, LOOK_SECONDS, look)
 
-    def _begin(self, tenant: str | None, reason: str, seconds: float, look: Look) -> None:
+    def _begin(self, tenant: str | None, worker: str | None, reason: str, seconds: float, look: Look) -> None:
         async def end() -> None:
             await trio.sleep(seconds)
             while look():
                 await trio.sleep(seconds)
-            self._paused.remove(tenant)
-            self._scheduler.pause(tenant, None)
+            self._paused.remove((tenant, worker))
+            self._scheduler.pause(tenant, None, worker)
             self._on_end()
 
-        log.warning("runs wait for the host", extra={"fields": {"tenant": tenant, "cause": reason}})
-        self._paused.add(tenant)
-        self._scheduler.pause(tenant, Wait(HOST, reason))
+        fields = {"tenant": tenant, "worker": worker, "cause": reason}
+        log.warning("runs wait for the host", extra={"fields": fields})
+        self._paused.add((tenant, worker))
+        self._scheduler.pause(tenant, Wait(HOST, reason), worker)
         self._tasks.spawn(end)

@@ -18,7 +18,8 @@ from pinfold.store.runs import RunRecord
 
 def ticket_of(run: RunRecord) -> Ticket:
     return Ticket(
-        run.id, run.tenant, run.kind, run.runner, run.shape, run.priority, run.pool, run.timeout_seconds
+        *(run.id, run.tenant, run.kind, run.runner, run.shape, run.priority, run.pool, run.timeout_seconds),
+        *(run.needs_trust, run.worker, run.pinned),
     )
 
 

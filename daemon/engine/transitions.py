@@ -32,8 +32,9 @@ class Grant(NamedTuple):
     attempt_id: str
     pool: str
     expires_at: str
-    #: None if it has just died.
-    worker: str | None
+    worker: str
+    #: The id of that worker's process. None if it has just died.
+    worker_process: str | None
 
 
 class Transitions:

@@ -24,11 +24,21 @@ class Readiness:
     def reason_to_wait(self, tenant: str | None = None) -> str | None:
         """Why the tenant's runs should not start now or, without a tenant, why nobody's should."""
         if tenant is None:
-            if cause := self.data.shortage() or self._scratch.shortage():
-                return f"The host's disk is full ({cause}). Runs start by themselves when there is room."
-        elif self.data.is_overdrawn(tenant):
+            return _when_full(self.data)
+        if self.data.is_overdrawn(tenant):
             return (
                 "The host's disk is nearly full, and this tenant has added its share of what is left. "
                 "Its runs start by themselves when there is room: delete blobs or images, or ask the operator."
             )
         return None
+
+    def reason_to_avoid_host(self) -> str | None:
+        """Why nobody's runs should start on the daemon's own host."""
+        return _when_full(self._scratch)
+
+
+def _when_full(disk: DiskSpace) -> str | None:
+    cause = disk.shortage()
+    return (
+        f"The host's disk is full ({cause}). Runs start by themselves when there is room." if cause else None
+    )

@@ -4,20 +4,25 @@ The one on the daemon's host is among them. The engine listens, and tells the sc
 """
 
 import logging
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 import trio
+from msgspec import structs
 
 from pinfold.protocols.placement import LOCAL, Availability
 from pinfold.protocols.worker.errors import WorkerError
 from pinfold.protocols.worker.facts import WorkerInfo
 from pinfold.protocols.worker.interface import Worker
+from pinfold.protocols.worker.specs import CacheLimits
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+#: A sweep waits so long for a worker to trim its cache.
+TRIM_SECONDS = 120
 
 
 class Link(Protocol):
@@ -42,7 +47,7 @@ class Link(Protocol):
         """Of the worker's process, while there is a connection to one."""
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Member:
     name: str
     link: Link
@@ -119,7 +124,9 @@ class Registry:
         for listener in self.listeners:
             listener(member)
 
-    async def ask_each(self, ask: Callable[[Worker], Awaitable[T]], seconds: float) -> dict[str, T]:
+    async def ask_each(
+        self, ask: Callable[[Worker], Awaitable[T]], seconds: float, among: Container[str] | None = None
+    ) -> dict[str, T]:
         """Ask all that are in contact at once. Those that fail, or take longer, are left out of the answers."""
         answers: dict[str, T] = {}
 
@@ -132,6 +139,12 @@ class Registry:
         with trio.move_on_after(seconds):
             async with trio.open_nursery() as nursery:
                 for member in self:
-                    if member.answers:
+                    if member.answers and (among is None or member.name in among):
                         nursery.start_soon(ask_one, member)
         return answers
+
+    async def trim_caches(self, group: str, limits: CacheLimits) -> None:
+        """Only the local worker hears what to keep, since that names every tenant. The others go by last use."""
+        await self.ask_each(lambda worker: worker.trim_cache(group, limits), TRIM_SECONDS, {LOCAL})
+        others, unnamed = self._members.keys() - {LOCAL}, structs.replace(limits, keep=())
+        await self.ask_each(lambda worker: worker.trim_cache(group, unnamed), TRIM_SECONDS, others)

@@ -25,6 +25,7 @@ from pinfold.protocols.api.tenants import Opener, Person
 from pinfold.protocols.endings import Ending, Usage
 from pinfold.protocols.limits import AnyLimits, CommandLimits, Kind, Limits
 from pinfold.protocols.model import Digest, Filename, Model, Name, Number, RelativePath, Reply, Time
+from pinfold.protocols.placement import LOCAL
 from pinfold.protocols.tolerance import Open
 
 PROTOCOL = "tfp.sandbox-harness/v0.1"
@@ -163,6 +164,7 @@ class AttemptSummary(Reply):
     leased_at: Time
     released_at: Time | None = None
     ending: Open[Ending] | None = None
+    worker: str = Field(default=LOCAL, description="The worker's name. `local` is the daemon's own host.")
 
 
 class Resources(Reply):

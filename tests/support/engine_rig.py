@@ -10,20 +10,24 @@ from pinfold.daemon.areas.runs.driver import CommandDriver
 from pinfold.daemon.config import Config
 from pinfold.daemon.engine.engine import Engine
 from pinfold.daemon.engine.output import read_log
+from pinfold.daemon.engine.policy import fleet_policy
 from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.disk import DiskSpace
 from pinfold.daemon.services.events import EventLog
 from pinfold.daemon.services.readiness import Readiness
 from pinfold.daemon.services.tasks import Tasks
 from pinfold.daemon.services.tenants import Tenants
+from pinfold.daemon.workers.registry import Registry
 from pinfold.protocols.api.runs import CommandRequest
 from pinfold.protocols.oci.images import ImageDefaults
+from pinfold.protocols.placement import LOCAL
 from pinfold.protocols.worker.specs import Settings
 from pinfold.store import events, runs
 from pinfold.store import tenants as tenant_rows
 from pinfold.store.blobs import BlobFolder
 from pinfold.store.db import Db
 from pinfold.store.store import Store, _Connection
+from tests.support.fake_link import FakeLink, Line
 from tests.support.fake_worker import FakeWorker
 from tests.support.guests import request
 
@@ -64,10 +68,13 @@ class _ReadyImages:
 
 
 class Rig:
-    """The worker and the database outlast each daemon."""
+    """The workers and the database outlast each daemon."""
 
     def __init__(self, nursery, folder, migrated):
-        self.worker = FakeWorker(nursery)
+        self.worker = FakeWorker(nursery, vcpu=VCPU, memory_mb=MEMORY_MB)
+        self.workers = Registry()
+        #: What `Registry.add` takes after each one's name.
+        self._enrolled = {LOCAL: (FakeLink(self.worker), frozenset(), True)}
         self.db = sqlite3.connect(":memory:", factory=Db, isolation_level=None)
         with closing(sqlite3.connect(migrated)) as empty:
             empty.backup(self.db)
@@ -86,8 +93,21 @@ class Rig:
         await self._nursery.start(self._live)
 
     async def _configure_worker(self):
-        await self.worker.configure(Settings(self.config.scheduler.lease_seconds, 0))
-        self._worker_id = (await self.worker.info()).id
+        for link, *_ in self._enrolled.values():
+            await link.worker.configure(Settings(self.config.scheduler.lease_seconds, 0))
+
+    def enrol(self, name, pools=("default",), trusted=False, vcpu=2, memory_mb=8192):
+        """A remote worker, for this daemon and later ones. Gives its line."""
+        worker = FakeWorker(self._nursery, vcpu=vcpu, memory_mb=memory_mb)
+        worker.settings = self.worker.settings
+        line = Line(worker, lambda: self.workers.changed(name))
+        self._enrolled[name] = (line, frozenset(pools), trusted)
+        self.workers.add(name, *self._enrolled[name])
+        return line
+
+    def remove(self, name):
+        del self._enrolled[name]
+        self.workers.remove(name)
 
     async def _live(self, task_status):
         def section(name):
@@ -95,7 +115,9 @@ class Rig:
 
         store, self._dead = self.store, trio.Event()
         async with trio.open_nursery() as self._daemon:
-            self.images = _ReadyImages()
+            self.images, self.workers = _ReadyImages(), Registry()
+            for name, enrolled in self._enrolled.items():
+                self.workers.add(name, *enrolled)
             blobs = self.blobs = Blobs(store, BlobFolder(self._folder / "blobs"))
             disk = DiskSpace(self._folder, self.disk, HEADROOM_MB)
             self.readiness = Readiness(disk, disk)
@@ -107,12 +129,11 @@ class Rig:
                 blobs,
                 self._tenants,
                 self.images,
-                self.worker,
-                lambda: self._worker_id,
+                self.workers,
                 self.readiness,
                 Tasks(self._daemon, None),
                 section("scheduler"),
-                lambda: self.config.policy(VCPU, MEMORY_MB),
+                lambda: fleet_policy(self.config, self.workers),
                 [self._driver],
             )
             self._tenants.change_listeners.append(self.engine.set_share)
@@ -126,6 +147,7 @@ class Rig:
         """The daemon alone."""
         self._daemon.cancel_scope.cancel()
         await self._dead.wait()
+        self.workers.listeners.clear()
 
     async def kill_worker(self):
         self.worker.crash()
@@ -174,6 +196,10 @@ class Rig:
     async def endings(self, run):
         """Of each attempt, once the run has finished."""
         return [attempt.ending for attempt in (await self.finished(run)).attempts]
+
+    def places(self, run):
+        """The worker of each attempt so far."""
+        return [attempt.worker for attempt in self.get(run).attempts]
 
     def get(self, run):
         return runs.get(self.db, run.tenant, run.id)

@@ -401,6 +401,10 @@ class FakeWorker:
         self._id = new_id("wrk")
         self._destroyed = []
 
+    @property
+    def described(self):
+        return WorkerInfo(self._id, "fake", *self._capacity, rootless=True, cgroup_version=2)
+
     def crash(self):
         """The worker dies, and another takes its place."""
         self._id, boxes = new_id("wrk"), list(self.sandboxes.values())
@@ -431,7 +435,7 @@ class FakeWorker:
 
     async def info(self):
         await trio.lowlevel.checkpoint()
-        return WorkerInfo(self._id, "fake", *self._capacity, rootless=True, cgroup_version=2)
+        return self.described
 
     async def statistics(self):
         await trio.lowlevel.checkpoint()

@@ -1,25 +1,22 @@
 """What Prometheus scrapes. Gauges are read when asked for, so a run pays only for its two counts."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from datetime import datetime
 from functools import partial
 
-import trio
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from pinfold.daemon.engine.engine import Engine
+from pinfold.daemon.workers.registry import Registry
 from pinfold.protocols.api.tenants import Tenant
 from pinfold.protocols.limits import MB
-from pinfold.protocols.worker.errors import SandboxLost
 from pinfold.protocols.worker.facts import Statistics
-from pinfold.protocols.worker.interface import Worker
 from pinfold.store.db import Db
 from pinfold.store.runs import RunRecord
 
-#: A scrape waits this long for the worker, and then shows its last counts.
+#: A scrape waits this long for a worker, and then shows its last counts.
 WORKER_SECONDS = 2
 
 _SECONDS = (0.005, 0.01, 0.05, 0.1, 0.5, 1, 5, 10, 60, 300, 600, 3600)
@@ -33,10 +30,11 @@ def _gauge(name: str, summary: str, label: str, values: dict[str, float]) -> Met
 
 
 class Metrics(Collector):
-    def __init__(self, engine: Engine, worker: Worker) -> None:
+    def __init__(self, engine: Engine, workers: Registry) -> None:
         self._engine = engine
-        self._worker = worker
-        self._boxes = Statistics()
+        self._workers = workers
+        #: By worker.
+        self._boxes: dict[str, Statistics] = {}
         self._tenants: list[Tenant] = []
         self._registry = registry = CollectorRegistry()
         self._runs = Counter(
@@ -65,13 +63,15 @@ class Metrics(Collector):
             self._waits.labels(run.kind).observe(waited.total_seconds())
 
     async def text(self, tenants: list[Tenant]) -> bytes:
-        with trio.move_on_after(WORKER_SECONDS), suppress(SandboxLost):
-            self._boxes = await self._worker.statistics()
+        latest = self._boxes | await self._workers.ask_each(
+            lambda worker: worker.statistics(), WORKER_SECONDS
+        )
+        self._boxes = {name: counts for name, counts in latest.items() if self._workers.get(name)}
         self._tenants = tenants
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        engine, boxes = self._engine, self._boxes
+        engine, boxes = self._engine, self._boxes.values()
         load = engine.scheduler.statistics()
         for name, room in (("capacity", load.capacity), ("used", load.used)):
             amounts = {"leases": room.leases, "vcpu": room.vcpu, "memory_bytes": room.memory_mb * MB}
@@ -85,5 +85,9 @@ class Metrics(Collector):
         )
         stored: dict[str, float] = {tenant.name: tenant.usage.stored_bytes for tenant in self._tenants}
         yield _gauge("stored_bytes", "What counts against the storage quota.", "tenant", stored)
-        states: dict[str, float] = {"in_use": boxes.in_use, "spare": boxes.spares, "changing": boxes.changing}
+        states: dict[str, float] = {
+            "in_use": sum(each.in_use for each in boxes),
+            "spare": sum(each.spares for each in boxes),
+            "changing": sum(each.changing for each in boxes),
+        }
         yield _gauge("sandboxes", "Sandboxes that exist.", "state", states)

@@ -16,6 +16,7 @@ from pinfold.daemon.services.events import EventLog
 from pinfold.daemon.services.images.catalog import Images
 from pinfold.daemon.services.images.chunk_file import as_file
 from pinfold.daemon.services.secrets import Secrets
+from pinfold.daemon.workers.registry import Registry
 from pinfold.daemon.workers.streams import download
 from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.api.runs import Failure
@@ -28,7 +29,7 @@ from pinfold.protocols.oci.images import ARCHITECTURE
 from pinfold.protocols.problems import Problem
 from pinfold.protocols.worker.errors import BadFiles, HostFault, NoSuchFile, SandboxLost
 from pinfold.protocols.worker.facts import TreeSize
-from pinfold.protocols.worker.interface import Sandbox, Worker
+from pinfold.protocols.worker.interface import Sandbox
 from pinfold.protocols.worker.specs import (
     CacheKey,
     CacheLimits,
@@ -55,8 +56,8 @@ def _cache_key(tenant: str) -> CacheKey:
     return CacheKey(_CACHE_GROUP, tenant, "layers")
 
 
-async def sweep_caches(worker: Worker, settings: Callable[[], BuildSettings]) -> None:
-    await worker.trim_cache(_CACHE_GROUP, CacheLimits(settings().cache_days * _DAY_SECONDS))
+async def sweep_caches(workers: Registry, settings: Callable[[], BuildSettings]) -> None:
+    await workers.trim_caches(_CACHE_GROUP, CacheLimits(settings().cache_days * _DAY_SECONDS))
 
 
 async def _loaded_bases(box: Sandbox) -> set[str]:
@@ -99,6 +100,10 @@ class BakeDriver(Driver[BakeSpec]):
         self._events = events
         self._secrets = secrets
         self._egress = egress
+
+    @classmethod
+    def needs_trust(cls, spec: BakeSpec) -> bool:
+        return bool(spec.build.recipe.secrets)
 
     def sandbox(self, run: RunRecord, spec: BakeSpec) -> SandboxSpec:
         cache = CacheMount(_CACHE, _cache_key(run.tenant), writable=True, fresh=spec.build.recipe.no_cache)

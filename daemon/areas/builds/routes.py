@@ -77,13 +77,15 @@ def _show(engine: Engine, job: JobRecord, steps: list[RunRecord]) -> Build:
     return Build(id=job.id, pool=spec.recipe.pool, shape=spec.shape.name, **fields)
 
 
-def _shape(engine: Engine, table: Sequence[Shape], name: str | None) -> Shape:
-    host = engine.policy
+def _shape(engine: Engine, table: Sequence[Shape], name: str | None, tenant: str, pool: str | None) -> Shape:
     if name:
         shape = shapes.named(table, name)
     else:
         ordered = sorted(table, key=lambda shape: (shape.memory_mb, shape.vcpu))
-        modest = [s for s in ordered if s.vcpu <= host.vcpu / 2 and s.memory_mb <= host.memory_mb / 2]
+        host = engine.scheduler.largest(tenant, Kind.BUILD, pool)
+        modest = [
+            s for s in ordered if host and s.vcpu <= host.vcpu / 2 and s.memory_mb <= host.memory_mb / 2
+        ]
         shape = modest[-1] if modest else ordered[0]
     engine.scheduler.check_fits(shape)
     return shape
@@ -131,7 +133,7 @@ def routes(
         spec = BuildSpec(
             recipe=Recipe(**body.model_dump(include=set(Recipe.model_fields))),
             name=_name(body.name, body.repository),
-            shape=_shape(engine, shape_table(), body.shape or settings.shape),
+            shape=_shape(engine, shape_table(), body.shape or settings.shape, call.tenant, body.pool),
             timeout_seconds=body.timeout_seconds or settings.max_timeout_seconds,
             repository=body.repository,
             folder=body.folder,

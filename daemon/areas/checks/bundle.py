@@ -1,4 +1,4 @@
-"""The builtin checkers and their libraries, as a folder of the worker's cache that sandboxes mount read-only.
+"""The builtin checkers and their libraries, as a folder of each worker's cache that sandboxes mount read-only.
 
 `builtin:python` holds no site-packages, so the JSON Schema builtin brings the daemon's own copies.
 """
@@ -15,8 +15,10 @@ from py_compile import PycInvalidationMode
 
 import trio
 
+from pinfold.daemon.workers.registry import Registry
 from pinfold.isolation.files import trees
 from pinfold.isolation.sharing.turns import in_thread
+from pinfold.protocols.keyed import ByKey
 from pinfold.protocols.limits import MB
 from pinfold.protocols.worker.interface import Worker
 from pinfold.protocols.worker.specs import CacheKey, CacheLimits
@@ -83,24 +85,28 @@ def _pack() -> bytes:
 
 
 class Bundle:
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
+    def __init__(self, workers: Registry) -> None:
+        self._workers = workers
         self._digest = ""
         self._archive = b""
         self._packing = trio.Lock()
+        #: By worker, so that one which is slow holds up no other.
+        self._filling = ByKey[int, trio.Lock](trio.Lock)
 
     def key(self, tenant: str) -> CacheKey:
         """After `provide`. Guests that share a folder also share its file locks, so each tenant has a copy."""
         return CacheKey(_GROUP, tenant, self._digest)
 
-    async def provide(self, tenant: str) -> None:
-        if self._digest and await self._worker.has_cache(self.key(tenant)):
+    async def provide(self, worker: Worker, tenant: str) -> None:
+        if self._digest and await worker.has_cache(self.key(tenant)):
             return
         async with self._packing:
             self._digest = self._digest or await in_thread(_digest)
-            if not await self._worker.has_cache(self.key(tenant)):
-                self._archive = self._archive or await in_thread(_pack)
-                await self._worker.fill_cache(self.key(tenant), self._archive)
+        async with self._filling[id(worker)]:
+            if not await worker.has_cache(self.key(tenant)):
+                async with self._packing:
+                    self._archive = self._archive or await in_thread(_pack)
+                await worker.fill_cache(self.key(tenant), self._archive)
 
     async def sweep(self) -> None:
-        await self._worker.trim_cache(_GROUP, CacheLimits(MAX_IDLE_SECONDS))
+        await self._workers.trim_caches(_GROUP, CacheLimits(MAX_IDLE_SECONDS))

@@ -20,7 +20,7 @@ from pinfold.protocols.problems import Problem, invalid
 from pinfold.protocols.tfp import verdicts
 from pinfold.protocols.tfp.builtins import BUILTINS, PREFIX, builtin_faults
 from pinfold.protocols.tfp.manifest import Check, InputFile, image_command, manifest
-from pinfold.protocols.worker.interface import Process, Sandbox
+from pinfold.protocols.worker.interface import Process, Sandbox, Worker
 from pinfold.protocols.worker.specs import (
     CacheMount,
     File,
@@ -143,9 +143,9 @@ class CheckDriver(Driver[CheckSpec]):
             self._shape_table(), check, request.limits, blobs, priority=request.priority, pool=request.pool
         )
 
-    async def prepare(self, run: RunRecord, spec: CheckSpec) -> None:
+    async def prepare(self, worker: Worker, run: RunRecord, spec: CheckSpec) -> None:
         if not spec.check.script and spec.check.implementation in BUILTINS:
-            await self._bundle.provide(run.tenant)
+            await self._bundle.provide(worker, run.tenant)
 
     def sandbox(self, run: RunRecord, spec: CheckSpec) -> SandboxSpec:
         program: list[Scratch | CacheMount] = []

@@ -4,6 +4,7 @@ from pinfold.daemon.areas.checks.driver import CheckDriver
 from pinfold.daemon.areas.runs.views import show
 from pinfold.daemon.http.call import Call
 from pinfold.protocols.api.host import Signed
+from pinfold.protocols.placement import LOCAL
 from pinfold.protocols.problems import Problem
 from pinfold.protocols.signatures import Signer
 from pinfold.protocols.tfp import receipts
@@ -15,4 +16,8 @@ async def signed_receipt(call: Call, signer: Signer, run_id: str) -> Signed:
     if run.driver != CheckDriver.name or run.report is None or run.report.verdict is None:
         raise Problem(409, "no_verdict", "Only a check that has finished with a verdict has a receipt.")
     spec = CheckDriver.read_spec(run)
-    return signer.sign(receipts.TYPE, receipts.of_check(show(run), spec.check, spec.limits, spec.salt))
+    payload = receipts.of_check(show(run), spec.check, spec.limits, spec.salt)
+    # The daemon vouches for its own host. Of any other it can only say whose word it took.
+    if run.attempts and (worker := run.attempts[-1].worker) != LOCAL:
+        payload["worker"] = worker
+    return signer.sign(receipts.TYPE, payload)

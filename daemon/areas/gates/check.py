@@ -17,8 +17,9 @@ from pinfold.protocols.gate.rounds import CHECKS_FOLDER
 from pinfold.protocols.gate.transcript import ENTRY_USER
 from pinfold.protocols.limits import Kind
 from pinfold.protocols.model import Reply
+from pinfold.protocols.problems import Problem
 from pinfold.protocols.worker.errors import BadFiles, HostFault, NoSuchFile
-from pinfold.protocols.worker.interface import Process, Sandbox
+from pinfold.protocols.worker.interface import Process, Sandbox, Worker
 from pinfold.protocols.worker.specs import (
     DEFAULT_ENV,
     CacheMount,
@@ -35,6 +36,9 @@ REPORT = "report.json"
 PROBE_SECONDS = 60
 MAX_VERSION_BYTES = 100
 BELOW_THE_FLOOR = "less than sandbox.min_free_mb is free"
+NOT_INSTALLED = (
+    "Its worker does not have the dependencies yet. The gate installs them there, and tries again."
+)
 
 _WORK, _OUT, _GATE, _TOOLS = "/work", "/out", "/gate", f"/tools/{MODULES}"
 _PLATFORM = CHECKS_FOLDER.partition("/")[0]
@@ -72,6 +76,11 @@ class RoundDriver(Driver[RoundSpec]):
 
     def __init__(self, blobs: Blobs) -> None:
         self._blobs = blobs
+
+    async def prepare(self, worker: Worker, run: RunRecord, spec: RoundSpec) -> None:
+        for key in {spec.modules, spec.tools}:
+            if key and not await worker.has_cache(cache_key(run.tenant, key)):
+                raise Problem(409, "not_installed", NOT_INSTALLED)
 
     def sandbox(self, run: RunRecord, spec: RoundSpec) -> SandboxSpec:
         installed = ((spec.modules, f"{_WORK}/{MODULES}"), (spec.tools, _TOOLS))

@@ -60,7 +60,7 @@ def routes(
         """Run a round's checks, and every earlier round's, on an entry."""
         tenant = call.tenant
         engine.check_room(tenant)
-        engine.scheduler.check_fits(shape(engine.policy, check.DISK_MB))
+        engine.scheduler.check_fits(shape(engine.scheduler, call.tenant, check.DISK_MB))
         entry = await blobs.named(tenant, body.entry_tar, "entry_tar")
         base = await blobs.named(tenant, body.base_tar, "base_tar")
         await sources.read_plan(blobs, entry, base, body.round)

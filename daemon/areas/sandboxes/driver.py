@@ -58,6 +58,10 @@ class SandboxDriver(Driver[StretchSpec]):
         self._egress = egress
         self._is_active = is_active
 
+    @classmethod
+    def needs_trust(cls, spec: StretchSpec) -> bool:
+        return bool(spec.kept.secrets)
+
     def sandbox(self, run: RunRecord, spec: StretchSpec) -> SandboxSpec:
         return SandboxSpec(
             *(run.tenant, run.runner, run.shape, (*DEV_MOUNTS, STREAMS), SecurityProfile.DEV),

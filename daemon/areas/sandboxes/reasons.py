@@ -17,12 +17,13 @@ REMOVED = Reason("removed", "It was removed on request.")
 IDLE = Reason("idle", "No call came for its idle_seconds.")
 EXPIRED = Reason("expired", "It reached its timeout.")
 STOPPED = Reason("stopped", "The daemon was stopped.")
+MOVED = Reason("moved", "Its worker is being drained, so it goes on at another.")
 RETENTION = Reason("retention", "It stayed paused for longer than the operator keeps files.")
 _INTERRUPTED = "interrupted"
 _UNSAVED = "Its files could not be saved."
 
 #: It paused by itself with all of its files, so the next call resumes it.
-UNASKED = (IDLE.code, STOPPED.code, _INTERRUPTED)
+UNASKED = (IDLE.code, STOPPED.code, MOVED.code, _INTERRUPTED)
 
 
 def after(exit: Exit, asked: Reason | None, *, saved: bool, served: bool) -> Reason:

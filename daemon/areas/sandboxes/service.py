@@ -6,6 +6,7 @@ was acknowledged outlasts a restart. The transaction that finishes the run settl
 
 import math
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -24,6 +25,7 @@ from pinfold.daemon.engine.engine import Admission, Engine
 from pinfold.daemon.services.readiness import Readiness
 from pinfold.daemon.services.retention import cutoff
 from pinfold.daemon.services.tasks import Tasks
+from pinfold.daemon.workers.registry import Member
 from pinfold.protocols.api.runs import Failure, Resources
 from pinfold.protocols.api.sandboxes import Action, Sandbox, SandboxChange, SandboxState
 from pinfold.protocols.ids import new_id
@@ -31,6 +33,7 @@ from pinfold.protocols.keyed import ByKey
 from pinfold.protocols.limits import Kind
 from pinfold.protocols.model import timestamp
 from pinfold.protocols.people import is_limited
+from pinfold.protocols.problems import Problem
 from pinfold.store import blobs, holds, runs, sandboxes
 from pinfold.store.blobs import Blob
 from pinfold.store.db import Db
@@ -42,6 +45,8 @@ from pinfold.store.store import Store
 START_SECONDS = 120
 #: With less, a sandbox could pause before the call that resumed it, and watching a busy one would never rest.
 MIN_IDLE_SECONDS = 1
+#: One that has been idle so long leaves a worker that is draining.
+MOVE_SECONDS = 5
 SWEEP_BATCH = 20
 
 #: Makes a request's write: `Call.commit`, or the store's own `write`.
@@ -288,6 +293,10 @@ class Sandboxes:
                 record = sandboxes.change(db, record, saved=saved.digest, saved_bytes=saved.size)
             if record.saved or reason is asked:
                 sandboxes.change(db, record, state=State.PAUSED, reason=reason.code, detail=reason.detail)
+                if reason == reasons.MOVED:
+                    db.on_commit(
+                        partial(self._tasks.spawn, self._move, run.tenant, record.id, tenant=run.tenant)
+                    )
             else:
                 self._end(db, record, reason)
         blobs.drop(db, run.tenant, run.id)
@@ -302,9 +311,27 @@ class Sandboxes:
                 if self._readiness.draining:
                     return self._stop_by_itself(live, "pause", reasons.STOPPED)
                 record = await self.record(live.tenant, live.id)
-                while (left := max(record.idle_seconds, MIN_IDLE_SECONDS) - live.idle_seconds) > 0:
+                seconds, attempt = (
+                    max(record.idle_seconds, MIN_IDLE_SECONDS),
+                    self._engine.attempts.get(record.run),
+                )
+                moves = attempt is not None and attempt.worker.draining and seconds > MOVE_SECONDS
+                while (left := (MOVE_SECONDS if moves else seconds) - live.idle_seconds) > 0:
                     await trio.sleep(left)
+                if moves:
+                    return self._stop_by_itself(live, "pause", reasons.MOVED)
                 return self._stop_by_itself(live, spec_of(record).on_idle, reasons.IDLE)
+
+    def worker_changed(self, worker: Member) -> None:
+        """It may have begun to drain, or ceased to."""
+        for attempt in self._engine.attempts.values():
+            if attempt.worker is worker and attempt.lease.ticket.kind is Kind.SANDBOX:
+                return self._look_at_idleness()
+
+    async def _move(self, tenant: str, sandbox_id: str) -> None:
+        # Its owner may have stopped it meanwhile. If the daemon takes no work now, the next call resumes it.
+        with suppress(Problem):
+            await self.resume(tenant, sandbox_id, self._store.write, asked=False)
 
     def _stop_by_itself(self, live: LiveSandbox, action: Action, reason: Reason) -> None:
         def stop(db: Db) -> None:
@@ -317,6 +344,9 @@ class Sandboxes:
 
     def pause_all(self) -> None:
         """The daemon is stopping."""
+        self._look_at_idleness()
+
+    def _look_at_idleness(self) -> None:
         for live in self._live.values():
             live.resting.cancel()
 

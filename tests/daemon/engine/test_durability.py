@@ -87,6 +87,6 @@ def test_a_workspace_waits_for_room_on_a_full_disk():
         os.truncate(filler, filler.stat().st_size - (4 << 20))
         with ThreadPoolExecutor() as pool:
             pool.submit(talk.close)
-            eventually(lambda: "to save a workspace" in daemon.log())
+            eventually(lambda: "waiting for the disk, to save" in daemon.log())
             filler.unlink()
         assert client.runs.get(talk.id, wait=60).evidence[0].size_bytes > 8 << 20

@@ -6,7 +6,7 @@ import io
 import pytest
 import trio
 
-from pinfold.daemon.engine.engine import FREE_DEATHS
+from pinfold.daemon.engine.setbacks import FREE_DEATHS
 from pinfold.protocols.backoff import LONGEST_SECONDS
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.limits import MB
