@@ -133,7 +133,7 @@ def _in_memory(folder: Path) -> bool:
 
 def _programs() -> Iterator[Finding]:
     for program, package, use in (
-        ("git", "git", "gates and builds"),
+        ("git", "git", "gates, builds and git in sessions"),
         ("buildah", "buildah", "builds"),
         ("node", "nodejs npm", "builtin:node and gates"),
     ):

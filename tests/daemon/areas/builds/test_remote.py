@@ -65,7 +65,8 @@ async def test_private_and_missing_look_the_same_to_all_but_the_bound_tenant(hos
     assert await refusal(host, private.url, tenant="other", credentials=credentials) == missing
     assert await refusal(host, sibling.url, credentials=credentials) == missing
     assert not any(header for _, header in host.requests)
-    assert (await resolve(host, private.url, credentials=credentials)).commit == private.head
+    found = await resolve(host, private.url, credentials=credentials)
+    assert (found.commit, found.private) == (private.head, True)
 
 
 async def test_a_redirect_is_followed_only_to_a_listed_host_and_without_the_credential(host, tmp_path):

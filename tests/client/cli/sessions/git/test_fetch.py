@@ -139,3 +139,16 @@ def test_an_editor_gets_the_files_in_its_folder_and_the_commits_on_a_branch(team
         assert "was left alone" in turn("git commit -q --allow-empty -m More")
         assert project.git("rev-parse", branch) == mine
     assert (project.folder / ".git/config").read_text() == config
+
+
+def test_a_bundle_keeps_no_copy_of_the_workspace_and_is_deleted_with_its_session(team):
+    talk = Talk(team.client, team.agent)
+    team.shell(talk, "git init -q; git commit --allow-empty -qm One; head -c 2000000 /dev/urandom > large")
+    before = team.client.tokens.identity().tenant.usage.stored_bytes
+    run = team.client.repositories.bundle(talk.id, wait=120)
+    assert b" HEAD\n\nPACK" in b"".join(team.client.runs.evidence(run.id, "commits.bundle"))
+    assert team.client.tokens.identity().tenant.usage.stored_bytes - before < 1_000_000
+    talk.close()
+    team.client.sessions.remove(talk.id)
+    with pytest.raises(Problem, match="There is no run"):
+        team.client.runs.get(run.id)
