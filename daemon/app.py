@@ -44,7 +44,7 @@ from pinfold.daemon.areas.harnesses.conformance import ConformanceWorkflow as Ha
 from pinfold.daemon.areas.harnesses.driver import ExerciseDriver
 from pinfold.daemon.areas.images import routes as image_routes
 from pinfold.daemon.areas.repositories import routes as repository_routes
-from pinfold.daemon.areas.repositories.copies import Copies, hand_to_session
+from pinfold.daemon.areas.repositories.copies import Copies, drop_copy
 from pinfold.daemon.areas.repositories.driver import BundleDriver
 from pinfold.daemon.areas.runs import routes as run_routes
 from pinfold.daemon.areas.runs.driver import CommandDriver
@@ -259,7 +259,7 @@ class App:
         engine.finish_listeners += [
             partial(record_end, events, live_sessions),
             sandboxes.run_finished,
-            hand_to_session,
+            drop_copy,
             metrics.run_finished,
             outbox.run_finished,
         ]

@@ -57,7 +57,7 @@ class Copies:
             raise Problem(409, "no_repository", NO_REPOSITORY) from None
 
 
-def hand_to_session(db: Db, run: RunRecord) -> None:
+def drop_copy(db: Db, run: RunRecord) -> None:
     """Inside the transaction that finishes any run. A bundle's copy would otherwise be kept as long as it."""
     if run.driver == BundleDriver.name:
         with suppress(UnreadableRun):
