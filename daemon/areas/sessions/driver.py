@@ -196,6 +196,8 @@ class SessionDriver(Driver[SessionSpec]):
             async with live.workspace_lock:
                 pass  # Whoever is reading the workspace finishes before the engine removes it.
         assert talk.end is not None
+        if talk.end.reason is Reason.LOST:  # However politely the agent left.
+            exit = Exit(Ending.LOST, usage=exit.usage, detail=talk.end.detail)
         return Report(exit, evidence=evidence, data=data | {"end": asdict(talk.end)})
 
     async def _restore(
