@@ -213,6 +213,18 @@ class Scheduler:
             return Wait("order", detail)
         return Wait("turn", "There is room, and the run waits for the scheduler's next pass.")
 
+    def upcoming(self, tenant: str | None = None) -> list[Ticket]:
+        """Of each tenant's tickets that are alike, the first. They are in the order of their turns as it is now."""
+        tenants = self._queues.keys() if tenant is None else self._queues.keys() & {tenant}
+        return [
+            entry.ticket
+            for name in sorted(tenants, key=self._fairness.rank)
+            for entry in sorted(
+                (entry for lane in self._queues[name].lanes.values() for entry in lane.heads),
+                key=lambda entry: entry.rank,
+            )
+        ]
+
     def statistics(self) -> Statistics:
         held = self._ledger.held
         by_pool = Counter({pool.name: 0 for pool in self._ledger.policy.pools})

@@ -58,6 +58,11 @@ class Lane:
         return self._heads[0][2]
 
     @property
+    def heads(self) -> list[Entry]:
+        """The best for each runner."""
+        return [entry for _, _, entry in self._heads]
+
+    @property
     def sample(self) -> Ticket:
         """Any one ticket, for the questions that all of them answer alike."""
         return self.head.ticket

@@ -1,7 +1,7 @@
 """Routes for the daemon itself."""
 
 from pinfold.asks import Ask, Chunks, path
-from pinfold.protocols.api.host import Health, HeldLease, Restarting, SigningKey, Status
+from pinfold.protocols.api.host import Health, HeldLease, QueuedRun, Restarting, SigningKey, Status
 from pinfold.protocols.api.pages import Page
 from pinfold.protocols.api.tenants import AuditEntry
 from pinfold.resource import Resource, W, download, endpoint
@@ -19,6 +19,11 @@ class Host(Resource[W]):
     @endpoint
     def leases(self, *, cursor: str | None = None, limit: int | None = None) -> Ask[Page[HeldLease]]:
         return Ask("GET", path("leases"), Page[HeldLease], query={"cursor": cursor, "limit": limit})
+
+    @endpoint
+    def queue(self) -> Ask[Page[QueuedRun]]:
+        """The runs that are next in turn, with what each waits for."""
+        return Ask("GET", path("queue"), Page[QueuedRun])
 
     @endpoint
     def signing_key(self) -> Ask[SigningKey]:

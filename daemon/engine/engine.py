@@ -192,6 +192,9 @@ class Engine:
     def queued(self, tenant: str) -> int:
         return self._queue.length(tenant)
 
+    def upcoming(self, tenant: str | None) -> list[Ticket]:
+        return self._queue.upcoming(tenant)
+
     def waiting_for(self, run: RunRecord) -> Failure | None:
         return self._queue.waiting_for(run)
 

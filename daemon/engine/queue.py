@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 
 import trio
 
@@ -14,6 +15,8 @@ from pinfold.protocols.problems import Problem, invalid
 from pinfold.scheduler.leases import Ticket
 from pinfold.scheduler.machine import Scheduler
 from pinfold.store.runs import RunRecord
+
+SHOWN_PARKED = 10
 
 
 def ticket_of(run: RunRecord) -> Ticket:
@@ -109,6 +112,15 @@ class RunQueue:
             self._parked_by_tenant[run.tenant] -= 1
             return True
         return self._scheduler.withdraw(run.id)
+
+    def upcoming(self, tenant: str | None) -> list[Ticket]:
+        """The scheduler's, and then of those that wait for an image, the first few for each."""
+        parked = (
+            ticket for tickets in self._parked.values() for ticket in islice(tickets.values(), SHOWN_PARKED)
+        )
+        return self._scheduler.upcoming(tenant) + [
+            ticket for ticket in parked if tenant in (None, ticket.tenant)
+        ]
 
     def waiting_for(self, run: RunRecord) -> Failure | None:
         if why := self._resting.get(run.id):

@@ -48,7 +48,7 @@ class QueuedRun(Reply):
     kind: Open[Kind]
     shape: str
     created_at: Time
-    waiting_for: Failure | None
+    waiting_for: Failure
 
 
 class Room(Reply):

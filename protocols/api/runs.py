@@ -237,6 +237,13 @@ class RunQuery(PageQuery):
     label: Selectors = Field(default=[], description="`KEY=VALUE`. Repeat it for runs that have them all.")
     person: Person | None = Field(default=None, description="Only those that this person opened.")
     ending: Ending | None = Field(default=None, description="A sealed run has none until label release.")
+    result: Literal["passed", "failed", "verified", "refuted", "inconclusive", "error"] | None = Field(
+        default=None, description="A run has passed if it is verified or, with no verdict, exited 0."
+    )
+    search: Annotated[str, Field(max_length=1000)] | None = Field(
+        default=None,
+        description="Part of a command, label, image or id. It and `result` look at the newest 10,000 runs.",
+    )
     since: Moment | None = Field(default=None, description="Created at this time or later.")
     until: Moment | None = Field(default=None, description="Created before this time.")
 

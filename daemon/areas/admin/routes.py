@@ -1,6 +1,7 @@
 """Routes for the daemon itself: health, capacity, leases, metrics, backup and the API reference."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from quart import Response
@@ -23,6 +24,7 @@ from pinfold.protocols.api.host import (
     Health,
     HeldLease,
     PoolStatus,
+    QueuedRun,
     Restarting,
     Room,
     ShapeSize,
@@ -33,11 +35,15 @@ from pinfold.protocols.api.pages import Page, PageQuery
 from pinfold.protocols.api.workers import Worker
 from pinfold.protocols.limits import Kind, Shape
 from pinfold.protocols.model import timestamp
+from pinfold.protocols.problems import Problem
 from pinfold.protocols.version import VERSION
 from pinfold.protocols.worker.facts import WorkerInfo
-from pinfold.store import leases
+from pinfold.store import leases, runs
 from pinfold.store import tenants as tenant_rows
-from pinfold.store.runs import parse_kind_and_shape
+from pinfold.store.db import Db
+from pinfold.store.runs import RunRecord, parse_kind_and_shape
+
+MAX_UPCOMING = 100
 
 
 def routes(
@@ -119,6 +125,36 @@ def routes(
             work = {"kind": kind.shown, "sandbox": row["step"] if kind is Kind.SANDBOX else None}
             items.append(HeldLease.model_validate(dict(row) | size | work))
         return Page(items=items, next_cursor=items[-1].attempt if len(rows) > query.limit else None)
+
+    @api.get("/v1/queue")
+    async def get_queue(call: Call) -> Page[QueuedRun]:
+        """List the runs that are next in turn, with what each waits for: the tenant's, or for an operator everyone's.
+
+        Of a tenant's runs that are alike, only the first is listed. The list has one page, of at most 100.
+        """
+        tickets = engine.upcoming(None if call.operator else call.tenant)[:MAX_UPCOMING]
+
+        def read(db: Db) -> list[RunRecord]:
+            found = []
+            for ticket in tickets:
+                with suppress(Problem):  # It is a colleague's, or is not committed yet.
+                    found.append(runs.get(db, ticket.tenant, ticket.run_id, spec=False))
+            return found
+
+        return Page(
+            items=[
+                QueuedRun(
+                    run=run.id,
+                    tenant=run.tenant,
+                    kind=run.kind.shown,
+                    shape=run.shape.name,
+                    created_at=run.created_at,
+                    waiting_for=why,
+                )
+                for run in await call.read(read)
+                if (why := engine.waiting_for(run))
+            ]
+        )
 
     @api.get("/openapi.json", scopes=PUBLIC, download="application/json")
     async def get_openapi() -> Response:

@@ -7,12 +7,14 @@ from quart import Response
 from pinfold.daemon.http.routes import PUBLIC, Routes
 from pinfold.protocols.problems import Problem
 
-_FILES = {path.name: path for path in Path(__file__).with_name("static").iterdir()}
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
-#: With trusted types and no policy, the browser refuses to parse any string as HTML.
+_STATIC = Path(__file__).with_name("static")
+_FILES = {str(path.relative_to(_STATIC)): path for path in _STATIC.rglob("*") if path.suffix in _MEDIA_TYPES}
+#: With trusted types and no policy, the browser refuses to parse any string as HTML. The terminal writes its own
+#: style elements and attributes.
 _POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self'; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'; trusted-types 'none'"
 )
 
@@ -34,7 +36,7 @@ def routes() -> Routes:
         """Get the console's page."""
         return _file("index.html")
 
-    @api.get("/console/<name>", scopes=PUBLIC, download="*/*")
+    @api.get("/console/<path:name>", scopes=PUBLIC, download="*/*")
     async def get_console_file(name: str) -> Response:
         """Get one of the console's scripts or styles."""
         return _file(name)

@@ -142,6 +142,8 @@ def routes(
             job=query.job,
             person=query.person,
             ending=query.ending,
+            result=query.result,
+            text=query.search,
             labels=[labels.split(selector) for selector in query.label],
             since=timestamp(query.since) if query.since else None,
             until=timestamp(query.until) if query.until else None,

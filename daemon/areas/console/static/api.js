@@ -1,7 +1,16 @@
 // The daemon's API. The token lives in this tab alone, and travels only in a header.
 
 const KEY = "pinfold.token";
-const RESUME_MS = 1000;
+
+/** The API words these for a program or a command line. */
+const FOR_A_PERSON = {
+  forbidden: "Your token may not do that. Ask the operator for one that may.",
+  queue_full: "Your queue is full. Try again once some of its runs have started.",
+  rate_limited: "You have made too many requests. Wait a moment, and try again.",
+  session_not_ready: "The agent is still starting. Try again in a moment.",
+  turn_in_progress: "The agent is still at work. Wait for it, or stop the turn.",
+  already_answered: "Someone has answered that already.",
+};
 
 export const token = {
   get: () => sessionStorage.getItem(KEY),
@@ -10,25 +19,63 @@ export const token = {
 };
 
 export class Refusal extends Error {
-  constructor(status, detail) {
-    super(detail);
+  constructor(status, { code, detail }) {
+    super(FOR_A_PERSON[code] ?? detail);
     this.status = status;
+  }
+
+  /** The same request may succeed later. */
+  get passing() {
+    return [0, 429, 502, 503, 504].includes(this.status);
   }
 }
 
 /** A template tag for a path under /v1. Whatever a value holds, it stays one step. */
 export const v1 = (parts, ...values) => `v1/${String.raw(parts, ...values.map(encodeURIComponent))}`;
 
-async function request(path, options = {}) {
-  const response = await fetch(path, { ...options, headers: { Authorization: `Bearer ${token.get()}` } });
+/** Empty values are left out, and a list is repeated. */
+export function withQuery(path, query) {
+  const pairs = Object.entries(query).flatMap(([name, values]) => [values].flat().map((value) => [name, value ?? ""]));
+  const text = String(new URLSearchParams(pairs.filter(([, value]) => value !== "")));
+  return text ? `${path}${path.includes("?") ? "&" : "?"}${text}` : path;
+}
+
+export async function request(path, options = {}) {
+  let response;
+  try {
+    response = await fetch(path, { ...options, headers: { Authorization: `Bearer ${token.get()}`, ...options.headers } });
+  } catch (error) {
+    throw error.name === "AbortError" ? error : new Refusal(0, { detail: "The daemon does not answer." });
+  }
   if (response.ok) return response;
   const problem = await response.json().catch(() => ({ detail: `The server answered ${response.status}.` }));
-  throw new Refusal(response.status, problem.detail);
+  const refusal = new Refusal(response.status, problem);
+  if (response.status === 401) dispatchEvent(new CustomEvent("refused", { detail: refusal }));
+  throw refusal;
 }
 
 export const get = async (path, signal) => (await request(path, { signal })).json();
-export const post = async (path, body = {}) => (await request(path, { method: "POST", body: JSON.stringify(body) })).json();
-export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+export const send = async (method, path, body) => (await request(path, { method, body: JSON.stringify(body) })).json();
+export const post = (path, body = {}) => send("POST", path, body);
+export const remove = (path) => send("DELETE", path);
+
+/** The first `most` characters of a download, and whether there are more. */
+export async function beginning(path, most, signal) {
+  let text = "";
+  for await (const piece of pieces(await request(path, { signal }))) {
+    if ((text += piece).length > most) return { text: text.slice(0, most), cut: true };
+  }
+  return { text, cut: false };
+}
+
+async function* pieces(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  try {
+    for (let piece; !(piece = await reader.read()).done; ) yield piece.value;
+  } finally {
+    reader.cancel().catch(() => {});
+  }
+}
 
 /** Saved as a file and never shown, since a guest wrote it. */
 export async function download(path, filename) {
@@ -38,23 +85,13 @@ export async function download(path, filename) {
   setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
 }
 
-/** Give `take` each batch of a stream's events, to its end. EventSource cannot send a token. */
-export async function follow(path, signal, take) {
-  let last = 0;
-  while (!signal.aborted) {
-    try {
-      const reader = (await request(`${path}?after=${last}`, { signal })).body.pipeThrough(new TextDecoderStream()).getReader();
-      for (let pending = "", piece; !(piece = await reader.read()).done; ) {
-        const frames = (pending + piece.value).split("\n\n");
-        pending = frames.pop();
-        const found = frames.map((frame) => /^id: (\d+)\nevent: ([^\n]*)\ndata: (.*)$/s.exec(frame)).filter(Boolean);
-        last = found.at(-1)?.[1] ?? last;
-        take(found.map(([, , type, data]) => ({ type, data: JSON.parse(data) })));
-      }
-      return;
-    } catch (error) {
-      if (error instanceof Refusal && error.status < 429) throw error;
-      await sleep(RESUME_MS);
-    }
+/** Batches of server-sent events, until the reply ends. EventSource cannot send a token. */
+export async function* events(path, signal) {
+  let pending = "";
+  for await (const piece of pieces(await request(path, { signal }))) {
+    const frames = (pending + piece).split("\n\n");
+    pending = frames.pop();
+    const found = frames.map((frame) => /^id: (\d+)\nevent: ([^\n]*)\ndata: (.*)$/s.exec(frame)).filter(Boolean);
+    if (found.length) yield found.map(([, id, type, data]) => ({ id: Number(id), type, data: JSON.parse(data) }));
   }
 }

@@ -1,69 +1,100 @@
 // Signing in, and which page an address shows.
 
-import { get, token, v1 } from "./api.js";
-import { checkers, implementation, verification } from "./checkers.js";
-import { button, el, fill } from "./dom.js";
-import { gate, gates } from "./gates.js";
-import { conformance, harnesses } from "./harnesses.js";
-import { build, builds, images } from "./images.js";
-import { report } from "./live.js";
-import { overview } from "./overview.js";
-import { run, runs } from "./runs.js";
-import { session, sessions } from "./sessions.js";
+import { token, v1 } from "./api.js";
+import { Identity, useRights } from "./controls.js";
+import { useCutOff, useData, useListener } from "./data.js";
+import { html, useEffect, useLayoutEffect, useRef, useState } from "./html.js";
+import { Contract, Contracts, Implementation, Verification } from "./pages/contracts.js";
+import { Gate, Gates } from "./pages/gates.js";
+import { Conformance, Harnesses } from "./pages/harnesses.js";
+import { Build, Builds, Images } from "./pages/images.js";
+import { Overview } from "./pages/overview.js";
+import { Run, Runs } from "./pages/runs.js";
+import { Sandbox, Sandboxes } from "./pages/sandboxes.js";
+import { Secrets } from "./pages/secrets.js";
+import { Session, Sessions } from "./pages/sessions.js";
+import { Tenant, Tenants } from "./pages/tenants.js";
+import { Usage } from "./pages/usage.js";
+import { Workers } from "./pages/workers.js";
+import { usePlace } from "./place.js";
+import { render } from "./vendor/preact.js";
 
-const PAGES = new Map(Object.entries({ overview, runs, sessions, checkers, harnesses, images, builds, gates }));
-const DETAILS = new Map(Object.entries({
-  runs: run, sessions: session, checkers: implementation, verifications: verification, harnesses: conformance, builds: build, gates: gate,
+/** Each has a view of all, a view of one, or both. One that is `under` another is not in the menu. */
+const PAGES = new Map(Object.entries({
+  overview: { all: Overview },
+  runs: { all: Runs, one: Run },
+  sandboxes: { all: Sandboxes, one: Sandbox },
+  sessions: { all: Sessions, one: Session },
+  contracts: { all: Contracts, one: Contract },
+  checkers: { all: Contracts, one: Implementation, under: "contracts" },
+  verifications: { all: Contracts, one: Verification, under: "contracts" },
+  gates: { all: Gates, one: Gate },
+  harnesses: { all: Harnesses, one: Conformance },
+  images: { all: Images },
+  builds: { all: Builds, one: Build },
+  secrets: { all: Secrets },
+  usage: { all: Usage },
+  workers: { all: Workers, operator: true },
+  tenants: { all: Tenants, one: Tenant, operator: true },
 }));
-const [main, nav, account] = ["main", "nav", "#account"].map((selector) => document.querySelector(selector));
+
 const capital = (word) => word[0].toUpperCase() + word.slice(1);
-let page = new AbortController();
 
-function signOut(error) {
-  page.abort();
-  token.forget();
-  const input = el("input", { type: "password", id: "token", autocomplete: "off", required: "" });
-  const submit = (event) => {
-    event.preventDefault();
-    token.set(input.value.replace(/[^!-~]/g, ""));
-    show();
-  };
-  fill(nav);
-  fill(account);
-  fill(main, el("section", { class: "narrow" }, el("form", { submit },
-    el("h1", {}, "Sign in"),
-    el("label", { for: "token" }, "Token"),
-    input,
-    error && el("p", { class: "bad", role: "alert" }, error.message),
-    el("p", { class: "dim" }, "The first is in admin.token, in the daemon's state directory. It stays in this tab."),
-    el("button", { type: "submit" }, "Sign in"))));
-  report(null);
-  input.focus();
+const Frame = ({ menu, children }) => html`
+  <header><span class="brand"><img src="console/icon.svg" alt="" width="22" height="22" />Pinfold</span>${menu}</header>
+  ${useCutOff() && html`<p id="trouble" role="alert">The daemon does not answer. The page goes on by itself when it is back.</p>`}
+  ${children}`;
+
+function SignIn({ refusal, signIn }) {
+  const input = useRef();
+  const onSubmit = (event) => (event.preventDefault(), signIn(input.current.value.replace(/[^!-~]/g, "")));
+  useLayoutEffect(() => input.current.focus(), []);
+  return html`
+    <${Frame}><main><section class="narrow"><form onSubmit=${onSubmit}>
+      <h1>Sign in</h1>
+      <label><span>Token</span><input ref=${input} type="password" autocomplete="off" required /></label>
+      ${refusal && html`<p class="bad" role="alert">${refusal}</p>`}
+      <p class="dim">The first is in admin.token, in the daemon's state directory. It stays in this tab.</p>
+      <button type="submit">Sign in</button>
+    </form></section></main><//>`;
 }
 
-async function show() {
-  page.abort();
-  const { signal } = (page = new AbortController());
-  if (!token.get()) return signOut();
-  let identity;
-  try {
-    identity = await get(v1`identity`, signal);
-  } catch (error) {
-    return error.status === 401 || error.status === 403 ? signOut(error) : report(error);
-  }
-  const [asked, step] = location.hash.slice(1).split("/");
-  const id = DETAILS.has(asked) && step && decodeURIComponent(step);
-  const name = id || PAGES.has(asked) ? asked : "overview";
-  report(null);
-  document.title = `${id || capital(name)} · Pinfold`;
-  fill(nav, [...PAGES.keys()].map((key) => el("a", { href: `#${key}`, "aria-current": key === name && "page" }, capital(key))));
-  fill(account, identity.tenant.name, button("Sign out", () => signOut()));
-  fill(main, el("h1", {}, id || capital(name)), id ? DETAILS.get(name)(signal, id) : PAGES.get(name)(signal, identity));
-  main.focus({ preventScroll: true });
+function Page({ signOut }) {
+  const [{ page, id, query }, rights, main] = [usePlace(), useRights(), useRef()];
+  const offered = new Map([...PAGES].filter(([, { operator }]) => rights.operator || !operator));
+  const name = offered.has(page) ? page : "overview";
+  const { all, one, under = name } = offered.get(name);
+  const title = (one && id) || capital(under);
+  useEffect(() => {
+    document.title = `${title} · Pinfold`;
+    if (!main.current.contains(document.activeElement)) main.current.focus({ preventScroll: true });
+  }, [title]);
+  const entry = ([key, each]) => !each.under && html`<a href="#${key}" aria-current=${key === under ? "page" : null}>${capital(key)}</a>`;
+  const menu = html`
+    <nav aria-label="Pages">${[...offered].map(entry)}</nav>
+    <span id="account">${rights.tenant}<button type="button" onClick=${() => signOut()}>Sign out</button></span>`;
+  return html`
+    <${Frame} menu=${menu}>
+      <main ref=${main} tabindex="-1"><h1>${title}</h1><${(id && one) || all} key="${name}/${id}" id=${id} query=${query} /></main>
+    <//>`;
 }
 
-addEventListener("hashchange", show);
-addEventListener("refused", ({ detail }) => signOut(detail));
-// Whatever a button's request was refused with.
-addEventListener("unhandledrejection", (event) => (event.preventDefault(), report(event.reason)));
-show();
+function SignedIn({ signOut }) {
+  const { value, error } = useData(v1`identity`, { once: true });
+  const cannotRead = error?.status === 403 || (value && !value.token.scopes.some((scope) => ["read", "operator"].includes(scope)));
+  useEffect(() => {
+    if (cannotRead || error) signOut(cannotRead ? "That token may not read. The console needs one that may." : error.message);
+  }, [cannotRead, error]);
+  if (!value || cannotRead) return html`<${Frame}><main><p class="dim">Loading…</p></main><//>`;
+  return html`<${Identity.Provider} value=${value}><${Page} signOut=${signOut} /><//>`;
+}
+
+function Console() {
+  const [{ refusal }, setState] = useState({});
+  const signOut = (refusal) => (token.forget(), setState({ refusal }));
+  useListener("refused", ({ detail }) => token.get() && signOut(detail.message));
+  if (token.get()) return html`<${SignedIn} signOut=${signOut} />`;
+  return html`<${SignIn} refusal=${refusal} signIn=${(text) => (token.set(text), setState({}))} />`;
+}
+
+render(html`<${Console} />`, document.getElementById("console"));
