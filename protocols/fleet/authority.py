@@ -7,7 +7,6 @@ import hmac
 import secrets
 from datetime import UTC, datetime
 from ipaddress import ip_address
-from typing import Any
 
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -56,14 +55,14 @@ class Authority:
     def account_jwt(self, worker_id: str, *, revoked: bool = False) -> str:
         """The account imports and exports nothing, so no message enters or leaves it."""
         if revoked:
-            return self._account_jwt(worker_id, _REVOKED, 0, 0, revocations={"*": _REVOKED})
+            # A revoked user would be told only "Authorization Violation", as by a server that is not up to date.
+            # This way the worker learns at each try that it has been removed.
+            return self._account_jwt(worker_id, _REVOKED, subscriptions=0, connections=0)
         return self._account_jwt(worker_id, _ENROLLED, MAX_SUBSCRIPTIONS, MAX_CONNECTIONS)
 
-    def _account_jwt(
-        self, account: str, issued_at: int, subscriptions: int, connections: int, **more: Any
-    ) -> str:
+    def _account_jwt(self, account: str, issued_at: int, subscriptions: int, connections: int) -> str:
         limits = {"subs": subscriptions, "conn": connections, "data": _NO_LIMIT, "payload": _NO_LIMIT}
-        claims = {"type": "account", "limits": limits, **more}
+        claims = {"type": "account", "limits": limits}
         return self._operator.issue(self._account_key(account), account, issued_at, claims)
 
     def join_token(self, worker_id: str, name: str, servers: tuple[str, ...]) -> JoinToken:

@@ -86,11 +86,26 @@ def test_a_revoked_worker_is_dropped_and_cannot_come_back(cluster, node):
 
             cluster.revoke(enrolled)
             await until(is_dropped)
-        with pytest.raises(nats.errors.Error, match=r"Authorization|maximum account"):
+        with pytest.raises(nats.errors.Error, match="maximum account active connections"):
             async with connected(enrolled.worker, node):
                 pass
 
     asyncio.run(talk())
+
+
+def test_a_revocation_outlasts_the_server():
+    with Nats() as alone:
+        enrolled = alone.enrol()
+        alone.revoke(enrolled)
+        alone.nodes[0].kill()
+        alone.nodes[0].start()
+
+        async def talk():
+            async with connected(enrolled.worker):
+                pass
+
+        with pytest.raises(nats.errors.Error, match="maximum account active connections"):
+            asyncio.run(talk())
 
 
 def test_a_worker_refuses_the_servers_of_another_fleet(cluster):
