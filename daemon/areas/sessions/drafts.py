@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pinfold.daemon.areas.sessions import views, workspaces
 from pinfold.daemon.areas.sessions.driver import SessionDriver
-from pinfold.daemon.areas.sessions.specs import Earlier, SessionSpec
+from pinfold.daemon.areas.sessions.specs import Earlier, SessionSpec, new_token
 from pinfold.daemon.engine.drivers import Blob, NewRun
 from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.secrets import Secrets
@@ -51,7 +51,7 @@ class Drafts:
             raise invalid("agent", "is required, unless resume names a session")
         pins = await self._pins_of_agent(tenant, request.agent)
         tars = await self._blobs.take(tenant, {"workspace": request.workspace} if request.workspace else {})
-        spec = SessionSpec(pins=pins, workspace=tars[0].digest if tars else None)
+        spec = SessionSpec(pins=pins, workspace=tars[0].digest if tars else None, token=new_token())
         new = await self._run(tenant, request, spec, tars, {})
         for tar in tars:
             await check_tar(self._blobs, tar, new.shape)

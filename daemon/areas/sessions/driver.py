@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
-from secrets import token_urlsafe
 from typing import Any
 
 import trio
@@ -14,7 +13,7 @@ from pinfold.daemon.areas.sessions import workspaces
 from pinfold.daemon.areas.sessions.endpoints import SessionEndpoints
 from pinfold.daemon.areas.sessions.live import POSITION_KEY, LiveSession, Position
 from pinfold.daemon.areas.sessions.registry import STOPPING, LiveSessions
-from pinfold.daemon.areas.sessions.specs import SessionSpec
+from pinfold.daemon.areas.sessions.specs import SessionSpec, new_token
 from pinfold.daemon.config.egress import EgressSettings
 from pinfold.daemon.config.sessions import SessionSettings
 from pinfold.daemon.engine.attempt import Attempt
@@ -124,7 +123,7 @@ class SessionDriver(Driver[SessionSpec]):
                 await lay_tar(box, await attempt.source(digest), attempt.run.shape, folder)
                 attempt.allow(0)
         launch = _Launch(
-            token=f"pfs_{token_urlsafe(32)}",
+            token=spec.token or new_token(),
             hosts=list(self._egress().session_for(attempt.tenant)),
             posture=asdict(await box.inspect()),
         )

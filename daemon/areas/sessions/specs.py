@@ -1,7 +1,13 @@
 """A session as it is stored. It names its secrets, and never holds one."""
 
+from secrets import token_urlsafe
+
 from pinfold.protocols.acp.pins import Pins
 from pinfold.protocols.model import Reply
+
+
+def new_token() -> str:
+    return f"pfs_{token_urlsafe(32)}"
 
 
 class Earlier(Reply):
@@ -22,6 +28,8 @@ class SessionSpec(Reply):
     env: dict[str, str] = {}
     secrets: dict[str, str] = {}
     earlier: Earlier | None = None
+    #: For the gateway, which only the sandbox can reach. It passes on too, since an agent that logs in saves it.
+    token: str | None = None
 
     @property
     def files(self) -> tuple[str | None, str | None]:

@@ -67,6 +67,17 @@ def test_files_home_variables_and_labels_come_back_though_the_agent_cannot_resto
         assert [each.id for each in (*page.items, *rest.items)] == [second.id, first.id]
 
 
+def test_a_token_that_the_agent_saved_in_its_home_still_opens_the_gateway(stage):
+    first = stage.talk(model="builtin:scripted")
+    first.turn("open('/home/checkfu/login', 'w').write(os.environ['OPENAI_API_KEY'])")
+    first.close()
+    url = "os.environ['OPENAI_BASE_URL'] + '/chat/completions'"
+    call = f"urlopen(Request({url}, b'{{}}', {{'x-api-key': open('/home/checkfu/login').read()}})).status"
+    second = Talk(stage.client, resume=first.id)
+    assert second.value(call, "from urllib.request import Request, urlopen") == 200
+    second.close()
+
+
 @pytest.mark.slow
 def test_a_resumed_session_that_never_started_passes_on_what_it_was_given(narrow_stage):
     client, first = narrow_stage.client, narrow_stage.talk()
