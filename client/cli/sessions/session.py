@@ -295,11 +295,29 @@ def close(session_id: SessionId, as_json: Json = False) -> None:
 
 
 @app.command()
-def remove(session_id: SessionId, as_json: Json = False) -> None:
+def remove(
+    session_id: SessionId,
+    conversation: Annotated[
+        bool, typer.Option("--conversation", help="Also delete every other session of its conversation.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
     """Delete a session, with its log and files. One that is running is killed first."""
     with Client() as client:
-        gone = client.sessions.remove(session_id)
-    terminal.show(gone, as_json, removed=gone.id)
+        gone = (
+            _remove_conversation(client, session_id) if conversation else [client.sessions.remove(session_id)]
+        )
+    terminal.show(
+        {"items": gone} if conversation else gone[0], as_json, removed=" ".join(each.id for each in gone)
+    )
+
+
+def _remove_conversation(client: Client, name: str) -> list[Session]:
+    first = opening.newest(client, name).conversation or name
+    gone = []
+    while page := client.sessions.list(conversation=first).items:
+        gone += [client.sessions.remove(each.id) for each in page]
+    return gone
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """A session is deleted with its log and files, and a limited token's sessions are its person's."""
 
+import json
 import sqlite3
 from contextlib import closing
 
@@ -59,7 +60,9 @@ def test_deleting_one_session_leaves_nothing_of_it_and_spares_the_one_that_resum
     third = Talk(alice, resume=second.id)
     assert third.value("[os.path.getsize(p) for p in ('a', '/home/checkfu/b')]") == [100_000] * 2
     third.start("time.sleep(600)")
-    assert [alice.sessions.remove(each.id).state for each in (third, second)] == ["ended"] * 2
+    done = daemon.cli("session", "remove", third.id, "--conversation", "--json", token=alice.link.token)
+    gone = [(each["id"], each["state"]) for each in json.loads(done.stdout)["items"]]
+    assert gone == [(third.id, "ended"), (second.id, "ended")]
     assert stored()[0] == before[0]
     assert stored()[1] <= before[1]
 
