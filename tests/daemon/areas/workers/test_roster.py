@@ -3,13 +3,14 @@
 import json
 import shutil
 import subprocess
+from contextlib import closing
 
 import pytest
 
 from pinfold.protocols.fleet.join import JoinToken
 from pinfold.protocols.problems import Problem
 from pinfold.protocols.version import VERSION
-from tests.support.daemon import LAUNCHER, Daemon, eventually
+from tests.support.daemon import LAUNCHER, Account, Daemon, eventually
 from tests.support.guests import output, request, running, shell
 from tests.support.nats import Node, free_addresses
 from tests.support.remote_worker import WorkerHost
@@ -62,6 +63,20 @@ def test_a_worker_that_has_joined_runs_work_and_is_shown_with_its_use(fleet, ope
     assert 'pinfold_worker_last_contact_timestamp_seconds{worker="west"}' in metrics
     assert fleet.tenant().host.status().workers == []
     operator.runs.cancel(run.id)
+
+
+def test_doctor_shows_the_server_and_each_worker(fleet, operator, west):
+    operator.workers.add({"name": "absent"})
+    options = ("--json", "--config", fleet.config, "--state-dir", fleet.state_dir)
+    with closing(Account()) as account:
+        command = account.command(LAUNCHER, "doctor", *options)
+        done = subprocess.run(command, capture_output=True, text=True, cwd="/", env=fleet.environment())
+    operator.workers.remove("absent")
+    found = {finding["topic"]: finding for finding in json.loads(done.stdout)["findings"]}
+    assert [found[topic]["status"] for topic in ("nats-server", "fleet", "worker west")] == ["ok"] * 3
+    assert f"Pinfold {VERSION}" in found["worker west"]["detail"]
+    assert OWN in found["worker absent"]["fix"]
+    assert done.returncode == 0
 
 
 def test_a_join_token_is_shown_once_and_stored_nowhere(fleet, operator):
