@@ -9,7 +9,8 @@ import trio
 
 from pinfold.daemon.workers.connection import Connection, Pending, WorkerGone
 from pinfold.protocols.endings import Ending, Exit
-from pinfold.protocols.worker.errors import SandboxLost
+from pinfold.protocols.worker import replies
+from pinfold.protocols.worker.errors import BadFiles, SandboxLost
 from pinfold.protocols.worker.facts import (
     Chunk,
     FileInfo,
@@ -29,7 +30,6 @@ from pinfold.protocols.worker.specs import (
     CacheLimits,
     Export,
     File,
-    FileContent,
     Hold,
     Output,
     ProcessSpec,
@@ -55,8 +55,9 @@ class _Stream:
         await self._receiving.answered.wait()
         answered, self._receiving = self._receiving, None
         self._bytes_left -= len(data := cast(bytes, answered.value()))
+        # Not a reason to drop the worker: a guest's files could make an honest one send this much.
         if self._bytes_left < 0:
-            raise self._connection.drop("more of a file than was asked for")
+            raise BadFiles("The download is larger than its limit.")
         return data
 
     async def send(self, data: bytes) -> None:
@@ -148,8 +149,7 @@ class _Sandbox(_Remote):
 
     async def get(self, folder: str, export: Export, max_bytes: int) -> Stream:
         number = await self._call("get", folder, export, max_bytes)
-        # The limit of an archive is on the files in it, so only the daemon's quotas bound the rest.
-        return _Stream(self._connection, number, max_bytes if isinstance(export, FileContent) else math.inf)
+        return _Stream(self._connection, number, replies.max_download_bytes(export, max_bytes))
 
     async def save_cache(self, folder: str, path: str, key: CacheKey, limit: TreeSize | None) -> bool:
         return cast(bool, await self._call("save_cache", folder, path, key, limit))

@@ -32,6 +32,8 @@ RETRY_SECONDS, MAX_RETRY_SECONDS = 0.1, 1.0
 #: A server that neither answers a ping nor delivers anything for `PONG_SECONDS` is left for another.
 PING_SECONDS, PONG_SECONDS = 1, 3
 CLOSE_SECONDS = 1
+#: How a server words it. A revoked account is also allowed no connections.
+_REVOKED = ("revoked", "maximum account active connections")
 
 # It would log a traceback for each message that it cannot parse. The missed ping that follows is reported.
 logging.getLogger("nats").setLevel(logging.CRITICAL)
@@ -73,6 +75,8 @@ class Bus:
         self._closing: set[asyncio.Task[None]] = set()
         #: Why the last connection failed or ended. None while there is one.
         self.last_error: str | None = None
+        #: Set if a server ended a connection because its account was revoked. Later refusals give no cause.
+        self.revoked = trio.Event()
 
     # On trio's thread
 
@@ -80,13 +84,9 @@ class Bus:
     def connected(self) -> bool:
         return self._client is not None
 
-    async def changed(self) -> None:
-        """Wait until a connection is made, ends or fails."""
-        await self._changed.wait()
-
     async def wait_connected(self) -> None:
         while not self.connected:
-            await self.changed()
+            await self._changed.wait()
 
     def publish(self, subject: str, data: bytes) -> None:
         if self.connected and self._outgoing.take(data):
@@ -100,6 +100,8 @@ class Bus:
 
     def _note(self, client: Client | None, error: str | None) -> None:
         self._client, self.last_error = client, error
+        if error and any(words in error.lower() for words in _REVOKED):
+            self.revoked.set()
         self._changed.set()
         self._changed = trio.Event()
 
@@ -132,7 +134,8 @@ class Bus:
     async def _connect(self, client: Client, server: str, errors: asyncio.Queue[Exception]) -> None:
         async def failed(error: Exception) -> None:
             if errors.empty() and not isinstance(error, nats.errors.SlowConsumerError):
-                errors.put_nowait(error)
+                # A server that hangs up may have said why.
+                errors.put_nowait((client.is_connected and client.last_error) or error)
 
         async def closed() -> None:
             await failed(client.last_error or nats.errors.ConnectionClosedError())

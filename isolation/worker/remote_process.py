@@ -52,6 +52,8 @@ async def _serve(options: Namespace, host: bootstrap.HostEnvironment, token: Joi
             ):
                 gc.freeze()  # Modules live for ever, so no collection need walk them again.
                 nursery.start_soon(uplink.Uplink(worker, bus, _home(options.lock_fd)).serve)
+                for each in (bus, bulk):
+                    nursery.start_soon(uplink.refuse_once_revoked, each)
                 nursery.start_soon(_stop_when_orphaned, nursery.cancel_scope)
                 await anext(signals)
                 nursery.cancel_scope.cancel()

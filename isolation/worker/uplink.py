@@ -24,9 +24,7 @@ WATCH_SECONDS = 0.5
 SILENT_SECONDS = 3
 #: Beyond a lease. By then the daemon has given the session up.
 GRACE_SECONDS = 10
-#: Words in what a NATS server says to an account that has been revoked. A plain "Authorization Violation" may come
-#: from a server that has not yet heard of a new one.
-_REVOKED = ("revoked", "maximum account active connections")
+_SERVING = "serving the daemon"
 
 
 class Refused(Exception):
@@ -42,13 +40,12 @@ class Uplink:
         self._ticket = secrets.token_hex(8)
         self._sessions: dict[Session, ChannelFrames] = {}
         self._refusal: str | None = None
-        self._said = ""
+        self._said: set[str] = set()
 
     async def serve(self) -> None:
         """Until cancelled. Raises Refused."""
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._watch)
-            nursery.start_soon(self._notice_revocation)
             while True:
                 try:
                     message = link.decode(link.FOR_WORKER, await self._bus.receive())
@@ -110,22 +107,26 @@ class Uplink:
             self._say_state()
 
     def _say_state(self) -> None:
-        """Once for each change, though the error differs from one server to the next."""
-        now, detail = trio.current_time(), self._refusal
+        """Once for each change."""
+        now, detail, error = trio.current_time(), self._refusal, self._bus.last_error
         if any(now < frames.channel.heard_at + SILENT_SECONDS for frames in self._sessions.values()):
-            state, detail = "serving the daemon", None
-        elif not self._bus.connected and self._bus.last_error:
-            state, detail = "no NATS server of the join token takes this worker yet", self._bus.last_error
+            state, detail = _SERVING, None
+        elif error and "Authorization Violation" in error:
+            # Not final: the server may only have yet to hear of a new worker.
+            state, detail = (
+                "the join token is refused; if `pinfold worker list` lacks it, add it again",
+                error,
+            )
+        elif error:
+            state, detail = "no NATS server of the join token can be reached", error
         else:
             state = "not taken by the daemon yet" if detail else "waiting for the daemon"
-        if state != self._said:
-            self._said = state
+        if state not in self._said:
+            # Servers are tried in turn, so the two states that are errors may alternate.
+            self._said = {*self._said, state} - {_SERVING} if error and state != _SERVING else {state}
             log.info("%s", f"{state}: {detail}" if detail else state)
 
-    async def _notice_revocation(self) -> None:
-        while not any(words in (self._bus.last_error or "").lower() for words in _REVOKED):
-            await self._bus.changed()
-        raise Refused(
-            f"This worker has been removed from its fleet ({self._bus.last_error}). "
-            "`pinfold worker add` gives a new join token."
-        )
+
+async def refuse_once_revoked(bus: Bus) -> None:
+    await bus.revoked.wait()
+    raise Refused("This worker has been removed from its fleet. `pinfold worker add` gives a new join token.")

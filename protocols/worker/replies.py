@@ -10,12 +10,14 @@ from pinfold.protocols.limits import MB
 from pinfold.protocols.worker.facts import Chunk, Pieces, ProcessInfo, ProcessStatus, WorkerInfo
 from pinfold.protocols.worker.interface import CHUNK_BYTES
 from pinfold.protocols.worker.link import BadMessage
+from pinfold.protocols.worker.specs import Export, FileContent
 from pinfold.protocols.worker.wire import MAX_MESSAGE_BYTES
 
 #: For every answer but a guest's file, or a list of its files or processes.
 USUAL_BYTES = 4 * MB
 #: What an answer takes beside its value.
 ENVELOPE_BYTES = 64
+HEADERS_BYTES = 2048 * MB
 MAX_ERROR_CHARACTERS = 100_000
 MAX_LOG_RECORDS, MAX_LOG_CHARACTERS = 50, 8000
 MAX_VCPU, MAX_MEMORY_MB = 2**16, 2**30
@@ -29,6 +31,11 @@ def max_bytes(method: str, arguments: Sequence[Any]) -> int:
     if method == "read_file":
         return int(min(USUAL_BYTES + arguments[-1], MAX_MESSAGE_BYTES))
     return MAX_MESSAGE_BYTES if method in ("list_files", "find_files", "list_processes") else USUAL_BYTES
+
+
+def max_download_bytes(export: Export, max_bytes: int) -> int:
+    """The limit of an archive or a patch is on the files in it, and their names and headers come on top."""
+    return max_bytes if isinstance(export, FileContent) else 4 * max_bytes + HEADERS_BYTES
 
 
 def check(method: str, arguments: Sequence[Any], value: Any) -> None:

@@ -17,10 +17,10 @@ from pinfold.protocols.endings import Ending, Exit, Usage
 from pinfold.protocols.limits import MB
 from pinfold.protocols.oci.images import ARCHITECTURE
 from pinfold.protocols.oci.manifests import digest_of
-from pinfold.protocols.worker import link, wire
-from pinfold.protocols.worker.errors import SandboxLost
+from pinfold.protocols.worker import link, replies, wire
+from pinfold.protocols.worker.errors import BadFiles, SandboxLost
 from pinfold.protocols.worker.facts import Chunk, LogRecord
-from pinfold.protocols.worker.specs import File, FileContent, ImageBlob, Settings, StoredBlob
+from pinfold.protocols.worker.specs import File, FileContent, ImageBlob, Settings, StoredBlob, Tar
 from tests.support.images import entry, pack, tar
 from tests.support.nats import Nats
 from tests.support.real_worker import FOREVER, read, sandbox_spec, sh, until
@@ -115,12 +115,13 @@ async def test_a_worker_that_breaks_the_protocol_is_dropped_with_the_reason(link
         assert (remote.id(), remote.in_contact) == (None, False)
 
 
-async def test_a_file_that_never_ends_is_cut_off_at_its_limit(linked):
+@pytest.mark.parametrize("export", [FileContent("a"), Tar()])
+async def test_a_download_that_never_ends_is_cut_off(linked, monkeypatch, export):
+    monkeypatch.setattr(replies, "HEADERS_BYTES", 1000)
     async with linked(receive=bytes(600)) as (remote, _):
-        with pytest.raises(SandboxLost):
-            async with download(await remote.client.attach("box"), "/tmp", FileContent("a"), 1000) as chunks:
+        with pytest.raises(BadFiles, match="larger than its limit"):
+            async with download(await remote.client.attach("box"), "/tmp", export, 1000) as chunks:
                 [_ async for _ in chunks]
-        assert "more of a file" in await when(lambda: remote.trouble)
 
 
 @pytest.mark.parametrize("fields", [{"vcpu": math.nan}, {"memory_mb": -1}, {"id": "a\nb"}])
