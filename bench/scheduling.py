@@ -112,5 +112,5 @@ def measure(quick: bool) -> list[Row]:
         _compare("The same, with an exact size for each run", _its_own, turns),
         _compare("The first, with 5,000 idle sandboxes too", _one_of_three, turns, idle=5000),
         _compare_fleets("A decision with 200 workers / with 2", _one_of_three, turns),
-        _compare_fleets("With 200 workers and an exact size for each run", _its_own, turns),
+        _compare_fleets("With 200 workers and an exact size for each run", _its_own, turns // 5),
     ]

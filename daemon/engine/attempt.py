@@ -72,7 +72,7 @@ class Attempt:
         self.stopped: Exit | None = None
         #: Set if the host failed and no guest ran. The run then waits, and the attempt does not count.
         self.setback: BaseException | None = None
-        #: Set if its worker could make no sandbox for it. Another may.
+        #: Set if its worker could not start its guest. Another may.
         self.refusal: BaseException | None = None
         #: Its lease has run out.
         self.expired = False

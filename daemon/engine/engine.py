@@ -47,6 +47,7 @@ from pinfold.protocols.model import timestamp
 from pinfold.protocols.people import is_limited, working_for
 from pinfold.protocols.placement import LOCAL
 from pinfold.protocols.problems import Problem, invalid
+from pinfold.protocols.worker.errors import HostUnavailable
 from pinfold.scheduler.leases import Lease, Ticket
 from pinfold.scheduler.machine import Scheduler
 from pinfold.scheduler.policy import Policy, Share
@@ -121,7 +122,7 @@ class Engine:
         self._checkpoints = Checkpoints(store, events)
         self._setbacks = Setbacks(workers, self.scheduler, tasks)
         self._renewals = Renewals(workers, self.scheduler, store, tasks, lambda: self.policy.lease_seconds)
-        self._executor = Executor(images, self.drivers, self._setbacks.sandbox_made)
+        self._executor = Executor(images, self.drivers)
         self._transitions = Transitions(
             events, tenants, self._executor.report_without_attempt, self.finish_listeners
         )
@@ -333,6 +334,8 @@ class Engine:
             if attempt := self.attempts.get(lease.ticket.run_id):
                 attempt.expired = True
                 if attempt.worker.answers:
+                    if not (attempt.launched or attempt.stopped) and trio.current_time() >= attempt.deadline:
+                        attempt.refusal = HostUnavailable("a step before the launch passed its deadline")
                     attempt.stop(_EXPIRED.ending, _EXPIRED.detail, at_once=True)
                 else:
                     self._leave(attempt)
@@ -340,6 +343,7 @@ class Engine:
     async def keep_leases(self) -> None:
         def expire() -> None:
             self._expire()
+            self._setbacks.look_at(self.attempts.values())
             self._dispatch()
 
         await self._renewals.keep(expire)

@@ -34,12 +34,9 @@ Work = Callable[[], Awaitable[Report]]
 
 
 class Executor:
-    def __init__(
-        self, images: Images, drivers: Mapping[str, Driver[Any]], on_sandbox: Callable[[Attempt], None]
-    ) -> None:
+    def __init__(self, images: Images, drivers: Mapping[str, Driver[Any]]) -> None:
         self._images = images
         self._drivers = drivers
-        self._on_sandbox = on_sandbox
 
     def _load(self, run: RunRecord) -> tuple[Driver[Any], Any]:
         if (driver := self._drivers.get(run.driver)) is None:
@@ -65,7 +62,6 @@ class Executor:
             worker = attempt.worker.client
             await driver.prepare(worker, run, spec)
             attempt.box = await worker.create(attempt.id, driver.sandbox(run, spec))
-            self._on_sandbox(attempt)
         return attempt.box
 
     async def _run(self, attempt: Attempt) -> Report:
@@ -153,11 +149,7 @@ class Executor:
             error = blame_host(first_error(raised))
             if not attempt.stopped and _may_pass(error) and not await _has_guest(attempt):
                 attempt.setback, attempt.launched = error, False
-            elif (
-                not attempt.stopped
-                and isinstance(error, WorkerError)
-                and not (attempt.box or attempt.launched)
-            ):
+            elif not (attempt.stopped or attempt.launched) and _is_refusal(error):
                 attempt.refusal = error
             attempt.stopped = attempt.stopped or _exit_for(error, attempt.run)
         finally:
@@ -212,6 +204,11 @@ def _may_pass(error: BaseException) -> bool:
     if isinstance(error, StorageUnavailable) and isinstance(error.__cause__, HostFault):
         error = error.__cause__
     return isinstance(error, HostUnavailable | StorageUnavailable | SandboxLost)
+
+
+def _is_refusal(error: BaseException) -> bool:
+    """It will not pass on this worker, but another may not meet it."""
+    return isinstance(error, StartError | HostFault) or type(error) is WorkerError
 
 
 async def _has_guest(attempt: Attempt) -> bool:

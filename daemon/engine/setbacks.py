@@ -1,11 +1,12 @@
 """Attempts that a host failed before their guests ran: which are forgiven, and which workers are set aside.
 
-A failure counts against a worker only once another has made a sandbox for the same run. So a run that fails
+A failure counts against a worker only once the same run's guest has run on another. So a run that fails
 everywhere sets no worker aside, and neither does a fault of the daemon's.
 """
 
 import logging
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
@@ -16,6 +17,7 @@ from pinfold.daemon.engine.queue import ticket_of
 from pinfold.daemon.services.tasks import Tasks
 from pinfold.daemon.workers.registry import Member, Registry
 from pinfold.protocols import backoff
+from pinfold.protocols.endings import Ending
 from pinfold.protocols.worker.errors import SandboxLost
 from pinfold.scheduler.leases import Ticket
 from pinfold.scheduler.machine import Scheduler
@@ -26,7 +28,7 @@ log = logging.getLogger(__name__)
 
 #: A run that has seen this many workers die before its launch may be what kills them.
 FREE_DEATHS = 3
-#: A run for which this many workers could make no sandbox is itself at fault.
+#: A run that this many workers could not start is itself at fault.
 MAX_REFUSALS = 3
 #: In a row, for a worker to be set aside. After that, one is enough until a guest has run there.
 MAX_STRIKES = 3
@@ -41,6 +43,8 @@ class _OfRun:
     avoid: frozenset[str] = frozenset()
     #: When and why each worker failed it, until another has done better.
     failures: dict[Member, tuple[float, str]] = field(default_factory=dict)
+    #: The attempt that was seen launched at the last look.
+    launched: str | None = None
 
 
 @dataclass(slots=True)
@@ -87,7 +91,7 @@ class Setbacks:
     def excuses(self, attempt: Attempt) -> bool:
         """Whether the attempt, which has ended, is to be forgotten. If so, it has a `setback`."""
         if (error := attempt.setback or attempt.refusal) is None:
-            if attempt.launched:
+            if attempt.launched and not (attempt.stopped and attempt.stopped.ending is Ending.LOST):
                 self._guest_ran(attempt)
             return False
         its, now = self._runs.setdefault(attempt.run.id, _OfRun()), trio.current_time()
@@ -112,17 +116,24 @@ class Setbacks:
     def _record(self, worker: Member) -> _OfWorker:
         return self._records.setdefault(worker, _OfWorker())
 
+    def look_at(self, attempts: Iterable[Attempt]) -> None:
+        """For guests that run long. A launch may yet fail, so it takes two looks."""
+        for attempt in attempts if self._runs else ():
+            its = self._runs.get(attempt.lease.ticket.run_id)
+            if its and its.failures and attempt.launched and attempt.setback is None:
+                if its.launched == attempt.id:
+                    self._guest_ran(attempt)
+                its.launched = attempt.id
+
     def _guest_ran(self, attempt: Attempt) -> None:
         if (record := self._record(attempt.worker)).since <= attempt.leased_at:
             record.since, record.aside_seconds = attempt.leased_at, 0
             record.strikes = [when for when in record.strikes if when > record.since]
-
-    def sandbox_made(self, attempt: Attempt) -> None:
-        if its := self._runs.get(attempt.lease.ticket.run_id):
-            while its.failures:
-                worker, (when, cause) = its.failures.popitem()
-                if worker is not attempt.worker and not (worker.removed or worker.set_aside):
-                    self._strike(worker, when, cause)
+        its = self._runs.get(attempt.lease.ticket.run_id)
+        while its and its.failures:
+            worker, (when, cause) = its.failures.popitem()
+            if worker is not attempt.worker and not (worker.removed or worker.set_aside):
+                self._strike(worker, when, cause)
 
     def _strike(self, worker: Member, when: float, cause: str) -> None:
         if when < (record := self._record(worker)).since:

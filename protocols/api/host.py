@@ -8,6 +8,7 @@ from pinfold.protocols.api.runs import Failure
 from pinfold.protocols.api.workers import Worker
 from pinfold.protocols.limits import Kind
 from pinfold.protocols.model import Number, Reply, Time
+from pinfold.protocols.placement import LOCAL
 from pinfold.protocols.tolerance import Open
 
 
@@ -34,6 +35,7 @@ class HeldLease(Reply):
     kind: Open[Kind]
     sandbox: str | None = Field(default=None, description="The kept sandbox's id. Its kind is `session`.")
     pool: str
+    worker: str = LOCAL
     runner: str
     shape: str
     vcpu: Number

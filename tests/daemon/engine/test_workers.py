@@ -6,12 +6,19 @@ import pytest
 import trio
 
 from pinfold.daemon.engine.renewals import PATIENCE_SECONDS
-from pinfold.daemon.engine.setbacks import FIRST_ASIDE_SECONDS, MAX_REFUSALS
+from pinfold.daemon.engine.setbacks import FIRST_ASIDE_SECONDS, MAX_REFUSALS, MAX_STRIKES
 from pinfold.protocols.api.runs import CommandRequest
 from pinfold.protocols.problems import Problem
-from pinfold.protocols.worker.errors import HostUnavailable, SandboxLost, StartError, WorkerError
+from pinfold.protocols.worker.errors import (
+    HostDiskFull,
+    HostUnavailable,
+    SandboxLost,
+    StartError,
+    WorkerError,
+)
 from pinfold.store import leases
 from tests.support.engine_rig import TENANT
+from tests.support.fake_worker import FakeSandbox
 from tests.support.guests import request
 
 REMOTE = "[scheduler]\nlocal_worker = false\n"
@@ -324,6 +331,30 @@ async def test_a_run_that_starts_nowhere_fails_and_sets_no_worker_aside(rig, aut
         )
         assert rig.events(run).count("started") == MAX_REFUSALS
     assert [worker.name for worker in rig.workers if worker.set_aside] == []
+
+
+async def test_inputs_that_fit_on_no_worker_set_none_aside(rig, autojump_clock, monkeypatch):
+    async def put(*arguments):
+        raise HostDiskFull("No room")
+
+    await rig.start(REMOTE)
+    rig.enrol("a"), rig.enrol("b")
+    monkeypatch.setattr(FakeSandbox, "put", put)
+    for _ in range(8):
+        await rig.submit("exit 0", files=[{"filename": "a", "text": "a"}])
+    for _ in range(20):
+        await trio.sleep(5)
+        assert [worker.name for worker in rig.workers if worker.set_aside] == []
+
+
+async def test_a_worker_that_hangs_on_every_sandbox_loses_no_run_and_is_set_aside(rig, autojump_clock):
+    await rig.start(REMOTE + "step_seconds = 10")
+    rig.enrol("bad").worker.create_fault = trio.Event()
+    queue = [await rig.submit("sleep 500") for _ in range(MAX_STRIKES)]
+    rig.enrol("good")
+    await trio.sleep(90)
+    assert [(rig.get(run).state, rig.places(run)) for run in queue] == [("running", ["good"])] * MAX_STRIKES
+    assert rig.workers.get("bad").availability == "set aside"
 
 
 async def test_a_fault_in_one_pool_pauses_none_of_the_tenants_other_work(rig, autojump_clock):
