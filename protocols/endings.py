@@ -44,8 +44,25 @@ class Exit:
     exit_code: int | None = None
     signal: int | None = None
     usage: Usage = Usage()
-    #: Why, in a sentence, where the ending alone does not say.
+    #: What happened, in sentences that stand alone. One about the guest itself begins with "It".
     detail: str | None = None
     #: The guest may not be to blame: it was stopped at the host's floor of free disk, or failed below it, or the
     #: host lacked the means to launch it.
     host_fault: bool = False
+
+    def describe(self, subject: str) -> str:
+        """Say what happened to `subject`, such as "The checker". A caller adds advice, and no second account."""
+        text = self.detail or _WITHOUT_DETAIL[self.ending].format(exit=self)
+        return subject + text.removeprefix("It") if text.startswith("It ") else text
+
+
+_WITHOUT_DETAIL = {
+    Ending.EXITED: "It exited with status {exit.exit_code}.",
+    Ending.SIGNALED: "It was killed by signal {exit.signal}.",
+    Ending.TIMEOUT: "It ran out of time.",
+    Ending.OUT_OF_MEMORY: "It ran out of memory.",
+    Ending.OUT_OF_DISK: "It ran out of disk.",
+    Ending.LOST: "It was lost before it gave an exit status.",
+    Ending.FAILED_TO_START: "It could not be started.",
+    Ending.CANCELLED: "It was cancelled.",
+}

@@ -79,13 +79,11 @@ def end_of(exit: Exit) -> End:
         case Ending.OUT_OF_MEMORY:
             return End(Reason.OUT_OF_MEMORY, "The agent ran out of memory; give it a larger shape.")
         case Ending.OUT_OF_DISK:
-            return End(
-                Reason.OUT_OF_DISK, exit.detail or "The agent ran out of disk; give it a larger shape."
-            )
+            return End(Reason.OUT_OF_DISK, exit.describe("The agent"))
         case Ending.TIMEOUT:
             return End(Reason.TOTAL_TIMEOUT, "The session reached its time limit.", TurnOutcome.TIMEOUT)
         case Ending.FAILED_TO_START:
-            return End(Reason.FAILED_TO_START, exit.detail or "The agent could not be started.")
+            return End(Reason.FAILED_TO_START, exit.describe("The agent"))
         case Ending.LOST:
             return End(Reason.LOST, exit.detail or "The sandbox was lost.", TurnOutcome.LOST)
         case Ending.CANCELLED:

@@ -18,14 +18,15 @@ MAX_FINDINGS = 1000
 
 _KEYS = ("result", "reason", "score", "findings")
 _CHECKER_RESULTS = (Result.VERIFIED, Result.REFUTED, Result.INCONCLUSIVE)
+#: The result, and what to do about it.
 _BY_ENDING = {
-    Ending.EXITED: (Result.ERROR, "The checker exited with status {exit.exit_code}; see its log."),
-    Ending.SIGNALED: (Result.ERROR, "The checker was killed by signal {exit.signal}; see its log."),
-    Ending.TIMEOUT: (Result.INCONCLUSIVE, "The checker ran out of time; limits.timeout_seconds sets it."),
-    Ending.OUT_OF_MEMORY: (Result.INCONCLUSIVE, "The checker ran out of memory; limits.memory_mb sets it."),
-    Ending.OUT_OF_DISK: (Result.INCONCLUSIVE, "The checker ran out of disk; limits.disk_mb sets it."),
-    Ending.LOST: (Result.ERROR, "The sandbox was lost before the checker gave an exit status."),
-    Ending.FAILED_TO_START: (Result.ERROR, "The checker could not be started."),
+    Ending.EXITED: (Result.ERROR, "See its log."),
+    Ending.SIGNALED: (Result.ERROR, "See its log."),
+    Ending.TIMEOUT: (Result.INCONCLUSIVE, "limits.timeout_seconds sets how long it may run."),
+    Ending.OUT_OF_MEMORY: (Result.INCONCLUSIVE, "limits.memory_mb sets how much it gets."),
+    Ending.OUT_OF_DISK: (Result.INCONCLUSIVE, "limits.disk_mb sets how much space it gets."),
+    Ending.LOST: (Result.ERROR, ""),
+    Ending.FAILED_TO_START: (Result.ERROR, ""),
 }
 
 
@@ -42,8 +43,10 @@ def from_ending(exit: Exit) -> Verdict | None:
     """The verdict of a check that did not end cleanly. A cancelled one has none."""
     if exit.ending is Ending.CANCELLED:
         return None
-    result, template = _BY_ENDING[exit.ending]
-    reason = " ".join(filter(None, [template.format(exit=exit), exit.detail]))
+    result, advice = _BY_ENDING[exit.ending]
+    if exit.host_fault and result is Result.INCONCLUSIVE:
+        advice = ""  # A higher limit would not have helped.
+    reason = f"{exit.describe('The checker')} {advice}".strip()
     return Verdict(result=result, reason=reason[:MAX_REASON_CHARACTERS])
 
 

@@ -50,9 +50,8 @@ def _problem(step: str, exit: Exit, stop: BuildFailure) -> Problem:
     where = f"The {step} stopped at {stop.step!r}." if stop.step else f"The {step} stopped."
     if exit.ending in (Ending.EXITED, Ending.SIGNALED):
         return Problem(422, f"{step}_failed", f"{where} Its output says why.")
-    return Problem(
-        422, exit.ending.value, f"{where} {exit.detail or 'It was cancelled.'}{_ADVICE.get(exit.ending, '')}"
-    )
+    what = f"{where} {exit.describe('It')}" if stop.step else exit.describe(f"The {step}")
+    return Problem(422, exit.ending.value, what + _ADVICE.get(exit.ending, ""))
 
 
 def _read_dockerfile(data: bytes, recipe: Recipe, buildah: str) -> tuple[list[str], bool]:

@@ -103,7 +103,7 @@ def _report(run: RunRecord) -> Report:
     if report is None or report.exit.ending is Ending.CANCELLED:
         raise Problem(409, CANCELLED.code, CANCELLED.detail)
     if report.exit.ending in _MACHINERY and report.data is None:
-        raise Problem(503, "sandbox_failed", f"The sandbox of {run.step} failed. {report.exit.detail}")
+        raise Problem(503, "sandbox_failed", f"{run.step}: {report.exit.describe('The sandbox')}")
     return report
 
 

@@ -95,9 +95,9 @@ def _death(exit: Exit) -> str:
         return "The sandbox was paused or removed."
     if exit.signal and not exit.detail:
         return f"The interpreter was ended by signal {exit.signal} ({signal.strsignal(exit.signal)})."
-    if exit.ending is Ending.EXITED:
-        return f"The interpreter exited with status {exit.exit_code}."
-    return f"The interpreter was ended ({exit.ending}). {exit.detail or ''}".strip()
+    if exit.ending is Ending.OUT_OF_DISK:
+        return exit.describe("The sandbox")
+    return exit.describe("The interpreter")
 
 
 class _Call:
@@ -218,7 +218,7 @@ async def _kernel(live: LiveSandbox, request: Code) -> tuple[Process, bool, Exit
 
 async def _unstartable(kernel: Process, exit: Exit) -> Problem:
     if exit.ending is Ending.OUT_OF_DISK:
-        return Problem(413, "sandbox_disk_full", f"The sandbox's disk is full. {exit.detail}")
+        return Problem(413, "sandbox_disk_full", exit.describe("The sandbox"))
     said = (await kernel.read(Output.STDERR, 0, _READ_BYTES, 0, 0)).data.decode(errors="replace")
     cause = exit.detail or f"{_death(exit)} {said.strip()[-300:]}".strip()
     detail = (

@@ -132,7 +132,7 @@ def _refusal(exit: Exit, path: str) -> Problem:
         status, code, text = _REFUSALS.get(exit.exit_code, general)
         return Problem(status, code, text.format(repr(path)))
     if exit.ending is Ending.OUT_OF_DISK:
-        return Problem(413, "sandbox_disk_full", f"The sandbox's disk is full. {exit.detail}")
+        return Problem(413, "sandbox_disk_full", exit.describe("The sandbox"))
     if exit.ending is Ending.FAILED_TO_START:
         return Problem(422, "failed_to_start", exit.detail or "")
     return Problem(

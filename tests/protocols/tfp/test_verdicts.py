@@ -23,7 +23,30 @@ from pinfold.protocols.tfp.verdicts import ended_cleanly, from_ending, from_resu
 def test_an_unclean_ending_decides_the_verdict(exit, result):
     assert not ended_cleanly(exit)
     assert from_ending(exit).result == result
-    assert from_ending(exit).reason.endswith(exit.detail or ".")
+    assert from_ending(exit).reason.startswith(exit.detail or "The checker ")
+
+
+@pytest.mark.parametrize(
+    ("exit", "reason"),
+    [
+        (
+            Exit(Ending.OUT_OF_MEMORY, detail="It used all of its memory."),
+            "The checker used all of its memory. limits.memory_mb sets how much it gets.",
+        ),
+        (
+            Exit(Ending.TIMEOUT, detail="It was still running after 2 seconds."),
+            "The checker was still running after 2 seconds. limits.timeout_seconds sets how long it may run.",
+        ),
+        (
+            Exit(Ending.OUT_OF_DISK, detail="It kept writing on a full host.", host_fault=True),
+            "The checker kept writing on a full host.",
+        ),
+        (Exit(Ending.LOST, detail="The sandbox was killed."), "The sandbox was killed."),
+        (Exit(Ending.EXITED, exit_code=3), "The checker exited with status 3. See its log."),
+    ],
+)
+def test_a_reason_says_what_happened_once(exit, reason):
+    assert from_ending(exit).reason == reason
 
 
 def test_a_cancelled_check_has_no_verdict():
