@@ -146,3 +146,17 @@ def test_where_apparmor_forbids_user_namespaces_the_profile_admits_pinfold_alone
     bare = "/opt/pinfold/bin/python -c 'from pinfold.cli import main; main()' doctor"
     refused = guest.attempt(f"{restricted} {bare}")
     assert (refused.returncode, "AppArmor forbids" in refused.stdout) == (1, True), refused.stdout
+
+
+def test_an_uninstall_stops_and_removes_every_service_and_keeps_the_state(guest):
+    guest.run("sudo systemctl start pinfold && sudo systemctl enable pinfold@small")
+    guest.run("sudo scripts/install --uninstall")
+    assert guest.attempt("pgrep -u pinfold").returncode == 1
+    assert guest.run("find /opt /usr/local/bin /etc/systemd/system /etc/apparmor.d -name 'pinfold*'") == ""
+    guest.run("sudo ls /var/lib/pinfold/data /var/lib/pinfold-small/data /etc/pinfold/pinfold.toml")
+
+
+def test_a_purge_deletes_the_state_the_config_and_the_account(guest):
+    guest.run("sudo scripts/install --uninstall --purge")
+    assert guest.run("sudo find /var/lib /etc -maxdepth 3 -name 'pinfold*'") == ""
+    assert guest.attempt("grep ^pinfold: /etc/passwd /etc/group /etc/subuid /etc/subgid").returncode == 1
