@@ -18,6 +18,8 @@ MAX_COMMAND_SECONDS = 7 * 86400
 #: The kernel's smallest CPU quota is a hundredth of its period.
 MIN_VCPU = 0.01
 MIN_MEMORY_MB = 8
+#: The most that a request may ask for, even where a shape is larger.
+MAX_ASKED_VCPU, MAX_ASKED_MEMORY_MB, MAX_ASKED_DISK_MB = 4, 12_288, 20_000
 #: The name of every shape that is made to measure.
 EXACT = "exact"
 
@@ -48,9 +50,9 @@ class Kind(StrEnum):
 class Limits(Model):
     """The ask. Defaults and ceilings are TfP's."""
 
-    vcpu: Number = Field(default=0.25, gt=0, le=4)
-    memory_mb: int = Field(default=1024, gt=0, le=12288)
-    disk_mb: int = Field(default=2048, gt=0, le=20000)
+    vcpu: Number = Field(default=0.25, gt=0, le=MAX_ASKED_VCPU)
+    memory_mb: int = Field(default=1024, gt=0, le=MAX_ASKED_MEMORY_MB)
+    disk_mb: int = Field(default=2048, gt=0, le=MAX_ASKED_DISK_MB)
     timeout_seconds: Number = Field(default=120, gt=0, le=SHORT_SECONDS)
 
 

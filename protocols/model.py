@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer
 
+MAX_NAME_CHARACTERS = 64
 MAX_FILENAME_BYTES = 255
 MAX_PATH_BYTES = 1024
 MAX_PATH_DEPTH = 64
@@ -64,7 +65,7 @@ def _whole_if_possible(number: float) -> int | float:
 
 Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
 #: A name that a user gives to a tenant, contract, profile or agent.
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
+Name = Annotated[str, Field(pattern=rf"^[A-Za-z0-9][A-Za-z0-9._-]{{0,{MAX_NAME_CHARACTERS - 1}}}$")]
 #: One component of a path. Spaces and any script are fine.
 Filename = Annotated[str, AfterValidator(check_filename)]
 #: A path beneath a folder.

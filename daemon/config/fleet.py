@@ -13,6 +13,7 @@ from pinfold.protocols.fleet.nodes import route_address
 from pinfold.protocols.model import Model
 
 OLDEST_SERVER = (2, 9, 10)
+MAX_SERVERS = 16
 #: Every address of the host, and the one at which the daemon then dials its own server.
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -45,7 +46,7 @@ class FleetSettings(Model):
     #: Where workers dial that server. By default, `listen`.
     advertise: Dialled | None = None
     #: Those that the operator runs. With `listen`, they and the daemon's are one cluster.
-    servers: tuple[Dialled, ...] = Field(default=(), max_length=16)
+    servers: tuple[Dialled, ...] = Field(default=(), max_length=MAX_SERVERS)
 
     @model_validator(mode="after")
     def _workers_can_dial(self) -> Self:

@@ -9,6 +9,9 @@ from pinfold.protocols.api.tenants import Quota, Rate
 from pinfold.protocols.limits import MAX_COMMAND_SECONDS, MIN_MEMORY_MB, MIN_VCPU, SHORT_SECONDS, Kind
 from pinfold.protocols.model import Model, Name, Number
 
+#: Unless `sandbox.headroom_mb` is set, the headroom is this many times the floor, up to this much.
+HEADROOM_FACTOR, MAX_DEFAULT_HEADROOM_MB = 2, 2048
+
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Seconds = Annotated[Number, Field(gt=0)]
 
@@ -85,7 +88,8 @@ class SandboxSettings(Model):
 
     @property
     def headroom(self) -> int:
-        return min(2 * self.min_free_mb, 2048) if self.headroom_mb is None else self.headroom_mb
+        usual = min(HEADROOM_FACTOR * self.min_free_mb, MAX_DEFAULT_HEADROOM_MB)
+        return usual if self.headroom_mb is None else self.headroom_mb
 
 
 class QuotaSettings(Model):

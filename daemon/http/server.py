@@ -35,6 +35,8 @@ SEND_SECONDS = 120
 IDLE_SECONDS = 75
 #: On stopping, for replies that are on their way.
 LAST_REPLY_SECONDS = 1
+#: Of a request's line and headers, while they are incomplete.
+MAX_HEAD_BYTES = 16 * 1024
 
 
 class _Peer:
@@ -118,6 +120,7 @@ class Server:
         self._config.errorlog = log
         self._config.include_server_header = False
         self._config.keep_alive_max_requests = 2**31
+        self._config.h11_max_incomplete_size = MAX_HEAD_BYTES
 
     async def serve(self, sockets: list[socket.socket]) -> None:
         """The sockets stay open afterwards, and clients that come then wait for whoever accepts next."""

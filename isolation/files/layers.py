@@ -22,6 +22,9 @@ OPAQUE = "user.overlay.opaque"
 WHITEOUT = ".wh."
 OPAQUE_WHITEOUT = ".wh..wh..opq"
 MAX_PATH_BYTES = 4096
+#: Leaves room for the whiteout that marks a folder as opaque.
+MAX_SAVED_PATH_CHARACTERS = MAX_PATH_BYTES - len(OPAQUE_WHITEOUT) - 1
+MAX_SAVED_DEPTH = safe_paths.MAX_DEPTH - 1
 #: A file has this many runs of data at most. Past them, its smallest holes are written out.
 MAX_EXTENTS = 10_000
 
@@ -39,8 +42,8 @@ def write_layer(upper: Path, out: IO[bytes], max_hole_bytes: int) -> None:
     """Left out are sockets, names like whiteouts, paths too long or deep to unpack, and files too full of holes."""
 
     def skip(path: str, is_folder: bool) -> bool:
-        too_deep = is_folder and path.count("/") + 1 >= safe_paths.MAX_DEPTH
-        too_long = len(path) > MAX_PATH_BYTES - len(OPAQUE_WHITEOUT) - 1
+        too_deep = is_folder and path.count("/") + 1 > MAX_SAVED_DEPTH
+        too_long = len(path) > MAX_SAVED_PATH_CHARACTERS
         return path in _RESERVED or path.rpartition("/")[2].startswith(WHITEOUT) or too_deep or too_long
 
     first_names: dict[int, str] = {}

@@ -30,6 +30,8 @@ CAPABILITIES = {
 # FSIZE is not among them: it counts holes and files in memory, and .NET starts by making one of 2 TB.
 RLIMITS = {"NOFILE": 16384, "SIGPENDING": 1024, "MSGQUEUE": 64 * 1024, "MEMLOCK": MB, "CORE": 0}
 MAX_TERMINALS = 64
+#: Of a kept sandbox's memory, what its `/dev/shm` may hold.
+SHARED_FRACTION = 0.5
 #: What /proc would show of the host, or of other guests with the same id, to an unprivileged reader.
 _MASKED = ("/proc/keys", "/proc/key-users", "/proc/cmdline", "/proc/sched_debug", "/proc/acpi", "/proc/scsi")
 _NAMESPACES = ("user", "pid", "mount", "network", "ipc", "uts", "cgroup")
@@ -78,7 +80,7 @@ def _process(profile: SecurityProfile, account: Account) -> dict[str, Any]:
 
 def _kernel_mounts(profile: SecurityProfile, shape: Shape, by_controller: bool) -> list[dict[str, Any]]:
     # No kill frees these pages, so with all of its memory in them a sandbox that is to last would lose its init.
-    shared_mb = shape.memory_mb // (2 if profile is SecurityProfile.DEV else 1)
+    shared_mb = int(shape.memory_mb * SHARED_FRACTION) if profile is SecurityProfile.DEV else shape.memory_mb
     table = [
         ("/proc", "proc", "nosuid nodev noexec" + (" hidepid=2" if profile is SecurityProfile.STEPS else "")),
         ("/dev", "tmpfs", "nosuid noexec mode=755 size=64k nr_inodes=64"),

@@ -13,6 +13,7 @@ from pinfold.protocols.tolerance import Open
 
 DEFAULT_CONTEXT = "default"
 MAX_CODE_CHARACTERS = MB
+MAX_CODE_SECONDS = 3600
 
 CodeEnding = Literal["finished", "timed_out", "lost"]
 
@@ -23,7 +24,9 @@ class ContextQuery(Model):
 
 class Code(ContextQuery):
     code: Annotated[str, Field(max_length=MAX_CODE_CHARACTERS)]
-    timeout_seconds: Number = Field(default=120, gt=0, le=3600, description="It is then interrupted.")
+    timeout_seconds: Number = Field(
+        default=120, gt=0, le=MAX_CODE_SECONDS, description="It is then interrupted."
+    )
     env: Environment = Field(default={}, description="For this call only.")
     cwd: GuestPath | None = Field(default=None, description="The context stays there afterwards.")
     user: User | None = Field(default=None, description="A context keeps the user of its first call.")

@@ -17,6 +17,7 @@ from pinfold.protocols.tfp.verdicts import MAX_FINDINGS, MAX_REASON_CHARACTERS
 from pinfold.protocols.tolerance import Open
 
 MAX_PACKAGE_FILES = 10_000
+DEFAULT_SUBMISSIONS, MAX_SUBMISSIONS = 10, 1_000_000
 
 Identifier = Annotated[str, Field(max_length=100)]
 
@@ -131,7 +132,7 @@ class ContractView(ContractSummary):
 
 class ParticipantRequest(Model):
     name: Name
-    max_submissions: int = Field(default=10, ge=1, le=1_000_000)
+    max_submissions: int = Field(default=DEFAULT_SUBMISSIONS, ge=1, le=MAX_SUBMISSIONS)
     expires_in_seconds: TokenLifetime | None = None
 
 

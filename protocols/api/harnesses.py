@@ -19,6 +19,8 @@ EVIDENCE_TYPE = "pinfold.harness-conformance/1"
 MAX_COMMAND_BYTES = 60 * 1024
 MAX_CONFIGURATION_BYTES = 60 * 1024
 MAX_SCHEMA_BYTES = 256 * 1024
+#: For each step of a conformance.
+DEFAULT_STEP_SECONDS, MAX_STEP_SECONDS = 120, 600
 
 
 def _check_configuration(configuration: dict[str, JsonValue]) -> dict[str, JsonValue]:
@@ -158,7 +160,9 @@ class NewConformance(Model):
     configuration: Configuration | None = Field(default=None, description="For the trial.")
     shape: Name | None = None
     model: RouteName | None = Field(default=None, description="By default, the scripted model.")
-    timeout_seconds: Number = Field(default=120, gt=0, le=600, description="For each step.")
+    timeout_seconds: Number = Field(
+        default=DEFAULT_STEP_SECONDS, gt=0, le=MAX_STEP_SECONDS, description="For each step."
+    )
 
     @model_validator(mode="after")
     def _one_subject(self) -> Self:

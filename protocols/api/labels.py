@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 MAX_LABELS = 16
+MAX_KEY_CHARACTERS = 63
 MAX_VALUE_CHARACTERS = 255
 
 
@@ -14,7 +15,7 @@ def _check_value(value: str) -> str:
     return value
 
 
-Key = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._/-]{0,62}$")]
+Key = Annotated[str, Field(pattern=rf"^[A-Za-z0-9][A-Za-z0-9._/-]{{0,{MAX_KEY_CHARACTERS - 1}}}$")]
 Value = Annotated[str, Field(max_length=MAX_VALUE_CHARACTERS), AfterValidator(_check_value)]
 Labels = Annotated[
     dict[Key, Value], Field(max_length=MAX_LABELS, json_schema_extra={"additionalProperties": False})

@@ -10,7 +10,7 @@ from pinfold.protocols.model import Model, Reply
 
 T = TypeVar("T")
 
-MAX_PAGE = 1000
+DEFAULT_PAGE, MAX_PAGE = 50, 1000
 MAX_WAIT_SECONDS = 3600
 #: SQLite's largest integer.
 MAX_INTEGER = 2**63 - 1
@@ -35,7 +35,7 @@ class PageQuery(Model):
     cursor: Annotated[str, Field(max_length=512)] | None = Field(
         default=None, description="The last page's `next_cursor`."
     )
-    limit: int = Field(default=50, ge=1, le=MAX_PAGE)
+    limit: int = Field(default=DEFAULT_PAGE, ge=1, le=MAX_PAGE)
 
 
 class Page(Reply, Generic[T]):

@@ -33,6 +33,8 @@ DEFAULT_IMAGE = "builtin:python"
 MAX_OUTPUT_PATTERNS = 100
 MAX_RETRIES = 5
 MAX_BATCH = 1000
+MAX_PRIORITY = 1000
+MAX_SEARCH_CHARACTERS = 1000
 
 ImageReference = Annotated[str, Field(min_length=1, max_length=1024)]
 MediaType = Annotated[str, Field(min_length=1, max_length=255)]
@@ -45,7 +47,9 @@ def _check_distinct(field: str, what: str, names: list[str]) -> None:
 
 class _Request(Model):
     limits: Limits = Limits()
-    priority: int = Field(default=0, ge=-1000, le=1000, description="Higher goes first, within the tenant.")
+    priority: int = Field(
+        default=0, ge=-MAX_PRIORITY, le=MAX_PRIORITY, description="Higher goes first, within the tenant."
+    )
     pool: Name | None = None
     labels: Labels = Field(default={}, description="Your own, to find or cancel the run by.")
 
@@ -240,7 +244,7 @@ class RunQuery(PageQuery):
     result: Literal["passed", "failed", "verified", "refuted", "inconclusive", "error"] | None = Field(
         default=None, description="A run has passed if it is verified or, with no verdict, exited 0."
     )
-    search: Annotated[str, Field(max_length=1000)] | None = Field(
+    search: Annotated[str, Field(max_length=MAX_SEARCH_CHARACTERS)] | None = Field(
         default=None,
         description="Part of a command, label, image or id. It and `result` look at the newest 10,000 runs.",
     )

@@ -8,11 +8,12 @@ from pydantic import AfterValidator, Field
 from pinfold.protocols.addresses import Endpoint
 from pinfold.protocols.api.files import Content
 from pinfold.protocols.api.labels import Labels, Selectors
-from pinfold.protocols.api.pages import PageQuery, WaitQuery
+from pinfold.protocols.api.pages import MAX_WAIT_SECONDS, PageQuery, WaitQuery
 from pinfold.protocols.api.runs import DEFAULT_IMAGE, Failure, ImageReference, Resources
 from pinfold.protocols.api.steps import Command, Environment, Step, Variable
 from pinfold.protocols.api.tenants import Opener, Person
 from pinfold.protocols.endings import Ending, Usage
+from pinfold.protocols.limits import MAX_ASKED_DISK_MB, MAX_ASKED_MEMORY_MB, MAX_ASKED_VCPU
 from pinfold.protocols.model import Argument, Digest, Model, Name, Number, Reply, Time
 from pinfold.protocols.tolerance import Open
 
@@ -21,6 +22,8 @@ MAX_SECRETS = 32
 MAX_PATH_BYTES = 4000
 MAX_LISTED = 10_000
 MAX_DEPTH = 128
+MAX_EGRESS = 256
+MAX_TERMINAL_SIDE = 10_000
 
 
 def _check_path(path: str) -> str:
@@ -41,9 +44,9 @@ Action = Literal["pause", "remove"]
 
 
 class SandboxLimits(Model):
-    vcpu: Number = Field(default=1, gt=0, le=4, description="A ceiling, and no reservation.")
-    memory_mb: int = Field(default=1024, gt=0, le=12288)
-    disk_mb: int = Field(default=2048, gt=0, le=20000)
+    vcpu: Number = Field(default=1, gt=0, le=MAX_ASKED_VCPU, description="A ceiling, and no reservation.")
+    memory_mb: int = Field(default=1024, gt=0, le=MAX_ASKED_MEMORY_MB)
+    disk_mb: int = Field(default=2048, gt=0, le=MAX_ASKED_DISK_MB)
     timeout_seconds: Seconds | None = Field(default=None, description="It expires this long from now.")
     exact: bool | None = Field(default=None, description="By default, true if the operator allows it.")
 
@@ -62,7 +65,7 @@ class NewSandbox(Model):
         description="The names of secrets, by the variable that each is put in.",
     )
     egress: list[Endpoint] | None = Field(
-        default=None, max_length=256, description="Part of the operator's list. By default, all of it."
+        default=None, max_length=MAX_EGRESS, description="Part of the operator's list. By default, all of it."
     )
     workspace: Content | None = Field(default=None, description="A tar, to unpack in `/workspace`.")
     labels: Labels = {}
@@ -113,7 +116,7 @@ class SandboxQuery(PageQuery):
 
 class SettleQuery(WaitQuery):
     wait: float = Field(
-        default=600, ge=0, le=3600, description="Hold the reply this long, or until it is done."
+        default=600, ge=0, le=MAX_WAIT_SECONDS, description="Hold the reply this long, or until it is done."
     )
 
 
@@ -132,8 +135,8 @@ class Exec(Step):
 
 
 class TerminalSize(Model):
-    columns: int = Field(default=80, ge=1, le=10_000)
-    rows: int = Field(default=24, ge=1, le=10_000)
+    columns: int = Field(default=80, ge=1, le=MAX_TERMINAL_SIDE)
+    rows: int = Field(default=24, ge=1, le=MAX_TERMINAL_SIDE)
 
 
 class NewProcess(Model):

@@ -14,6 +14,8 @@ from pinfold.protocols.tolerance import Open
 
 MAX_STEPS = 1000
 MAX_ARGUMENTS = 4096
+MAX_NAME_CHARACTERS = 200
+MAX_CWD_CHARACTERS = 4000
 #: The kernel takes 128 KiB for one argument, and 2 MiB for all with the environment.
 MAX_LAUNCH_BYTES = 128 * 1024 - 1
 TOO_LONG = f"command and env are over {MAX_LAUNCH_BYTES} bytes together; pass the data in files"
@@ -42,9 +44,11 @@ class Interactor(Model):
 
 class Step(Model):
     command: Command
-    name: Annotated[str, Field(max_length=200)] | None = None
+    name: Annotated[str, Field(max_length=MAX_NAME_CHARACTERS)] | None = None
     env: Environment = Field(default={}, description="Laid over the run's.")
-    cwd: Annotated[Argument, Field(max_length=4000)] = Field(default=".", description="From `/workspace`.")
+    cwd: Annotated[Argument, Field(max_length=MAX_CWD_CHARACTERS)] = Field(
+        default=".", description="From `/workspace`."
+    )
     stdin: Content | None = None
     expect: Content | None = Field(default=None, description="Compared with stdout, token by token.")
     interactor: Interactor | None = None

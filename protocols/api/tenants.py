@@ -12,6 +12,8 @@ from pinfold.protocols.tolerance import Open
 
 DEFAULT_TENANT = "default"
 MAX_USAGE_DAYS = 1000
+MAX_PERSON_CHARACTERS = 128
+MAX_TOKEN_NAME_CHARACTERS = 200
 MAX_TOKEN_SECONDS = 100 * 365 * 86400
 
 Weight = Annotated[Number, Field(ge=0.001, le=1_000_000)]
@@ -19,7 +21,7 @@ Quota = Annotated[int, Field(ge=1, le=10**12)]
 Rate = Annotated[Number, Field(ge=0.01, le=1_000_000)]
 TokenLifetime = Annotated[Number, Field(gt=0, le=MAX_TOKEN_SECONDS)]
 #: A login name, an email address or a token's id.
-Person = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._@+-]{0,127}$")]
+Person = Annotated[str, Field(pattern=rf"^[A-Za-z0-9][A-Za-z0-9._@+-]{{0,{MAX_PERSON_CHARACTERS - 1}}}$")]
 
 
 class Scope(StrEnum):
@@ -87,7 +89,7 @@ class NewTenant(Tenant):
 
 
 class TokenRequest(Model):
-    name: Annotated[str, Field(max_length=200)] = ""
+    name: Annotated[str, Field(max_length=MAX_TOKEN_NAME_CHARACTERS)] = ""
     tenant: Name | None = Field(default=None, description="By default, the operator's own.")
     scopes: list[Scope] = Field(default=[Scope.READ, Scope.WRITE], min_length=1, max_length=len(Scope))
     expires_in_seconds: TokenLifetime | None = None

@@ -14,6 +14,7 @@ from pinfold.protocols.model import Model, Reply, Time
 from pinfold.protocols.tolerance import Open
 
 MAX_WEBHOOKS = 16
+MAX_URL_CHARACTERS = 2000
 SECRET_PREFIX = "whsec_"
 #: A signature that is older than this may be a replay.
 TOLERANCE_SECONDS = 300
@@ -39,7 +40,9 @@ class Topic(StrEnum):
 
 
 class WebhookRequest(Model):
-    url: Annotated[str, Field(max_length=2000, pattern=r"^[!-\[\]-~]+$"), AfterValidator(_check_url)]
+    url: Annotated[
+        str, Field(max_length=MAX_URL_CHARACTERS, pattern=r"^[!-\[\]-~]+$"), AfterValidator(_check_url)
+    ]
     topics: list[Topic] = Field(default=list(Topic), min_length=1, max_length=len(Topic))
 
 

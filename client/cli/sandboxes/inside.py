@@ -22,6 +22,7 @@ Id = Annotated[str, typer.Argument(metavar="ID")]
 Cwd = Annotated[str, typer.Option(metavar="DIR", help="Absolute, or from /workspace.")]
 Seconds = Annotated[float | None, typer.Option(metavar="SECONDS")]
 
+DEFAULT_COPY_MB = 4096
 _SHELL = ["sh", "-c", "if command -v bash >/dev/null; then exec bash; else exec sh; fi"]
 
 
@@ -99,7 +100,9 @@ def add_commands(
         ],
         to: Annotated[str, typer.Argument(metavar="TO", help="PATH, ID:PATH, or - for standard output.")],
         user: User = None,
-        max_mb: Annotated[int, typer.Option(min=1, help="The most that may be put on this disk.")] = 4096,
+        max_mb: Annotated[
+            int, typer.Option(min=1, help="The most that may be put on this disk.")
+        ] = DEFAULT_COPY_MB,
         as_json: Json = False,
     ) -> None:
         """Copy a file or a folder in or out. `FOLDER/.` copies what it holds."""

@@ -15,7 +15,7 @@ from pydantic import Field
 
 from pinfold.client import AsyncClient
 from pinfold.link import Link
-from pinfold.protocols.api.code import CodeValue
+from pinfold.protocols.api.code import MAX_CODE_SECONDS, CodeValue
 from pinfold.protocols.api.sandboxes import MAX_SECONDS
 from pinfold.protocols.limits import MB
 from pinfold.protocols.problems import Problem
@@ -24,6 +24,7 @@ from pinfold.sandbox import AsyncSandbox
 
 #: A model reads all that a tool gives. This is for each stream, value, list or piece of a file.
 MAX_TEXT = 30_000
+MAX_OFFSET_BYTES = 100 * MB
 MAX_IMAGE_BYTES, MAX_VALUES = 3 * MB, 20
 _IMAGE_TYPES = {b"\x89PNG\r\n\x1a\n": "image/png", b"\xff\xd8\xff": "image/jpeg"}
 _INSTRUCTIONS = (
@@ -31,7 +32,7 @@ _INSTRUCTIONS = (
     "Paths are from /workspace. The network is closed, but for any hosts that the operator has listed."
 )
 
-Timeout = Annotated[float, Field(gt=0, le=3600)]
+Timeout = Annotated[float, Field(gt=0, le=MAX_CODE_SECONDS)]
 Path = Annotated[str, Field(description="Absolute, or from /workspace.")]
 
 
@@ -148,7 +149,9 @@ class Tools:
         return CallToolResult(content=content, is_error=not result.passed)
 
     async def read_file(
-        self, path: Path, offset: Annotated[int, Field(ge=0, le=100 * MB, description="In bytes.")] = 0
+        self,
+        path: Path,
+        offset: Annotated[int, Field(ge=0, le=MAX_OFFSET_BYTES, description="In bytes.")] = 0,
     ) -> CallToolResult:
         """Read a text file, or look at a PNG or JPEG image. Of a long text it gives a piece, and the next offset."""
         data, skipped = bytearray(), 0

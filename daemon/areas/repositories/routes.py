@@ -28,6 +28,7 @@ from pinfold.protocols.problems import Problem
 IMAGE = "builtin:git"
 #: Small, so that it finds room beside the sessions that it serves.
 VCPU, MEMORY_MB = 0.5, 512
+DISK_FACTOR = 3
 _NO_POOL = (
     "A clone runs as a build, and no pool takes this tenant's builds. "
     'The operator must add one with kinds = ["build"], and reload the daemon.'
@@ -36,7 +37,7 @@ _NO_POOL = (
 
 def _shape(content_mb: int) -> Shape:
     """The disk holds the content, and that again as a tar or a bundle, with room to spare."""
-    return Shape("git", VCPU, MEMORY_MB, 3 * content_mb)
+    return Shape("git", VCPU, MEMORY_MB, DISK_FACTOR * content_mb)
 
 
 def routes(

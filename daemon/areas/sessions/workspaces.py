@@ -21,10 +21,13 @@ KEPT_NAME = "workspace.tar"
 #: In a report's data, the digest of the agent's home.
 HOME_KEY = "home"
 
+#: What comes out of a session may be this many times its disk.
+OUT_FACTOR = 2
+
 
 def max_bytes_out(shape: Shape) -> int:
     """An agent is stopped only once it is past its disk, and a tar holds a hard link's content again."""
-    return 2 * max_bytes(shape)
+    return OUT_FACTOR * max_bytes(shape)
 
 
 async def give_identity(box: Sandbox, pins: Pins) -> None:

@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 
 #: The pauses before the second, third and last try.
 BACKOFF_SECONDS = (0.2, 0.6, 1.8)
+MAX_TRIES = len(BACKOFF_SECONDS) + 1
 #: A registry that asks for longer is not tried again: the caller gets its Retry-After instead.
 MAX_PAUSE_SECONDS = 5
 MAX_REDIRECTS = 5
@@ -138,7 +139,7 @@ class Repository:
                 failures += 1
                 if done() >= mark + CHUNK_BYTES:
                     failures, mark = 1, done()
-                if failures > len(BACKOFF_SECONDS) or (busy.retry_after or 0) > MAX_PAUSE_SECONDS:
+                if failures >= MAX_TRIES or (busy.retry_after or 0) > MAX_PAUSE_SECONDS:
                     detail = (
                         f"The registry {self._reference.registry} is unavailable ({busy}). "
                         "This says nothing about the image; try again later."
