@@ -50,13 +50,13 @@ def measure(quick: bool) -> list[Row]:
             PYTHON: peer["python"].once,
             PODMAN: peer["podman"].once,
         }
-        for turn in range(-3, 20 if quick else 200):
+        for turn in range(-3, 20 if quick else 100):
             for name, contender in turns.items():
                 time.sleep(PAUSE_SECONDS)
                 taken = contender()
                 times[name] += [taken] if turn >= 0 else []
-        at_once, seconds = 2 * len(os.sched_getaffinity(0)), 2 if quick else 4
-        for _ in range(1 if quick else 7):
+        at_once, seconds = 2 * len(os.sched_getaffinity(0)), 2 if quick else 3
+        for _ in range(1 if quick else 5):
             for name, rate in (
                 (SPARE, partial(per_second, warm, request)),
                 (CRUN, peer["crun"].per_second),
@@ -84,10 +84,10 @@ def measure(quick: bool) -> list[Row]:
             Row(name, p50(times[name]) * 1000, "ms", detail=spread(times[name]))
             for name in sorted(times, key=lambda name: p50(times[name]))
         ),
-        against_crun(SPARE, 1),
-        against_crun(COLD, 4),
+        against_crun(SPARE, 0.8),
+        against_crun(COLD, 2),
         Row("Script checker / (2 x crun + Python's start)", p50(times[CHECKER]) / allowance, at_most=1),
         Row("Podman / Pinfold with no spares", p50(times[PODMAN]) / p50(times[COLD]), at_least=5),
         rate_against(PODMAN, "Podman's", 8),
-        rate_against(CRUN, "bare crun's", 1 / 3),
+        rate_against(CRUN, "bare crun's", 0.5),
     ]

@@ -44,6 +44,14 @@ class Peer:
         return count / taken
 
 
+def stopwatch(wrapper: list[str], folder: Path, env: dict[str, str] | None = None) -> subprocess.Popen[str]:
+    """It runs in `folder`, behind the words of `wrapper`."""
+    argv = [*wrapper, sys.executable, "-c", Path(__file__).with_name("stopwatch.py").read_text()]
+    return subprocess.Popen(
+        argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env, cwd=folder
+    )
+
+
 def _bundle(folder: Path, image: Packed) -> None:
     """No seccomp, no cgroup and no overlay: the least that is still a container."""
     for layer in json.loads(image.manifest)["layers"]:
@@ -85,27 +93,15 @@ def peers(image: Packed) -> Iterator[dict[str, Peer]]:
         _bundle(folder / "bundle", image)
         image.save(folder / "image.tar", "localhost/small:latest")
         subprocess.run(["chown", "-R", f"{home.account.uid}:{home.account.gid}", folder], check=True)
-        script = home.write("stopwatch.py", Path(__file__).with_name("stopwatch.py").read_text())
         # Under a long path, Podman's cleanup fails unseen and each run waits 20 seconds for it.
         env = {"PATH": "/usr/bin:/bin", "HOME": str(folder), "XDG_RUNTIME_DIR": "/dev/shm"}
 
-        def stopwatch(*wrapper: str) -> subprocess.Popen[str]:
-            argv = [
-                "unshare",
-                "--mount",
-                "sh",
-                "-c",
-                _PREPARE,
-                "-",
-                *home.account.command(*wrapper, sys.executable, script),
-            ]
-            pipe = subprocess.PIPE
-            return stack.enter_context(
-                subprocess.Popen(argv, stdin=pipe, stdout=pipe, text=True, env=env, cwd=folder)
-            )
+        def as_account(*wrapper: str) -> subprocess.Popen[str]:
+            prepared = ["unshare", "--mount", "sh", "-c", _PREPARE, "-", *home.account.command(*wrapper)]
+            return stack.enter_context(stopwatch(prepared, folder, env))
 
         # Inside a user namespace already, as under Podman, so that crun need not call newuidmap.
-        plain, mapped = stopwatch(), stopwatch("unshare", "--map-root-user", "--mount")
+        plain, mapped = as_account(), as_account("unshare", "--map-root-user", "--mount")
         podman = [
             "podman",
             "--storage-driver=overlay",

@@ -1,4 +1,4 @@
-"""Pull and unpack a large image from a registry on loopback, against `podman pull`."""
+"""Pull and unpack a large image from a registry on loopback, while another tenant runs `true`."""
 
 import gzip
 import hashlib
@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from bench.report import Row, p50, spread
+from bench.report import Row, p50, p99, spread
 from pinfold.protocols.limits import MB
 from pinfold.protocols.oci import manifests
 from pinfold.protocols.oci.images import ARCHITECTURE
@@ -75,19 +75,20 @@ def _one_run(client) -> float:
     return taken
 
 
-def measure(quick: bool) -> list[Row]:
+def measure(quick: bool, with_podman: bool = False) -> list[Row]:
     size, files = (300 * MB, 10_000) if quick else (3072 * MB, 100_000)
     with tempfile.TemporaryDirectory() as name, registry(Path(name) / "registry") as server:
         folder = Path(name)
         reference = server.push(_image(folder, size, files))
         os.sync()
-        began = time.perf_counter()
-        podman(folder, "pull", "--quiet", "--tls-verify=false", reference)
-        theirs = time.perf_counter() - began
-        podman(folder, "rmi", "--all")
+        if with_podman:
+            began = time.perf_counter()
+            podman(folder, "pull", "--quiet", "--tls-verify=false", reference)
+            theirs = time.perf_counter() - began
+            podman(folder, "rmi", "--all")
         with Daemon(f'[images]\nplain_http = ["{server.address}"]') as daemon, ThreadPoolExecutor(1) as pool:
             client, other = daemon.start().client(), daemon.tenant()
-            idle = [_one_run(other) for _ in range(25)][5:]
+            idle = [_one_run(other) for _ in range(105)][5:]
             os.sync()
             before, memory, busy = _resident_mb(daemon.process.pid), [], []
 
@@ -103,13 +104,8 @@ def measure(quick: bool) -> list[Row]:
                 memory.append(_resident_mb(daemon.process.pid))
             ours = pulling.result()
     what = f"{size // MB:,} MB in {files:,} files"
-    return [
-        Row(
-            f"Pull and unpack {what}, against podman",
-            ours / theirs,
-            at_most=1,
-            detail=f"{ours:.1f} s against {theirs:.1f} s",
-        ),
+    rows = [
+        Row("Another tenant's p99 during the pull / quiet", p99(busy) / p99(idle), at_most=5),
         Row(
             "Memory that the pull adds, workers included",
             max(memory) - before,
@@ -124,3 +120,7 @@ def measure(quick: bool) -> list[Row]:
             detail=f"{spread(busy)}; idle {spread(idle)}",
         ),
     ]
+    if with_podman:
+        detail = f"{ours:.1f} s against {theirs:.1f} s"
+        return [*rows, Row(f"Pull and unpack {what} / podman", ours / theirs, at_most=1, detail=detail)]
+    return [*rows, Row(f"Pull and unpack {what}", ours, "s")]

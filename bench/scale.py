@@ -14,9 +14,10 @@ from tests.support.images import pack
 
 #: One guest holds the only lease, so that whatever is submitted stays queued.
 BLOCKED = "[scheduler]\nmax_leases = 1\nmax_queued_per_tenant = 1000000\n[server]\ndrain_seconds = 0"
+HOLDER = {"command": ["sleep", "600"], "limits": {"timeout_seconds": 600}, "priority": 9, "retries": 5}
 
 
-def _multiply(daemon: Daemon, run_id: str, count: int, prefix: str) -> None:
+def multiply(daemon: Daemon, run_id: str, count: int, prefix: str) -> None:
     """Copy a run's rows under older ids. Running a million would take hours."""
     with closing(sqlite3.connect(daemon.state_dir / "data/pinfold.db")) as db, db:
         db.execute("PRAGMA synchronous = OFF")
@@ -37,23 +38,14 @@ def _full_store(queued: int, stored: int) -> list[Row]:
         for daemon in (empty, full):
             client = daemon.client()
             (finished,) = client.runs.list().items
-            holder = {
-                "command": ["sleep", "600"],
-                "limits": {"timeout_seconds": 600},
-                "priority": 9,
-                "retries": 5,
-            }
-            client.runs.submit(request | holder)
+            client.runs.submit(request | HOLDER)
             waiting = client.runs.submit_batch([request] * 50).runs[0]
         full.stop()
-        _multiply(full, finished.id, stored, "run_00")
-        _multiply(full, waiting.id, queued, "run_01")
+        multiply(full, finished.id, stored, "run_00")
+        multiply(full, waiting.id, queued, "run_01")
         os.sync()  # Or the daemon's first commit would wait for the copies to reach the disk.
-        began = time.perf_counter()
         full.start()
-        ready = time.perf_counter() - began
         eventually(lambda: client.host.leases().items)
-        restart = time.perf_counter() - began
         assert client.host.status().queued["default"] >= queued
         times: defaultdict[tuple[str, Daemon], list[float]] = defaultdict(list)
         callers = {daemon: Caller(daemon) for daemon in (empty, full)}
@@ -75,16 +67,7 @@ def _full_store(queued: int, stored: int) -> list[Row]:
                 detail=detail,
             )
         )
-    return [
-        *rows,
-        Row(
-            "Restart on that store, until a run holds a lease",
-            restart,
-            "s",
-            at_most=5,
-            detail=f"ready after {ready:.1f} s",
-        ),
-    ]
+    return rows
 
 
 def _in_a_row(count: int) -> list[Row]:

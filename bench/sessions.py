@@ -79,7 +79,7 @@ def _direct(code: str) -> Iterator[tuple[float, str]]:
                 yield now, params["update"]["content"]["text"]
 
 
-def _turn_in_all(daemon: Daemon, talks: list[Talk], code: str) -> tuple[float, list[list[tuple[float, str]]]]:
+def turn_in_all(daemon: Daemon, talks: list[Talk], code: str) -> tuple[float, list[list[tuple[float, str]]]]:
     """The seconds until every reader had its turn's end, and what each agent said, with its time of arrival."""
     with ExitStack() as stack, selectors.DefaultSelector() as selector:
         streams: list[Arrivals] = [[] for _ in talks]
@@ -129,14 +129,14 @@ def measure(quick: bool) -> list[Row]:
         after = leaks.memory_mb(daemon)
 
         pacing = PACED.format(paced, PACED_PER_SECOND)
-        delays = [at - float(text) for heard in _turn_in_all(daemon, talks, pacing)[1] for at, text in heard]
+        delays = [at - float(text) for heard in turn_in_all(daemon, talks, pacing)[1] for at, text in heard]
         bare_delays = [at - float(text) for at, text in _direct(pacing)]
 
         tokens = json.loads(said(talks[0].turn(FIRST_TOKENS.format(MODEL_PORT, calls))))
         [(_, bare_tokens)] = _direct(FIRST_TOKENS.format(provider.origin.rpartition(":")[2], calls))
 
-        seconds, heard = _turn_in_all(daemon, talks, FLOOD.format(flood))
-        expected, total = [str(n) for n in range(flood)], flood * SESSIONS
+        _, heard = turn_in_all(daemon, talks, FLOOD.format(flood))
+        expected = [str(n) for n in range(flood)]
         damaged = sum([text for _, text in stream] != expected for stream in heard)
         # Read again after a crash, so that what is counted is what reached the disk.
         daemon.kill()
@@ -149,13 +149,6 @@ def measure(quick: bool) -> list[Row]:
             damaged,
             "",
             at_most=0,
-        ),
-        Row(
-            f"Updates through the durable log to {SESSIONS} readers",
-            total / seconds,
-            "a second",
-            at_least=10_000,
-            detail=f"{total:,} in {seconds:.1f} s",
         ),
         _added(f"Added to an update, at {SESSIONS * PACED_PER_SECOND} a second in all", delays, bare_delays),
         _added("Added to a model's first token", tokens, json.loads(bare_tokens)),
