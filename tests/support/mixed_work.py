@@ -65,6 +65,15 @@ def persist(call, *arguments, **options):
             time.sleep(RETRY_SECONDS)
 
 
+def _await_end(get, work_id):
+    """A daemon that restarts ends a wait early."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while (work := persist(get, work_id, wait=PATIENCE_SECONDS)).state != "finished":
+        assert time.monotonic() < deadline, work
+        time.sleep(RETRY_SECONDS)
+    return work
+
+
 def _download(call, *arguments):
     return persist(lambda: b"".join(call(*arguments)))
 
@@ -125,8 +134,7 @@ class MixedWork:
 
     def _finished(self, run_id, max_attempts):
         """The run and its events, once it has one outcome and has lost no attempt without cause."""
-        run = persist(self.client.runs.get, run_id, wait=PATIENCE_SECONDS)
-        assert run.state == "finished", run
+        run = _await_end(self.client.runs.get, run_id)
         events = persist(lambda: list(self.client.runs.events(run_id)))
         _check_stream(events)
         # A lease is given back if the worker dies before its guest is launched. Nothing can have come of it.
@@ -193,8 +201,7 @@ class MixedWork:
         key, (count, pause), client = random.randbytes(8).hex(), _pace(random), self.client
         request = {"contract": "stages", "summary_md": f"{key} {count} {pause}"}
         job = persist(self._once().verifications.submit, request)
-        job = persist(client.verifications.get, job.id, wait=PATIENCE_SECONDS)
-        assert job.state == "finished", job
+        job = _await_end(client.verifications.get, job.id)
         events = persist(lambda: list(client.verifications.events(job.id)))
         _check_stream(events)
         results = [self._judged(stage.run_id, key, count) for stage in job.stages]
