@@ -51,7 +51,7 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        # Lazily, so that importing any one part of the package costs only that part.
+        # Import lazily, so that importing one part of the package does not load the others.
         for module, names in _HOMES.items():
             if name in names:
                 return getattr(importlib.import_module(f"pinfold.{module}"), name)

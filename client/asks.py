@@ -1,4 +1,4 @@
-"""Requests as values, and what their replies mean. No I/O, so the sync and async clients share it all."""
+"""Describes requests as values, and parses replies. It does no I/O, so the sync and async clients both use it."""
 
 import json
 from collections.abc import Generator, Mapping
@@ -27,7 +27,7 @@ Body = BaseModel | Mapping[str, Any]
 class Ask(Generic[T]):
     method: str
     path: str
-    #: A model, or `bytes` for a reply that is not JSON.
+    # The reply's model, or `bytes` for a reply that is not JSON.
     reply: type[T]
     body: Body | None = None
     #: A value that is None is left out.
@@ -51,16 +51,17 @@ class Ask(Generic[T]):
 
 
 class Chunks(Ask[bytes]):
-    """The caller gets an iterator of the reply's pieces."""
+    """A request whose reply is returned as an iterator of byte chunks."""
 
 
-#: Several requests as one call: it yields each, and is sent its reply or thrown its fault. A number is a pause.
+# A generator that makes several requests in one call. It yields each request, and is sent the reply or thrown the
+# error. Yielding a number pauses for that many seconds.
 Exchange = Generator[Ask[Any] | float, Any, T]
 
 
 def _plain(value: object) -> object:
     if isinstance(value, BaseModel):
-        # Only what was given: a PATCH changes what it names, and a newer daemon keeps its own defaults.
+        # Send only the fields that were set: a PATCH changes what it names, and a newer daemon keeps its own defaults.
         tag = {"kind": kind} if (kind := getattr(value, "kind", None)) else {}
         given = {name: getattr(value, name) for name in value.model_fields_set}
         fields = type(value).model_fields
@@ -71,7 +72,7 @@ def _plain(value: object) -> object:
 
 
 def path(*steps: str) -> str:
-    """A path under /v1. Whatever a step holds, it stays one step."""
+    """Build a path under /v1. Each segment is escaped, so that it stays one segment whatever it holds."""
     return "/v1/" + "/".join(
         quote(s, safe=":@") if s.strip(".") else s.replace(".", "%2E") or "%00" for s in steps
     )
@@ -89,7 +90,7 @@ def refusal(response: httpx.Response) -> Problem:
 
 
 class EventReader:
-    """The daemon's server-sent events, from bytes cut anywhere."""
+    """Parses the daemon's server-sent events from chunks of bytes, which may be split anywhere."""
 
     def __init__(self) -> None:
         self._parser = EventParser(MAX_EVENT_BYTES)

@@ -86,7 +86,10 @@ class _Client(Generic[W]):
         return self._wire.link
 
     def idempotent(self, key: str) -> Self:
-        """A view of this client that sends `key` as the Idempotency-Key. Use it for one request and its retries."""
+        """Return a view of this client that sends `key` as the Idempotency-Key.
+
+        Use it for one request and its retries.
+        """
         view = copy.copy(self)
         view._wire = copy.copy(self._wire)
         view._wire.headers = self._wire.headers | {"Idempotency-Key": key}
@@ -94,21 +97,25 @@ class _Client(Generic[W]):
 
 
 class Client(_Client[SyncWire]):
-    """Without arguments, it uses PINFOLD_URL and PINFOLD_TOKEN, else the local daemon. Refusals raise `Problem`."""
+    """The blocking client. A request that the daemon refuses raises `Problem`.
+
+    Without arguments it uses PINFOLD_URL and PINFOLD_TOKEN, or else the daemon on this host.
+    """
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
         self._wire = SyncWire(require(url, token))
 
     def run(self, command: Sequence[str], **options: "Unpack[Options]") -> "Completed":
-        """Run one program to its end."""
+        """Run one program in a fresh sandbox, and wait for its result."""
         return self.run_many([{"command": command, **options}])[0]
 
     def run_many(
         self, programs: "Iterable[Program]", *, progress: "Callable[[int, Completed], object] | None" = None
     ) -> "list[Completed]":
-        """Run each in its own sandbox, as many at once as the daemon allows. An error cancels the unfinished ones.
+        """Run each program in its own sandbox, as many at once as the daemon allows.
 
-        The results are in the programs' order. `progress` gets each in turn, after the count so far.
+        The results are in the programs' order. `progress` is called with the count so far and each result in turn. An
+        error cancels the unfinished programs.
         """
         from pinfold.programs import run_all
 
@@ -125,7 +132,7 @@ class Client(_Client[SyncWire]):
 
 
 class AsyncClient(_Client[AsyncWire]):
-    """As `Client`, under trio or asyncio."""
+    """The async version of `Client`, for trio or asyncio."""
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
         self._wire = AsyncWire(require(url, token))

@@ -60,7 +60,7 @@ def _local() -> tuple[str, str | None] | None:
 
 
 def find(url: str | None = None, token: str | None = None) -> Link | None:
-    """By the arguments, else PINFOLD_URL and PINFOLD_TOKEN, else the local default. None if no daemon is there."""
+    """Find the daemon from the arguments, else PINFOLD_URL and PINFOLD_TOKEN, else this host. None if there is none."""
     url = (url or os.environ.get("PINFOLD_URL", "")).strip()
     token = token or os.environ.get("PINFOLD_TOKEN")
     if not url:

@@ -26,7 +26,7 @@ Upload = Callable[[IO[bytes]], StoredBlob]
 @dataclass(frozen=True, slots=True)
 class LocalPackage:
     document: Any
-    #: By the paths that the contract gives.
+    # The package's files, keyed by the paths that the contract gives.
     files: dict[str, Path]
     contract_hash: str
     images: list[str]
@@ -52,7 +52,7 @@ def _syntax_fault(path: Path) -> str | None:
 
 
 def read_package(folder: Path) -> LocalPackage:
-    """Lint the package. Raises the Problem `invalid_package`, whose `errors` are all its findings."""
+    """Read and lint a package. Mistakes raise the Problem `invalid_package`, whose `errors` list them all."""
     source = folder if folder.is_file() else folder / FILENAME
     if not source.is_file():
         raise Problem(404, "not_a_package", f"There is no {source}. `pinfold verifier init` makes a package.")
@@ -65,7 +65,7 @@ def read_package(folder: Path) -> LocalPackage:
         if not (path := root / name).is_file():
             continue
         files[name] = path
-        # Someone else's package must not upload a file of yours.
+        # A link in someone else's package must not make the user upload a file from outside it.
         if not path.resolve().is_relative_to(root):
             faults.append((place, f"{name!r} is a link to outside the package; copy the file in"))
         elif place.endswith("].implementation") and (syntax := _syntax_fault(path)):
@@ -83,7 +83,7 @@ def read_package(folder: Path) -> LocalPackage:
 
 
 def contents(files: dict[str, Path], upload: Upload) -> dict[str, dict[str, str]]:
-    """Each file as a request gives it."""
+    """Turn files into a request's `Content` values: inline while there is room, and otherwise as uploaded blobs."""
     given, room = {}, INLINE_BYTES
     for name, path in files.items():
         with path.open("rb") as file:

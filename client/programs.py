@@ -1,4 +1,4 @@
-"""Running programs in one call: each is a run of one step, and comes back with its streams and outputs."""
+"""Implements `Client.run` and `run_many`. Each program is a run of one step, returned with its streams and outputs."""
 
 import base64
 import secrets
@@ -35,12 +35,12 @@ _OF_LIMITS = ("vcpu", "memory_mb", "disk_mb", "timeout_seconds", "exact")
 
 
 class Options(TypedDict, total=False):
-    """Each means what it does in a run, a step or `limits`."""
+    """The options of `Client.run`. Each means the same as the field of that name in a run, a step or `limits`."""
 
     image: str
     stdin: Data
     expect: Data
-    #: By path.
+    # The files to put in /workspace, keyed by path.
     files: Mapping[str, Data]
     workspace: bytes | Content
     outputs: Sequence[str]
@@ -70,12 +70,12 @@ class Completed:
     signal: int | None
     detail: str | None
     matched: bool | None
-    #: It exited 0, and matched if it had `expect`.
+    # True if the program exited 0 and, when `expect` was given, its stdout matched.
     passed: bool
     usage: Usage
     stdout: bytes
     stderr: bytes
-    #: By path. `run.missing_outputs` says why one is not here.
+    # The output files, keyed by path. `run.missing_outputs` says why one is missing.
     outputs: dict[str, bytes]
     run: Run
 
@@ -99,7 +99,7 @@ def run_all(
                     del ready[:most]
                 except Problem as problem:
                     if problem.code == "queue_full" and submitted:
-                        break  # Its own runs make room as they finish, however long they take.
+                        break  # This call's own runs make room as they finish, however long they take.
                     if len(batch) == 1 or [error.field for error in problem.errors] != ["runs"]:
                         raise
                     most = len(batch) // 2  # The tenant's whole queue is shorter than the batch.
@@ -139,7 +139,7 @@ def _request(program: Program, label: dict[str, str]) -> Exchange[dict[str, Any]
         files.append({"path": place} | (yield from _content(data)))
     step = {name: given.pop(name) for name in _OF_STEP if name in given}
     limits = {name: given.pop(name) for name in _OF_LIMITS if name in given}
-    if "memory_mb" in limits:  # A shape may be larger than the ask.
+    if "memory_mb" in limits:  # A shape may have more memory than was asked for.
         step["memory_mb"] = limits["memory_mb"]
     labels = {**given.pop("labels", {}), **label}
     return given | {"kind": "command", "steps": [step], "limits": limits, "files": files, "labels": labels}
@@ -158,7 +158,7 @@ def _content(data: Data) -> Exchange[dict[str, Any]]:
 
 
 def _submit(batch: list[dict[str, Any]], first: int, *, alone: bool) -> Exchange[list[Run]]:
-    """It waits for a full queue only if it is `alone`, with no earlier run to wait for instead."""
+    """Submit a batch. Wait for a full queue only if `alone`, meaning that no earlier run can be awaited instead."""
     unless = None if alone else "queue_full"
     try:
         if len(batch) == 1:
@@ -199,7 +199,7 @@ def _whole(run: Run, name: str, stream: Stream) -> Exchange[bytes]:
 
 
 def _patiently(ask: Ask[T], unless: str | None = None) -> Exchange[T]:
-    """Neither a rate limit nor a restart of the daemon should end hours of work."""
+    """Make a request, retrying through a rate limit or a restart of the daemon, unless the error's code is `unless`."""
     waited = 0.0
     while True:
         try:

@@ -19,7 +19,7 @@ from pinfold.protocols.problems import Problem
 
 @dataclass(frozen=True, slots=True)
 class Revision:
-    """An entry's commit, seen from a base."""
+    """An entry's commit and tree, and whether its checks differ from the base's."""
 
     commit: str
     tree: str
@@ -33,13 +33,13 @@ def _refusal(code: str, detail: str) -> Problem:
 class _Repository:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        # Paths are the repository's, from whichever of its folders this is.
+        # Move to the repository's top, since paths are relative to it.
         self._folder /= self._git("rev-parse", "--show-cdup").stdout.decode().strip()
 
     def _git(
         self, *arguments: str, stdin: bytes = b"", stdout: IO[bytes] | None = None, answers: bool = False
     ) -> subprocess.CompletedProcess[bytes]:
-        """With `answers`, exit status 1 is git's "no" and not a failure."""
+        """Run git, and raise Problem if it fails. With `answers`, exit status 1 means "no" and is not a failure."""
         command = ["git", "-C", str(self._folder), *arguments]
         try:
             done = subprocess.run(
@@ -72,7 +72,7 @@ class _Repository:
         return Revision(commit, tree, bool(self._git(*diff, "--", CHECKS_FOLDER).stdout))
 
     def base_files(self, base: str) -> dict[str, bytes]:
-        """The checks and package files as stored. `git archive` would apply attributes to them."""
+        """Read the base's checks and package files exactly as stored. `git archive` would apply attributes to them."""
         listing = self._git("ls-tree", "-r", "-z", base, "--", CHECKS_FOLDER, *PACKAGE_FILES).stdout
         objects = {}
         for line in listing.split(b"\0")[:-1]:
@@ -108,7 +108,7 @@ def _tar_of(files: dict[str, bytes]) -> bytes:
 
 
 class Entry:
-    """A commit and the base whose checks judge it. Whatever is wrong with either raises Problem here."""
+    """A commit, and the base whose checks judge it. The constructor raises Problem if either is unusable."""
 
     def __init__(self, folder: Path, base: str, commit: str = "HEAD") -> None:
         self._repository = _Repository(folder)

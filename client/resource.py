@@ -65,24 +65,24 @@ class _Method(Generic[P, Blocking, Awaited]):
 
 
 def endpoint(describe: Callable[Concatenate[Any, P], Ask[T]]) -> _Method[P, T, Coroutine[Any, Any, T]]:
-    """Gives the whole reply."""
+    """Make a client method that returns the whole reply."""
     return _Method(describe, "send")
 
 
 def exchange(describe: Callable[Concatenate[Any, P], Exchange[T]]) -> _Method[P, T, Coroutine[Any, Any, T]]:
-    """Makes several requests, and gives what the generator returns."""
+    """Make a client method that sends several requests, and returns what the generator returns."""
     return _Method(describe, "exchange")
 
 
 def stream(
     describe: Callable[Concatenate[Any, P], Ask[Event]],
 ) -> _Method[P, Iterator[Event], AsyncIterator[Event]]:
-    """Gives events until the last, and resumes by itself if the connection breaks."""
+    """Make a client method that yields events until the last, and reconnects if the connection breaks."""
     return _Method(describe, "events")
 
 
 def download(
     describe: Callable[Concatenate[Any, P], Chunks],
 ) -> _Method[P, Iterator[bytes], AsyncIterator[bytes]]:
-    """Gives the reply piece by piece."""
+    """Make a client method that yields the reply in chunks."""
     return _Method(describe, "chunks")

@@ -25,7 +25,7 @@ Command = str | Sequence[str]
 
 
 class Options(TypedDict, total=False):
-    """Each means what it does in a `NewSandbox`, or in its `limits`."""
+    """The options of `Sandbox`. Each means the same as the field of that name in a `NewSandbox` or its `limits`."""
 
     image: str
     vcpu: float
@@ -89,17 +89,17 @@ class _Sandbox(Resource[W]):
     def _at(self, *steps: str) -> str:
         return path("sandboxes", self.id, *steps)
 
-    # Its life
+    # Lifecycle
 
     @exchange
     def open(self) -> Exchange[api.Sandbox]:
-        """Make it, or resume the one that `id` named, and wait until it runs. `with` does this."""
+        """Create the sandbox, or resume the one that `id` named, and wait until it runs. `with` calls this."""
         wait = {"wait": START_SECONDS}
         if self._id:
             return _running((yield Ask("POST", self._at("resume"), api.Sandbox, query=wait)))
         given: dict[str, Any] = {name: value for name, value in self._options.items() if value is not None}
         limits = {name: given.pop(name) for name in api.SandboxLimits.model_fields if name in given}
-        # The id comes first, so that a wait which is broken off leaves nothing behind.
+        # Get the id before waiting, so that the sandbox can be removed if the wait is interrupted.
         self._id = (yield Ask("POST", path("sandboxes"), api.Sandbox, given | {"limits": limits})).id
         try:
             return _running((yield Ask("GET", self._at(), api.Sandbox, query=wait)))
@@ -117,12 +117,12 @@ class _Sandbox(Resource[W]):
 
     @endpoint
     def set_timeout(self, seconds: float | None) -> Ask[api.Sandbox]:
-        """It expires this long from now, or never."""
+        """Make the sandbox expire this long from now, or with None, never."""
         return Ask("PATCH", self._at(), api.Sandbox, {"timeout_seconds": seconds})
 
     @endpoint
     def pause(self) -> Ask[api.Sandbox]:
-        """Its files are kept. Its processes end, and Python's variables with them."""
+        """Pause the sandbox. Its files are kept, but its processes end and Python's variables are lost."""
         return Ask("POST", self._at("pause"), api.Sandbox)
 
     @endpoint
@@ -131,7 +131,7 @@ class _Sandbox(Resource[W]):
 
     @exchange
     def snapshot(self, name: str) -> Exchange[str]:
-        """Gives the new image's pinned reference."""
+        """Make an image of the sandbox's files, and return its pinned reference."""
         made: api.Snapshot = yield Ask("POST", self._at("snapshot"), api.Snapshot, {"name": name})
         return made.image
 
@@ -145,7 +145,7 @@ class _Sandbox(Resource[W]):
     def run_code(
         self, code: str, *, context: str | None = None, **options: Unpack[CallOptions]
     ) -> Ask[CodeResult]:
-        """Python, with its state kept between calls. An exception in it is the result's `error`."""
+        """Run Python, keeping its variables between calls. An exception in the code becomes the result's `error`."""
         named = {"context": context} if context else {}
         return Ask("POST", self._at("code"), CodeResult, {"code": code, **named, **options})
 
@@ -166,7 +166,7 @@ class _Sandbox(Resource[W]):
 
     @stream
     def events(self, process_id: str, *, after: int = 0) -> Ask[Event]:
-        """Its `stdout` and `stderr` as they come, and last `exit`."""
+        """Follow a process: `stdout` and `stderr` events as they come, and finally `exit`."""
         return Ask("GET", self._at("processes", process_id, "events"), Event, query={"after": after})
 
     @endpoint
@@ -177,7 +177,7 @@ class _Sandbox(Resource[W]):
 
     @endpoint
     def read_file(self, file: str, *, user: str | None = None) -> Ask[bytes]:
-        """All of it. `client.sandboxes.read_file` gives it piece by piece."""
+        """Read a whole file. To read one in chunks, use `client.sandboxes.read_file`."""
         return Ask("GET", self._at("files"), bytes, query={"path": file, "user": user})
 
     @endpoint
@@ -198,7 +198,10 @@ class _Sandbox(Resource[W]):
 
 
 class Sandbox(_Sandbox[SyncWire]):
-    """`with` makes a sandbox, and removes it afterwards unless `keep`. With `id`, it uses that one and leaves it."""
+    """A kept sandbox. `with` creates it, and removes it afterwards unless `keep` is set.
+
+    With `id`, it uses that existing sandbox and does not remove it.
+    """
 
     def __init__(
         self,
@@ -232,7 +235,7 @@ class Sandbox(_Sandbox[SyncWire]):
 
 
 class AsyncSandbox(_Sandbox[AsyncWire]):
-    """As `Sandbox`, under trio or asyncio."""
+    """The async version of `Sandbox`, for trio or asyncio."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Sending requests, blocking or not. Each method of one class has its twin in the other."""
+"""Sends requests. `SyncWire` blocks and `AsyncWire` does not, and the two have the same methods."""
 
 import ssl
 import time
@@ -34,7 +34,7 @@ class _Wire:
         self._base = "http://pinfold" if link.socket_path else link.url.rstrip("/")
 
     def _transport_options(self) -> dict[str, Any]:
-        # Loading the authorities takes longer than a run does.
+        # Load the CA certificates only for HTTPS, since that takes longer than a run does.
         verify = self._base.startswith("https:") and ssl.create_default_context()
         return {"uds": self.link.socket_path, "verify": verify, "limits": httpx.Limits(max_connections=None)}
 
@@ -138,7 +138,7 @@ class SyncWire(_Wire):
 
 
 class AsyncWire(_Wire):
-    """Works under trio and asyncio."""
+    """Sends requests under trio or asyncio."""
 
     def __init__(self, link: Link) -> None:
         super().__init__(link)

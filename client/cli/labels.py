@@ -1,4 +1,4 @@
-"""The flags that find work again: `--label` and `--person`."""
+"""The `--label` and `--person` flags, which tag and filter work."""
 
 from typing import Annotated
 
@@ -10,7 +10,7 @@ from pinfold.protocols.problems import invalid
 Label = Annotated[
     list[str] | None, typer.Option("--label", "-l", metavar="KEY=VALUE", help="A label. It may be repeated.")
 ]
-Person = Annotated[str | None, typer.Option(help="Only what this person's tokens opened.")]
+Person = Annotated[str | None, typer.Option(help="Show only the work that this person's tokens opened.")]
 
 
 def parse(flags: list[str] | None) -> dict[str, str]:

@@ -10,7 +10,7 @@ from typing import IO
 
 @contextlib.contextmanager
 def packed(fill: Callable[[tarfile.TarFile], None]) -> Iterator[IO[bytes]]:
-    """The archive that `fill` writes, to be read once. A fault in `fill` is raised in place of any other."""
+    """Stream the tar that `fill` writes. It can be read once. An error in `fill` is raised in place of any other."""
     reading, writing = os.pipe()
 
     def write() -> None:

@@ -1,7 +1,7 @@
-"""A daemon for one command, where there is no other.
+"""Starts a private daemon for a command when no other daemon is running.
 
-It keeps its state, and so its images, in the user's cache. Commands that overlap share it: each holds a shared
-lock on one file, and the daemon stops when none does, however they ended.
+The daemon keeps its state and images in the user's cache. Commands that overlap share it. Each holds a shared lock on
+one file, and the daemon stops once no command holds the lock, however they ended.
 """
 
 import fcntl
@@ -34,7 +34,7 @@ kinds = ["command", "check", "session", "gate", "build", "sandbox"]
 [retention]
 days = 1
 """
-#: What earlier releases wrote. A file that its user has not changed is brought up to date.
+# The config that earlier releases wrote. If the user has not changed that file, it is brought up to date.
 _EARLIER_CONFIG = _CONFIG.replace(', "sandbox"', "")
 
 
@@ -44,7 +44,7 @@ def state_dir() -> Path:
 
 @contextmanager
 def connect() -> Iterator[Client]:
-    """A client of the usual daemon, or else of a private one."""
+    """Connect to the running daemon, or start a private one if there is none."""
     if found := link.find():
         with Client(found.url, found.token) as client:
             yield client
@@ -59,7 +59,7 @@ def connect() -> Iterator[Client]:
             with Client(f"unix:{folder / SOCKET_NAME}", link.read_token(folder)) as client:
                 yield client
         finally:
-            # The last user waits, so that nothing is left when the command returns.
+            # The last command to leave waits for the daemon to stop, so that no process is left behind.
             with suppress(BlockingIOError):
                 fcntl.flock(users, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 users.close()
@@ -68,7 +68,7 @@ def connect() -> Iterator[Client]:
 
 
 def _start(folder: Path) -> subprocess.Popen[bytes] | None:
-    """None if another command has started it."""
+    """Start the private daemon. Return None if another command has already started it."""
     socket, log, config = folder / SOCKET_NAME, folder / "log", folder / "pinfold.toml"
     with (folder / "starting").open("a") as turn:
         fcntl.flock(turn, fcntl.LOCK_EX)

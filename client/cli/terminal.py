@@ -1,4 +1,7 @@
-"""What commands print. Results go to stdout and everything else to stderr. Other people's text stays text."""
+"""Prints for commands.
+
+Results go to stdout and all else to stderr. Control characters in untrusted text are escaped.
+"""
 
 import json
 import re
@@ -26,7 +29,7 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud8
 
 
 def safe(text: object) -> str:
-    """With everything that could drive a terminal escaped. Newlines and tabs stay."""
+    """Escape every character that could control a terminal. Newlines and tabs stay."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text).replace("\r\n", "\n"))
 
 
@@ -62,12 +65,12 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
 
 
 def print_facts(**facts: object) -> None:
-    """One on each line. Those that are None are left out."""
+    """Print each name and value on a line. Values that are None are left out."""
     print_table((), [(name.replace("_", " "), value) for name, value in facts.items() if value is not None])
 
 
 def show(value: object, as_json: bool, /, **facts: object) -> None:
-    """The value as JSON, or else these facts about it."""
+    """Print `value` as JSON if `as_json` is set, and otherwise print `facts`."""
     if as_json:
         print_json(value)
     else:
@@ -103,7 +106,7 @@ def size(count: float) -> str:
 
 
 def moment(time: str | None) -> str | None:
-    """To the second."""
+    """Shorten a timestamp to whole seconds."""
     return time and time[:19] + "Z"
 
 

@@ -16,7 +16,9 @@ app = typer.Typer()
 @app.command()
 def create(
     url: str,
-    topic: Annotated[list[Topic] | None, typer.Option(help="By default, all.")] = None,
+    topic: Annotated[
+        list[Topic] | None, typer.Option(help="A topic to receive. By default, all topics.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Add a webhook, and show its secret once."""
@@ -49,7 +51,7 @@ def delete(webhook: str, as_json: Json = False) -> None:
 
 @app.command()
 def deliveries(webhook: str, limit: Limit = 50, as_json: Json = False) -> None:
-    """List what a webhook was sent, and how that went."""
+    """List a webhook's deliveries, and whether each succeeded."""
     with Client() as client:
         terminal.print_list(
             partial(client.webhooks.deliveries, webhook),

@@ -9,7 +9,7 @@ from pinfold.resource import Resource, W, endpoint
 class Agents(Resource[W]):
     @endpoint
     def create(self, agent: Body) -> Ask[Agent]:
-        """From a `NewAgent`."""
+        """Create an agent from a `NewAgent`."""
         return Ask("POST", path("agents"), Agent, agent)
 
     @endpoint
@@ -22,7 +22,7 @@ class Agents(Resource[W]):
 
     @endpoint
     def update(self, name: str, patch: Body) -> Ask[Agent]:
-        """From an `AgentPatch`."""
+        """Change an agent with an `AgentPatch`."""
         return Ask("PATCH", path("agents", name), Agent, patch)
 
     @endpoint

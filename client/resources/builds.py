@@ -14,7 +14,7 @@ class Builds(Resource[W]):
 
     @endpoint
     def submit_harness(self, tenant: str, request: Body, *, wait: float | None = None) -> Ask[Build]:
-        """Build a `NewHarnessBuild` into a release. `tenant` is the token's own."""
+        """Build a `NewHarnessBuild` into a release. `tenant` must be the name of the token's own tenant."""
         return Ask("POST", path("organizations", tenant, "harness-builds"), Build, request, {"wait": wait})
 
     @endpoint

@@ -26,7 +26,7 @@ class Contracts(Resource[W]):
 
     @endpoint
     def upload(self, package: Body, *, wait: float | None = None) -> Ask[ContractView]:
-        """Wait up to `wait` seconds for its conformance."""
+        """Register a package, and wait up to `wait` seconds for its conformance."""
         return Ask("POST", path("contracts"), ContractView, package, {"wait": wait})
 
     @endpoint
@@ -73,7 +73,10 @@ class Contracts(Resource[W]):
     def ranking(
         self, contract: str, *, order: str | None = None, cursor: str | None = None, limit: int | None = None
     ) -> Ask[Page[Standing]]:
-        """Each participant's best. `order` says which score that is: `highest`, the default, or `lowest`."""
+        """List each participant's best submission.
+
+        `order` says which score is best: `highest` (default) or `lowest`.
+        """
         query = {"order": order, "cursor": cursor, "limit": limit}
         return Ask("GET", path("contracts", contract, "ranking"), Page[Standing], query=query)
 
@@ -159,7 +162,7 @@ class Verifications(Resource[W]):
 
     @endpoint
     def run_receipt(self, run_id: str) -> Ask[Signed]:
-        """Of any check, by its run."""
+        """Get the signed receipt of any check, by its run's id."""
         return Ask("GET", path("runs", run_id, "receipt"), Signed)
 
     @stream

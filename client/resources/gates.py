@@ -9,7 +9,7 @@ from pinfold.resource import Resource, W, endpoint, stream
 class Gates(Resource[W]):
     @endpoint
     def submit(self, request: Body, *, wait: float | None = None) -> Ask[Gate]:
-        """`pinfold.repository.Entry` makes the request from a git repository."""
+        """Submit a `GateRequest`. `pinfold.repository.Entry` makes one from a git repository."""
         return Ask("POST", path("gates"), Gate, request, {"wait": wait})
 
     @endpoint

@@ -10,7 +10,7 @@ from pinfold.resource import Resource, W, endpoint
 class Releases(Resource[W]):
     @endpoint
     def create(self, release: Body) -> Ask[Release]:
-        """From a `NewRelease`."""
+        """Register a release from a `NewRelease`."""
         return Ask("POST", path("harness-releases"), Release, release)
 
     @endpoint
@@ -29,7 +29,7 @@ class Releases(Resource[W]):
 class Profiles(Resource[W]):
     @endpoint
     def create(self, profile: Body) -> Ask[Profile]:
-        """From a `NewProfile`."""
+        """Create a profile from a `NewProfile`."""
         return Ask("POST", path("harness-profiles"), Profile, profile)
 
     @endpoint
@@ -49,7 +49,7 @@ class Profiles(Resource[W]):
 
     @endpoint
     def update(self, name: str, patch: Body) -> Ask[Profile]:
-        """From a `ProfilePatch`."""
+        """Move a profile to a new version with a `ProfilePatch`."""
         return Ask("PATCH", path("harness-profiles", name), Profile, patch)
 
     @endpoint
@@ -62,7 +62,7 @@ class Profiles(Resource[W]):
 
     @endpoint
     def verify(self, request: Body, *, wait: float | None = None) -> Ask[Conformance]:
-        """From a `NewConformance`, which names a profile or an image to try."""
+        """Start conformance from a `NewConformance`, which names a profile or an image to try."""
         return Ask("POST", path("harness-conformances"), Conformance, request, {"wait": wait})
 
     @endpoint

@@ -39,10 +39,13 @@ class Host(Resource[W]):
 
     @endpoint
     def restart(self) -> Ask[Restarting]:
-        """Replace the daemon, and leave its guests running. It is done once the status has a new `started_at`."""
+        """Restart the daemon, and leave its guests running.
+
+        The restart is done once the status has a new `started_at`.
+        """
         return Ask("POST", path("restart"), Restarting)
 
     @download
     def backup(self) -> Chunks:
-        """A tar of the data folder as it is now."""
+        """Download a backup: a tar of the daemon's data folder as it is now."""
         return Chunks("POST", path("backup"), bytes)

@@ -11,7 +11,7 @@ from pinfold.resource import Resource, W, download, endpoint
 class Images(Resource[W]):
     @endpoint
     def pull(self, image: str, *, wait: float | None = None) -> Ask[ImageView]:
-        """Pull a reference or what a tag means now. Waits up to `wait` seconds for it to be available or to fail."""
+        """Pull an image by digest or tag, and wait up to `wait` seconds for it to become available or to fail."""
         return Ask("POST", path("images"), ImageView, {"image": image}, {"wait": wait})
 
     @endpoint
@@ -33,7 +33,7 @@ class Images(Resource[W]):
 
     @download
     def export(self, image: str) -> Chunks:
-        """As an OCI archive."""
+        """Download an image as an OCI archive."""
         return Chunks("GET", path("images", image, "archive"), bytes)
 
     @endpoint
@@ -45,7 +45,7 @@ class Images(Resource[W]):
 
     @endpoint
     def retry(self, image: str) -> Ask[Retried]:
-        """For an operator: enqueue a failed image again."""
+        """Provision a failed image again. This needs an operator's token."""
         return Ask("POST", path("images", image, "retry"), Retried)
 
     @endpoint

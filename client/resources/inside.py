@@ -10,7 +10,7 @@ from pinfold.resource import Resource, W, download, endpoint, stream
 
 
 class Inside(Resource[W]):
-    #: The first step of each path.
+    # The first segment of each route's path.
     _nouns: str
 
     def _at(self, sandbox_id: str, *steps: str) -> str:
@@ -20,12 +20,12 @@ class Inside(Resource[W]):
 
     @endpoint
     def exec(self, sandbox_id: str, request: Body) -> Ask[StepResult]:
-        """Takes a step, and `user`."""
+        """Run a command to its end. `request` is an `Exec`: a step's fields, and `user`."""
         return Ask("POST", self._at(sandbox_id, "exec"), StepResult, request)
 
     @endpoint
     def start(self, sandbox_id: str, request: Body) -> Ask[Process]:
-        """Takes a `NewProcess`."""
+        """Start a background process from a `NewProcess`."""
         return Ask("POST", self._at(sandbox_id, "processes"), Process, request)
 
     @endpoint
@@ -80,7 +80,7 @@ class Inside(Resource[W]):
 
     @endpoint
     def remove_file(self, sandbox_id: str, file: str, *, user: str | None = None) -> Ask[FileEntry]:
-        """A folder goes with all that it holds."""
+        """Delete a file, or a folder with everything in it."""
         return Ask("DELETE", self._at(sandbox_id, "files"), FileEntry, query={"path": file, "user": user})
 
     @endpoint

@@ -13,7 +13,7 @@ from pinfold.resource import Resource, W, download, endpoint, stream
 
 
 def _moment(time: datetime | str | None) -> str | None:
-    """A datetime without a zone is local, as everywhere in Python."""
+    """Format a time for a query. A datetime without a zone is local, as everywhere in Python."""
     return timestamp(time) if isinstance(time, datetime) else time
 
 
@@ -30,7 +30,7 @@ class Runs(Resource[W]):
 
     @endpoint
     def submit_batch(self, requests: Sequence[Body], *, wait: float | None = None) -> Ask[Batch]:
-        """All are stored, or none."""
+        """Submit several runs at once. If one is refused, none is stored."""
         return Ask("POST", path("runs", "batch"), Batch, {"runs": list(requests)}, {"wait": wait})
 
     @endpoint
@@ -54,7 +54,7 @@ class Runs(Resource[W]):
         cursor: str | None = None,
         limit: int | None = None,
     ) -> Ask[Page[Run]]:
-        """Newest first. A run must have all of `labels`, and be created from `since` and before `until`."""
+        """List runs, newest first. A run must have all of `labels`, and be created from `since` and before `until`."""
         query = {
             "kind": kind,
             "state": state,
@@ -90,7 +90,7 @@ class Runs(Resource[W]):
 
     @endpoint
     def stdout(self, run_id: str, step: int, *, interactor: bool = False) -> Ask[bytes]:
-        """Every byte of a step's. Steps count from 0."""
+        """Get the whole stdout of a step. Steps count from 0."""
         return _step_stream(run_id, step, "stdout", interactor=interactor)
 
     @endpoint
@@ -105,7 +105,7 @@ class Runs(Resource[W]):
 class Blobs(Resource[W]):
     @endpoint
     def upload(self, content: bytes | IO[bytes]) -> Ask[StoredBlob]:
-        """An open file is streamed."""
+        """Store bytes or a file as a blob. An open file is streamed."""
         return Ask("POST", path("blobs"), StoredBlob, upload=content)
 
     @endpoint

@@ -15,7 +15,7 @@ class Sandboxes(Inside[W]):
 
     @endpoint
     def create(self, request: Body | None = None, *, wait: float | None = None) -> Ask[Sandbox]:
-        """Takes a `NewSandbox`, and waits up to `wait` seconds for it to run."""
+        """Create a sandbox from a `NewSandbox`, and wait up to `wait` seconds for it to run."""
         return Ask("POST", path("sandboxes"), Sandbox, request or {}, {"wait": wait})
 
     @endpoint
@@ -38,12 +38,12 @@ class Sandboxes(Inside[W]):
 
     @endpoint
     def change(self, sandbox_id: str, request: Body) -> Ask[Sandbox]:
-        """Takes `timeout_seconds`, `idle_seconds` or both."""
+        """Change a sandbox's `timeout_seconds`, `idle_seconds` or both."""
         return Ask("PATCH", self._at(sandbox_id), Sandbox, request)
 
     @endpoint
     def pause(self, sandbox_id: str, *, wait: float | None = None) -> Ask[Sandbox]:
-        """By default it waits until the files are saved."""
+        """Save a sandbox's files and end its processes. By default, this waits until the files are saved."""
         return Ask("POST", self._at(sandbox_id, "pause"), Sandbox, query={"wait": wait})
 
     @endpoint
@@ -62,7 +62,7 @@ class Sandboxes(Inside[W]):
 
     @endpoint
     def code(self, sandbox_id: str, request: Body) -> Ask[CodeResult]:
-        """Takes a `Code`."""
+        """Run Python in a sandbox. `request` is a `Code`."""
         return Ask("POST", self._at(sandbox_id, "code"), CodeResult, request)
 
     @endpoint

@@ -17,12 +17,12 @@ class InsideSessions(Inside[W]):
 class Sessions(Resource[W]):
     @property
     def inside(self) -> InsideSessions[W]:
-        """Commands, files and ports beside the agent, with the methods that a kept sandbox has for those."""
+        """The methods for commands, files and ports in a session's sandbox. They are the same as a kept sandbox's."""
         return InsideSessions(self._wire)
 
     @endpoint
     def create(self, session: Body, *, wait: float | None = None) -> Ask[Session]:
-        """From a `NewSession`. Waits up to `wait` seconds for it to be ready."""
+        """Open a session from a `NewSession`, and wait up to `wait` seconds for it to be ready."""
         return Ask("POST", path("sessions"), Session, session, {"wait": wait})
 
     @endpoint
@@ -71,7 +71,7 @@ class Sessions(Resource[W]):
 
     @endpoint
     def request(self, session_id: str, method: str, params: Mapping[str, Any]) -> Ask[SentRequest]:
-        """Any other ACP request. Its reply is in `events`."""
+        """Send the agent any other ACP request. Its reply is in `events`."""
         body = {"method": method, "params": params}
         return Ask("POST", path("sessions", session_id, "requests"), SentRequest, body)
 
@@ -81,12 +81,12 @@ class Sessions(Resource[W]):
 
     @endpoint
     def remove(self, session_id: str) -> Ask[Session]:
-        """Delete it, with its log and files. One that is running is killed first."""
+        """Delete a session, with its log and files. A running session is killed first."""
         return Ask("DELETE", path("sessions", session_id), Session)
 
     @download
     def workspace(self, session_id: str) -> Chunks:
-        """A tar."""
+        """Download the whole workspace as a tar."""
         return Chunks("GET", path("sessions", session_id, "workspace"), bytes)
 
     @download
@@ -103,7 +103,7 @@ class Sessions(Resource[W]):
 
     @download
     def read_files(self, session_id: str, paths: Sequence[str]) -> Chunks:
-        """A tar."""
+        """Download these paths of the workspace as a tar."""
         return Chunks("POST", path("sessions", session_id, "workspace", "read"), bytes, {"paths": paths})
 
     @endpoint

@@ -21,7 +21,7 @@ class Tenants(Resource[W]):
 
     @endpoint
     def usage(self, name: str | None = None, *, days: int | None = None) -> Ask[Page[DayUsage]]:
-        """Day by day, up to today. By default of the caller's own tenant."""
+        """List a tenant's usage day by day, up to today. By default, the tenant is the caller's own."""
         return Ask("GET", path("usage"), Page[DayUsage], query={"tenant": name, "days": days})
 
     @endpoint

@@ -25,7 +25,9 @@ class NewAgent(Model):
     harness: Id = Field(description="A profile's name or id.")
     model: RouteName | None = None
     shape: Name | None = None
-    token_budget: TokenBudget | None = Field(default=None, description="For each session.")
+    token_budget: TokenBudget | None = Field(
+        default=None, description="The most model tokens that one session may spend."
+    )
     grants: Grants = Field(default=[], description="Each is `TOOL`, `SERVER/TOOL` or `SERVER/*`.")
     permissions: pins.Permissions = pins.Permissions.ASK
     idle_seconds: Seconds = pins.DEFAULT_IDLE_SECONDS
@@ -36,7 +38,7 @@ class NewAgent(Model):
 
 
 class AgentPatch(Model):
-    """What is left out or null stays as it is. Running sessions are not affected."""
+    """A change to an agent. Fields that are left out or null stay as they are. Running sessions are not affected."""
 
     harness: Id | None = None
     model: RouteName | None = None
@@ -47,7 +49,7 @@ class AgentPatch(Model):
     idle_seconds: Seconds | None = None
     turn_seconds: Seconds | None = None
     total_seconds: Seconds | None = None
-    env: Env = Field(default={}, description="Laid over the agent's variables, as are `secrets`.")
+    env: Env = Field(default={}, description="Adds to or overrides the agent's variables. So does `secrets`.")
     secrets: Secrets = {}
     unset: list[Variable] = Field(default=[], max_length=1000, description="Variables to remove first.")
     clear: list[Literal["model", "token_budget"]] = Field(default=[], max_length=2)
@@ -73,11 +75,13 @@ class Agent(Reply):
 
 CachedTokens = Annotated[int, Field(description="The part of the input that was read from a cache.")]
 CacheWriteTokens = Annotated[int, Field(description="The part of the input that was written to a cache.")]
-ChargedTokens = Annotated[int, Field(description="What budgets count, after the route's weights.")]
+ChargedTokens = Annotated[
+    int, Field(description="The tokens that count against budgets, after the route's weights are applied.")
+]
 
 
 def _unweighted(fields: dict[str, Any]) -> int:
-    """What a daemon charged if it does not say."""
+    """The default for charged tokens when a daemon does not report them: input plus output."""
     return int(fields.get("input_tokens", 0) + fields.get("output_tokens", 0))
 
 
@@ -92,7 +96,7 @@ class ModelUsage(Reply):
 
 
 class TenantUsage(ModelUsage):
-    """The current budget period. The scripted model is free, and is not counted."""
+    """A tenant's model usage in the current budget period. The scripted model is free, and is not counted."""
 
     since: Time
     token_budget: int | None
@@ -102,15 +106,19 @@ class ModelCall(Reply):
     id: str
     session: str
     route: str
-    dialect: Open[pins.Dialect] = Field(description="A placeholder if `later_dialect` is set.")
+    dialect: Open[pins.Dialect] = Field(
+        description="The model API that the call used. It is a placeholder if `later_dialect` is set."
+    )
     later_dialect: Open[pins.AnyDialect] | None = Field(
         default=None, description="The call's dialect, if `dialect` cannot name it."
     )
     started_at: Time
-    status: int | None = Field(default=None, description="The provider's. Null if it had not answered.")
+    status: int | None = Field(
+        default=None, description="The provider's HTTP status. Null if it had not answered."
+    )
     input_tokens: int
     output_tokens: int
-    estimated: bool = Field(description="The provider did not report both figures.")
+    estimated: bool = Field(description="True if the provider did not report both token counts.")
     cached_input_tokens: CachedTokens = 0
     cache_write_tokens: CacheWriteTokens = 0
     web_searches: int = 0
@@ -145,7 +153,7 @@ class RouteSummary(Reply):
     model: str
     dialects: list[Open[pins.Dialect]]
     later_dialects: list[Open[pins.AnyDialect]] = Field(
-        default=[], description="Those that `dialects` cannot name."
+        default=[], description="Newer dialects, which `dialects` cannot name."
     )
 
 

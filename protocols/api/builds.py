@@ -1,4 +1,4 @@
-"""Builds: what is asked for, and what is answered."""
+"""The requests and replies for builds."""
 
 import posixpath
 from enum import StrEnum
@@ -35,10 +35,11 @@ SourcePath = Annotated[Argument, Field(max_length=MAX_PATH_LENGTH), AfterValidat
 class Recipe(Model):
     """How to build, whatever the source."""
 
-    context: SourcePath = Field(default=".", description="A folder of the source.")
+    context: SourcePath = Field(default=".", description="The source's folder to use as the build context.")
     dockerfile: SourcePath | None = Field(
         default=None,
-        description="A file of the source. By default, the context's `Dockerfile` or `Containerfile`.",
+        description="The Dockerfile's path in the source. By default, the context's `Dockerfile` or "
+        "`Containerfile`.",
     )
     target: Name | None = Field(default=None, description="The stage to stop at.")
     build_args: dict[Variable, Argument] = Field(
@@ -52,7 +53,9 @@ class Recipe(Model):
     )
     submodules: bool = False
     no_cache: bool = Field(default=False, description="Throw the tenant's layer cache away first.")
-    pool: Name | None = Field(default=None, description="By default, any that takes the tenant's builds.")
+    pool: Name | None = Field(
+        default=None, description="The pool to build in. By default, any that takes the tenant's builds."
+    )
     shape: Name | None = None
     timeout_seconds: Number | None = Field(default=None, gt=0)
 
@@ -69,7 +72,8 @@ class NewBuild(Recipe):
     folder: Digest | None = Field(default=None, description="A tar or tar.gz from `POST /v1/blobs`.")
     name: Annotated[str, Field(max_length=255)] | None = Field(
         default=None,
-        description="`NAME[:TAG]`, which commands may then use. By default, after the repository.",
+        description="The image's `NAME[:TAG]`, which commands may then use. By default, it is named after the"
+        " repository.",
     )
 
     @model_validator(mode="after")
@@ -112,4 +116,7 @@ class Build(Reply):
     image: str | None = None
     runtime_digest: Digest | None = None
     bases: list[BaseImage] = []
-    release: str | None = Field(default=None, description="Of a harness build. It may be an earlier one.")
+    release: str | None = Field(
+        default=None,
+        description="The release that a harness build produced. It may be one that already existed.",
+    )

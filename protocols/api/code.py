@@ -19,24 +19,30 @@ CodeEnding = Literal["finished", "timed_out", "lost"]
 
 
 class ContextQuery(Model):
-    context: Name = Field(default=DEFAULT_CONTEXT, description="Each is an interpreter of its own.")
+    context: Name = Field(
+        default=DEFAULT_CONTEXT, description="The context's name. Each context is a separate interpreter."
+    )
 
 
 class Code(ContextQuery):
     code: Annotated[str, Field(max_length=MAX_CODE_CHARACTERS)]
     timeout_seconds: Number = Field(
-        default=120, gt=0, le=MAX_CODE_SECONDS, description="It is then interrupted."
+        default=120, gt=0, le=MAX_CODE_SECONDS, description="The code is interrupted after this long."
     )
-    env: Environment = Field(default={}, description="For this call only.")
-    cwd: GuestPath | None = Field(default=None, description="The context stays there afterwards.")
+    env: Environment = Field(default={}, description="Environment variables for this call only.")
+    cwd: GuestPath | None = Field(
+        default=None, description="The working directory. The context stays there afterwards."
+    )
     user: User | None = Field(default=None, description="A context keeps the user of its first call.")
 
 
 class CodeValue(Reply):
-    """Something that the code showed."""
+    """A value that the code displayed, such as a figure or its last expression."""
 
-    main: bool = Field(default=False, description="It is the value of the last expression.")
-    data: dict[str, str] = Field(description="By media type. PNG, JPEG and PDF are in base64.")
+    main: bool = Field(default=False, description="True for the value of the last expression.")
+    data: dict[str, str] = Field(
+        description="The value, keyed by media type. PNG, JPEG and PDF are in base64."
+    )
 
     @property
     def text(self) -> str:
@@ -58,8 +64,12 @@ class CodeResult(Reply):
     stderr: str = ""
     results: list[CodeValue] = []
     error: CodeError | None = None
-    ending: Open[CodeEnding] = Field(default="finished", description="After `lost`, the state is gone.")
-    fresh: bool = Field(default=False, description="The call began with no state.")
+    ending: Open[CodeEnding] = Field(
+        default="finished", description="How the call ended. After `lost`, the interpreter's state is gone."
+    )
+    fresh: bool = Field(
+        default=False, description="True if the call began in a new interpreter, with no state."
+    )
     truncated: bool = Field(default=False, description="Output or results over the limits were left out.")
 
     @property

@@ -25,7 +25,9 @@ Identifier = Annotated[str, Field(max_length=100)]
 class PackageRequest(Model):
     contract: dict[str, JsonValue] = Field(description="The content of `verifier-contract.json`.")
     files: dict[str, Content] = Field(
-        default={}, max_length=MAX_PACKAGE_FILES, description="By the paths that the contract gives."
+        default={},
+        max_length=MAX_PACKAGE_FILES,
+        description="The package's files, keyed by the paths that the contract gives.",
     )
 
 
@@ -78,20 +80,22 @@ class Implementation(Reply):
     revision_id: str
     stage_key: str
     version: int
-    implementation: str = Field(description="As the author wrote it.")
+    implementation: str = Field(description="The checker's reference, as the contract's author wrote it.")
     script_hash: Digest | None = None
     runtime_digest: Digest
     limits: Limits
     state: Open[ImplementationState]
     state_reason: str | None = None
-    current: bool = Field(description="It is its revision's highest version that passed and is not yanked.")
+    current: bool = Field(
+        description="True for the highest version of its revision that passed and is not yanked."
+    )
     created_at: Time
     yanked_at: Time | None = None
     conformance: list[Conformance] = Field(description="Newest first.")
 
 
 class ImplementationQuery(PageQuery):
-    contract: Identifier | None = Field(default=None, description="A name or an id.")
+    contract: Identifier | None = Field(default=None, description="The contract's name or id.")
     image: Annotated[str, Field(max_length=1024)] | None = Field(
         default=None, description="A pinned reference, its digest, or a runtime digest."
     )
@@ -150,7 +154,7 @@ class NewParticipant(Participant):
 
 
 class SubmissionRequest(Model):
-    contract: Identifier = Field(description="A name or an id.")
+    contract: Identifier = Field(description="The contract's name or id.")
     artifacts: list[Artifact] = Field(default=[], max_length=MAX_SLOTS)
     summary_md: Text | None = None
 
@@ -172,7 +176,9 @@ class Log(Reply):
 class StageResult(Reply):
     stage_key: str
     kind: Open[StageKind]
-    sealed: bool = Field(description="All but the result and score is withheld until label release.")
+    sealed: bool = Field(
+        description="If true, only the result and score are shown until the labels are released."
+    )
     implementation_id: str | None = None
     run_id: str | None = None
     result: Open[Result] | None = None
@@ -195,7 +201,7 @@ class VerificationState(StrEnum):
 
 
 class Score(Reply):
-    """A verification in one line."""
+    """A short summary of a verification."""
 
     id: str
     contract_id: str
@@ -211,7 +217,9 @@ class Score(Reply):
 class Standing(Score):
     """A participant's best verified submission."""
 
-    rank: int | None = Field(description="Equal scores share one. Null if it came after label release.")
+    rank: int | None = Field(
+        description="Equal scores share a rank. Null if the submission came after the labels were released."
+    )
 
 
 class RankingQuery(PageQuery):
@@ -229,9 +237,9 @@ class Verification(Score):
     submission_id: str
     summary_md: str | None = None
     artifacts: list[SubmittedArtifact]
-    stages: list[StageResult] = Field(description="Those reached so far, in order.")
+    stages: list[StageResult] = Field(description="The stages reached so far, in order.")
 
 
 class VerificationQuery(PageQuery):
-    contract: Identifier | None = Field(default=None, description="A name or an id.")
+    contract: Identifier | None = Field(default=None, description="The contract's name or id.")
     state: VerificationState | None = None

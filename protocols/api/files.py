@@ -28,7 +28,7 @@ def _check_base64(text: str) -> str:
 class Content(Model):
     text: str | None = None
     base64: Annotated[str, AfterValidator(_check_base64)] | None = None
-    blob: Digest | None = Field(default=None, description="From `POST /v1/blobs`.")
+    blob: Digest | None = Field(default=None, description="A digest from `POST /v1/blobs`.")
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -49,7 +49,9 @@ class NamedFile(Content):
 
 class File(Content):
     filename: Filename | None = None
-    path: RelativePath | None = Field(default=None, description="In place of `filename`, with folders.")
+    path: RelativePath | None = Field(
+        default=None, description="A relative path, which may include folders. Use it in place of `filename`."
+    )
 
     @model_validator(mode="after")
     def _one_name(self) -> Self:

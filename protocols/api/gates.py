@@ -1,4 +1,4 @@
-"""Gates: an entry's trees going in, and what its checks found."""
+"""The requests and replies for gates, which run a round's checks on an entry."""
 
 from typing import Annotated, Literal
 
@@ -17,7 +17,10 @@ ObjectId = Annotated[str, Field(pattern=r"^[0-9a-f]{40}([0-9a-f]{24})?$")]
 
 
 class GateRequest(Model):
-    """The daemon sees no repository. It copies the ids and `checks_touched` into the transcript."""
+    """A request to check an entry.
+
+    The daemon sees no repository, so it copies the ids and `checks_touched` into the transcript as they are given.
+    """
 
     project: str = Field(min_length=1, max_length=MAX_PROJECT_CHARACTERS)
     round: int = Field(ge=0, le=MAX_ROUND)
@@ -27,7 +30,9 @@ class GateRequest(Model):
     checks_touched: bool = Field(description="Whether base and commit differ under `.launchpad/checks`.")
     entry_tar: Digest = Field(description="A blob: `git archive` of the commit.")
     base_tar: Digest = Field(description="A blob: a tar of the base's `.launchpad/checks` and package files.")
-    image: ImageReference | None = Field(default=None, description="By default, the daemon's `[gate] image`.")
+    image: ImageReference | None = Field(
+        default=None, description="The image to run the checks in. By default, the daemon's `[gate] image`."
+    )
 
 
 class GateCheck(Reply):

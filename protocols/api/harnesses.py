@@ -19,7 +19,7 @@ EVIDENCE_TYPE = "pinfold.harness-conformance/1"
 MAX_COMMAND_BYTES = 60 * 1024
 MAX_CONFIGURATION_BYTES = 60 * 1024
 MAX_SCHEMA_BYTES = 256 * 1024
-#: For each step of a conformance.
+# The time limit for each step of a conformance.
 DEFAULT_STEP_SECONDS, MAX_STEP_SECONDS = 120, 600
 
 
@@ -51,12 +51,12 @@ class ReleaseContract(Model):
         WORKSPACE
     )
     platform: Annotated[str, Field(max_length=64)] | None = Field(
-        default=None, description="By default, the host's."
+        default=None, description="The image's platform. By default, the host's."
     )
     protocol: Literal["acp-v1"] = "acp-v1"
     configuration_schema: dict[str, JsonValue] | None = None
     model_wires: list[AnyDialect] = Field(default=first(Dialect), max_length=len(Dialect))
-    mcp: bool = Field(default=True, description="Whether it may be handed tools.")
+    mcp: bool = Field(default=True, description="Whether the harness may be given MCP tools.")
 
     @model_validator(mode="after")
     def _bounded(self) -> Self:
@@ -97,7 +97,9 @@ class Contract(Reply):
     model_wires: list[Open[Dialect]]
     # Left out when empty, so that a release which is registered again keeps its fingerprint.
     later_model_wires: list[Open[AnyDialect]] = Field(
-        default=[], exclude_if=lambda wires: not wires, description="Those that `model_wires` cannot name."
+        default=[],
+        exclude_if=lambda wires: not wires,
+        description="Newer dialects, which `model_wires` cannot name.",
     )
     mcp: bool
 
@@ -120,7 +122,7 @@ class NewProfile(Model):
 
 
 class ProfilePatch(Model):
-    """What is left out stays as it is."""
+    """A change to a profile. Fields that are left out stay as they are."""
 
     expected_version: Version
     release: Id | None = None
@@ -135,7 +137,9 @@ class Revision(Reply):
     configuration: dict[str, JsonValue]
     revised_at: Time
     verified: bool = False
-    conformance: str | None = Field(default=None, description="The last one that this very version passed.")
+    conformance: str | None = Field(
+        default=None, description="The id of the last conformance that this exact version passed."
+    )
     declared: list[str] = Field(default=[])
     realized: list[str] = Field(default=[])
 
@@ -149,19 +153,27 @@ class Profile(Revision):
 
 
 class VersionQuery(Model):
-    version: Version | None = Field(default=None, description="By default, the newest.")
+    version: Version | None = Field(
+        default=None, description="The profile's version. By default, the newest."
+    )
 
 
 class NewConformance(Model):
     profile: Id | None = None
-    version: Version | None = Field(default=None, description="By default, the profile's newest.")
+    version: Version | None = Field(
+        default=None, description="The version to test. By default, the profile's newest."
+    )
     trial: NewRelease | None = Field(default=None, description="A release to try without registering it.")
     name: Name | None = Field(default=None, description="What the evidence calls the trial.")
-    configuration: Configuration | None = Field(default=None, description="For the trial.")
+    configuration: Configuration | None = Field(
+        default=None, description="The configuration to run `trial` with."
+    )
     shape: Name | None = None
-    model: RouteName | None = Field(default=None, description="By default, the scripted model.")
+    model: RouteName | None = Field(
+        default=None, description="The model route to test with. By default, the scripted model."
+    )
     timeout_seconds: Number = Field(
-        default=DEFAULT_STEP_SECONDS, gt=0, le=MAX_STEP_SECONDS, description="For each step."
+        default=DEFAULT_STEP_SECONDS, gt=0, le=MAX_STEP_SECONDS, description="The time limit for each step."
     )
 
     @model_validator(mode="after")
@@ -211,9 +223,11 @@ class Findings(Reply):
     passed: bool
     rules: list[Rule]
     capabilities: list[Capability]
-    posture: dict[str, JsonValue] = Field(description="What the kernel said of the sandbox, from outside.")
-    session: str = Field(description="Its events are the transcript.")
-    stderr: str = Field(description="The end of it, if the harness failed.")
+    posture: dict[str, JsonValue] = Field(
+        description="How the sandbox was confined, as the kernel reported it from outside."
+    )
+    session: str = Field(description="The id of the session whose events are the transcript.")
+    stderr: str = Field(description="The end of the harness's stderr, if it failed.")
     issued_at: Time
 
 
@@ -223,6 +237,8 @@ class Conformance(Reply):
     subject: Subject
     created_at: Time
     finished_at: Time | None = None
-    error: Failure | None = Field(default=None, description="A fault of the machinery, not of the harness.")
+    error: Failure | None = Field(
+        default=None, description="Set if Pinfold, and not the harness, was at fault."
+    )
     findings: Findings | None = None
     evidence: Signed | None = None

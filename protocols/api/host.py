@@ -33,7 +33,10 @@ class HeldLease(Reply):
     attempt: str
     tenant: str
     kind: Open[Kind]
-    sandbox: str | None = Field(default=None, description="The kept sandbox's id. Its kind is `session`.")
+    sandbox: str | None = Field(
+        default=None,
+        description="The id of the kept sandbox that holds this lease, if any. `kind` is then `session`.",
+    )
     pool: str
     worker: str = LOCAL
     runner: str
@@ -63,7 +66,7 @@ class PoolStatus(Reply):
     name: str
     kinds: list[Open[Kind]]
     sandboxes: bool = Field(
-        default=False, description="It takes kept sandboxes, of which `kinds` says nothing."
+        default=False, description="Whether the pool takes kept sandboxes. `kinds` does not list them."
     )
     max_leases: int | None
     leases: int
@@ -77,14 +80,15 @@ class ShapeSize(Reply):
 
 
 class Status(Reply):
-    """`used`, `queued` and each pool's `leases` count the caller's tenant, or for an operator everyone.
+    """The daemon's capacity, and how much of it is in use.
 
-    Sessions and sandboxes use no `vcpu`. Their leases are added to `capacity` too, unless the host's cap counts them.
+    `used`, `queued` and each pool's `leases` count the caller's tenant, or for an operator everyone. Sessions and
+    sandboxes use no `vcpu`. Their leases are added to `capacity` too, unless the host's cap counts them.
     """
 
     version: str
     started_at: Time
-    #: The daemon's clock, against which a client can age its other times.
+    # The daemon's clock. A client can compare the daemon's other times with it to find their age.
     time: Time
     rootless: bool
     cgroup_version: int
@@ -93,9 +97,11 @@ class Status(Reply):
     queued: dict[str, int]
     pools: list[PoolStatus]
     shapes: list[ShapeSize]
-    workers: list[Worker] = Field(default=[], description="Those on other hosts. Only an operator sees them.")
+    workers: list[Worker] = Field(
+        default=[], description="The workers on other hosts. Only an operator sees them."
+    )
 
 
 class Restarting(Reply):
-    #: Of the daemon that is being replaced.
+    # When the daemon that is being replaced started.
     started_at: Time

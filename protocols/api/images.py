@@ -1,4 +1,4 @@
-"""Images over HTTP."""
+"""The requests and replies for images."""
 
 from enum import StrEnum
 from typing import Annotated, Literal
@@ -25,7 +25,7 @@ class ImageState(StrEnum):
 
 
 class ImageProgress(Reply):
-    """Both count packed bytes, so both end at the image's `size_bytes`."""
+    """The progress of a pull. Both fields count compressed bytes, so both end at the image's `size_bytes`."""
 
     downloaded_bytes: int
     unpacked_bytes: int
@@ -39,7 +39,8 @@ class ImageView(Reply):
     names: list[str] = Field(default=[], description="Each NAME:TAG that means this image in a command.")
     source: Open[Source]
     login: bool = Field(
-        default=False, description="It was pulled with the tenant's login, so it is no checker."
+        default=False,
+        description="True if the image was pulled with the tenant's login. It then cannot be used as a checker.",
     )
     state: Open[ImageState]
     state_reason: str | None = None
@@ -65,7 +66,7 @@ class RegistryLogin(Reply):
 
 class ImportQuery(Model):
     name: ImageText | None = Field(
-        default=None, description="What to call it. It also picks one image of an archive that has several."
+        default=None, description="The image's name. If the archive has several images, this also picks one."
     )
 
 

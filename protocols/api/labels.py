@@ -23,7 +23,7 @@ Labels = Annotated[
 
 
 def split(selector: str) -> tuple[str, str]:
-    """Raises ValueError. A value may hold `=` itself."""
+    """Split `KEY=VALUE` at its first `=`. Raise ValueError if it has no key or no `=`."""
     key, equals, value = selector.partition("=")
     if not (key and equals):
         raise ValueError("must be KEY=VALUE")

@@ -33,7 +33,7 @@ Moment = Annotated[datetime, PlainValidator(_read_moment, json_schema_input_type
 
 class PageQuery(Model):
     cursor: Annotated[str, Field(max_length=512)] | None = Field(
-        default=None, description="The last page's `next_cursor`."
+        default=None, description="The `next_cursor` of the previous page."
     )
     limit: int = Field(default=DEFAULT_PAGE, ge=1, le=MAX_PAGE)
 
@@ -48,13 +48,16 @@ class WaitQuery(Model):
         default=0,
         ge=0,
         le=MAX_WAIT_SECONDS,
-        description="Hold the reply this many seconds, or until it is finished.",
+        description="Wait up to this many seconds for the work to finish before replying.",
     )
 
 
 class AfterQuery(Model):
     after: int = Field(
-        default=0, ge=0, le=MAX_INTEGER, description="An event id. `Last-Event-ID` overrides it."
+        default=0,
+        ge=0,
+        le=MAX_INTEGER,
+        description="Send only the events after this id. `Last-Event-ID` overrides it.",
     )
 
 

@@ -1,4 +1,4 @@
-"""Runs: what is asked for, and what is answered."""
+"""The requests and replies for runs."""
 
 from enum import StrEnum
 from typing import Annotated, Any, Literal, Self
@@ -48,24 +48,34 @@ def _check_distinct(field: str, what: str, names: list[str]) -> None:
 class _Request(Model):
     limits: Limits = Limits()
     priority: int = Field(
-        default=0, ge=-MAX_PRIORITY, le=MAX_PRIORITY, description="Higher goes first, within the tenant."
+        default=0,
+        ge=-MAX_PRIORITY,
+        le=MAX_PRIORITY,
+        description="Among the tenant's runs, a higher priority starts first.",
     )
     pool: Name | None = None
-    labels: Labels = Field(default={}, description="Your own, to find or cancel the run by.")
+    labels: Labels = Field(default={}, description="Your own keys and values, to find or cancel the run by.")
 
 
 class CommandRequest(_Request):
     kind: Literal["command"] = "command"
     limits: AnyLimits = CommandLimits()
     image: ImageReference = DEFAULT_IMAGE
-    command: Command | None = Field(default=None, description="By default, the image's own.")
+    command: Command | None = Field(
+        default=None, description="The program and its arguments. By default, the image's own command."
+    )
     steps: list[Step] | None = Field(
-        default=None, min_length=1, max_length=MAX_STEPS, description="In place of `command`."
+        default=None,
+        min_length=1,
+        max_length=MAX_STEPS,
+        description="Several programs to run in turn, in place of `command`.",
     )
     env: Environment = {}
     stdin: Content | None = None
     workspace: Content | None = Field(default=None, description="A tar, to unpack in `/workspace`.")
-    files: Files = Field(default=[], description="Put in `/workspace`, over what the tar holds.")
+    files: Files = Field(
+        default=[], description="Files to put in `/workspace`. They replace the tar's files of the same name."
+    )
     outputs: list[RelativePath] = Field(
         default=[], max_length=MAX_OUTPUT_PATTERNS, description="Patterns of files to keep as evidence."
     )
@@ -172,7 +182,7 @@ class AttemptSummary(Reply):
 
 
 class Resources(Reply):
-    """The limits that the run's shape set, or its exact ask."""
+    """The run's limits: those of its shape, or exactly those that it asked for."""
 
     vcpu: Number
     memory_mb: int
@@ -194,13 +204,17 @@ class Run(Reply):
     image: str
     runtime_digest: Digest
     command: list[str] | None = Field(
-        default=None, description="The one that was given, or the first step's."
+        default=None, description="The command that was given, or the first step's."
     )
     labels: dict[str, str] = {}
-    opened_by: Opener | None = Field(default=None, description="Null for work from before this was recorded.")
+    opened_by: Opener | None = Field(
+        default=None, description="Who opened the run. Null if an older release did not record it."
+    )
     shape: str
     resources: Resources
-    timeout_seconds: Number | None = Field(default=None, description="Of a command or a check.")
+    timeout_seconds: Number | None = Field(
+        default=None, description="The time limit, if the run is a command or a check."
+    )
     priority: int = 0
     pool: str | None = None
     job: str | None = Field(
@@ -208,20 +222,24 @@ class Run(Reply):
     )
     step: str | None = None
     sandbox: str | None = Field(
-        default=None, description="The kept sandbox whose lease it holds. Its kind is then `session`."
+        default=None,
+        description="The kept sandbox whose lease this run holds, if any. `kind` is then `session`.",
     )
     created_at: Time
     finished_at: Time | None = None
     waiting_for: Failure | None = None
     sealed: bool = Field(
-        default=False, description="All but the result and score is withheld until label release."
+        default=False,
+        description="If true, only the result and score are shown until the labels are released.",
     )
     attempts: list[AttemptSummary] = []
     outcome: Outcome | None = None
     verdict: Verdict | None = None
     evidence: list[Evidence] = []
     missing_outputs: list[MissingOutput] = []
-    steps: list[StepResult] = Field(default=[], description="Once it has finished, unless none could run.")
+    steps: list[StepResult] = Field(
+        default=[], description="Each step's result, once the run has finished. Empty if no step could run."
+    )
 
 
 class Batch(Reply):
@@ -238,22 +256,29 @@ class RunQuery(PageQuery):
     kind: Annotated[Kind, AfterValidator(_check_shown)] | None = None
     state: RunState | None = None
     job: Annotated[str, Field(max_length=100)] | None = None
-    label: Selectors = Field(default=[], description="`KEY=VALUE`. Repeat it for runs that have them all.")
-    person: Person | None = Field(default=None, description="Only those that this person opened.")
-    ending: Ending | None = Field(default=None, description="A sealed run has none until label release.")
+    label: Selectors = Field(
+        default=[],
+        description="Filter by a label, as `KEY=VALUE`. If it is repeated, a run must have every label.",
+    )
+    person: Person | None = Field(default=None, description="Only runs that this person opened.")
+    ending: Ending | None = Field(
+        default=None,
+        description="Only runs with this ending. A sealed run has none until the labels are released.",
+    )
     result: Literal["passed", "failed", "verified", "refuted", "inconclusive", "error"] | None = Field(
         default=None, description="A run has passed if it is verified or, with no verdict, exited 0."
     )
     search: Annotated[str, Field(max_length=MAX_SEARCH_CHARACTERS)] | None = Field(
         default=None,
-        description="Part of a command, label, image or id. It and `result` look at the newest 10,000 runs.",
+        description="Text to find in a command, label, image or id. This filter and `result` look only at the"
+        " newest 10,000 runs.",
     )
     since: Moment | None = Field(default=None, description="Created at this time or later.")
     until: Moment | None = Field(default=None, description="Created before this time.")
 
 
 class CancelRequest(Model):
-    labels: Labels = Field(min_length=1, description="A run must have them all.")
+    labels: Labels = Field(min_length=1, description="Cancel the runs that have all of these labels.")
 
 
 class Cancelled(Reply):

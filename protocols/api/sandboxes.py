@@ -34,38 +34,53 @@ def _check_path(path: str) -> str:
 
 Seconds = Annotated[Number, Field(gt=0, le=MAX_SECONDS)]
 UserName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_.-]{0,31}$")]
-#: A name or a number, with `:group` or without.
+# A user's name or id, optionally followed by `:group`.
 User = Annotated[
     str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,31}(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,31})?$")
 ]
-#: Absolute, or from `/workspace`. `~` is the user's home.
+# A path that is absolute, or relative to `/workspace`. `~` is the user's home.
 GuestPath = Annotated[Argument, Field(min_length=1), AfterValidator(_check_path)]
 Action = Literal["pause", "remove"]
 
 
 class SandboxLimits(Model):
-    vcpu: Number = Field(default=1, gt=0, le=MAX_ASKED_VCPU, description="A ceiling, and no reservation.")
+    vcpu: Number = Field(
+        default=1,
+        gt=0,
+        le=MAX_ASKED_VCPU,
+        description="The most CPU that the sandbox may use. It is not reserved.",
+    )
     memory_mb: int = Field(default=1024, gt=0, le=MAX_ASKED_MEMORY_MB)
     disk_mb: int = Field(default=2048, gt=0, le=MAX_ASKED_DISK_MB)
-    timeout_seconds: Seconds | None = Field(default=None, description="It expires this long from now.")
-    exact: bool | None = Field(default=None, description="By default, true if the operator allows it.")
+    timeout_seconds: Seconds | None = Field(
+        default=None, description="The sandbox expires this long from now."
+    )
+    exact: bool | None = Field(
+        default=None,
+        description="Use exactly these limits, not a shape's. By default, true if the operator allows it.",
+    )
 
 
 class NewSandbox(Model):
     image: ImageReference = DEFAULT_IMAGE
     limits: SandboxLimits = SandboxLimits()
     user: UserName | None = Field(
-        default=None, description="Made if the image lacks it. By default the image's `USER`, or root."
+        default=None,
+        description="The sandbox's user, which is created if the image lacks it. By default the image's "
+        "`USER`, or root.",
     )
     env: Environment = {}
     secrets: dict[Variable, Name] = Field(
         default={},
         max_length=MAX_SECRETS,
         json_schema_extra={"additionalProperties": False},
-        description="The names of secrets, by the variable that each is put in.",
+        description="Maps each environment variable to the name of the secret to put in it.",
     )
     egress: list[Endpoint] | None = Field(
-        default=None, max_length=MAX_EGRESS, description="Part of the operator's list. By default, all of it."
+        default=None,
+        max_length=MAX_EGRESS,
+        description="The hosts that the sandbox may reach, out of those that the operator allows. By default,"
+        " all of those.",
     )
     workspace: Content | None = Field(default=None, description="A tar, to unpack in `/workspace`.")
     labels: Labels = {}
@@ -76,7 +91,9 @@ class NewSandbox(Model):
 
 
 class SandboxChange(Model):
-    timeout_seconds: Seconds | None = Field(default=None, description="From now. Null means never.")
+    timeout_seconds: Seconds | None = Field(
+        default=None, description="The sandbox expires this long from now. Null means never."
+    )
     idle_seconds: Seconds = 900
 
 
@@ -97,26 +114,34 @@ class Sandbox(Reply):
     resources: Resources
     user: str | None = None
     labels: dict[str, str] = {}
-    opened_by: Opener | None = Field(default=None, description="Null for work from before this was recorded.")
+    opened_by: Opener | None = Field(
+        default=None, description="Who opened the sandbox. Null if an older release did not record it."
+    )
     secrets: dict[str, str] = {}
     idle_seconds: Number
     on_idle: Open[Action]
     on_timeout: Open[Action]
     run: str = Field(description="The run that holds, or last held, its lease.")
-    saved_bytes: int = Field(default=0, description="Of its files at the last pause.")
+    saved_bytes: int = Field(default=0, description="The size of its saved files at the last pause.")
     created_at: Time
     expires_at: Time | None = None
 
 
 class SandboxQuery(PageQuery):
     state: SandboxState | None = None
-    person: Person | None = Field(default=None, description="Only those that this person opened.")
-    label: Selectors = Field(default=[], description="`KEY=VALUE`. Repeat it for those that have them all.")
+    person: Person | None = Field(default=None, description="Only sandboxes that this person opened.")
+    label: Selectors = Field(
+        default=[],
+        description="Filter by a label, as `KEY=VALUE`. If it is repeated, a sandbox must have every label.",
+    )
 
 
 class SettleQuery(WaitQuery):
     wait: float = Field(
-        default=600, ge=0, le=MAX_WAIT_SECONDS, description="Hold the reply this long, or until it is done."
+        default=600,
+        ge=0,
+        le=MAX_WAIT_SECONDS,
+        description="Wait up to this many seconds for the change to finish before replying.",
     )
 
 
@@ -129,7 +154,10 @@ class Snapshot(Reply):
 
 
 class Exec(Step):
-    """A step, but for `interactor` and `required`. It may take 120 seconds by default, and an hour at most."""
+    """A command to run in a sandbox. It has a step's fields, except `interactor` and `required`.
+
+    Its time limit is 120 seconds by default, and an hour at most.
+    """
 
     user: User | None = None
 
@@ -145,7 +173,9 @@ class NewProcess(Model):
     env: Environment = {}
     cwd: GuestPath = "."
     user: User | None = None
-    stdin: bool = Field(default=False, description="Keep its input open. Otherwise that is empty.")
+    stdin: bool = Field(
+        default=False, description="Keep the process's stdin open for input. Otherwise its stdin is empty."
+    )
     terminal: TerminalSize | None = None
     timeout_seconds: Seconds | None = None
 
@@ -160,28 +190,35 @@ class ProcessEnd(Reply):
 
 class Process(Reply):
     id: str
-    pid: int = Field(description="Inside the sandbox. 0 if it never started.")
-    command: list[str] = Field(description="Its first 4,096 characters.")
+    pid: int = Field(description="The process id inside the sandbox. 0 if it never started.")
+    command: list[str] = Field(description="The command, cut to its first 4,096 characters.")
     name: str | None = None
     cwd: str
     user: str | None = None
     terminal: bool = False
-    output_bytes: int = Field(default=0, description="So far. Follow it after this id for only what is new.")
+    output_bytes: int = Field(
+        default=0, description="The bytes of output so far. Pass this as `after` to follow only new output."
+    )
     outcome: ProcessEnd | None = None
 
 
 class InputQuery(Model):
-    close: bool = Field(default=False, description="End its input afterwards. A terminal is sent Ctrl-D.")
+    close: bool = Field(
+        default=False, description="Close the process's stdin afterwards. A terminal is sent Ctrl-D."
+    )
 
 
 class Signal(Model):
     signal: int = Field(
-        default=15, ge=1, le=64, description="Sent to its group. 9 kills all that it started."
+        default=15,
+        ge=1,
+        le=64,
+        description="The signal to send to the process's group. 9 kills everything that the process started.",
     )
 
 
 class Done(Reply):
-    """Says only that it was done."""
+    """An empty reply, which means that the request succeeded."""
 
 
 class NewConnection(Model):
@@ -203,7 +240,10 @@ class ListQuery(FileQuery):
 
 class WatchQuery(ListQuery):
     after: int = Field(
-        default=0, ge=0, le=2**53, description="Only numbers the events. Past ones are not kept."
+        default=0,
+        ge=0,
+        le=2**53,
+        description="Sets only where the events' ids start. Past events are not kept.",
     )
 
 
@@ -222,8 +262,10 @@ class FileEntry(Reply):
     owner: str
     group: str
     modified_at: Time
-    target: str | None = Field(default=None, description="Of a link.")
-    target_kind: Open[FileKind] | None = Field(default=None, description="Null if the link leads nowhere.")
+    target: str | None = Field(default=None, description="For a symbolic link, the path that it points to.")
+    target_kind: Open[FileKind] | None = Field(
+        default=None, description="For a symbolic link, the kind of its target. Null if the link is broken."
+    )
 
 
 class FileList(Reply):

@@ -10,14 +10,15 @@ from pinfold.protocols.model import Reply, Time
 
 MAX_SECRETS = 100
 MAX_SECRET_BYTES = 64 * 1024
-#: A registry's login is the secret of this prefix and its host. That is no `Name`, so no guest can be given it.
+# A registry login is stored as a secret named by this prefix and the host. That is not a valid `Name`, so no guest can
+# be given it.
 LOGIN_PREFIX = "login:"
 
 
 class SecretRequest(Content):
     """The value, as `text` or `base64`."""
 
-    #: A blob is stored in the clear.
+    # A blob is not accepted, because blobs are stored unencrypted.
     blob: SkipJsonSchema[None] = None
 
     @model_validator(mode="after")
@@ -29,7 +30,9 @@ class SecretRequest(Content):
 
 class Secret(Reply):
     name: str
-    person: str | None = Field(default=None, description="Set if it is this person's, and not the tenant's.")
+    person: str | None = Field(
+        default=None, description="The person who owns the secret. Null if it is the whole tenant's."
+    )
     usable: bool = Field(
         description="False if the daemon lacks the key that it was encrypted under, as after a restore. Set it again."
     )

@@ -39,20 +39,24 @@ class NewSession(Model):
     workspace: Content | None = Field(default=None, description="A tar or tar.gz, to unpack in /workspace.")
     resume: Id | None = Field(
         default=None,
-        description="An ended session, whose files, conversation, variables and labels it takes.",
+        description="An ended session to continue. The new one takes its files, conversation, variables and "
+        "labels.",
     )
     labels: Labels = {}
-    env: Env = Field(default={}, description="Laid over the agent's variables, as are `secrets`.")
+    env: Env = Field(default={}, description="Adds to or overrides the agent's variables. So does `secrets`.")
     secrets: Secrets = {}
     unattended_seconds: Seconds | None = Field(
-        default=None, description="It ends once nobody has been reading its events for this long."
+        default=None, description="End the session once nobody has been reading its events for this long."
     )
 
 
 class SessionQuery(PageQuery):
     conversation: Id | None = Field(default=None, description="Only that session and those that resume it.")
-    person: Person | None = Field(default=None, description="Only those that this person opened.")
-    label: Selectors = Field(default=[], description="`KEY=VALUE`. Repeat it for those that have them all.")
+    person: Person | None = Field(default=None, description="Only sessions that this person opened.")
+    label: Selectors = Field(
+        default=[],
+        description="Filter by a label, as `KEY=VALUE`. If it is repeated, a session must have every label.",
+    )
 
 
 class PermissionOption(Reply):
@@ -81,7 +85,9 @@ class Session(Reply):
     profile: str | None
     profile_version: int | None
     release: str | None
-    conformance: str | None = Field(description="Set if conformance drives it. It can then only be read.")
+    conformance: str | None = Field(
+        description="The id of the conformance that drives this session, if any. The session is then read-only."
+    )
     image: str
     shape: str
     model: str | None
@@ -94,17 +100,23 @@ class Session(Reply):
     ended_at: Time | None
     end: SessionEnd | None
     labels: dict[str, str] = {}
-    opened_by: Opener | None = Field(default=None, description="Null for work from before this was recorded.")
-    secrets: dict[str, str] = Field(default={}, description="Their names, by variable.")
+    opened_by: Opener | None = Field(
+        default=None, description="Who opened the session. Null if an older release did not record it."
+    )
+    secrets: dict[str, str] = Field(
+        default={}, description="Maps each environment variable to the name of the secret in it."
+    )
     idle_seconds: Number = DEFAULT_IDLE_SECONDS
-    conversation: str | None = Field(default=None, description="The first session of those that it resumes.")
+    conversation: str | None = Field(default=None, description="The id of the conversation's first session.")
     resumed_from: str | None = None
     resumed_by: str | None = Field(default=None, description="The newest session that resumed it.")
     memory: Open[Literal["restored", "lost"]] | None = Field(
         default=None, description="Once a resumed session is ready: whether the agent has its conversation."
     )
     earlier_tokens: int = Field(
-        default=0, description="Charged in the sessions that it resumes. They count against its budget."
+        default=0,
+        description="Tokens charged in the conversation's earlier sessions. They count against this session's"
+        " budget.",
     )
 
 
@@ -132,7 +144,9 @@ class Answer(Model):
 
 class AgentRequest(Model):
     method: Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_check_method)]
-    params: dict[str, JsonValue] = Field(default={}, description="`sessionId` is filled in.")
+    params: dict[str, JsonValue] = Field(
+        default={}, description="The request's parameters. The daemon fills in `sessionId`."
+    )
 
 
 class SentRequest(Reply):
@@ -146,7 +160,7 @@ class Paths(Model):
 
 
 class ListingQuery(Model):
-    ignore_files: bool = Field(default=False, description="Also each `.gitignore` that ignores itself.")
+    ignore_files: bool = Field(default=False, description="Also list each `.gitignore` that ignores itself.")
 
 
 class Listing(Reply):

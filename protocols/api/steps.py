@@ -19,9 +19,9 @@ MAX_CWD_CHARACTERS = 4000
 #: The kernel takes 128 KiB for one argument, and 2 MiB for all with the environment.
 MAX_LAUNCH_BYTES = 128 * 1024 - 1
 TOO_LONG = f"command and env are over {MAX_LAUNCH_BYTES} bytes together; pass the data in files"
-#: In less, the kernel may not be able to start a program at all.
+# With less memory, the kernel may not be able to start a program at all.
 MIN_STEP_MEMORY_MB = 4
-#: Of one stream, and of all that a run keeps.
+# The limit for one stream, and also for all the streams that a run keeps.
 MAX_STREAM_MB = 256
 
 Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
@@ -39,34 +39,53 @@ class Interactor(Model):
 
     command: Command
     env: Environment = {}
-    files: Files = Field(default=[], description="Put in `/interactor`, where it runs.")
+    files: Files = Field(default=[], description="Files to put in `/interactor`, where the interactor runs.")
 
 
 class Step(Model):
     command: Command
     name: Annotated[str, Field(max_length=MAX_NAME_CHARACTERS)] | None = None
-    env: Environment = Field(default={}, description="Laid over the run's.")
+    env: Environment = Field(default={}, description="Adds to or overrides the run's variables.")
     cwd: Annotated[Argument, Field(max_length=MAX_CWD_CHARACTERS)] = Field(
-        default=".", description="From `/workspace`."
+        default=".", description="The working directory, relative to `/workspace`."
     )
     stdin: Content | None = None
-    expect: Content | None = Field(default=None, description="Compared with stdout, token by token.")
-    interactor: Interactor | None = None
-    required: bool = Field(default=False, description="Unless it passes, the later steps are skipped.")
-    cpu_seconds: Seconds | None = Field(default=None, description="Of all its threads and children.")
-    timeout_seconds: Seconds | None = Field(default=None, description="By default, what the run has left.")
-    memory_mb: int | None = Field(
-        default=None, ge=MIN_STEP_MEMORY_MB, description="By default the run's, or half with an interactor."
+    expect: Content | None = Field(
+        default=None, description="The expected output. It is compared with stdout, token by token."
     )
-    output_mb: Number = Field(default=16, gt=0, le=MAX_STREAM_MB, description="Of stdout, and of stderr.")
+    interactor: Interactor | None = None
+    required: bool = Field(
+        default=False, description="If true and this step does not pass, the later steps are skipped."
+    )
+    cpu_seconds: Seconds | None = Field(
+        default=None, description="A limit on the CPU time of all the step's threads and children."
+    )
+    timeout_seconds: Seconds | None = Field(
+        default=None, description="A limit on wall time. By default, the time that the run has left."
+    )
+    memory_mb: int | None = Field(
+        default=None,
+        ge=MIN_STEP_MEMORY_MB,
+        description="A limit on memory. By default the run's, or half of that with an interactor.",
+    )
+    output_mb: Number = Field(
+        default=16,
+        gt=0,
+        le=MAX_STREAM_MB,
+        description="A limit on the size of stdout, and separately of stderr.",
+    )
 
 
 class Stream(Reply):
-    text: str = Field(default="", description="As UTF-8, with U+FFFD for what is not.")
+    text: str = Field(
+        default="", description="The output decoded as UTF-8, with U+FFFD in place of invalid bytes."
+    )
     size_bytes: int = 0
-    truncated: bool = Field(default=False, description="`text` is only the beginning.")
+    truncated: bool = Field(default=False, description="True if `text` is only the beginning of the output.")
     base64: str | None = Field(default=None, description="The bytes of `text`, if they are not UTF-8.")
-    kept: bool = Field(default=True, description="False if the run had no room left for all of it.")
+    kept: bool = Field(
+        default=True, description="False if the run had no room left to store the whole stream."
+    )
 
     def head(self) -> bytes:
         """The bytes of `text`."""
@@ -79,7 +98,9 @@ class StepResult(Reply):
     exit_code: int | None = None
     signal: int | None = None
     detail: str | None = None
-    matched: bool | None = Field(default=None, description="Null without `expect`.")
+    matched: bool | None = Field(
+        default=None, description="Whether stdout matched `expect`. Null without `expect`."
+    )
     usage: Usage = Usage()
     stdout: Stream = Stream()
     stderr: Stream = Stream()
@@ -88,7 +109,7 @@ class StepResult(Reply):
 
     @property
     def passed(self) -> bool:
-        """It exited 0 and matched, and its interactor exited 0."""
+        """Whether the step exited 0, matched any `expect`, and its interactor, if any, passed too."""
         return (
             self.ending == StepEnding.EXITED
             and self.exit_code == 0

@@ -56,7 +56,9 @@ class TenantChange(TenantSettings):
 class TenantUsage(Reply):
     runs: int
     cpu_seconds: float
-    memory_mb_seconds: float = Field(description="Each attempt's shape memory times its wall time.")
+    memory_mb_seconds: float = Field(
+        description="The sum, over attempts, of the shape's memory times the wall time."
+    )
     stored_bytes: int
 
 
@@ -68,7 +70,9 @@ class DayUsage(Reply):
 
 
 class UsageQuery(Model):
-    tenant: Name | None = Field(default=None, description="Only an operator may name another.")
+    tenant: Name | None = Field(
+        default=None, description="The tenant to report on. Only an operator may name another tenant."
+    )
     days: int = Field(default=30, ge=1, le=MAX_USAGE_DAYS)
 
 
@@ -90,13 +94,17 @@ class NewTenant(Tenant):
 
 class TokenRequest(Model):
     name: Annotated[str, Field(max_length=MAX_TOKEN_NAME_CHARACTERS)] = ""
-    tenant: Name | None = Field(default=None, description="By default, the operator's own.")
+    tenant: Name | None = Field(
+        default=None, description="The token's tenant. By default, the operator's own."
+    )
     scopes: list[Scope] = Field(default=[Scope.READ, Scope.WRITE], min_length=1, max_length=len(Scope))
     expires_in_seconds: TokenLifetime | None = None
     person: Person | None = Field(
-        default=None, description="Whose its work is. Tokens may share one. By default, the token's own id."
+        default=None,
+        description="The person who owns the token's work. Several tokens may have the same person. By "
+        "default, the token's id.",
     )
-    own_only: bool = Field(default=False, description="Limit it to its person's work.")
+    own_only: bool = Field(default=False, description="Limit the token to its person's work.")
 
 
 class Token(Reply):
@@ -105,8 +113,8 @@ class Token(Reply):
     name: str
     scopes: list[Open[Scope]]
     subject: str | None = Field(description="The participant that a `submit` token stands for.")
-    person: str = Field(default="", description="Whose its work is.")
-    own_only: bool = Field(default=False, description="It is limited to its person's work.")
+    person: str = Field(default="", description="The person who owns the token's work.")
+    own_only: bool = Field(default=False, description="True if the token is limited to its person's work.")
     created_at: Time
     expires_at: Time | None
     revoked_at: Time | None
@@ -122,7 +130,9 @@ class NewToken(Token):
 
 
 class TokenQuery(PageQuery):
-    tenant: Name | None = Field(default=None, description="By default, the operator's own.")
+    tenant: Name | None = Field(
+        default=None, description="The tenant whose tokens to list. By default, the operator's own."
+    )
 
 
 class Identity(Reply):

@@ -21,7 +21,8 @@ def _check_free(name: str) -> str:
 _Free = Annotated[Variable, AfterValidator(_check_free)]
 _CLOSED = Field(json_schema_extra={"additionalProperties": False})
 _SECRETS = Field(
-    max_length=MAX_SECRETS, description="The names of secrets, by the variable that each is put in."
+    max_length=MAX_SECRETS,
+    description="Maps each environment variable to the name of the secret to put in it.",
 )
 
 Env = Annotated[dict[_Free, Argument], _CLOSED]
@@ -42,7 +43,7 @@ class Variables(TypedDict):
 
 
 def laid_over(*layers: HasVariables) -> Variables:
-    """A variable comes from the last layer that has it, as a value or as a secret."""
+    """Merge layers of variables. Each comes from the last layer that has it, as a value or as a secret."""
     env: dict[str, str] = {}
     secrets: dict[str, str] = {}
     for layer in layers:

@@ -63,13 +63,15 @@ class Delivery(Reply):
     subject: str = Field(description="The id of the run or job.")
     created_at: Time
     tries: int
-    due_at: Time | None = Field(description="The next try. Null once it is delivered or given up.")
+    due_at: Time | None = Field(
+        description="When the next try is due. Null once it is delivered or given up."
+    )
     delivered_at: Time | None
     error: str | None = Field(description="Why the last try failed.")
 
 
 def sign(secret: str, delivery_id: str, timestamp: int, body: bytes) -> dict[str, str]:
-    """The headers of one try."""
+    """Return the signature headers for one try at a delivery."""
     key = base64.b64decode(secret.removeprefix(SECRET_PREFIX))
     digest = hmac.digest(key, f"{delivery_id}.{timestamp}.".encode() + body, hashlib.sha256)
     signature = f"v1,{base64.b64encode(digest).decode()}"
@@ -77,7 +79,7 @@ def sign(secret: str, delivery_id: str, timestamp: int, body: bytes) -> dict[str
 
 
 def verify(secret: str, headers: Mapping[str, str], body: bytes, now: float) -> bool:
-    """For a receiver: whether the daemon sent this body, and lately."""
+    """Check a delivery in a receiver: return whether the daemon signed this body, and recently."""
     given = {name.lower(): value for name, value in headers.items()}
     timestamp = given.get("webhook-timestamp", "")
     if not (timestamp.isdecimal() and len(timestamp) < 20 and abs(now - int(timestamp)) <= TOLERANCE_SECONDS):

@@ -15,7 +15,8 @@ class WorkerRequest(Model):
     name: Name
     pools: list[Name] = Field(default=["default"], min_length=1, max_length=MAX_POOLS)
     trusted: bool = Field(
-        default=False, description="It may be given sealed inputs, secrets and git credentials."
+        default=False,
+        description="Whether the worker may be given sealed inputs, secrets and git credentials.",
     )
 
 
@@ -26,7 +27,7 @@ class WorkerState(StrEnum):
 
 
 class Contact(Reply):
-    """What a worker last said of itself, and when by the daemon's clock."""
+    """What a worker last reported about itself. `at` is by the daemon's clock."""
 
     at: Time
     version: str
@@ -59,7 +60,9 @@ class NewWorker(Worker):
 
 
 class Fleet(Reply):
-    servers: list[str] = Field(description="As workers dial them. Empty unless the config has `[fleet]`.")
+    servers: list[str] = Field(
+        description="The addresses that workers connect to. Empty unless the config has `[fleet]`."
+    )
     trouble: str | None = Field(default=None, description="Why no server answers the daemon.")
 
 

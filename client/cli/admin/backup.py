@@ -16,10 +16,10 @@ STEP_BYTES = 256 << 20
 
 
 def backup(file: Path, as_json: Json = False) -> None:
-    """Save all that a running daemon keeps to a tar file, which holds every tenant's data and the signing key."""
+    """Save a running daemon's data to a tar file. The file holds every tenant's data and the signing key."""
     if not file.parent.is_dir() or (file.exists() and not file.is_file()):
         raise Problem(400, "bad_path", f"{file} cannot be a backup. Name a file in a folder that exists.")
-    # An older backup of that name is replaced only by a whole one.
+    # Write to a draft, so that an older backup of this name is replaced only by a complete one.
     with Client() as client, tempfile.TemporaryDirectory(dir=file.parent, prefix=".pinfold-") as work:
         draft = Path(work, "backup")
         with draft.open("wb") as target, terminal.progress("Saving") as say:
@@ -36,7 +36,7 @@ def backup(file: Path, as_json: Json = False) -> None:
 
 
 def restore(file: Path, state_dir: StateFolder = None, as_json: Json = False) -> None:
-    """Fill a state directory that has no data from a backup. Run it as the daemon's account."""
+    """Restore a backup into a state directory that has no data yet. Run this as the daemon's account."""
     from pinfold.daemon.areas.admin.backup import restore
     from pinfold.daemon.state import StateDir
 

@@ -16,12 +16,14 @@ from pinfold.protocols.places import default_state_dir
 from pinfold.protocols.problems import Problem
 
 ConfigFile = Annotated[
-    Path | None, typer.Option("--config", metavar="FILE", help="A TOML file. None is needed.")
+    Path | None, typer.Option("--config", metavar="FILE", help="The daemon's TOML config file. Optional.")
 ]
 StateFolder = Annotated[
     Path | None,
     typer.Option(
-        "--state-dir", metavar="DIR", help="By default ~/.local/state/pinfold, or for root /var/lib/pinfold."
+        "--state-dir",
+        metavar="DIR",
+        help="The daemon's state directory. By default ~/.local/state/pinfold, or for root /var/lib/pinfold.",
     ),
 ]
 
@@ -51,14 +53,14 @@ def serve(
         list[str] | None,
         typer.Option(
             metavar="HOST:PORT|unix:PATH",
-            help="By default, 127.0.0.1:7420 and a socket in the state directory.",
+            help="Where to listen. By default, 127.0.0.1:7420 and a socket in the state directory.",
         ),
     ] = None,
     while_locked: Annotated[Path | None, typer.Option(hidden=True)] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Log JSON lines.")] = False,
 ) -> None:
     """Run the daemon. SIGTERM drains it, SIGHUP reloads the config, and SIGUSR2 restarts it."""
-    # A reload that comes during the start waits for its end. By default it would kill the process.
+    # Block SIGHUP until the daemon has started. Its default action would kill the process.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     from pinfold.daemon import supervisor
     from pinfold.isolation.linux import hierarchy
@@ -121,7 +123,7 @@ def reset(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Delete a stopped daemon's cache and scratch, which belong to subordinate ids. Its data stays.
+    """Delete a stopped daemon's cache and scratch files, which subordinate user ids own. Its data stays.
 
     A worker that the daemon left running is stopped first, with its guests.
     """

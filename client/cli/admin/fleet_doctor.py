@@ -1,4 +1,4 @@
-"""What `pinfold doctor` finds out about a fleet. A worker's trouble is a note, since this host is still fit."""
+"""The fleet checks of `pinfold doctor`. A worker's trouble is only a note, since this host still works."""
 
 import os
 import signal
@@ -20,7 +20,11 @@ ANSWER_SECONDS = 30
 
 @contextmanager
 def _deadline() -> Iterator[None]:
-    """The client would wait for ever for a daemon that hangs, and no thread may precede the trial of a sandbox."""
+    """Raise Unreachable if the block takes longer than `ANSWER_SECONDS`.
+
+    The client would wait for ever for a daemon that hangs. This uses an alarm, because no thread may be started before
+    the trial sandbox.
+    """
 
     def give_up(*_: object) -> None:
         raise Unreachable(f"It did not answer in {ANSWER_SECONDS} seconds. Read its log, or restart it.")
@@ -34,7 +38,7 @@ def _deadline() -> Iterator[None]:
 
 
 def _client(state: StateDir) -> Client:
-    """The daemon that the environment names, else that of the state directory, else the local default."""
+    """Connect to the daemon at PINFOLD_URL, else to the state directory's, else to the local default."""
     if not os.environ.get("PINFOLD_URL") and answers(state.socket):
         return Client(f"unix:{state.socket}", os.environ.get("PINFOLD_TOKEN") or read_token(state.root))
     return Client()

@@ -15,7 +15,7 @@ POLL_SECONDS = 0.1
 
 
 def restart(as_json: Json = False) -> None:
-    """Replace the running daemon with one of the installed code and the config file as they are now.
+    """Restart the daemon with the code that is now installed and the current config file.
 
     Commands, checks and sessions go on, and requests wait meanwhile. It needs an operator's token.
     """

@@ -14,11 +14,11 @@ tenant_app = typer.Typer()
 token_app = typer.Typer()
 
 Weight = Annotated[
-    float | None, typer.Option(help="Its share of a busy host, against other tenants' weights.")
+    float | None, typer.Option(help="The tenant's share of a busy host, relative to other tenants' weights.")
 ]
-Quota = Annotated[int | None, typer.Option(min=0, help="0 follows the daemon's config.")]
-Rate = Annotated[float | None, typer.Option(min=0, help="0 follows the daemon's config.")]
-OfTenant = Annotated[str | None, typer.Option(help="By default, your own.")]
+Quota = Annotated[int | None, typer.Option(min=0, help="Give 0 to use the value in the daemon's config.")]
+Rate = Annotated[float | None, typer.Option(min=0, help="Give 0 to use the value in the daemon's config.")]
+OfTenant = Annotated[str | None, typer.Option(help="The tenant's name. By default, your own tenant.")]
 
 
 def _settings(weight: float | None, **quotas: float | None) -> dict[str, Any]:
@@ -100,7 +100,9 @@ def enable(name: str, as_json: Json = False) -> None:
 
 @tenant_app.command()
 def show(
-    name: Annotated[str | None, typer.Argument(help="By default your own, which any token may see.")] = None,
+    name: Annotated[
+        str | None, typer.Argument(help="By default your own tenant, which any token may see.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Show a tenant's quotas and usage."""
@@ -129,15 +131,20 @@ def list_tenants(limit: Limit = 1000, as_json: Json = False) -> None:
 @token_app.command("create")
 def create_token(
     tenant: OfTenant = None,
-    name: Annotated[str, typer.Option(help="To remember it by.")] = "",
-    scope: Annotated[list[Scope] | None, typer.Option(help="By default, read and write.")] = None,
+    name: Annotated[str, typer.Option(help="A name to remember the token by.")] = "",
+    scope: Annotated[
+        list[Scope] | None, typer.Option(help="What the token may do. By default, read and write.")
+    ] = None,
     expires_in_days: float | None = None,
     person: Annotated[
         str | None,
-        typer.Option(help="Whose its work is. Give a replacement the same. By default, its own id."),
+        typer.Option(
+            help="The person who owns the token's work. Give a replacement token the same person. By "
+            "default, the token's id."
+        ),
     ] = None,
     own_only: Annotated[
-        bool, typer.Option("--own-only", help="Limit it to its person's sessions, sandboxes and runs.")
+        bool, typer.Option("--own-only", help="Limit the token to its person's sessions, sandboxes and runs.")
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -149,7 +156,7 @@ def create_token(
         "scopes": scope or [Scope.READ, Scope.WRITE],
         "expires_in_seconds": lifetime,
     }
-    if person is not None or own_only:  # An older daemon refuses these.
+    if person is not None or own_only:  # An older daemon refuses these fields.
         request |= {"person": person, "own_only": own_only}
     with Client() as client:
         made = client.tokens.create(request)

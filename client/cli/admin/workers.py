@@ -49,10 +49,11 @@ def _warn_of_servers(client: Client, consequence: str) -> None:
 def add(
     name: str,
     pool: Annotated[
-        list[str] | None, typer.Option(help="A pool whose work it takes. By default, `default`.")
+        list[str] | None, typer.Option(help="A pool that the worker joins. By default, `default`.")
     ] = None,
     trusted: Annotated[
-        bool, typer.Option("--trusted", help="It may be given sealed inputs, secrets and git credentials.")
+        bool,
+        typer.Option("--trusted", help="Let the worker receive sealed inputs, secrets and git credentials."),
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -79,7 +80,7 @@ def list_workers(limit: Limit = MAX_WORKERS, as_json: Json = False) -> None:
 @worker_app.command()
 def drain(
     name: str,
-    wait: Annotated[bool, typer.Option("--wait", help="Return once it holds no lease.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait until the worker holds no lease.")] = False,
     as_json: Json = False,
 ) -> None:
     """Give a worker no new work. Its runs finish, and its idle sandboxes move to other workers."""
@@ -104,7 +105,7 @@ def undrain(name: str, as_json: Json = False) -> None:
 
 @worker_app.command()
 def remove(name: str, as_json: Json = False) -> None:
-    """Revoke a worker's join token at once. What it runs is lost, so drain it first."""
+    """Revoke a worker's join token at once. Its running work is lost, so drain it first."""
     with Client() as client:
         terminal.show(client.workers.remove(name), as_json, removed=name)
         _warn_of_servers(client, "The worker gets nothing more, and is disconnected once one does.")
@@ -112,7 +113,9 @@ def remove(name: str, as_json: Json = False) -> None:
 
 @fleet_app.command()
 def config(
-    folder: Annotated[Path, typer.Argument(help="It gets a folder for each server.")] = Path("fleet"),
+    folder: Annotated[Path, typer.Argument(help="Where to write. Each server gets a folder inside.")] = Path(
+        "fleet"
+    ),
     as_json: Json = False,
 ) -> None:
     """Write the files of each NATS server in `fleet.servers`. They hold that server's private key."""

@@ -47,7 +47,10 @@ def _push(client: Client, image: str, target: Reference) -> str:
 
 
 def _pin(contract: Path, stage: str | None, image: str, limits: dict[str, float]) -> None:
-    """The file is read anew, since it may have been edited during the build, and is replaced whole."""
+    """Write the image's digest into the contract, replacing the file atomically.
+
+    The file is read again, since it may have been edited during the build.
+    """
     real = contract.resolve()
     draft = real.with_name(f".{real.name}.new")
     draft.write_bytes(pinning.pin(real.read_bytes(), stage, image, limits))
@@ -61,11 +64,17 @@ def verifier_build(
     contract: Annotated[
         Path | None, typer.Option(help=f"By default, the {CONTRACT} in DIR or beside it.")
     ] = None,
-    limits: Annotated[str | None, typer.Option(help="Write these too: memory_mb=6144,vcpu=1")] = None,
-    repository: Annotated[
-        str | None, typer.Option(envvar="DOCKER_REPOSITORY", help="Push there, and pin that reference.")
+    limits: Annotated[
+        str | None,
+        typer.Option(help="Also write these limits into the contract, such as memory_mb=6144,vcpu=1"),
     ] = None,
-    tag: Annotated[str | None, typer.Option(help="For the push. By default, a throwaway one.")] = None,
+    repository: Annotated[
+        str | None,
+        typer.Option(
+            envvar="DOCKER_REPOSITORY", help="Push the image to this repository, and pin that reference."
+        ),
+    ] = None,
+    tag: Annotated[str | None, typer.Option(help="The tag to push. By default, a throwaway tag.")] = None,
     dockerfile: building.Dockerfile = None,
     target: building.Target = None,
     build_arg: building.BuildArgs = None,
@@ -88,7 +97,7 @@ def verifier_build(
     options = {"dockerfile": dockerfile, "target": target, "no_cache": no_cache, "pool": pool, "shape": shape}
     request = building.recipe(build_arg, secret, **options, timeout_seconds=timeout)
     Recipe.model_validate(request)
-    with suppress(Problem):  # A folder may have a name that no image can.
+    with suppress(Problem):  # The folder's name may not be a valid image name.
         request["name"] = local_name(folder.resolve().name.lower()).name
     facts: dict[str, Any] = {"contract": contract, "stage": stage, "limits": asked or None}
     if dry_run:

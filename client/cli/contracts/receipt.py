@@ -22,7 +22,10 @@ MAX_KEY_FILE_BYTES = 4096
 
 Key = Annotated[
     str | None,
-    typer.Option(metavar="KEY-OR-FILE", help="From `pinfold receipt key`. By default, the daemon is asked."),
+    typer.Option(
+        metavar="KEY-OR-FILE",
+        help="The public key from `pinfold receipt key`. By default, the daemon is asked for it.",
+    ),
 ]
 
 
@@ -30,7 +33,7 @@ Key = Annotated[
 def get(
     name: Annotated[str, typer.Argument(metavar="RUN-OR-VERIFICATION")],
     stage: Annotated[
-        str | None, typer.Option(help="Of a verification. By default, the last that ran.")
+        str | None, typer.Option(help="Which stage of a verification. By default, the last that ran.")
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -55,7 +58,7 @@ def key(as_json: Json = False) -> None:
 
 
 def public_key(given: str | None) -> str:
-    """What `--key` means."""
+    """Return the public key that `--key` gives, directly or in a file. Without `--key`, ask the daemon."""
     if given is None:
         try:
             with Client() as client:

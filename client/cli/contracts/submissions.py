@@ -18,9 +18,9 @@ from pinfold.protocols.text import Unreadable, decode_text
 
 app = typer.Typer()
 
-ContractName = Annotated[str, typer.Argument(metavar="CONTRACT", help="Its name or id.")]
+ContractName = Annotated[str, typer.Argument(metavar="CONTRACT", help="The contract's name or id.")]
 VerificationId = Annotated[
-    str, typer.Argument(metavar="VERIFICATION", help="Its id, from `submit` or `scores`.")
+    str, typer.Argument(metavar="VERIFICATION", help="The verification's id, from `submit` or `scores`.")
 ]
 Wait = Annotated[bool, typer.Option("--wait", help="Wait for the result.")]
 _STATUSES = {Result.VERIFIED: 0, Result.REFUTED: 1, Result.INCONCLUSIVE: 1}
@@ -65,7 +65,10 @@ def _report(client: Client, view: Verification, wait: bool, as_json: bool) -> No
 def submit(
     contract: ContractName,
     artifact: Annotated[
-        list[str] | None, typer.Option(metavar="ROLE=FILE", help="One for each role.")
+        list[str] | None,
+        typer.Option(
+            metavar="ROLE=FILE", help="A file to submit. Give one for each of the contract's roles."
+        ),
     ] = None,
     summary: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The solver's text, in Markdown.")
@@ -102,7 +105,7 @@ def show(verification: VerificationId, wait: Wait = False, as_json: Json = False
 
 @app.command()
 def log(
-    verification: Annotated[str, typer.Argument(help="Its id, or a log's tfp:// URI.")],
+    verification: Annotated[str, typer.Argument(help="A verification's id, or a log's tfp:// URI.")],
     stage: Annotated[str | None, typer.Argument()] = None,
     as_json: Json = False,
 ) -> None:

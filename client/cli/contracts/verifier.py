@@ -1,4 +1,4 @@
-"""`pinfold verifier`: a package, from its first file to its registration."""
+"""The commands of `pinfold verifier` that create, check and register a package."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -22,13 +22,15 @@ from pinfold.protocols.tfp.contract import FILENAME
 app = typer.Typer()
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The package's folder.")]
-ImplementationId = Annotated[str, typer.Argument(metavar="IMPLEMENTATION", help="Its id, from `status`.")]
+ImplementationId = Annotated[
+    str, typer.Argument(metavar="IMPLEMENTATION", help="The Implementation's id, from `status`.")
+]
 _WAITING = (ImplementationState.PROVISIONING, ImplementationState.PENDING)
 _FAILED = (ImplementationState.PROVISIONING_FAILED, ImplementationState.FAILED)
 
 
 def _read(folder: Path, as_json: bool) -> packages.LocalPackage:
-    """Findings are printed, and are a negative result."""
+    """Read and lint a package. If it has mistakes, print them and exit 1."""
     try:
         return packages.read_package(folder)
     except Problem as problem:
@@ -82,7 +84,7 @@ def _print_implementations(found: list[Implementation]) -> None:
 
 
 def _newest(found: list[Implementation]) -> list[Implementation]:
-    """Of each stage. `found` is newest first."""
+    """Return each stage's newest Implementation that is not yanked. `found` must be sorted newest first."""
     newest: dict[tuple[str, str], Implementation] = {}
     for each in found:
         if not each.yanked_at:
@@ -157,7 +159,7 @@ def upload(
     wait: Annotated[bool, typer.Option(help="Wait for conformance.")] = True,
     as_json: Json = False,
 ) -> None:
-    """Register a package, and its images. It judges submissions once its fixtures have agreed."""
+    """Register a package and its images. It judges submissions once every fixture has got its expected result."""
     package = _read(folder, as_json)
     with Client() as client:
         view = client.contracts.upload(packages.package_request(package, client.blobs.upload))
@@ -184,9 +186,9 @@ def status(
     ],
     as_json: Json = False,
 ) -> None:
-    """Show where an image or a contract stands, with each Implementation and its conformance."""
+    """Show the state of an image or a contract, with each Implementation and its conformance."""
     with Client() as client:
-        # A contract's name has neither character, and an image has one.
+        # An image's name has one of these characters, and a contract's name has neither.
         image = client.images.get(what) if ":" in what or "/" in what else None
         which = {"image": what} if image else {"contract": what}
         page = client.contracts.implementations(**which, limit=MAX_PAGE)
@@ -225,7 +227,7 @@ def list_contracts(limit: Limit = 50, as_json: Json = False) -> None:
 
 @app.command()
 def yank(implementation: ImplementationId, as_json: Json = False) -> None:
-    """Stop an Implementation from judging. The next highest that passed takes over."""
+    """Stop an Implementation from judging. The next highest version that passed takes over."""
     with Client() as client:
         yanked = client.contracts.yank(implementation)
     terminal.print_json(yanked) if as_json else _print_implementations([yanked])
@@ -240,7 +242,7 @@ def rerun(implementation: ImplementationId, as_json: Json = False) -> None:
 
 @app.command()
 def release_labels(contract: ContractName, as_json: Json = False) -> None:
-    """Show what sealed stages have left, to managers and participants. This cannot be undone."""
+    """Reveal what sealed stages have withheld, to managers and participants. This cannot be undone."""
     with Client() as client:
         released = client.contracts.release_labels(contract)
     terminal.print_json(released) if as_json else print(f"The labels of {released.name} are released.")

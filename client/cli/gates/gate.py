@@ -42,7 +42,7 @@ def chosen_image(image: str | None, container: str | None) -> str | None:
 
 
 def _image(client: Client, image: str | None, container: str | None) -> str | None:
-    """Pulled first, to show the progress."""
+    """Choose the gate's image. A pinned one is pulled now, so that the user sees the progress."""
     chosen = chosen_image(image, container)
     if chosen and "@" in chosen and not chosen.startswith("builtin:"):
         from pinfold.cli.images.image import settled
@@ -74,7 +74,7 @@ def _tell(client: Client, check: GateCheck, verbose: bool) -> None:
 
 
 def _follow(client: Client, gate: Gate, verbose: bool, quiet: bool = False) -> tuple[GateOutcome, bytes]:
-    """Gives the outcome and the transcript."""
+    """Print a gate's progress until it ends, and return its outcome and transcript."""
     for event in client.gates.events(gate.id):
         if event.type == "install" and verbose:
             terminal.note("installing dependencies")
@@ -102,15 +102,15 @@ def run(
     base: Annotated[
         str | None, typer.Option(metavar="REV", help="The commit that holds the checks. Required.")
     ] = None,
-    project: Annotated[str | None, typer.Option(metavar="NAME", help="Required.")] = None,
-    round: Annotated[str | None, typer.Option(metavar="N", help="Required.")] = None,
+    project: Annotated[str | None, typer.Option(metavar="NAME", help="The project's name. Required.")] = None,
+    round: Annotated[str | None, typer.Option(metavar="N", help="The round's number. Required.")] = None,
     repo: Repo = Path(),
     out: Annotated[str, typer.Option(metavar="FILE")] = "gate-transcript.json",
     image: Image = None,
     container: Container = None,
     verbose: Verbose = False,
     runner: Annotated[str, typer.Option(hidden=True)] = "docker",
-    work: Annotated[str | None, typer.Option(help="Accepted and unneeded.")] = None,
+    work: Annotated[str | None, typer.Option(help="Ignored. It is accepted for compatibility.")] = None,
     keep: Annotated[bool, typer.Option("--keep", hidden=True)] = False,
     as_json: Json = False,
 ) -> None:
@@ -153,12 +153,17 @@ def run(
 
 @app.command()
 def prove(
-    base: Annotated[str, typer.Option(metavar="REV", help="Holds the checks, and must fail them.")],
-    reference: Annotated[str, typer.Option(metavar="REV", help="Must pass them.")],
-    broken: Annotated[list[str] | None, typer.Option(metavar="REV…", help="Each must fail them.")] = None,
+    base: Annotated[
+        str, typer.Option(metavar="REV", help="The commit that holds the checks. It must fail them.")
+    ],
+    reference: Annotated[str, typer.Option(metavar="REV", help="A commit that must pass the checks.")],
+    broken: Annotated[
+        list[str] | None, typer.Option(metavar="REV…", help="Commits that must each fail the checks.")
+    ] = None,
     more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="[REV]…")] = None,
     round: Annotated[
-        int | None, typer.Option(min=0, max=MAX_ROUND, help="By default, the base's newest.")
+        int | None,
+        typer.Option(min=0, max=MAX_ROUND, help="The round to prove. By default, the newest in the base."),
     ] = None,
     project: str = "proof",
     repo: Repo = Path(),
@@ -167,7 +172,7 @@ def prove(
     verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
-    """Show that the checks fail the base, pass a reference, and fail each broken entry."""
+    """Prove a round's checks: the base must fail them, a reference must pass, and each broken entry must fail."""
     if more and not broken:
         raise invalid(more[0], "belongs to no flag; broken entries follow --broken")
     names = [base, reference, *(broken or ()), *(more or ())]

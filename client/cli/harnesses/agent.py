@@ -16,14 +16,21 @@ app = typer.Typer()
 
 Name = Annotated[str, typer.Argument(metavar="NAME")]
 Route = Annotated[
-    str | None, typer.Option("--model", metavar="ROUTE", help="From `agent catalog`, or builtin:scripted.")
+    str | None,
+    typer.Option("--model", metavar="ROUTE", help="A model route from `agent catalog`, or builtin:scripted."),
 ]
-Sandbox = Annotated[str | None, typer.Option("--sandbox", metavar="SHAPE", help="Each session's size.")]
+Sandbox = Annotated[
+    str | None, typer.Option("--sandbox", metavar="SHAPE", help="The size of each session's sandbox.")
+]
 Grants = Annotated[
     list[str] | None,
-    typer.Option("--grant", metavar="TOOL", help="TOOL, SERVER/TOOL or SERVER/*. Repeat it."),
+    typer.Option(
+        "--grant", metavar="TOOL", help="Let the agent call TOOL, SERVER/TOOL or SERVER/*. May be repeated."
+    ),
 ]
-Budget = Annotated[int | None, typer.Option("--token-budget", help="For each session.")]
+Budget = Annotated[
+    int | None, typer.Option("--token-budget", help="The most model tokens that one session may spend.")
+]
 Policy = Annotated[Permissions | None, typer.Option(help="Who answers permission requests. By default, ask.")]
 Idle = Annotated[float | None, typer.Option(help="Close a session that is idle this long.")]
 TurnTime = Annotated[float | None, typer.Option(help="Cancel a turn that takes this long.")]
@@ -108,7 +115,7 @@ def update(
 
 @app.command()
 def publish(name: Name, as_json: Json = False) -> None:
-    """Open an agent to sessions. Its profile must have passed conformance."""
+    """Let sessions be opened with an agent. Its profile must have passed conformance."""
     with Client() as client:
         _show(client.agents.publish(name), as_json)
 

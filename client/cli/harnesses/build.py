@@ -18,16 +18,18 @@ from pinfold.protocols.problems import Problem, invalid
 harness_build_app = typer.Typer(help="Build a release from a git repository.", no_args_is_help=True)
 
 
-ProfileName = Annotated[str | None, typer.Option(help="The profile that --adopt creates.")]
-Adopt = Annotated[bool, typer.Option("--adopt", help="Create a profile of the release.")]
+ProfileName = Annotated[str | None, typer.Option(help="The name of the profile that --adopt creates.")]
+Adopt = Annotated[bool, typer.Option("--adopt", help="Create a profile from the new release.")]
 Verify = Annotated[bool, typer.Option("--verify", help="With --adopt: run conformance too.")]
-NoWait = Annotated[bool, typer.Option("--no-wait", help="Print the build as it is now.")]
+NoWait = Annotated[
+    bool, typer.Option("--no-wait", help="Print the build's state without waiting for it to finish.")
+]
 
 
 def _profile_request(
     name: str | None, adopt: bool, verify: bool, configuration: str | None
 ) -> NewProfile | None:
-    """Checked before the build, which may take an hour."""
+    """Make the request for --adopt's profile. This checks the options before the build, which may take an hour."""
     if verify and not adopt:
         raise invalid("--verify", "needs --adopt, since conformance is run on a profile")
     if not adopt:
@@ -44,7 +46,7 @@ def _adopt(client: Client, request: NewProfile) -> Profile:
     except Problem as problem:
         if problem.code != "already_exists":
             raise
-        # A command that is run again finds the profile that it made.
+        # If the command is run again, it finds the profile that it made the first time.
         profile = client.profiles.get(request.name)
         if (profile.release, profile.configuration) == (request.release, request.configuration):
             return profile
@@ -86,18 +88,22 @@ def on_github(repository: str) -> str:
     return f"https://github.com/{repository}" if re.fullmatch(r"\w[\w-]*/[\w.-]+", repository) else repository
 
 
-@harness_build_app.command("github", help="Build from GitHub. OWNER/NAME does for the URL.")
+@harness_build_app.command("github", help="Build from GitHub. The URL may be shortened to OWNER/NAME.")
 @harness_build_app.command("git", help="Build from any git host, over HTTP(S).")
 def from_repository(
     command: typer.Context,
     repository: Annotated[str, typer.Option(metavar="URL")],
     ref: Annotated[str, typer.Option(help="A branch, a tag or a full commit id.")] = "HEAD",
-    context: Annotated[str | None, typer.Option(help="A folder of the repository.")] = None,
+    context: Annotated[
+        str | None, typer.Option(help="The repository's folder to use as the build context.")
+    ] = None,
     dockerfile: building.Dockerfile = None,
     target: building.Target = None,
     build_arg: building.BuildArgs = None,
     secret: building.Secrets = None,
-    submodules: Annotated[bool, typer.Option("--submodules", help="Fetch them too.")] = False,
+    submodules: Annotated[
+        bool, typer.Option("--submodules", help="Also fetch the repository's submodules.")
+    ] = False,
     no_cache: building.NoCache = False,
     pool: building.Pool = None,
     shape: building.Shape = None,
@@ -158,7 +164,7 @@ def status(
     no_wait: NoWait = False,
     as_json: Json = False,
 ) -> None:
-    """Show a build's log, wait for its end, and go on from there."""
+    """Show a build's log and wait for it to end. Then adopt and verify its release, if asked to."""
     profile = _profile_request(profile_name, adopt, verify, configuration)
     with Client() as client:
         build = client.builds.get(build_id)

@@ -13,15 +13,22 @@ from pinfold.protocols.problems import Problem
 Sandbox = Annotated[str | None, typer.Option("--sandbox", metavar="SHAPE", help="The sandbox's size.")]
 Route = Annotated[
     str | None,
-    typer.Option("--model", metavar="ROUTE", help="By default, a scripted model that needs no key."),
+    typer.Option(
+        "--model",
+        metavar="ROUTE",
+        help="The model route to test with. By default, a scripted model that needs no key.",
+    ),
 ]
-Timeout = Annotated[float | None, typer.Option("--timeout", metavar="SECONDS", help="For each step.")]
+Timeout = Annotated[
+    float | None,
+    typer.Option("--timeout", metavar="SECONDS", help="The time limit for each step of conformance."),
+]
 
 POLL_SECONDS = 2
 
 
 def about(profile: Profile) -> dict[str, Any]:
-    """Names that very version, so that a later update cannot take its place."""
+    """Return the fields that name this exact version of a profile, so that a later update cannot take its place."""
     return {"profile": profile.id, "version": profile.version}
 
 

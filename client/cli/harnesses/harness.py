@@ -62,7 +62,7 @@ ProfileName = Annotated[str, typer.Argument(metavar="NAME", help="The profile.")
 ReleaseId = Annotated[str | None, typer.Option("--release", metavar="ID")]
 Driver = Annotated[str | None, typer.Option(help=f"{DRIVER}, the only one.")]
 Verify = Annotated[bool, typer.Option("--verify", help="Then run conformance on the new version, and wait.")]
-Version = Annotated[int | None, typer.Option(help="By default, the newest.")]
+Version = Annotated[int | None, typer.Option(help="The profile's version. By default, the newest.")]
 
 #: Stands for a release that does not exist yet, so that the rest is checked before one is made.
 _ANY_RELEASE = "hrel"
@@ -114,7 +114,7 @@ def _adopted(
 @app.command("test")
 def try_image(
     source: Annotated[TrialSource, typer.Argument()],
-    name: Annotated[str | None, typer.Option(help="What the evidence calls it.")] = None,
+    name: Annotated[str | None, typer.Option(help="The name to record in the signed evidence.")] = None,
     image: Image = None,
     entrypoint: Entrypoint = None,
     args: Args = None,
@@ -172,7 +172,7 @@ def add(
     model: Route = None,
     as_json: Json = False,
 ) -> None:
-    """Register an image as a release, and adopt that as a new profile."""
+    """Register an image as a release, and create a profile from that release."""
     fields = terms(entrypoint, args, working_directory, platform, schema, model_wires, mcp)
     fields |= given(image=image, protocol=protocol)
     _check_source(source, release, fields)
@@ -206,7 +206,7 @@ def update(
     image: Image = None,
     entrypoint: Entrypoint = None,
     args: Args = None,
-    no_args: Annotated[bool, typer.Option("--no-args", help="Inherit no arguments.")] = False,
+    no_args: Annotated[bool, typer.Option("--no-args", help="Drop the current version's arguments.")] = False,
     protocol: Protocol = None,
     working_directory: WorkingDirectory = None,
     platform: Platform = None,
@@ -353,7 +353,7 @@ def evidence(name: ProfileName, version: Version = None, as_json: Json = False) 
 
 @app.command()
 def check(
-    file: Annotated[Path, typer.Argument(help="From `harness evidence`, or `harness test --json`.")],
+    file: Annotated[Path, typer.Argument(help="A file from `harness evidence` or `harness test --json`.")],
     key: Key = None,
     as_json: Json = False,
 ) -> None:

@@ -12,24 +12,39 @@ from pinfold.protocols.text import Unreadable, parse_json
 Image = Annotated[str | None, typer.Option("--image", help="NAME@sha256:DIGEST. A tag is refused.")]
 Entrypoint = Annotated[str | None, typer.Option("--entrypoint", help="The program that speaks ACP on stdio.")]
 Args = Annotated[
-    list[str] | None, typer.Option("--arg", help="One argument for it. Repeat it; write --arg=--flag.")
+    list[str] | None,
+    typer.Option(
+        "--arg", help="An argument for the entrypoint. May be repeated. Write a flag as --arg=--flag."
+    ),
 ]
-WorkingDirectory = Annotated[str | None, typer.Option("--working-directory", help="By default, /workspace.")]
-Platform = Annotated[str | None, typer.Option("--platform", help="By default, the daemon's.")]
-Protocol = Annotated[str | None, typer.Option("--protocol", help="acp-v1, the only one.")]
+WorkingDirectory = Annotated[
+    str | None, typer.Option("--working-directory", help="Where the harness starts. By default, /workspace.")
+]
+Platform = Annotated[
+    str | None, typer.Option("--platform", help="The image's platform. By default, the daemon's.")
+]
+Protocol = Annotated[
+    str | None, typer.Option("--protocol", help="The harness's protocol. Only acp-v1 is supported.")
+]
 Schema = Annotated[
     str | None,
-    typer.Option("--configuration-schema", metavar="JSON|FILE", help="What the configuration must fit."),
+    typer.Option(
+        "--configuration-schema", metavar="JSON|FILE", help="A JSON Schema that the configuration must match."
+    ),
 ]
 ModelWires = Annotated[
     list[Dialect] | None,
-    typer.Option("--model-wire", help="A dialect that it may speak. By default, all but gemini."),
+    typer.Option("--model-wire", help="A model API that the harness may use. By default, all but gemini."),
 ]
-Mcp = Annotated[bool | None, typer.Option("--mcp/--no-mcp", help="Whether it may be handed tools.")]
+Mcp = Annotated[
+    bool | None, typer.Option("--mcp/--no-mcp", help="Whether the harness may be given MCP tools.")
+]
 Configuration = Annotated[
     str | None,
     typer.Option(
-        "--configuration", metavar="JSON|FILE", help="For CHECKFU_HARNESS_CONFIGURATION. No secrets."
+        "--configuration",
+        metavar="JSON|FILE",
+        help="Passed to the harness as CHECKFU_HARNESS_CONFIGURATION. Put no secrets in it.",
     ),
 ]
 

@@ -12,10 +12,16 @@ from pinfold.client import Client
 from pinfold.protocols.api.builds import Build, BuildState
 from pinfold.protocols.problems import invalid
 
-Dockerfile = Annotated[str | None, typer.Option(help="A path in the source. By default, the context's own.")]
+Dockerfile = Annotated[
+    str | None,
+    typer.Option(help="The Dockerfile's path in the source. By default, the one in the build context."),
+]
 Target = Annotated[str | None, typer.Option(help="The Dockerfile's stage to stop at.")]
 BuildArgs = Annotated[
-    list[str] | None, typer.Option("--build-arg", metavar="NAME[=VALUE]", help="An ARG's value. No secrets.")
+    list[str] | None,
+    typer.Option(
+        "--build-arg", metavar="NAME[=VALUE]", help="The value of a Dockerfile ARG. Put no secrets in it."
+    ),
 ]
 Secrets = Annotated[
     list[str] | None,
@@ -23,8 +29,13 @@ Secrets = Annotated[
         "--secret", metavar="[ID=]NAME", help="One of your secrets, for RUN --mount=type=secret,id=ID."
     ),
 ]
-NoCache = Annotated[bool, typer.Option("--no-cache", help="Throw your layer cache away first.")]
-Pool = Annotated[str | None, typer.Option("--pool", "--runner-pool", help="By default, any that builds.")]
+NoCache = Annotated[bool, typer.Option("--no-cache", help="Discard your layer cache before the build.")]
+Pool = Annotated[
+    str | None,
+    typer.Option(
+        "--pool", "--runner-pool", help="The pool to build in. By default, any pool that takes builds."
+    ),
+]
 Shape = Annotated[str | None, typer.Option("--build-shape", help="The size of the build's sandbox.")]
 Timeout = Annotated[float | None, typer.Option("--build-timeout", metavar="SECONDS")]
 
@@ -32,7 +43,7 @@ POLL_SECONDS = 0.5
 
 
 def _secret(argument: str) -> tuple[str, str]:
-    """Docker's `id=NAME` works too."""
+    """Parse `--secret [ID=]NAME` into the mount's id and the secret's name. Docker's `id=NAME` works too."""
     if re.search(r"(^|,)(src|source|env|type)=", argument):
         advice = "store it with `pinfold secret set NAME < FILE`, and write --secret ID=NAME"
         raise invalid("--secret", f"takes no file or variable; {advice}")
@@ -54,7 +65,7 @@ def recipe(build_args: list[str] | None, secrets: list[str] | None, **fields: An
 
 
 def follow(client: Client, build: Build) -> Build:
-    """Copy the build's output to stderr, and give the build once it is finished."""
+    """Copy the build's output to stderr, and return the build once it is finished."""
     said = None
     while build.state is BuildState.PENDING:
         if build.waiting_for and build.waiting_for != said:

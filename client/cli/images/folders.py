@@ -47,7 +47,7 @@ def read(folder: Path, dockerfile: str | None) -> Folder:
     ignore_file = contexts.ignore_file(root, found)
     files = (found, ignore_file) if ignore_file else (found,)
     for file in files:
-        # Someone else's folder must not upload a file of yours.
+        # A link in someone else's folder must not make the user upload a file from outside it.
         if not (file.is_relative_to(root) and file.resolve().is_relative_to(root)):
             raise invalid("DIR", f"{file} leads out of {folder}; copy the file in")
     try:
@@ -57,7 +57,7 @@ def read(folder: Path, dockerfile: str | None) -> Folder:
 
 
 def build(client: Client, folder: Folder, request: dict[str, Any]) -> Build:
-    """Upload it, and follow its build to the end."""
+    """Upload a folder, build it, and follow the build to its end."""
     with packed(folder.fill) as archive:
         upload = client.blobs.upload(archive).blob
     try:

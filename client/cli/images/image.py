@@ -58,7 +58,8 @@ def import_(
         Path, typer.Argument(help="An OCI layout, OCI archive or `docker save` file; - is stdin.")
     ],
     name: Annotated[
-        str | None, typer.Option(help="What to call it: NAME[:TAG]. Also picks one of several.")
+        str | None,
+        typer.Option(help="The image's NAME[:TAG]. If the archive has several images, this also picks one."),
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -82,7 +83,7 @@ def build(
     timeout: building.Timeout = None,
     as_json: Json = False,
 ) -> None:
-    """Build a folder into an image, which then runs by its name. Exit 1 if the build fails."""
+    """Build a folder into an image that you can run by its name. Exit 1 if the build fails."""
     source = folders.read(folder, dockerfile)
     options = {"dockerfile": dockerfile, "target": target, "no_cache": no_cache, "pool": pool, "shape": shape}
     request = building.recipe(build_arg, secret, **options, timeout_seconds=timeout)
@@ -117,7 +118,7 @@ def _pull(client: Client, image: str) -> ImageView:
 
 
 def obtain(client: Client, image: str) -> str:
-    """Pull an image if the tenant lacks it, and give the pinned reference to run it by."""
+    """Pull an image if the tenant lacks it, and return the pinned reference to run it by."""
     if (name := parse_name(image)).registry == BUILTIN:
         return image
     try:
@@ -127,7 +128,7 @@ def obtain(client: Client, image: str) -> str:
             raise
         view = client.images.pull(image) if name.registry == LOCAL else _pull(client, image)
     if view.state is not ImageState.AVAILABLE:
-        settled(client, client.images.pull(view.image))  # After a registry's fault, this tries again.
+        settled(client, client.images.pull(view.image))  # This retries a pull that the registry failed.
     return view.image if name.movable else image
 
 
@@ -163,11 +164,14 @@ def login(
     registry: Registry,
     username: Annotated[str, typer.Option("--username", "-u")],
     password_stdin: Annotated[
-        bool, typer.Option("--password-stdin", help="As in Docker; it changes nothing.")
+        bool,
+        typer.Option(
+            "--password-stdin", help="Accepted as in Docker. The password is always read from stdin."
+        ),
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Keep a login for your pulls and pushes. The password or token is read from stdin."""
+    """Save a registry login for your pulls and pushes. The password or token is read from stdin."""
     host = parse_registry(registry)
     try:
         password = decode_text(read_value(f"Password of {username} at {host}"))
@@ -225,7 +229,7 @@ def export(
         if str(file) == "-":
             sys.stdout.buffer.writelines(pieces)
             return
-        # A file that is there stays until the new one is whole. A device or a pipe is written in place.
+        # An existing file stays until the new one is complete. A device or a pipe is written in place.
         file = file.resolve() if file.is_file() else file
         draft = file if file.exists() and not file.is_file() else file.with_name(f"{file.name}.partial")
         try:
@@ -242,9 +246,9 @@ def export(
 
 @app.command()
 def remove(image: Image, as_json: Json = False) -> None:
-    """Remove one of your images. One that a contract or a harness uses stays.
+    """Remove one of your images, unless a contract or a harness uses it.
 
-    Given one of its several tags, it removes only that tag.
+    If the image has several tags and you name one, only that tag is removed.
     """
     with private.connect() as client:
         view = client.images.remove(image)
@@ -253,7 +257,7 @@ def remove(image: Image, as_json: Json = False) -> None:
 
 @app.command()
 def retry(image: Image, as_json: Json = False) -> None:
-    """As an operator, enqueue a failed image again, whichever tenants name it."""
+    """Provision a failed image again, for every tenant that uses it. This needs an operator's token."""
     with private.connect() as client:
         retried = client.images.retry(image)
     print_json(retried) if as_json else print(f"{retried.runtime_digest} is {retried.state}")

@@ -1,4 +1,4 @@
-"""A folder on its way into a run, and outputs on their way back."""
+"""Uploads a run's workspace folder, and downloads its outputs."""
 
 import io
 from pathlib import Path
@@ -10,7 +10,7 @@ from pinfold.protocols.problems import invalid
 
 
 def upload(client: Client, folder: Path) -> str:
-    """The digest of its tar. Links go as links."""
+    """Upload a folder as a tar, and return the blob's digest. Symbolic links are not followed."""
     from pinfold.cli.packing import packed
 
     with packed(lambda archive: archive.add(folder.resolve(), ".")) as tar:
@@ -18,7 +18,7 @@ def upload(client: Client, folder: Path) -> str:
 
 
 def deliver(client: Client, run: Run, folder: Path | None) -> None:
-    """The guest chose the names, so no link in `folder` is followed."""
+    """Download a run's outputs into `folder`. The guest chose their names, so no link there is followed."""
     for missing in run.missing_outputs:
         terminal.note(f"pinfold: output {terminal.one_line(missing.path)}: {missing.detail}")
     if folder is None:

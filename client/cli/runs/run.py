@@ -25,7 +25,8 @@ from pinfold.protocols.problems import Problem, invalid
 if TYPE_CHECKING:
     from pinfold.protocols.api.sandboxes import ProcessEnd
 
-#: As `timeout` and a shell report these. An ending that is not here means that the command could not run.
+# The exit status for each ending, as `timeout` or a shell reports it. Any other ending means that the command could not
+# run.
 _STATUSES: dict[str, int] = {
     StepEnding.CPU_LIMIT: 128 + signal.SIGXCPU,
     StepEnding.OUTPUT_LIMIT: 128 + signal.SIGXFSZ,
@@ -43,7 +44,7 @@ def run(
         str, typer.Argument(help="builtin:python, builtin:node, NAME:TAG or NAME@sha256:DIGEST.")
     ],
     command: Annotated[
-        list[str] | None, typer.Argument(help="After --. By default, the image's own.")
+        list[str] | None, typer.Argument(help="The command, after --. By default, the image's own.")
     ] = None,
     file: Annotated[
         list[Path] | None, typer.Option("--file", "-f", help="Copy a file into /workspace.")
@@ -58,24 +59,30 @@ def run(
     memory_mb: int | None = None,
     disk_mb: int | None = None,
     exact: Annotated[
-        bool, typer.Option("--exact", help="Get this very size, and not the smallest shape that covers it.")
+        bool,
+        typer.Option("--exact", help="Use exactly these limits, not the smallest shape that covers them."),
     ] = False,
     timeout: Annotated[float | None, typer.Option(metavar="SECONDS")] = None,
     cpu_seconds: Annotated[
         float | None, typer.Option(help="A limit on CPU time. It implies --separate-stderr.")
     ] = None,
     separate_stderr: Annotated[
-        bool, typer.Option("--separate-stderr", help="Keep the two streams apart, and print them at the end.")
+        bool,
+        typer.Option("--separate-stderr", help="Keep stdout and stderr apart, and print them at the end."),
     ] = False,
     workspace: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", exists=True, file_okay=False, help="Copy all of it into /workspace."),
+        typer.Option(
+            metavar="DIR", exists=True, file_okay=False, help="Copy this folder's contents into /workspace."
+        ),
     ] = None,
     output: Annotated[
-        list[str] | None, typer.Option(metavar="GLOB", help="Keep these files of /workspace.")
+        list[str] | None,
+        typer.Option(metavar="GLOB", help="Keep the files in /workspace that match this pattern."),
     ] = None,
     output_dir: Annotated[
-        Path | None, typer.Option(metavar="DIR", file_okay=False, help="Download them into this folder.")
+        Path | None,
+        typer.Option(metavar="DIR", file_okay=False, help="Download the --output files into this folder."),
     ] = None,
     label: Label = None,
     as_json: Json = False,
@@ -180,7 +187,7 @@ def _status(run: Run) -> int:
 
 
 def status_of(end: "Outcome | StepResult | ProcessEnd") -> int:
-    """Says why, unless it simply exited."""
+    """Return the exit status for an ending. Unless the program simply exited, also print why it ended."""
     if end.ending == "exited":
         if end.detail:
             terminal.note(f"pinfold: {end.detail}")

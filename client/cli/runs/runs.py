@@ -51,7 +51,7 @@ def _labels(run: Run) -> str | None:
 
 
 def _what(run: Run) -> str | None:
-    """Its command, or else the job that it is part of."""
+    """Describe a run for a list: its shortened command, or else the job that it is part of."""
     text = shlex.join(run.command or ())
     return text[: COMMAND_CHARACTERS - 1] + "…" if len(text) > COMMAND_CHARACTERS else text or run.job
 
@@ -102,7 +102,7 @@ def _step_row(step: StepResult) -> tuple[object, ...]:
 
 
 def _look_again(client: Client, run_id: str) -> Run:
-    """The runs are stored, so neither a rate limit nor a restart of the daemon should end the wait."""
+    """Poll a run once. Runs are stored, so this retries through a rate limit or a restart of the daemon."""
     give_up_at = time.monotonic() + RESUME_SECONDS
     while True:
         try:
@@ -121,9 +121,14 @@ def list_runs(
     ending: Ending | None = None,
     label: Label = None,
     person: labels.Person = None,
-    job: Annotated[str | None, typer.Option(metavar="ID", help="A verification, gate or build.")] = None,
+    job: Annotated[
+        str | None, typer.Option(metavar="ID", help="Show only the runs of this verification, gate or build.")
+    ] = None,
     since: Annotated[str | None, typer.Option(metavar="TIME", help=_TIME_HELP)] = None,
-    until: Annotated[str | None, typer.Option(metavar="TIME", help="Like --since.")] = None,
+    until: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="Show only runs created before this time, written as for --since."),
+    ] = None,
     limit: Limit = 20,
     as_json: Json = False,
 ) -> None:
@@ -160,7 +165,7 @@ def submit(
     wait: Annotated[bool, typer.Option("--wait", help="Wait, and exit 1 unless every run succeeds.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Submit runs from a file: all of them, or none."""
+    """Submit the runs in a file. If one is refused, none is submitted."""
     try:
         document = parse_json(file.read_bytes())
     except Unreadable as error:

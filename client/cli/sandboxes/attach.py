@@ -1,4 +1,4 @@
-"""A process of a sandbox, joined to this command's streams, signals and terminal."""
+"""Connects a process in a sandbox to this command's streams, signals and terminal."""
 
 import base64
 import json
@@ -21,14 +21,14 @@ from pinfold.resources.inside import Inside
 from pinfold.wire import SyncWire
 
 _INPUT_BYTES = 256 * 1024
-#: What each signal to this command sends to the process. So Ctrl-\ ends what ignores Ctrl-C.
+# The signal that the process gets for each one that this command gets. Ctrl-\ ends a process that ignores Ctrl-C.
 _PASSED = {
     signal.SIGINT: signal.SIGINT,
     signal.SIGTERM: signal.SIGTERM,
     signal.SIGHUP: signal.SIGHUP,
     signal.SIGQUIT: signal.SIGKILL,
 }
-#: Undoes what a full-screen program that was cut off leaves: its screen, cursor, colours, mouse, paste and keys.
+# Resets what an interrupted full-screen program leaves set: screen, cursor, colours, mouse, paste and key modes.
 _PLAIN_SCREEN = b"\x1b[?1047l\x1b[?25h\x1b[0m\x1b[?1000;1002;1003;1006;2004;1l\x1b>"
 
 
@@ -44,7 +44,7 @@ def _raw() -> Iterator[None]:
     try:
         yield
     finally:
-        with suppress(termios.error):  # It may have hung up.
+        with suppress(termios.error):  # The terminal may have hung up.
             termios.tcsetattr(0, termios.TCSADRAIN, before)
 
 
@@ -55,18 +55,18 @@ def _write(descriptor: int, data: bytes) -> None:
 
 
 class Attached:
-    """The main thread only waits for news, so nothing that blocks can keep a signal from the process."""
+    """Runs one attached process. The main thread only waits on a queue, so blocked I/O cannot delay a signal."""
 
     def __init__(self, sandboxes: Inside[SyncWire], sandbox_id: str) -> None:
         self._sandboxes, self._id = sandboxes, sandbox_id
         self._process = ""
-        #: Signals, and last the process's end or a fault.
+        # Receives signals, and finally the process's end or an error.
         self._news = queue.SimpleQueue[int | ProcessEnd | Exception]()
         #: Bytes of output that were gone before they could be read.
         self.dropped = 0
 
     def run(self, request: dict[str, Any]) -> ProcessEnd:
-        """`request` is a `NewProcess`."""
+        """Start the process that `request`, a `NewProcess`, describes, and stay attached until it ends."""
         self._sandboxes.processes(self._id)  # Ctrl-C still ends a wait for the sandbox itself.
         for number in _PASSED:
             if signal.getsignal(number) is not signal.SIG_IGN:
@@ -141,6 +141,7 @@ class Attached:
             except Problem as problem:
                 if problem.code == "input_closed":
                     return
-                # A person sees that keys were lost while the daemon restarted. A pipe does not.
+                # At a terminal, the user sees that keys were lost during a restart of the daemon. Lost piped input
+                # would go unnoticed.
                 if not (is_terminal and isinstance(problem, Unreachable)):
                     raise

@@ -1,4 +1,4 @@
-"""Files and folders between this host and a sandbox. The guest chooses what comes out, so that is not trusted."""
+"""Copies files and folders between this host and a sandbox. What comes out is untrusted, since the guest chooses it."""
 
 import io
 import posixpath
@@ -19,13 +19,13 @@ STREAM = "-"
 
 
 def inside(argument: str) -> tuple[str, str] | None:
-    """The sandbox and the path of `ID:PATH`."""
+    """Split `ID:PATH` into the sandbox's id and the path. Return None for a local path."""
     found = re.fullmatch(r"((?:sbx|ses)_[^/:]*):(.*)", argument, re.DOTALL)
     return (found[1], found[2] or ".") if found else None
 
 
 def _name(path: str) -> str:
-    """What a copy is called in a folder. Empty if only the contents go there, as for `folder/.`."""
+    """Return the name that a copy gets in its target folder. It is empty for `folder/.`, which copies the contents."""
     name = posixpath.basename(path.rstrip("/"))
     return "" if name in (".", "..", "~") else name
 
@@ -47,7 +47,7 @@ class _Download(io.RawIOBase):
 
 
 class Copier:
-    """As with `cp -r`, a copy to a folder that exists goes inside it. Each method gives where the copy is."""
+    """Copies as `cp -r` does: a copy to an existing folder goes inside it. Each method returns the copy's path."""
 
     def __init__(self, sandboxes: Inside[SyncWire], sandbox_id: str, user: str | None) -> None:
         self._sandboxes, self._id, self._user = sandboxes, sandbox_id, user

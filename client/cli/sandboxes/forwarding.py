@@ -1,4 +1,4 @@
-"""A port on this host's loopback that leads to one in a sandbox."""
+"""Forwards a port on this host's loopback to a port in a sandbox."""
 
 import socket
 import socketserver
@@ -13,7 +13,7 @@ from pinfold.resources.inside import Inside
 from pinfold.wire import SyncWire
 
 HOST = "127.0.0.1"
-#: A connection waits this long for its turn, when the sandbox has all that it takes.
+# How long a new connection waits when the sandbox is at its limit of connections.
 TURN_SECONDS, _TURN_PAUSE_SECONDS = 30, 0.1
 #: The sandbox is called at least this often.
 _LOOK_SECONDS = 10
@@ -35,7 +35,7 @@ class Forwarder(socketserver.ThreadingTCPServer):
             raise Problem(400, "cannot_listen", detail) from None
 
     def run(self, idle_seconds: float) -> None:
-        """Until the sandbox stops. It does not pause from idleness meanwhile, which would end its server."""
+        """Serve until the sandbox stops. Regular calls keep it from pausing as idle, which would end its server."""
         threading.Thread(target=self.serve_forever, daemon=True).start()
         while True:
             time.sleep(min(_LOOK_SECONDS, idle_seconds / 3))
@@ -68,7 +68,7 @@ class Forwarder(socketserver.ThreadingTCPServer):
             time.sleep(_TURN_PAUSE_SECONDS)
 
     def _send(self, peer: socket.socket, connection: str) -> None:
-        with suppress(Problem, OSError):  # What went wrong shows in the other direction.
+        with suppress(Problem, OSError):  # The thread for the other direction reports the error.
             try:
                 while data := peer.recv(_SEND_BYTES):
                     self._sandboxes.send(self._id, connection, data)

@@ -19,7 +19,9 @@ from pinfold.resources.inside import Inside
 from pinfold.wire import SyncWire
 
 Id = Annotated[str, typer.Argument(metavar="ID")]
-Cwd = Annotated[str, typer.Option(metavar="DIR", help="Absolute, or from /workspace.")]
+Cwd = Annotated[
+    str, typer.Option(metavar="DIR", help="The working directory: absolute, or relative to /workspace.")
+]
 Seconds = Annotated[float | None, typer.Option(metavar="SECONDS")]
 
 DEFAULT_COPY_MB = 4096
@@ -27,7 +29,10 @@ _SHELL = ["sh", "-c", "if command -v bash >/dev/null; then exec bash; else exec 
 
 
 def _attach(inside: Inside[SyncWire], sandbox_id: str, request: dict[str, Any]) -> int:
-    """The client of `inside` must stay open: a thread may still be sending input."""
+    """Run a process attached, and return its exit status.
+
+    The client of `inside` must stay open afterwards, since a thread may still be sending input.
+    """
     attached = attach.Attached(inside, sandbox_id)
     try:
         end = attached.run(request)
@@ -48,18 +53,20 @@ def add_commands(
     @app.command("exec")
     def execute(
         sandbox_id: Id,
-        command: Annotated[list[str], typer.Argument(help="After --.")],
+        command: Annotated[list[str], typer.Argument(help="The command, after --.")],
         stdin: Annotated[bool, typer.Option("--stdin", "-i", help="Pass standard input on.")] = False,
         detach: Annotated[
-            bool, typer.Option("--detach", "-d", help="Leave it running, and print the process's id.")
+            bool, typer.Option("--detach", "-d", help="Leave the command running, and print its process id.")
         ] = False,
         env: Env = None,
         cwd: Cwd = ".",
         user: User = None,
         timeout: Seconds = None,
-        as_json: Annotated[bool, typer.Option("--json", help="Print JSON, once it has ended.")] = False,
+        as_json: Annotated[
+            bool, typer.Option("--json", help="Print the result as JSON once the command has ended.")
+        ] = False,
     ) -> None:
-        """Run a command, print its output as it comes, and exit with its status. Ctrl-C reaches it."""
+        """Run a command, print its output as it comes, and exit with its status. Ctrl-C is passed on to it."""
         request: dict[str, Any] = {"command": command, "env": options.environment(env), "cwd": cwd}
         request |= {"user": user, "timeout_seconds": timeout}
         if detach and stdin:
@@ -80,7 +87,7 @@ def add_commands(
     def shell(
         sandbox_id: Id,
         command: Annotated[
-            list[str] | None, typer.Argument(help="After --. By default bash, or else sh.")
+            list[str] | None, typer.Argument(help="The command, after --. By default bash, or else sh.")
         ] = None,
         env: Env = None,
         cwd: Cwd = ".",
@@ -101,11 +108,11 @@ def add_commands(
         to: Annotated[str, typer.Argument(metavar="TO", help="PATH, ID:PATH, or - for standard output.")],
         user: User = None,
         max_mb: Annotated[
-            int, typer.Option(min=1, help="The most that may be put on this disk.")
+            int, typer.Option(min=1, help="The most megabytes that a copy may write to this host.")
         ] = DEFAULT_COPY_MB,
         as_json: Json = False,
     ) -> None:
-        """Copy a file or a folder in or out. `FOLDER/.` copies what it holds."""
+        """Copy a file or a folder in or out. `FOLDER/.` copies only the folder's contents."""
         from pinfold.cli.sandboxes.copying import STREAM, Copier, inside
 
         outgoing, incoming = inside(to), inside(source)
@@ -120,17 +127,22 @@ def add_commands(
     @app.command()
     def forward(
         sandbox_id: Id,
-        port: Annotated[int, typer.Argument(min=1, max=65535, help="On the loopback inside.")],
+        port: Annotated[int, typer.Argument(min=1, max=65535, help="The port on the sandbox's loopback.")],
         local_port: Annotated[
-            int | None, typer.Option(min=0, max=65535, help="By default the same. 0 takes any that is free.")
+            int | None,
+            typer.Option(
+                min=0,
+                max=65535,
+                help="The port on this host. By default, the same number. 0 picks a free port.",
+            ),
         ] = None,
         as_json: Json = False,
     ) -> None:
-        """Listen on 127.0.0.1, and lead each connection to a port inside, until Ctrl-C."""
+        """Listen on 127.0.0.1, and forward each connection to a port inside, until Ctrl-C."""
         from pinfold.cli.sandboxes.forwarding import HOST, Forwarder
 
         with Client() as client:
-            reach(client).processes(sandbox_id)  # Refuses one that does not run.
+            reach(client).processes(sandbox_id)  # This fails if the sandbox is not running.
             with Forwarder(
                 reach(client), sandbox_id, port, port if local_port is None else local_port
             ) as server:

@@ -19,16 +19,16 @@ def mcp(
     vcpu: float | None = None,
     memory_mb: int | None = None,
     disk_mb: int | None = None,
-    no_egress: Annotated[bool, typer.Option("--no-egress", help="Reach nothing outside.")] = False,
+    no_egress: Annotated[bool, typer.Option("--no-egress", help="Block all outgoing connections.")] = False,
     linger: Annotated[
         float,
         typer.Option(
-            min=1, max=86400, metavar="SECONDS", help="If this server is killed, its sandbox lasts so long."
+            min=1, max=86400, metavar="SECONDS", help="How long the sandbox lasts if this server is killed."
         ),
     ] = 60,
     as_json: Annotated[bool, typer.Option("--json", help="Report a failure to start as JSON.")] = False,
 ) -> None:
-    """Be an MCP server on stdio, with tools that run code and commands in a sandbox of its own."""
+    """Run an MCP server on stdio, with tools that run code and commands in a sandbox of its own."""
     import trio
 
     from pinfold.cli.sandboxes.mcp_tools import serve

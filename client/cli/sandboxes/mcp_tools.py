@@ -22,7 +22,7 @@ from pinfold.protocols.problems import Problem
 from pinfold.protocols.version import VERSION
 from pinfold.sandbox import AsyncSandbox
 
-#: A model reads all that a tool gives. This is for each stream, value, list or piece of a file.
+# A model reads all that a tool returns, so each stream, value, list or piece of a file is cut to this length.
 MAX_TEXT = 30_000
 MAX_OFFSET_BYTES = 100 * MB
 MAX_IMAGE_BYTES, MAX_VALUES = 3 * MB, 20
@@ -33,7 +33,7 @@ _INSTRUCTIONS = (
 )
 
 Timeout = Annotated[float, Field(gt=0, le=MAX_CODE_SECONDS)]
-Path = Annotated[str, Field(description="Absolute, or from /workspace.")]
+Path = Annotated[str, Field(description="Absolute, or relative to /workspace.")]
 
 
 def _text(text: str, heading: str = "") -> list[ContentBlock]:
@@ -64,7 +64,7 @@ def _value(value: CodeValue) -> list[ContentBlock]:
 
 
 class Tools:
-    """The sandbox is made at the first call. It expires unless this process keeps putting that off."""
+    """The MCP tools. Their sandbox is made at the first call, and expires unless this process keeps renewing it."""
 
     def __init__(self, client: AsyncClient, options: dict[str, Any], linger: float) -> None:
         self._client, self._linger = client, linger
@@ -76,12 +76,12 @@ class Tools:
     async def keep_alive(self) -> None:
         while True:
             await trio.sleep(self._linger / 4)
-            with suppress(Problem, RuntimeError):  # It may have ended, or have no id yet.
+            with suppress(Problem, RuntimeError):  # The sandbox may have ended, or have no id yet.
                 if self._box:
                     await self._box.set_timeout(self._linger)
 
     async def close(self) -> None:
-        with suppress(Problem):  # It then expires.
+        with suppress(Problem):  # If this fails, the sandbox expires by itself.
             if self._box:
                 await self._box.aclose()
 
@@ -125,7 +125,7 @@ class Tools:
             "[The interpreter was started again, so earlier variables are gone.]" if forgot else ""
         )
         content += _text(result.stdout) + _text(result.stderr, "stderr:\n")
-        # The last is kept, since it is the expression's value.
+        # The last result is always kept, since it is the expression's value.
         for value in result.results[: MAX_VALUES - 1] + result.results[MAX_VALUES - 1 :][-1:]:
             content += _value(value)
         if result.truncated or len(result.results) > MAX_VALUES:
@@ -151,9 +151,9 @@ class Tools:
     async def read_file(
         self,
         path: Path,
-        offset: Annotated[int, Field(ge=0, le=MAX_OFFSET_BYTES, description="In bytes.")] = 0,
+        offset: Annotated[int, Field(ge=0, le=MAX_OFFSET_BYTES, description="Where to start, in bytes.")] = 0,
     ) -> CallToolResult:
-        """Read a text file, or look at a PNG or JPEG image. Of a long text it gives a piece, and the next offset."""
+        """Read a text file, or look at a PNG or JPEG image. A long text comes in pieces, each with the next offset."""
         data, skipped = bytearray(), 0
         async with self._sandbox() as box:
             chunks = cast(AsyncGenerator[bytes, None], self._client.sandboxes.read_file(box.id, path))
@@ -188,7 +188,10 @@ class Tools:
 
 
 async def _close_on_signal(tools: Tools) -> None:
-    """The SDK reads its input in a thread that cannot be cancelled, so the signal has the last word."""
+    """On a signal, remove the sandbox and then die of that signal.
+
+    A normal exit is not possible, because the SDK reads its input in a thread that cannot be cancelled.
+    """
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
         number = await anext(signals)
         await tools.close()
@@ -197,7 +200,7 @@ async def _close_on_signal(tools: Tools) -> None:
 
 
 async def serve(link: Link, options: dict[str, Any], linger: float) -> None:
-    """Until its input ends."""
+    """Serve MCP on stdio until the input ends."""
     server: MCPServer[None] = MCPServer(
         "pinfold", instructions=_INSTRUCTIONS, version=VERSION, log_level="WARNING"
     )

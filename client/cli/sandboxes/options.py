@@ -14,7 +14,9 @@ Env = Annotated[list[str] | None, typer.Option("--env", "-e", metavar="NAME[=VAL
 Secret = Annotated[
     list[str] | None, typer.Option("--secret", metavar="VARIABLE=SECRET", help="Put a secret in a variable.")
 ]
-User = Annotated[str | None, typer.Option("--user", "-u", help="By default, the sandbox's.")]
+User = Annotated[
+    str | None, typer.Option("--user", "-u", help="The user to act as. By default, the sandbox's user.")
+]
 
 
 def environment(flags: list[str] | None) -> dict[str, str]:
@@ -33,7 +35,7 @@ def variables(env: list[str] | None, secrets: list[str] | None) -> dict[str, dic
 def described(
     client: Client, image: str, env: list[str] | None, secrets: list[str] | None, **rest: object
 ) -> dict[str, Any]:
-    """As the options of `pinfold.Sandbox`. An image that the tenant lacks is pulled."""
+    """Turn the flags into the options of `pinfold.Sandbox`. Pull the image if the tenant lacks it."""
     given = variables(env, secrets)
     if not image.startswith("builtin:"):
         from pinfold.cli.images.image import obtain

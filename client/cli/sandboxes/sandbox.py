@@ -49,7 +49,7 @@ def _show(view: View, as_json: bool) -> None:
 
 
 def _open(box: Sandbox) -> View:
-    """Says why, if it has to wait."""
+    """Open the sandbox. If it has to wait in the queue, print why."""
 
     def explain() -> None:
         with suppress(Problem, RuntimeError):
@@ -69,17 +69,28 @@ def create(
     image: Annotated[str, typer.Argument(help=options.IMAGE_HELP)] = DEFAULT_IMAGE,
     env: Env = None,
     secret: Secret = None,
-    user: Annotated[str | None, typer.Option("--user", "-u", help="Made if the image lacks it.")] = None,
+    user: Annotated[
+        str | None,
+        typer.Option("--user", "-u", help="The sandbox's user, which is created if the image lacks it."),
+    ] = None,
     vcpu: float | None = None,
     memory_mb: int | None = None,
     disk_mb: int | None = None,
-    timeout: Annotated[float | None, typer.Option(metavar="SECONDS", help="It then expires.")] = None,
-    idle_seconds: Annotated[float | None, typer.Option(help="With no call for this long, it pauses.")] = None,
-    remove_when_idle: Annotated[bool, typer.Option("--remove-when-idle", help="Instead of pausing.")] = False,
-    no_egress: Annotated[bool, typer.Option("--no-egress", help="Reach nothing outside.")] = False,
+    timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="The sandbox expires after this long.")
+    ] = None,
+    idle_seconds: Annotated[
+        float | None, typer.Option(help="Pause the sandbox after this long without a call.")
+    ] = None,
+    remove_when_idle: Annotated[
+        bool, typer.Option("--remove-when-idle", help="Remove an idle sandbox instead of pausing it.")
+    ] = False,
+    no_egress: Annotated[bool, typer.Option("--no-egress", help="Block all outgoing connections.")] = False,
     workspace: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", exists=True, file_okay=False, help="Copy all of it into /workspace."),
+        typer.Option(
+            metavar="DIR", exists=True, file_okay=False, help="Copy this folder's contents into /workspace."
+        ),
     ] = None,
     pool: str | None = None,
     label: Label = None,
@@ -159,7 +170,9 @@ def resume(sandbox_id: Id, as_json: Json = False) -> None:
 
 @app.command()
 def snapshot(
-    sandbox_id: Id, name: Annotated[str, typer.Argument(help="NAME or NAME:TAG.")], as_json: Json = False
+    sandbox_id: Id,
+    name: Annotated[str, typer.Argument(help="The new image's NAME or NAME:TAG.")],
+    as_json: Json = False,
 ) -> None:
     """Make an image of a sandbox's files."""
     with Client() as client:

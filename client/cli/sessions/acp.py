@@ -1,4 +1,4 @@
-"""`pinfold acp`: an ACP agent on stdio. Each session that its client opens is a sandboxed one, relayed."""
+"""`pinfold acp`: an ACP agent on stdio, which relays each of its client's sessions to an agent in a sandbox."""
 
 import os
 import sys
@@ -43,7 +43,7 @@ def acp(
     git: Annotated[
         bool, typer.Option("--git", help="Send the folder's history, and bring commits back as a branch.")
     ] = False,
-    depth: Annotated[int | None, typer.Option(min=1, help="With --git: only so many commits.")] = None,
+    depth: Annotated[int | None, typer.Option(min=1, help="With --git: send only this many commits.")] = None,
     label: Label = None,
     env: Env = None,
     secret: Secret = None,
@@ -52,7 +52,7 @@ def acp(
     ] = UNATTENDED_SECONDS,
     as_json: JsonFlag = False,
 ) -> None:
-    """Be an ACP agent on stdio. The client's folder is copied to a sandbox, and mirrored at each turn."""
+    """Act as an ACP agent on stdio. The client's folder is copied to a sandbox, and mirrored at each turn."""
     if depth and not git:
         raise invalid("--depth", "needs --git")
     terms = {**opening.terms_of(label, env, secret), "unattended_seconds": unattended_seconds}
@@ -107,7 +107,7 @@ class _Bridge:
             self._guarded(message, partial(self._dispatch, message))
 
     def _guarded(self, message: Message, work: Callable[[], object]) -> None:
-        """Whatever goes wrong, a request is answered."""
+        """Do the work. If it raises, answer the request with an error."""
         try:
             work()
             return
@@ -121,7 +121,7 @@ class _Bridge:
             self._editor.send(framing.error(message.id, code, detail))
 
     def _start(self, message: Message, work: Callable[[], object]) -> None:
-        """Apart from the reader, which must stay free for a cancel."""
+        """Do the work in a new thread, so that the reader stays free to receive a cancel."""
         worker = threading.Thread(target=self._guarded, args=(message, work), daemon=True)
         self._workers = [*filter(threading.Thread.is_alive, self._workers), worker]
         worker.start()
@@ -155,7 +155,10 @@ class _Bridge:
             self._start(message, slow)
 
     def _greeting(self) -> Json:
-        """No sandbox exists yet, so what the agent can take comes from its conformance evidence."""
+        """Build the reply to `initialize`.
+
+        No sandbox exists yet, so the capabilities come from conformance evidence.
+        """
         agent = self._client.agents.get(self._agent)
         declared = self._client.profiles.get(agent.harness).declared
         kinds = {
@@ -222,7 +225,7 @@ class _Bridge:
             try:
                 self._adopt(relay, partial(relay.load, message.id, replay=replay))
             except Problem as problem:
-                # Clients take "invalid params" to mean that it is gone, and quietly start a new one.
+                # Clients take "invalid params" to mean that the session is gone, and quietly start a new one.
                 raise Problem(409, problem.code, problem.detail) from None
 
     def _not_found(self, message: Message, name: object) -> None:
@@ -232,7 +235,10 @@ class _Bridge:
         self._editor.send(framing.error(message.id, RESOURCE_NOT_FOUND, detail))
 
     def _list(self, message: Message) -> None:
-        """Only this machine knows a conversation's folder, and only the daemon whether it is still there."""
+        """Answer `session/list`.
+
+        The local ledger knows each conversation's folder, and the daemon whether it exists.
+        """
         params = message.body.get("params")
         folder = None if member(params, "cwd") is None else _cwd(params)
         cursor = member(params, "cursor")

@@ -31,7 +31,7 @@ def _of_kind(question: PermissionRequest, kinds: tuple[str, ...]) -> str | None:
 
 class Chat:
     def __init__(self, client: Client, session: Session, screen: Screen, *, yes: bool) -> None:
-        """The session is ready."""
+        """`session` must be ready."""
         #: The titles of the permission requests that were not allowed, by whomever.
         self.refused: list[str] = []
         self._sessions, self._screen, self._yes, self._feed = client.sessions, screen, yes, Feed(client)
@@ -39,10 +39,10 @@ class Chat:
         self.move_to(session)
 
     def move_to(self, session: Session) -> None:
-        """After `finish`, go on with the session that resumed this one."""
+        """Switch to the session that resumed this one. Call `finish` first."""
         self.session, self.ended, self._closing = session, False, False
         self._last = 0
-        # Joining a session, earlier turns are passed over. So is what a resumed agent tells of them.
+        # When joining a session, skip its earlier turns. Also skip a resumed agent's replay of them.
         self._showing = not session.turns
         self._replaying = bool(session.resumed_from) and not self._screen.as_json
         self._outcomes: dict[int, TurnOutcome] = {}
@@ -56,7 +56,7 @@ class Chat:
             self._feed.follow(self.session.id, self._last)
 
     def lines(self) -> Iterator[str]:
-        """The user's prompts."""
+        """Yield the user's prompts, and show the session's events while waiting for each."""
         invite = True
         while True:
             self._feed.want_line()
@@ -95,12 +95,12 @@ class Chat:
         finally:
             signal.signal(signal.SIGINT, before)
         if canceller.is_alive():
-            canceller.join()  # Or it could cancel the next turn.
+            canceller.join()  # Otherwise it could cancel the next turn.
         self.ended = self._sessions.get(self.session.id).state in ("closing", "ended")
         return self._outcomes.get(turn, TurnOutcome.LOST)
 
     def finish(self) -> None:
-        """Show the last words of a session that has ended."""
+        """Show the remaining events of a session that has ended."""
         self._closing = True
         self._questions.clear()
         self._until(lambda: not self._following)
@@ -200,7 +200,7 @@ class Chat:
 
 @contextmanager
 def _unless_answered() -> Iterator[None]:
-    """Another client may have answered, or the turn may have ended, while the user thought."""
+    """Ignore a 409: another client may have answered, or the turn may have ended, while the user thought."""
     try:
         yield
     except Problem as problem:
@@ -209,6 +209,6 @@ def _unless_answered() -> Iterator[None]:
 
 
 def leave_on_hangup() -> None:
-    """So that the session is closed, and the folder brought up to date, however the terminal goes."""
+    """Exit normally on SIGTERM and SIGHUP, so that the session is still closed and the folder brought up to date."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda received, _: sys.exit(128 + received))

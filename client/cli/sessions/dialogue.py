@@ -38,14 +38,14 @@ class Dialogue:
         self._terms: Terms | None = None
 
     def begin(self, terms: Terms, mode: str | None) -> None:
-        """With a session that was just opened. If it ends while the user is away, it is resumed on these terms."""
+        """Prepare a session that was just opened. If it ends while the user is away, it is resumed with `terms`."""
         self._terms, self._mode = terms, mode
         self._session = prepare(self._client, self._session, mode)
         name = self._session.id
         self._screen.aside(f"Session {name} is open. For its changes: pinfold session patch {name}")
 
     def run(self, prompts: Iterable[str] | None, *, fail_on_refusal: bool) -> bool:
-        """Whether all went well. Without `prompts` it reads the user's lines."""
+        """Send each prompt, or else the user's lines. Return whether all went well."""
         chat = self._chat = Chat(self._client, self._session, self._screen, yes=self._yes)
         if self._session.state == "busy":
             chat.follow(self._session.turns)

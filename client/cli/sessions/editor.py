@@ -12,7 +12,7 @@ from pinfold.protocols.acp.framing import Json, Message, RequestId
 
 
 class Editor:
-    """It reads our stdout."""
+    """Sends messages to the ACP client, which reads this process's stdout."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

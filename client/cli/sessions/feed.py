@@ -45,7 +45,10 @@ class Feed:
             self._queue.put(LogOver(None))
 
     def want_line(self) -> None:
-        """Input is read only when it is wanted: a script's later lines may be meant for another program."""
+        """Start reading one line.
+
+        Input is read only on demand, as a script's later lines may be for another program.
+        """
         if not self._reading:
             self._reading = True
             threading.Thread(target=self._read, daemon=True).start()
@@ -61,7 +64,7 @@ class Feed:
             self._queue.put(Line(text if line else None))
 
     def take(self, seconds: float | None = None) -> Event | Line | LogOver | None:
-        """None if nothing came in that time."""
+        """Return the next event, line or end of the log, or None if nothing comes within `seconds`."""
         try:
             item = self._queue.get(timeout=seconds)
         except queue.Empty:

@@ -23,13 +23,13 @@ class _Git:
     def __init__(self, root: Path) -> None:
         self._root = root
         self._place: list[str] = []
-        #: Where it keeps its data, which need not be named `.git`.
+        # Git's data directory, which need not be named `.git`.
         self.store: Path | None = None
         found = self._run("rev-parse", "--is-inside-work-tree", "--show-cdup", "--absolute-git-dir")
         if found.startswith("true\n"):
             _, top, store = found.removesuffix("\n").split("\n", 2)
             self.store = Path(store)
-            # In a folder that is ignored whole, such as a scratch one, the repository would hide everything.
+            # If the repository ignores this whole folder, as with a scratch folder, using it would hide every file.
             if not (top and self._run("check-ignore", ".")):
                 # Fixed now, so that files which an agent writes are never taken for a repository.
                 self._place = [f"--git-dir={store}", f"--work-tree={top or '.'}"]
@@ -50,14 +50,14 @@ class _Git:
         return self._paths("ls-files", "--cached")
 
     def matching(self, paths: Iterable[str]) -> set[str]:
-        """Those that an ignore rule names, whether or not they exist."""
+        """Return the paths that an ignore rule matches, whether or not they exist."""
         asked = "".join(f"./{path}\0" for path in paths)
         found = self._paths("check-ignore", "--no-index", "--stdin", stdin=asked) if asked else ()
         return {path.removeprefix("./") for path in found}
 
     def ignored(self) -> set[str]:
         found = self._paths("ls-files", "--others", "--ignored", "--exclude-standard", "--directory")
-        # It also lists a folder that no rule names, if all that it holds just now is ignored.
+        # Git also lists a folder that no rule matches, if everything now in it is ignored.
         folders = {path for path in found if path.endswith("/")}
         return (found - folders) | self.matching(folder.removesuffix("/") for folder in folders)
 
@@ -75,11 +75,11 @@ class Folder:
         os.umask(self._umask)
 
     def hides(self, path: str) -> bool:
-        """As of the last listing."""
+        """Whether the path is untracked and private, as of the last listing."""
         return path not in self._tracked and self._privacy.holds(path)
 
     def ignored_among(self, paths: Iterable[str]) -> set[str]:
-        """Those that are ignored or have been, whether or not they exist. As of the last listing."""
+        """Return the paths that are or have been ignored, as of the last listing. They need not exist."""
         asked = set(paths) - self._tracked
         found = self._privacy.among(asked)
         # Only git knows the rules from outside the folder, and a `!` inside it could undo them.

@@ -32,12 +32,12 @@ def is_spoken(event: Event) -> bool:
 
 
 def prompted(event: Event) -> list[Json]:
-    """Of a `session/prompt` that was sent."""
+    """Turn the event of a sent `session/prompt` into `user_message_chunk` updates."""
     return [{"sessionUpdate": "user_message_chunk", "content": b} for b in event.data["params"]["prompt"]]
 
 
 def is_past(event: Event, session: Session) -> bool:
-    """Whether it is the last event that is sure to be in the log of a session that was seen ready."""
+    """Whether this is the last event that must already have been logged when `session` was seen to be ready."""
     if not session.turns:
         return event.type == events.READY
     last = events.TURN_STARTED if session.state == "busy" else events.TURN_ENDED
@@ -52,7 +52,7 @@ def _log(client: Client, session: Session) -> Iterator[Event]:
 
 
 def _replayed(client: Client, session: Session) -> bool:
-    """Whether its agent told the earlier conversation itself, while it loaded."""
+    """Whether the agent replayed the earlier conversation itself while it loaded."""
     if session.memory == "restored":
         for event in _log(client, session):
             if event.type == events.READY:
@@ -63,7 +63,7 @@ def _replayed(client: Client, session: Session) -> bool:
 
 
 def transcript(client: Client, session: Session) -> Iterator[Json]:
-    """Up to the event for which `is_past` holds."""
+    """Yield the conversation's updates, up to the event for which `is_past` holds."""
     chain, replayed = [], False
     for link in opening.lineage(client, session):
         chain.append(link)

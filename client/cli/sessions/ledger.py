@@ -37,7 +37,7 @@ class Entry:
 
 
 def place() -> Path:
-    """Not in the daemon's own directory, which may be another account's, or be reset."""
+    """Return the ledger's path. It is outside the daemon's directory, which may be another account's, or be reset."""
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "pinfold-client/mirrors.db")
 
 
@@ -58,7 +58,7 @@ def _key(folder: Path) -> bytes:
 
 
 def find(conversation: str, folder: Path) -> Entry:
-    """An empty one if the two have never been mirrored."""
+    """Return the entry for a conversation and a folder. It is empty if the two have never been mirrored."""
     if not os.path.exists(place()):
         return Entry(conversation, folder)
     with _opened() as db:
@@ -95,7 +95,7 @@ def save(entry: Entry) -> None:
 
 
 def recent(agent: str, folder: Path | None) -> list[Entry]:
-    """Newest first, one for each conversation, and without their files."""
+    """Return one entry for each of the agent's conversations, newest first, without their lists of files."""
     if not os.path.exists(place()):
         return []
     with _opened() as db:

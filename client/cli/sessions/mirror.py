@@ -19,7 +19,7 @@ from pinfold.protocols.workspace.privacy import Privacy, is_rules
 
 #: Paths in one request. Even the longest fit the limit on a body.
 BATCH = 2000
-#: Of the workspace's `.gitignore` files, at one look.
+# Limits on the workspace's `.gitignore` files that one sync reads.
 MAX_RULE_FILES = 1000
 MAX_RULE_BYTES = 1024 * 1024
 
@@ -52,7 +52,7 @@ class Mirror:
         terms: Terms | None = None,
         history: History | None = None,
     ) -> None:
-        """With an agent's name, it opens a session on a copy of the folder. With a session, it joins that."""
+        """If `source` is an agent's name, open a session on a copy of the folder. If it is a session, join it."""
         if not root.is_dir():
             raise invalid("workspace", f"{root} is not a folder")
         self._client, self.root = client, root
@@ -90,8 +90,8 @@ class Mirror:
         """Go on with another session of the conversation."""
         entry = self._entry
         if not any(entry.session in (s.id, s.resumed_from) for s in opening.lineage(self._client, session)):
-            # Its files do not come from those that were agreed on. Taking the older for the agent's changes
-            # would undo the user's work.
+            # This session's files do not descend from the last agreed state. Treating older files as the agent's
+            # changes would undo the user's work.
             self._base.clear()
             self._notes.append(
                 "This folder has not been mirrored with these files before. Where the two differ, yours is kept."
@@ -99,11 +99,11 @@ class Mirror:
         self.session, entry.session, entry.agent = session, session.id, session.agent
 
     def name(self, prompt: str) -> None:
-        """The first prompt is the conversation's title."""
+        """Use the prompt as the conversation's title, unless it has one."""
         self._entry.title = self._entry.title or " ".join(prompt.split())
 
     def sync(self, *, push: bool = True) -> list[str]:
-        """Gives what the user should be told. Without `push` it also works on a session that has ended."""
+        """Sync the two sides, and return notes for the user. Without `push`, this also works on an ended session."""
         try:
             with _in_folder():
                 self._exchange(push)
@@ -156,7 +156,10 @@ class Mirror:
             self._push(plan.push, local)
 
     def _learn_rules(self, remote: dict[str, str]) -> None:
-        """The agent's own rules may never reach the folder: the user's can win, or they ignore themselves."""
+        """Read and remember the workspace's ignore rules.
+
+        They may never reach the user's folder: the user's version can win a conflict, or a rule file can ignore itself.
+        """
         marks = {path: remote[path] for path in sorted(filter(is_rules, remote), key=len)[:MAX_RULE_FILES]}
         room = MAX_RULE_BYTES
         for path, _, content in self._fetch(
@@ -181,7 +184,7 @@ class Mirror:
     def _remote(self, known: set[str]) -> dict[str, str]:
         sessions = self._client.sessions
         files = sessions.list_files(self.session.id, ignore_files=True).files
-        # A file that the workspace's .gitignore has come to name is not thereby deleted.
+        # A file that the workspace's .gitignore now matches must not look deleted.
         for batch in _batches(sorted(known - files.keys())):
             files |= sessions.list_files(self.session.id, batch).files
         return {path: mark for path, mark in files.items() if path in known or not self._folder.hides(path)}
@@ -222,7 +225,7 @@ class Mirror:
 
     @contextmanager
     def _trying(self, path: str) -> Iterator[None]:
-        """One file that cannot be copied must not hold up the others."""
+        """Turn a failure to copy one file into a note, so that it does not hold up the others."""
         try:
             yield
         except BadTree as fault:

@@ -39,7 +39,7 @@ def offered(opened: Any) -> dict[str, Request]:
 
 
 def choose(client: Client, session_id: str, mode: str) -> None:
-    """Of a session that is ready."""
+    """Set the mode of a session that is ready. Raise Problem if the agent lacks that mode or refuses it."""
     ready = opening.ready(client, session_id)
     modes = offered(ready.data["session"])
     if mode not in modes:
@@ -50,7 +50,7 @@ def choose(client: Client, session_id: str, mode: str) -> None:
 
 
 def send(client: Client, session_id: str, request: Request, after: int) -> str | None:
-    """Wait for the agent's answer, which follows that event. Gives the reason if it did not agree."""
+    """Send a request, and wait for its answer in the events past `after`. Return the reason if it is refused."""
     number = client.sessions.request(session_id, *request).id
     verdict: queue.SimpleQueue[str | None] = queue.SimpleQueue()
 
@@ -87,7 +87,7 @@ class Choices:
         return list(self._made.values())
 
     def hear(self, event: Event) -> Json | None:
-        """For an agent's consent to a setting, gives the update that tells a client of it."""
+        """Track settings from an event. If the agent accepted one, return the update that tells a client so."""
         data, update = event.data, history.update_of(event)
         if event.type == events.STARTED:
             self._asked.clear()

@@ -28,7 +28,7 @@ def terms_of(label: list[str] | None, env: list[str] | None, secret: list[str] |
 def open_session(client: Client, agent: str, tar: IO[bytes] | None, terms: Terms) -> Session:
     if tar is None:
         return client.sessions.create({"agent": agent, **terms})
-    client.agents.get(agent)  # A wrong name should not cost an upload.
+    client.agents.get(agent)  # Check the agent's name before paying for an upload.
     digest = client.blobs.upload(tar).blob
     try:
         return client.sessions.create({"agent": agent, "workspace": {"blob": digest}, **terms})
@@ -38,7 +38,7 @@ def open_session(client: Client, agent: str, tar: IO[bytes] | None, terms: Terms
 
 
 def await_ready(client: Client, session: Session) -> Session:
-    """Raises if it ends first, with the last that the agent wrote to stderr."""
+    """Wait until the session is ready. If it ends first, raise Problem with the end of the agent's stderr."""
     said = None
     while (session := client.sessions.get(session.id, wait=POLL_SECONDS)).state not in (
         "idle",
@@ -54,14 +54,14 @@ def await_ready(client: Client, session: Session) -> Session:
 
 
 def ready(client: Client, session_id: str) -> Event:
-    """The event of a session that has been ready, with the agent's replies to the handshake."""
+    """Return the session's ready event, which holds the agent's replies to the handshake."""
     return next(event for event in client.sessions.events(session_id) if event.type == events.READY)
 
 
 def settled(client: Client, session_id: str) -> Session:
-    """One that is starting or closing can be neither talked to nor resumed, so this waits.
+    """Wait while the session is starting or closing, since it can then be neither talked to nor resumed.
 
-    After a restart of the daemon, one that turns out to be lost is `starting` at first.
+    After a restart of the daemon, a session that turns out to be lost is `starting` at first.
     """
     session = client.sessions.get(session_id)
     while session.state in ("starting", "closing"):
@@ -74,7 +74,7 @@ def resume(client: Client, session_id: str, terms: Terms) -> Session:
 
 
 def newest(client: Client, name: str) -> Session:
-    """The last session of a conversation, by the id of any. The first may be gone, and its id still serves."""
+    """Return a conversation's newest session, given any session's id. The first one's id works even once deleted."""
     found = client.sessions.list(conversation=name, limit=1).items
     found = found or client.sessions.list(conversation=client.sessions.get(name).conversation, limit=1).items
     if not found:

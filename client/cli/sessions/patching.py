@@ -1,4 +1,4 @@
-"""Applies a session's patch to the user's folder, which takes no more from an agent than a mirror would."""
+"""Applies a session's patch to the user's folder. It refuses the same files that a mirror would."""
 
 import os
 import subprocess
@@ -35,7 +35,7 @@ def _git_apply(root: Path, patch: bytes, failure: str, *options: str) -> bytes:
 
 
 def apply_patch(patch: bytes, root: Path, privacy: Privacy | None = None) -> tuple[list[str], dict[str, str]]:
-    """Gives the paths that it changed, and those that it left out, each with the reason."""
+    """Apply the patch. Return the changed paths, and the paths that were left out, each with the reason."""
     if not root.is_dir():
         raise invalid("FOLDER", f"{root} is not a folder")
     if not patch:

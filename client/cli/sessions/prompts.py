@@ -11,7 +11,7 @@ MAX_BYTES = 2 * 1024 * 1024
 
 
 def read_prompt(path: Path) -> str:
-    """The whole file is one prompt. `-` is standard input."""
+    """Read a whole file as one prompt. `-` is standard input."""
     piped = str(path) == "-"
     name = "standard input" if piped else str(path)
     with open(sys.stdin.fileno(), "rb", closefd=False) if piped else path.open("rb") as file:

@@ -37,7 +37,7 @@ def _failure(detail: str) -> Json:
 @dataclass(slots=True)
 class _Turn:
     request: RequestId | None
-    #: The daemon's, once the prompt is sent.
+    # The daemon's number for the turn, once the prompt is sent.
     number: int | None = None
     cancelled: bool = False
 
@@ -46,11 +46,11 @@ class _Turn:
 class _Place:
     """How far one session's log has been relayed."""
 
-    #: As it was when it was joined.
+    # The session as it was when the relay joined it.
     session: Session
-    #: In the turns that were over by then.
+    # True while reading the turns that were over before the relay joined.
     in_past: bool
-    #: Before a resumed agent's first turn, when it tells of those that the editor has seen.
+    # True before a resumed agent's first turn, while it replays turns that the editor has seen.
     in_replay: bool
     last: int = 0
 
@@ -72,20 +72,20 @@ class Relay:
             Translation(str(self.cwd), WORKSPACE),
             Translation(WORKSPACE, str(self.cwd)),
         )
-        #: Held from sending the daemon something until noting it here, since its answer may be in the log first.
+        # Held from sending a request until it is recorded here, since its answer may reach the log first.
         self._lock = threading.Lock()
         self._syncing, self._attaching = threading.Lock(), threading.Lock()
         self._turn: _Turn | None = None
-        #: Clear while any turn runs, such as one that a killed bridge began.
+        # This event is clear while any turn runs, even one that a killed bridge began.
         self._free = threading.Event()
         #: The editor's ids, by the daemon's.
         self._requests: dict[RequestId, RequestId | None] = {}
         self._prompt_id: RequestId | None = None
         self._last_reply: Json = {}
         self._choices = modes.Choices()
-        #: For the user, at the next prompt. An editor may not show what comes while it loads.
+        # Notes to show the user at the next prompt. An editor may not show what arrives while it loads.
         self._notes: list[str] = []
-        #: The session that this opened, and so must close.
+        # The session that this relay opened, and so must close.
         self._own: str | None = None
         self._closed = False
         self._place: _Place | None = None
@@ -96,7 +96,10 @@ class Relay:
         return self._mirror.session
 
     def begin(self, request: RequestId | None) -> Callable[[], None]:
-        """Take on a session that was just opened. Gives the slow part, which answers `session/new`."""
+        """Take over a session that was just opened.
+
+        Return a function that does the slow part and answers `session/new`.
+        """
         self._own = self.session.id
         return partial(self._begin, request)
 
@@ -122,7 +125,7 @@ class Relay:
             self._listen(session)
 
     def _live_session(self) -> Session:
-        """The conversation's, which is resumed if it has ended."""
+        """Return the conversation's current session, resuming it if it has ended."""
         session = opening.settled(self._client, self.session.id)
         if session.end:
             if self._pump:
@@ -146,7 +149,7 @@ class Relay:
         return session
 
     def _listen(self, session: Session) -> None:
-        """Relay its log, unless that is going on."""
+        """Start relaying the session's log, unless it is already being relayed."""
         if self._place is None or self._place.session.id != session.id:
             self._place = _Place(session, bool(session.turns), bool(session.resumed_from))
         elif self._pump and self._pump.is_alive():
@@ -156,7 +159,7 @@ class Relay:
         self._pump.start()
 
     def _revived(self, work: Callable[[], None]) -> None:
-        """Do it in a live session. One may end just after it was looked at, so there is a second try."""
+        """Do the work in a live session. A session may end just after it was checked, so this tries twice."""
         for last_try in (False, True):
             with self._attaching:
                 before, choices = self.session.id, self._choices.requests()
@@ -184,7 +187,7 @@ class Relay:
     # From the editor
 
     def begin_turn(self, request: RequestId | None, prompt: Any) -> Callable[[], None]:
-        """Claim the turn now, so that a cancel right behind it finds it. Gives the slow part."""
+        """Claim the turn now, so that a cancel right behind it finds it. Return a function that sends the prompt."""
         with self._lock:
             if self._turn:
                 raise Problem(409, "turn_in_progress", "A turn is still running. Wait for it, or cancel it.")
@@ -197,7 +200,7 @@ class Relay:
         except Exception:
             with self._lock:
                 if turn.cancelled:
-                    return  # It has been answered.
+                    return  # The cancel has already answered the request.
                 self._turn = None
             raise
 
@@ -219,14 +222,17 @@ class Relay:
         with self._lock:
             turn = self._turn
             if turn and turn.number is None:
-                # At once, since the resume that it waits for may be long in the queue.
+                # Answer at once, since the turn waits for a resume that may be queued for long.
                 turn.cancelled, self._turn = True, None
                 self._reply(turn.request, _CANCELLED)
             if (turn and turn.number is not None) or not self._free.is_set():
                 self._sessions.cancel(self.session.id)
 
     def request(self, request: RequestId | None, method: str, params: Json) -> Callable[[], None] | None:
-        """Sent now if it can be, to keep its order. Otherwise this gives the slow way."""
+        """Send the request now, to keep its order.
+
+        If the session has ended, return a function that resumes and sends.
+        """
 
         def send() -> None:
             with self._lock:
@@ -251,7 +257,7 @@ class Relay:
             self._pump.join()
 
     def leave(self) -> None:
-        """A session that was open before it was loaded is left to whoever opened it."""
+        """Close the session if this relay opened it. One that was already open is left to whoever opened it."""
         self._closed = True
         if self._own:
             self._sessions.close(self._own)
@@ -319,7 +325,7 @@ class Relay:
             return self._turn is not None and self._turn.number is not None
 
     def _ask(self, session_id: str, permission: int, request: Any) -> None:
-        # In a turn that another client began, it may have been answered long ago.
+        # In a turn that another client began, the request may have been answered long ago.
         if self._is_prompting() or any(
             question.permission == permission for question in self._sessions.get(session_id).questions
         ):

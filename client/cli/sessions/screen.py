@@ -26,7 +26,7 @@ class Screen:
         terminal.note(text)
 
     def invite(self, label: str) -> None:
-        """Ask a terminal's user for a line, unless that is already the last thing on it."""
+        """Show an input prompt on a terminal, unless it is already the last thing shown."""
         if sys.stdin.isatty() and not self._inviting:
             self.end_line()
             print(label, end="", file=sys.stderr, flush=True)

@@ -37,14 +37,20 @@ Workspace = Annotated[
 ]
 Prompts = Annotated[
     list[str] | None,
-    typer.Option("--prompt", "-p", help="Say this and leave, in place of reading lines. Repeat it."),
+    typer.Option(
+        "--prompt", "-p", help="Send this prompt and exit, instead of reading lines. May be repeated."
+    ),
 ]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Allow every permission request.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Also show thoughts and the agent's stderr.")]
-Output = Annotated[Path | None, typer.Option("--output", "-o", help="By default, standard output.")]
+Output = Annotated[
+    Path | None, typer.Option("--output", "-o", help="The file to write. By default, standard output.")
+]
 PromptFiles = Annotated[
     list[Path] | None,
-    typer.Option("--prompt-file", metavar="FILE", help="Say all of this file, after any -p. - is stdin."),
+    typer.Option(
+        "--prompt-file", metavar="FILE", help="Send this file as one prompt, after any -p. - is stdin."
+    ),
 ]
 Mode = Annotated[str | None, typer.Option(help="One of the agent's own modes, such as plan.")]
 FailOnRefusal = Annotated[
@@ -86,7 +92,7 @@ def _prompts(texts: list[str] | None, files: list[Path] | None) -> list[str]:
 
 @app.command("chat")
 def chat_with(
-    agent: Annotated[str | None, typer.Argument(help="Not needed with --resume.")] = None,
+    agent: Annotated[str | None, typer.Argument(help="The agent's name. Not needed with --resume.")] = None,
     workspace: Workspace = None,
     sync: Annotated[
         bool, typer.Option("--sync", help="Mirror the workspace folder both ways, at each turn.")
@@ -97,7 +103,7 @@ def chat_with(
     depth: Depth = None,
     submodules: Submodules = False,
     resume: Annotated[
-        str | None, typer.Option(metavar="SESSION", help="Go on from a session that has ended.")
+        str | None, typer.Option(metavar="SESSION", help="Continue a session that has ended.")
     ] = None,
     prompts: Prompts = None,
     prompt_files: PromptFiles = None,
@@ -207,7 +213,7 @@ def attach(
 @app.command()
 def events(
     session_id: SessionId,
-    after: Annotated[int, typer.Option(help="An event's id.")] = 0,
+    after: Annotated[int, typer.Option(help="Show only the events after the one with this id.")] = 0,
     as_json: Json = False,
 ) -> None:
     """Follow a session's log from its start to its end. With --json, each event is one line."""
@@ -257,7 +263,8 @@ def list_sessions(
     label: Label = None,
     person: labels.Person = None,
     conversation: Annotated[
-        str | None, typer.Option(metavar="SESSION", help="Only this first session and those that resume it.")
+        str | None,
+        typer.Option(metavar="SESSION", help="Show only this conversation, named by its first session."),
     ] = None,
     limit: Limit = 50,
     as_json: Json = False,
@@ -339,7 +346,7 @@ def calls(session_id: SessionId, limit: Limit = 50, as_json: Json = False) -> No
 def _save(chunks: Iterator[bytes], output: Path | None, as_json: bool) -> None:
     if as_json and output is None:
         raise invalid("--json", "needs --output FILE for the content")
-    first = next(chunks, b"")  # A refusal comes here, before any file is touched.
+    first = next(chunks, b"")  # Any refusal is raised here, before a file is touched.
     if output is None and sys.stdout.isatty():
         print(terminal.safe(b"".join([first, *chunks]).decode(errors="replace")), end="")
         return
@@ -359,7 +366,7 @@ def patch(session_id: SessionId, output: Output = None, as_json: Json = False) -
 
 @app.command()
 def apply(session_id: SessionId, folder: Path, as_json: Json = False) -> None:
-    """Make the workspace's changes in a folder, or none if one does not fit. Exit 1 if any was left out."""
+    """Apply the workspace's changes to a folder, or none if one conflicts. Exit 1 if any file was left out."""
     with Client() as client:
         privacy = ledger.find(client.sessions.get(session_id).conversation or session_id, folder).privacy
         changed, left_out = apply_patch(b"".join(client.sessions.patch(session_id)), folder, privacy)

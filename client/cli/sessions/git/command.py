@@ -8,7 +8,7 @@ from typing import IO
 
 from pinfold.protocols.problems import Problem
 
-#: A mirrored agent can edit a project's tracked hooks, which the user's config may name.
+# Hooks are turned off: a mirrored agent can edit a project's tracked hooks, and the user's config may name those.
 _SETTINGS = ("core.hooksPath=/dev/null", "core.fsmonitor=false", "safe.bareRepository=explicit")
 
 
@@ -31,7 +31,7 @@ class Git:
             raise Problem(422, "git_missing", "git is not on PATH; install it") from None
 
     def run(self, *words: str, stdin: str | IO[bytes] = "", failure: str | None = None) -> str:
-        """Its output, without the last line ending."""
+        """Run git, and return its output without the last line ending. Raise Problem if it fails."""
         done = self._call(words, stdin)
         if done.returncode:
             why = done.stderr.decode(errors="replace").strip()
@@ -39,17 +39,17 @@ class Git:
         return os.fsdecode(done.stdout).removesuffix("\n")
 
     def ask(self, *words: str) -> str | None:
-        """None is git's "no"."""
+        """Run git, and return its output, or None if its exit status is not 0."""
         done = self._call(words, "")
         return None if done.returncode else os.fsdecode(done.stdout).removesuffix("\n")
 
     def items(self, *words: str, stdin: str = "") -> list[str]:
-        """Of a command that has `-z`."""
+        """Run a git command that has `-z`, and return the NUL-separated items of its output."""
         return self.run(*words, stdin=stdin).split("\0")[:-1]
 
     def commit(self, name: str) -> str | None:
         return self.ask("rev-parse", "--verify", "--quiet", f"{name}^{{commit}}")
 
     def path(self, name: str) -> Path:
-        """Of one of git's own files, wherever a linked worktree has it."""
+        """Return the path of one of git's own files. This also works in a linked worktree."""
         return (self.folder / self.run("rev-parse", "--git-path", name)).absolute()

@@ -22,12 +22,12 @@ from pinfold.protocols.api.repositories import (
 )
 from pinfold.protocols.problems import Problem, invalid
 
-#: Of the known commits, so many are of the checked-out branch, however old that is.
+# How many of the commits reported as known come from the checked-out branch, however old it is.
 OWN_COMMITS = 500
 MAX_HEADER_LINE_BYTES = 4096
-#: Git takes a pack to be there once its index is.
+# The index comes last, since git treats a pack as present once its index exists.
 _PACK_FILES = (".pack", ".rev", ".idx")
-#: In the branch's reflog.
+# The message written to the branch's reflog.
 _REASON = "pinfold session fetch"
 _UNSOUND = (
     "The branch was left alone, since git refuses the agent's commits. "
@@ -63,7 +63,7 @@ class Destination:
         status: bool = True,
         patience: float = math.inf,
     ) -> Arrival:
-        """Store the commits. No branch is changed yet."""
+        """Fetch the session's commits into the repository's object store. No branch is changed yet."""
         self._check_free()
         request = NewBundle(ref=ref, have=self._known(), status=status)
         run = client.repositories.bundle(session_id, request)
@@ -92,7 +92,7 @@ class Destination:
         return list(dict.fromkeys([*tips, *own.split(), *others.split()]))[:MAX_KNOWN_COMMITS]
 
     def _store(self, bundle: Iterable[bytes], commit: str) -> None:
-        """As git takes a push: the objects are kept apart until they have passed. `git fetch` checks no bundle."""
+        """Store a bundle's objects. As in a push, they are quarantined until checked. `git fetch` checks no bundle."""
         objects = self._git.path("objects")
         with tempfile.TemporaryDirectory(prefix="tmp_objdir-", dir=objects) as name:
             apart = Path(name)
@@ -114,11 +114,11 @@ class Destination:
         known = ["--branches", "--remotes", *(["HEAD"] if self._git.commit("HEAD") else [])]
         form = ("--reverse", "--format=%H %s", "--encoding=UTF-8")
         rows = self._git.run("rev-list", *form, arrival.summary.commit, "--not", *known, "--").split("\n")
-        # Each comes after a line that only names it.
+        # `rev-list` puts a header line before each commit's line.
         return [(commit, subject) for commit, _, subject in (row.partition(" ") for row in rows[1::2])]
 
     def is_as_fetched(self) -> bool:
-        """Whether a fetch moved the branch last, so that it holds nothing of the user's."""
+        """Whether a fetch was the last to move the branch, which then holds none of the user's commits."""
         last = self._git.ask("log", "-g", "-1", "--no-show-signature", "--format=%gs", self._ref, "--")
         return (last or "").startswith(_REASON)
 
@@ -137,7 +137,7 @@ class Destination:
 
 
 def _seek_pack(bundle: IO[bytes]) -> None:
-    """Past the header, which ends with an empty line. The refs that it names are not taken."""
+    """Seek past the bundle's header, which ends with an empty line. The refs that it names are ignored."""
     bundle.seek(0)
     while bundle.readline(MAX_HEADER_LINE_BYTES) not in (b"\n", b""):
         pass

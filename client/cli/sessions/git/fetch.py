@@ -41,8 +41,8 @@ def _notes(arrival: Arrival, session_id: str, branch: str) -> list[str]:
 
 def fetch(
     session_id: Annotated[str, typer.Argument(metavar="SESSION")],
-    branch: Annotated[str, typer.Option(metavar="NAME", help="The branch to make, or to move forward.")],
-    ref: Annotated[str, typer.Option(help="What to take from the agent's repository.")] = "HEAD",
+    branch: Annotated[str, typer.Option(metavar="NAME", help="The branch to create or fast-forward.")],
+    ref: Annotated[str, typer.Option(help="The ref to fetch from the agent's repository.")] = "HEAD",
     force: Annotated[bool, typer.Option("--force", help="Replace a branch that has other commits.")] = False,
     as_json: Json = False,
 ) -> None:

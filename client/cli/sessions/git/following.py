@@ -8,9 +8,9 @@ from pinfold.cli.sessions.git.history import History
 from pinfold.client import Client
 from pinfold.protocols.problems import Problem
 
-#: Git adds a line to it whenever HEAD moves. It is not there until the agent has used git to do so.
+# Git adds a line to this file whenever HEAD moves. It does not exist until the agent first moves HEAD.
 _REFLOG = ".git/logs/HEAD"
-#: The editor's turn does not end until its commits have come, so they may wait in the queue only so long.
+# The editor's turn does not end until its commits are fetched, so the fetch may be queued only this long.
 QUEUE_SECONDS = 30
 
 
@@ -27,7 +27,7 @@ class FollowingBranch:
             self._notes = [f"The agent has no git history. {problem.detail}"]
 
     def update(self, session_id: str, branch: str) -> list[str]:
-        """After a turn. Gives what the user should be told."""
+        """Fetch the agent's new commits after a turn, and return notes for the user."""
         notes, self._notes = self._notes, []
         try:
             if self.history and (reflog := self._read_reflog(session_id)) not in (None, self._reflog):
@@ -40,11 +40,11 @@ class FollowingBranch:
         return notes
 
     def _read_reflog(self, session_id: str) -> bytes | None:
-        """Its digest. This spares a sandbox for each turn in which nothing was committed."""
+        """Return the digest of the agent's reflog, if any. While it is unchanged, no sandbox is spent on a fetch."""
         digest, found = hashlib.sha256(), False
         for chunk in self._client.sessions.read_files(session_id, [_REFLOG]):
             digest.update(chunk)
-            found = found or any(chunk)  # A tar of nothing is all zeros.
+            found = found or any(chunk)  # An empty tar is all zeros.
         return digest.digest() if found else None
 
     def _follow(self, session_id: str, branch: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""A folder's history, for a sandbox. It is a new repository, so it has only what is put into it here."""
+"""Copies a folder's git history for a sandbox. The copy is a new repository, with only what this module puts in it."""
 
 import os
 import tarfile
@@ -9,7 +9,7 @@ from typing import IO
 from pinfold.cli.sessions.git.command import Git, joined
 from pinfold.protocols.problems import invalid
 
-#: They say how the files on disk relate to the committed ones. Without them, every file could look changed.
+# These settings say how files on disk relate to committed ones. Without them, every file could look changed.
 _CARRIED = ("core.autocrlf", "core.eol", "core.filemode", "core.symlinks")
 _SUBMODULE = "160000"
 #: The copy is made without the user's config, which has already let git read the repository.
@@ -29,7 +29,7 @@ class History:
     def __init__(self, root: Path, depth: int | None = None) -> None:
         self._git = git = Git(root)
         self._depth = depth
-        #: What the user should be told, once it is sent.
+        # Notes to show the user once the history is sent.
         self.notes: list[str] = []
         top = Path(git.run("rev-parse", "--show-toplevel", failure=f"--git needs a repository at {root}:"))
         if not top.samefile(root):
@@ -41,7 +41,7 @@ class History:
             self.notes.append("This is a partial clone, so only its newest commit was sent.")
 
     def append_to(self, tar: IO[bytes]) -> None:
-        """`tar` has the folder's files, and is not compressed."""
+        """Add a `.git` folder to `tar`, an uncompressed archive of the folder's files."""
         with tempfile.TemporaryDirectory(prefix="pinfold-history-") as folder:
             env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
             copy = Git(Path(folder), env | {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"})
@@ -94,7 +94,7 @@ class History:
         (store / "HEAD").write_bytes(os.fsencode(f"ref: {branch}\n" if branch else f"{head}\n"))
 
     def _copy_index(self, copy: Git) -> list[str]:
-        """Gives the folders of the submodules."""
+        """Copy the index, and return the submodules' folders."""
         git = self._git
         # `git add --intent-to-add` stages no content, so such a file arrives as an untracked one.
         intended = set(git.items("diff-files", "--diff-filter=A", "--name-only", "--ignore-submodules", "-z"))
@@ -129,7 +129,10 @@ class History:
             alternates.unlink()
 
     def _filtered(self, paths: set[str]) -> set[str]:
-        """Those that Git LFS or the like converts. Without it, a commit would take a large or decrypted file."""
+        """Return the paths that a filter such as Git LFS converts.
+
+        The sandbox lacks the filter, so a commit there would store the large or decrypted file.
+        """
         keys = self._git.ask("config", "--name-only", "--get-regexp", r"^filter\..*\.(clean|process)$")
         if not keys:
             return set()

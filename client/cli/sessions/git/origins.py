@@ -16,16 +16,21 @@ WithGit = Annotated[
     bool, typer.Option("--git", help="Send the folder's history too, without git's config or hooks.")
 ]
 Repository = Annotated[
-    str | None, typer.Option(metavar="URL", help="Have the daemon clone this, in place of --workspace.")
+    str | None,
+    typer.Option(metavar="URL", help="Have the daemon clone this repository, in place of --workspace."),
 ]
 Ref = Annotated[str | None, typer.Option(help="With --repository: a branch, tag or commit to check out.")]
-Depth = Annotated[int | None, typer.Option(min=1, help="With --git or --repository: only so many commits.")]
-Submodules = Annotated[bool, typer.Option("--submodules", help="With --repository: clone those too.")]
+Depth = Annotated[
+    int | None, typer.Option(min=1, help="With --git or --repository: take only this many commits.")
+]
+Submodules = Annotated[
+    bool, typer.Option("--submodules", help="With --repository: also clone its submodules.")
+]
 
 
 @dataclass(frozen=True, slots=True)
 class Origin:
-    """Raises Problem if the options do not go together."""
+    """Where a session's workspace comes from. Raises Problem if the options do not go together."""
 
     workspace: Path | None
     git: bool = False
@@ -48,11 +53,11 @@ class Origin:
         return History(self.workspace, self.depth) if self.git and self.workspace else None
 
     def clone(self, client: Client, agent: str) -> str | None:
-        """The blob of the repository, if one was asked for."""
+        """Have the daemon clone `repository`, and return the clone's blob. Return None if there is no repository."""
         if self.repository is None:
             return None
         request = NewClone(
             repository=self.repository, ref=self.ref or "HEAD", depth=self.depth, submodules=self.submodules
         )
-        client.agents.get(agent)  # A wrong name should not cost a clone.
+        client.agents.get(agent)  # Check the agent's name before paying for a clone.
         return evidence_of(client, client.repositories.clone(request), "clone_failed")[CLONE_FILE]

@@ -14,7 +14,7 @@ LOG_LINES = 10
 
 
 def evidence_of(client: Client, run: Run, code: str, patience: float = math.inf) -> dict[str, str]:
-    """Each file's digest, once the run has succeeded. It may be queued for `patience` seconds."""
+    """Wait for a run to succeed, and return each file's digest. Give up if it is queued over `patience` seconds."""
     said, deadline = None, time.monotonic() + patience
     try:
         while (run := client.runs.get(run.id, wait=POLL_SECONDS)).outcome is None:
