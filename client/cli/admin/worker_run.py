@@ -3,16 +3,35 @@
 import logging
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from pinfold.cli.admin.daemon import ConfigFile, StateFolder, refusals, state_folder
+from pinfold.protocols.decoding import Unreadable, decode_text
 from pinfold.protocols.problems import Problem
+
+if TYPE_CHECKING:
+    from pinfold.protocols.fleet.join import JoinToken
 
 DEFAULT_CACHE_MB = 20 * 1024
 #: A token takes about 2,000.
 MAX_TOKEN_BYTES = 64 * 1024
+
+
+def read_join_file(path: Path) -> "JoinToken":
+    from pinfold.protocols.fleet.join import BadJoinToken, JoinToken
+
+    try:
+        with path.open("rb") as file:
+            return JoinToken.decode(decode_text(file.read(MAX_TOKEN_BYTES)))
+    except OSError as error:
+        detail = f"The join file {path} cannot be read: {error.strerror}."
+    except Unreadable as error:
+        detail = f"{path} holds no join token. It {error}."
+    except BadJoinToken as error:
+        detail = f"{path} holds no join token. {error}"
+    raise Problem(503, "cannot_start", detail)
 
 
 def run(
@@ -36,17 +55,8 @@ def run(
     from pinfold.daemon.workers.keeper import keep_worker
     from pinfold.daemon.workers.process import REFUSED, RemoteOptions, WorkerProcess
     from pinfold.isolation.linux import hierarchy
-    from pinfold.protocols.fleet.join import BadJoinToken, JoinToken
 
-    try:
-        with join_file.open("rb") as file:
-            token = JoinToken.decode(file.read(MAX_TOKEN_BYTES).decode(errors="replace"))
-    except OSError as error:
-        raise Problem(
-            503, "cannot_start", f"The join file {join_file} cannot be read: {error.strerror}."
-        ) from None
-    except BadJoinToken as error:
-        raise Problem(503, "cannot_start", f"{join_file} holds no join token. {error}") from None
+    token = read_join_file(join_file)
     with refusals():
         hierarchy.take_over()
         settings = load(config).sandbox
