@@ -19,7 +19,7 @@ def value_of(data: bytes) -> bytes:
     """One line of text loses what `echo` or an editor put around it. Anything else, such as a key file, is exact."""
     marked = data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        line = (decode_text(data) if marked else data.decode()).removesuffix("\n").removesuffix("\r")
+        line = (decode_text(data) if marked else data.decode()).rstrip("\r\n")
     except (Unreadable, UnicodeDecodeError):
         return data
     return line.encode() if line.isprintable() else data

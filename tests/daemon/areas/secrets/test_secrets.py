@@ -48,6 +48,9 @@ async def test_work_reads_the_newest_value_or_is_told_what_to_set(tmp_path):
     ("given", "value"),
     [
         (b"token\n", b"token"),
+        (b"token\n\n\n", b"token"),
+        (b"token\r\n\r\n", b"token"),
+        (b"two\nlines\n\n", None),
         (b" to ken \r\n", b" to ken "),
         ("pässword\r\n".encode("utf-16"), "pässword".encode()),
         ("token".encode("utf-8-sig"), b"token"),
