@@ -108,7 +108,7 @@ def load(path: Path | None) -> Config:
     except Unreadable as error:
         raise BadConfig(f"{path} {error}.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        cause = str(error).replace("end of document", f"line {len(text.splitlines())}, the last")
+        cause = str(error).replace("(at end of document)", f"(at line {len(text.splitlines())}, the last)")
         raise BadConfig(f"{path} is not valid TOML: {cause}.") from None
     except Problem as problem:
         raise BadConfig(f"{path}: {problem.detail}") from None

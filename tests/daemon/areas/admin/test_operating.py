@@ -56,6 +56,22 @@ def test_a_config_saved_on_windows_is_read_the_same(tmp_path, encoding):
     assert load(tmp_path / "c.toml").scheduler.max_leases == 3
 
 
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        (
+            "max_leases = 1,000\n",
+            "Expected newline or end of document after a statement (at line 2, column 15)",
+        ),
+        ("max_leases =", "Invalid value (at line 2, the last)"),
+    ],
+)
+def test_a_config_that_is_not_toml_is_refused_with_the_cause_and_the_place(tmp_path, line, said):
+    (tmp_path / "c.toml").write_text(f"[scheduler]\n{line}")
+    with pytest.raises(BadConfig, match=re.escape(said)):
+        load(tmp_path / "c.toml")
+
+
 def test_a_config_in_another_encoding_is_refused_with_the_line(tmp_path):
     (tmp_path / "c.toml").write_bytes("\n# é".encode("cp1252"))
     with pytest.raises(BadConfig, match="line 2"):
