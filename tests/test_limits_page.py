@@ -83,11 +83,12 @@ def default_of(setting: str):
 
 
 def constant(file: str, name: str, key: str | None = None):
-    if file.endswith(".py"):
+    """Programs that run in a guest cannot be imported here, so they are read as text, like C and JavaScript."""
+    if file.endswith(".py") and "/guest/" not in file:
         module = "pinfold." + file.removeprefix("client/").removesuffix(".py").replace("/", ".")
         value = getattr(import_module(module), name, None)
     else:
-        found = re.search(rf"\b{name} = ([\d_]+) ?[;,}}]", (CHECKOUT / file).read_text())
+        found = re.search(rf"\b{name} = ([\d_]+) ?[;,}}\n]", (CHECKOUT / file).read_text())
         value = found and int(found[1])
     if value is None:
         raise Mismatch(f"{file} has no constant {name}")

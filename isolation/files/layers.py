@@ -21,9 +21,9 @@ from pinfold.protocols.limits import MB
 OPAQUE = "user.overlay.opaque"
 WHITEOUT = ".wh."
 OPAQUE_WHITEOUT = ".wh..wh..opq"
-MAX_PATH_BYTES = 4096
+MAX_PATH_CHARACTERS = 4096
 #: Leaves room for the whiteout that marks a folder as opaque.
-MAX_SAVED_PATH_CHARACTERS = MAX_PATH_BYTES - len(OPAQUE_WHITEOUT) - 1
+MAX_SAVED_PATH_CHARACTERS = MAX_PATH_CHARACTERS - len(OPAQUE_WHITEOUT) - 1
 MAX_SAVED_DEPTH = safe_paths.MAX_DEPTH - 1
 #: A file has this many runs of data at most. Past them, its smallest holes are written out.
 MAX_EXTENTS = 10_000

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import cast
 
 from pinfold.isolation.files import ids
-from pinfold.isolation.files.layers import MAX_PATH_BYTES, OPAQUE, OPAQUE_WHITEOUT, WHITEOUT
+from pinfold.isolation.files.layers import MAX_PATH_CHARACTERS, OPAQUE, OPAQUE_WHITEOUT, WHITEOUT
 from pinfold.isolation.files.tar_stream import TarStream
 from pinfold.protocols.worker.errors import BadImage
 from pinfold.protocols.worker.facts import TreeSize
@@ -44,7 +44,7 @@ def _split(name: str) -> Parts:
     parts = tuple(part for part in name.split("/") if part not in ("", "."))
     if ".." in parts:
         raise BadImage(f"the path {name[:200]!r} leads out of the layer")
-    if len(parts) > MAX_DEPTH or len(name) > MAX_PATH_BYTES or "\0" in name:
+    if len(parts) > MAX_DEPTH or len(name) > MAX_PATH_CHARACTERS or "\0" in name:
         raise BadImage(f"the path {name[:200]!r} is too long, too deep or holds a NUL")
     return parts
 

@@ -32,6 +32,8 @@ MAX_CONTEXTS = 8
 ROOM = {"stdout": MB, "stderr": MB, "values": 100, "value_bytes": 8 * MB}
 #: Interrupted code has this long to stop.
 GRACE_SECONDS = 5
+#: How long a call waits for the code of an earlier one to stop.
+EARLIER_CALL_SECONDS = 2 * GRACE_SECONDS
 #: A new interpreter has this long to answer, however busy the sandbox is.
 START_SECONDS = 60
 #: No honest kernel writes this much in one call.
@@ -239,7 +241,7 @@ async def events(live: LiveSandbox, request: Code) -> AsyncGenerator[Event, None
             kernel, fresh, died = await _kernel(live, request)
             call, running, begun = _Call(kernel), True, False
             try:
-                await call.begin(request, START_SECONDS if fresh else 2 * GRACE_SECONDS)
+                await call.begin(request, START_SECONDS if fresh else EARLIER_CALL_SECONDS)
                 begun = True
                 if died:
                     yield Text(f"{_death(died)} That was before this call, which starts afresh.\n", True)
