@@ -40,7 +40,7 @@ def canonical(host: str) -> str:
 
 
 def split_endpoint(text: str) -> tuple[str, int]:
-    """`host:port`, `[v6]:port` or `*.domain:port`, with the host in one spelling."""
+    """Parse `host:port`, `[v6]:port` or `*.domain:port` into a canonical host and a port."""
     match = _ENTRY.fullmatch(text)
     if not match or not 0 < int(match[2]) < 65536:
         raise ValueError("must be host:port with no scheme or path, such as git.example.org:443")
@@ -65,7 +65,7 @@ class AllowList:
         self._entries = frozenset(map(split_endpoint, entries))
 
     def names(self, host: str, port: int) -> bool:
-        """Whether this very endpoint is listed."""
+        """Whether this exact endpoint is listed, without the help of a wildcard."""
         return "*" not in host and (canonical(host), port) in self._entries
 
     def covers(self, host: str, port: int) -> bool:
@@ -76,7 +76,10 @@ class AllowList:
         )
 
     def includes(self, entry: str) -> bool:
-        """Whether it is an entry. A name beneath a wildcard is not: that would open private addresses."""
+        """Whether `entry` is itself listed.
+
+        A name under a wildcard does not count, as it would open private addresses.
+        """
         return split_endpoint(entry) in self._entries
 
     def permits(self, host: str, port: int, address: Address) -> bool:
@@ -85,7 +88,7 @@ class AllowList:
 
 
 class AnyEndpoint(AllowList):
-    """For URLs that the operator wrote, each of which is its own listing."""
+    """Allows every endpoint. It is for URLs that the operator wrote, which need no separate listing."""
 
     def names(self, host: str, port: int) -> bool:
         return True

@@ -1,4 +1,4 @@
-"""Certificate authorities as text, and how a guest's programs are led to them."""
+"""CA certificates as text, and the variables that point a guest's programs at them."""
 
 import re
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ _CERTIFICATE = re.compile(
 
 
 def certificates(text: str) -> bytes:
-    """Only those, in plain PEM. An operator's file may hold a private key too, and guests are given this."""
+    """Extract only the certificates, as plain PEM. Guests get the result, and the file may also hold a private key."""
     lines = (
         line
         for label, body in _CERTIFICATE.findall(text)
@@ -32,6 +32,6 @@ def certificates(text: str) -> bytes:
 
 
 def environment(path: str, image_env: Iterable[str]) -> dict[str, str]:
-    """An image that sets one of the variables has authorities of its own there, and keeps them."""
+    """Return the variables that point at `path`, except those that the image sets for its own authorities."""
     taken = {entry.partition("=")[0] for entry in image_env}
     return {name: path for name in VARIABLES if name not in taken}

@@ -8,6 +8,6 @@ LONGEST_COSTLY_SECONDS = 600.0
 
 
 def next_pause(last_pause: float, try_seconds: float = 0) -> float:
-    """`last_pause` is 0 after the first failure."""
+    """Return the next pause, which doubles up to a limit. Pass 0 as `last_pause` after the first failure."""
     doubled = min(max(2 * last_pause, FIRST_SECONDS), LONGEST_SECONDS)
     return max(doubled, min(COST_FACTOR * try_seconds, LONGEST_COSTLY_SECONDS))

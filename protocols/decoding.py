@@ -4,7 +4,7 @@ import json
 
 
 class Unreadable(ValueError):
-    """The input is not text, or not JSON. The message reads on from the input's name."""
+    """The input is not text, or not JSON. The message is worded to follow the input's name."""
 
 
 def decode_text(data: bytes) -> str:
@@ -18,7 +18,7 @@ def decode_text(data: bytes) -> str:
 
 
 def decode_names(data: bytes) -> str:
-    """For a list of file names, which need not be text: other bytes stay, as in the names that `os` gives."""
+    """Decode a list of file names. Bytes that are not text become surrogate escapes, as in names from `os`."""
     try:
         return decode_text(data)
     except Unreadable:

@@ -51,7 +51,10 @@ class Exit:
     host_fault: bool = False
 
     def describe(self, subject: str) -> str:
-        """Say what happened to `subject`, such as "The checker". A caller adds advice, and no second account."""
+        """Say what happened to `subject`, such as "The checker".
+
+        A caller may add advice, but should not repeat this.
+        """
         text = self.detail or _WITHOUT_DETAIL[self.ending].format(exit=self)
         return subject + text.removeprefix("It") if text.startswith("It ") else text
 

@@ -1,4 +1,4 @@
-"""A nursery wraps whatever its tasks raise, and a caller wants the cause."""
+"""Unwraps the exception groups that nurseries raise, for callers that want the cause."""
 
 
 def first_error(error: BaseException) -> BaseException:

@@ -38,6 +38,6 @@ def after(state: RunState, change: Change) -> RunState:
 
 
 def diagram() -> str:
-    """In Mermaid."""
+    """Draw the table of transitions as a Mermaid diagram."""
     arrows = [f"{state} --> {to.target}: {change} ({to.when})" for (state, change), to in TRANSITIONS.items()]
     return "\n    ".join(["stateDiagram-v2", "direction LR", f"[*] --> {RunState.QUEUED}: admit", *arrows])

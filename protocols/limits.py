@@ -20,7 +20,7 @@ MIN_VCPU = 0.01
 MIN_MEMORY_MB = 8
 #: The most that a request may ask for, even where a shape is larger.
 MAX_ASKED_VCPU, MAX_ASKED_MEMORY_MB, MAX_ASKED_DISK_MB = 4, 12_288, 20_000
-#: The name of every shape that is made to measure.
+# The name of every shape that is made from a run's exact limits.
 EXACT = "exact"
 
 
@@ -48,7 +48,7 @@ class Kind(StrEnum):
 
 
 class Limits(Model):
-    """The ask. Defaults and ceilings are TfP's."""
+    """The limits that a run asks for. The defaults and ceilings are TfP's."""
 
     vcpu: Number = Field(default=0.25, gt=0, le=MAX_ASKED_VCPU)
     memory_mb: int = Field(default=1024, gt=0, le=MAX_ASKED_MEMORY_MB)
@@ -57,12 +57,17 @@ class Limits(Model):
 
 
 class CommandLimits(Limits):
-    """A command's ask. It has a model of its own, since `Limits` is written into manifests and receipts."""
+    """The limits that a command asks for. It is a separate model, since `Limits` goes into manifests and receipts."""
 
     timeout_seconds: Number = Field(
-        default=120, gt=0, le=MAX_COMMAND_SECONDS, description="The operator allows up to an hour by default."
+        default=120,
+        gt=0,
+        le=MAX_COMMAND_SECONDS,
+        description="The limit on wall time. By default, the operator allows up to an hour.",
     )
-    exact: bool = Field(default=False, description="Get, and be charged, this very size and not a shape's.")
+    exact: bool = Field(
+        default=False, description="Use, and be charged for, exactly these limits instead of a shape's."
+    )
 
 
 def _as_given(limits: object) -> object:
@@ -77,7 +82,7 @@ AnyLimits = Annotated[
 
 @dataclass(frozen=True, slots=True)
 class Shape:
-    """A named size. It, not the ask, sets a sandbox's limits."""
+    """A named size of sandbox. A sandbox gets its shape's limits, not those that the run asked for."""
 
     name: str
     vcpu: float

@@ -40,7 +40,7 @@ def check_filename(name: str) -> str:
 
 
 def check_path(path: str) -> str:
-    """Gives it with no `./` and no doubled slash."""
+    """Check a relative path, and return it without `./` or doubled slashes."""
     names = [name for name in path.split("/") if name not in ("", ".")]
     if path.startswith("/") or ".." in names:
         raise ValueError("leaves its folder; use a relative path without '..'")
@@ -74,5 +74,5 @@ RelativePath = Annotated[str, AfterValidator(check_path)]
 Argument = Annotated[str, AfterValidator(_check_argument)]
 #: Written as `120`, not `120.0`, for readers that expect an integer.
 Number = Annotated[float, PlainSerializer(_whole_if_possible)]
-#: The text that `timestamp` gives.
+# A time in the format of `timestamp`.
 Time = Annotated[str, Field(json_schema_extra={"format": "date-time"})]

@@ -1,4 +1,4 @@
-"""Whom, within a tenant, the running task works for."""
+"""Tracks which token and person, within a tenant, the running task works for."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ class Actor(NamedTuple):
     #: A token's id.
     token: str
     person: str
-    #: It finds only its person's work, and changes nothing that the tenant shares.
+    # A limited actor sees only its person's work, and changes nothing that the tenant shares.
     limited: bool = False
 
 
@@ -21,13 +21,13 @@ current_actor: ContextVar[Actor | None] = ContextVar("current_actor", default=No
 
 
 def is_limited() -> bool:
-    """Memory does not know whose a thing is. While this is true, look an id up in the store first."""
+    """Whether the current token is limited. If so, look an id up in the store first: only the store knows owners."""
     return (actor := current_actor.get()) is not None and actor.limited
 
 
 @contextmanager
 def working_for(opener: Opener | None) -> Iterator[None]:
-    """The daemon's own work on a run or a job. It is not limited, and has that person's secrets and snapshots."""
+    """Act for the opener of a run or a job, with that person's secrets and snapshots but without a token's limit."""
     before = current_actor.set(Actor(opener.token, opener.person) if opener else None)
     try:
         yield

@@ -1,4 +1,4 @@
-"""What the registry, the scheduler and the store all say of a worker."""
+"""The terms for workers that the registry, the scheduler and the store share."""
 
 from enum import StrEnum
 
@@ -11,6 +11,6 @@ class Availability(StrEnum):
 
     READY = "ready"
     DRAINING = "draining"
-    #: It keeps failing to start sandboxes.
+    # The worker keeps failing to start sandboxes.
     SET_ASIDE = "set aside"
     AWAY = "away"

@@ -1,4 +1,4 @@
-"""Where a daemon is when nobody says: the daemon and the client must agree on this."""
+"""The daemon's default address and paths, on which the daemon and the client must agree."""
 
 from collections.abc import Mapping
 from pathlib import Path

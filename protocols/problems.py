@@ -42,5 +42,5 @@ def invalid(field: str, message: str, code: str = "invalid_request") -> Problem:
 
 
 def not_found(noun: str, name: str) -> Problem:
-    """Missing and another tenant's look the same."""
+    """Make a 404. Something that belongs to another tenant gets the same error as something missing."""
     return Problem(404, "not_found", f"There is no {noun} {name!r}. Check the name and the token's tenant.")

@@ -59,7 +59,7 @@ class Proxy(Struct, frozen=True):
         return not any(_exempts(entry, host, port) for entry in self.no_proxy)
 
     def forwards(self, method: str, host: str, port: int) -> bool:
-        """Whether to send it a plain HTTP request whole. Most proxies allow a tunnel only to port 443."""
+        """Whether to forward a plain HTTP request instead of tunnelling it. Most proxies tunnel only to port 443."""
         return method in _PLAIN_METHODS and self.carries(host, port)
 
     def may_quote_login(self, status: int, headers: Iterable[tuple[bytes, bytes]]) -> bool:
@@ -69,7 +69,7 @@ class Proxy(Struct, frozen=True):
 
 
 def parse_proxy(url: str, no_proxy: tuple[str, ...] = ()) -> Proxy:
-    """An error never quotes the URL, which may hold a password."""
+    """Parse a proxy's URL. An error never quotes the URL, which may hold a password."""
     try:
         parts = urlsplit(url)
         if parts.scheme != "http" or parts.path.strip("/") or parts.query or parts.fragment:

@@ -15,7 +15,7 @@ from jsonschema import FormatChecker, ValidationError, validators
 
 Keyword = Callable[[Any, Any, Any, Any], Iterable[ValidationError]]
 
-#: regress overflows its stack at a few times as many, so Python reads such a pattern.
+# regress overflows its stack at a few times this many alternatives, so Python's `re` takes larger patterns.
 _MAX_ALTERNATIVES = 20_000
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -153,7 +153,10 @@ def _unevaluated_properties(
 
 
 def with_ecma_patterns(draft: Any) -> Any:
-    """The draft's validator, which also takes its place wherever a nested `$schema` names the draft."""
+    """Return the draft's validator with ECMA-262 patterns.
+
+    It is also used wherever a nested `$schema` names the draft.
+    """
     own: dict[str, Keyword] = {
         "pattern": _pattern,
         "patternProperties": _pattern_properties,

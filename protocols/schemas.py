@@ -34,7 +34,7 @@ _DRAFTS = {
 
 
 class Unusable(ValueError):
-    """The schema cannot judge anything. The message reads on from the schema's name."""
+    """The schema cannot judge anything. The message is worded to follow the schema's name."""
 
 
 def _short(text: str) -> str:
@@ -80,7 +80,7 @@ def _resolve_references(root: Resource[Any]) -> None:
                     f"has the $ref {_short(reference)!r}, which is not within it; "
                     "nothing is fetched, so copy its target into $defs"
                 ) from None
-        # Of draft 3's `extends`, the library may give the keys.
+        # For draft 3's `extends`, the library may return keys in place of schemas.
         parts = [each for each in resource.subresources() if isinstance(each.contents, dict)]
         pending += [(each, resolver.in_subresource(each)) for each in parts]
 

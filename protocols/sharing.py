@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-#: The tenant of work that is nobody's, such as a sweep.
+# The tenant name for work that belongs to no tenant, such as a sweep.
 HOST = ""
 #: Whom the running task or thread works for. A task or thread that it starts inherits this.
 current_tenant: ContextVar[str] = ContextVar("current_tenant", default=HOST)
@@ -21,7 +21,7 @@ ACTIVE_SECONDS = 0.25
 
 
 class FairQueue(Generic[T]):
-    """Gives each tenant's oldest item in turn."""
+    """A queue that takes tenants in turn, and each tenant's items oldest first."""
 
     def __init__(self) -> None:
         self._queues: dict[str, deque[T]] = {}
@@ -41,7 +41,7 @@ class FairQueue(Generic[T]):
 
 
 class Activity:
-    """The last two tenants that asked for something. Of any tenant's others, one of these was the latest."""
+    """Tracks the last two active tenants, which is enough to tell any tenant whether another was active lately."""
 
     def __init__(self) -> None:
         self._latest = self._before = (HOST, -ACTIVE_SECONDS)
@@ -57,7 +57,7 @@ class Activity:
         return now - (self._before if latest[0] == tenant else latest)[1] < ACTIVE_SECONDS
 
 
-#: One for the process, as its interpreter is. Its times are those of `time.monotonic`.
+# The whole process shares this, as it shares the interpreter. Its times are those of `time.monotonic`.
 activity = Activity()
 
 
@@ -69,12 +69,12 @@ class Pace:
         self._free_at: dict[str, float] = {}
 
     def charge(self, tenant: str, seconds: float, now: float) -> None:
-        """For work that has just ended. It is free if it was in nobody's way."""
+        """Charge for work that has just ended. It is free if no other tenant was active."""
         if self._others.besides(tenant, now):
             began = max(self._free_at.get(tenant, 0), now - seconds)
             self._free_at[tenant] = min(began + seconds * (1 + REST_FACTOR), now + MAX_REST_SECONDS)
 
     def rest(self, tenant: str, now: float) -> float:
-        """The seconds to wait before more."""
+        """Return how many seconds the tenant must wait before more bulk work."""
         owed = self._free_at.get(tenant, 0) - now
         return owed if owed > SLICE_SECONDS else 0

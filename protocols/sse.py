@@ -1,17 +1,17 @@
-"""Server-sent events, from bytes cut anywhere."""
+"""Parses server-sent events from chunks of bytes, which may be split anywhere."""
 
 from typing import NamedTuple
 
 
 class ServerEvent(NamedTuple):
-    #: Only of this event: an earlier one's is not carried over.
+    # This event's own id. An earlier event's id is not carried over.
     id: bytes | None
     type: bytes | None
     data: bytes
 
 
 class EventParser:
-    """An event over `max_bytes` is dropped, and `overflowed` is set. One without data is no event."""
+    """An incremental parser. It skips events without data, and drops any over `max_bytes`, setting `overflowed`."""
 
     def __init__(self, max_bytes: int) -> None:
         self.overflowed = False

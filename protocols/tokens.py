@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator
 
 
 def same_tokens(printed: Iterable[bytes], expected: Iterable[bytes]) -> bool:
-    """Each comes in pieces, and is never held whole. Any run of ASCII white space parts two tokens."""
+    """Compare two streams token by token, without holding either whole. ASCII white space separates tokens."""
     return _digest(printed) == _digest(_without_mark(iter(expected)))
 
 
 def _without_mark(pieces: Iterator[bytes]) -> Iterable[bytes]:
-    """An answer that was saved on Windows may begin with a byte order mark, and then may be UTF-16."""
+    """Remove the byte order mark of an answer that was saved on Windows, and convert UTF-16 to UTF-8."""
     first = next(pieces, b"")
     if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return map(str.encode, codecs.iterdecode(itertools.chain([first], pieces), "utf-16", "replace"))
@@ -20,7 +20,7 @@ def _without_mark(pieces: Iterator[bytes]) -> Iterable[bytes]:
 
 
 def _digest(pieces: Iterable[bytes]) -> bytes:
-    """Of the tokens, with one space before each."""
+    """Hash the tokens, with one space before each."""
     digest, in_token = hashlib.sha256(), False
     for piece in filter(None, pieces):
         if tokens := piece.split():

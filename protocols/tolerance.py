@@ -20,7 +20,10 @@ _TOLERANT = object()
 
 
 def _unlisted(choices: Any, value: str) -> str:
-    """For an enum, an instance that is none of its members, so that its properties and `value` still work."""
+    """Represent an unknown value.
+
+    For an enum, make an instance that is no member, so that its properties still work.
+    """
     if not (isinstance(choices, type) and issubclass(choices, StrEnum)):
         return value
     instance = str.__new__(choices, value)
@@ -51,5 +54,5 @@ Open = Annotated[T, _Open()]
 
 
 def read_reply(model: type[M], content: str | bytes) -> M:
-    """Unknown keys are dropped, even in a request that the reply quotes. An unknown value equals its text."""
+    """Parse a reply from any daemon. Unknown keys are dropped at every level, and unknown enum values are kept."""
     return model.model_validate_json(content, extra="ignore", context=_TOLERANT)

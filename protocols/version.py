@@ -1,3 +1,3 @@
-"""The release."""
+"""Pinfold's version number."""
 
 VERSION = "0.1.0"

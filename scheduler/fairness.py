@@ -39,7 +39,7 @@ class Fairness:
         self._typical_seconds = GRANT_SECONDS
 
     def advance(self, now: float, waiters: Iterable[str]) -> None:
-        """Charge holders for the time since the last call. What nobody else wanted is lent free."""
+        """Charge lease holders for the time since the last call. Time in which nobody else was waiting is free."""
         since = now if self._charged_until is None else self._charged_until
         self._charged_until = max(now, since)
         # Two are enough to tell whether anyone but a given holder is waiting.
@@ -49,7 +49,10 @@ class Fairness:
                     self._charge(tenant, self._ledger.charge_to(tenant), now - since)
 
     def rank(self, tenant: str) -> tuple[float, int]:
-        """Lower goes first. Leases in hand count ahead, so that a burst of free room is split."""
+        """Return a sort key, where lower goes first.
+
+        Held leases are charged in advance, so a burst of free room is split.
+        """
         account = self.accounts[tenant]
         ahead = self._cost(account, self._ledger.charge_to(tenant), self._typical_seconds)
         return max(account.service, self._floor) + ahead, account.last_grant

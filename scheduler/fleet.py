@@ -16,7 +16,7 @@ from pinfold.scheduler.ledger import MICRO, Ledger, Room
 from pinfold.scheduler.policy import Host, Policy, Pool
 from pinfold.scheduler.ranking import RoomRanking
 
-#: Of images, caches and spares together. Forgetting one costs only a colder start.
+# The most images, caches and spares to remember in all. Forgetting one costs only a colder start.
 MAX_REMEMBERED = 30_000
 MAX_ROUTES = 10_000
 
@@ -31,9 +31,9 @@ class Place:
 class Route(NamedTuple):
     """Where one tenant's work of one kind may go."""
 
-    #: In order, each with its workers.
+    # The pools in order, each with its set of workers.
     pools: tuple[tuple[Pool, int], ...]
-    #: Of them all.
+    # The workers of all those pools.
     workers: int
 
 
@@ -78,7 +78,7 @@ class Fleet:
         hosts = {bit: place.host for bit, place in places.items()}
         self.ready = _union(bit for bit, host in hosts.items() if host.availability is Availability.READY)
         self.trusted = _union(bit for bit, host in hosts.items() if host.trusted)
-        #: Those that have not said how large they are.
+        # The workers that have not reported their size.
         self.unmeasured = _union(
             self.places[host.name].bit for host in self._policy.hosts if not host.memory_mb
         )
@@ -158,11 +158,11 @@ class Fleet:
         )
 
     def largest(self, among: int) -> Room:
-        """By memory, and then by CPU."""
+        """Return the capacity of the largest of these workers, by memory and then by CPU."""
         return self.first(self._size.cpu.highest(self._size.memory.highest(among))).ledger.capacity
 
     def could_take(self, ticket: Ticket, route: Route) -> int:
-        """Those that are ready, and would take it if they had room."""
+        """Return the workers that are ready, and would take the ticket if they had room."""
         workers = route.workers & self.ready & self.large_enough(ticket.shape)
         if ticket.needs_trust:
             workers &= self.trusted
@@ -175,11 +175,11 @@ class Fleet:
     # Choosing
 
     def best(self, ticket: Ticket, fitting: int, allowed: int) -> Place:
-        """A warm one, and of those the fullest, so that the others stay free for large shapes."""
+        """Choose a worker: a warm one, and of those the fullest, so that the others stay free for large shapes."""
         if not fitting & (fitting - 1):
             return self._by_bit[fitting]
         if ticket.long_lived and ticket.kind is not Kind.BUILD:
-            # It may stay for hours, so it spares the one worker that could be cleared for the largest shape.
+            # The run may stay for hours, so keep it off the only worker that could be cleared for the largest shape.
             roomiest = self.clearable.memory.highest(allowed)
             if not roomiest & (roomiest - 1):
                 fitting &= ~roomiest
@@ -196,5 +196,5 @@ class Fleet:
 
 
 def _gone(name: str) -> Host:
-    """One that the policy no longer has, but that still holds a lease."""
+    """Make a placeholder for a worker that the policy no longer has, but that still holds a lease."""
     return Host(name, 0, 0, frozenset(), trusted=False, availability=Availability.AWAY)

@@ -19,15 +19,15 @@ class Ticket:
     pool: str | None = None
     timeout_seconds: float | None = None
     needs_trust: bool = False
-    #: One that has what the run needs. It is preferred, or if `pinned` waited for, as long as it is ready.
+    # A worker that has what the run needs. While it is ready, it is preferred, or if `pinned` is waited for.
     worker: str | None = None
     pinned: bool = False
-    #: Workers that failed to start it. It goes to one of them only while no other is ready.
+    # Workers that failed to start the run. It goes to one of them only while no other is ready.
     avoid: frozenset[str] = frozenset()
 
     @property
     def long_lived(self) -> bool:
-        """Nothing can count on its ending soon."""
+        """Whether the run may hold its lease for long, so that nothing should wait for it to end."""
         if self.kind is Kind.COMMAND:
             return (self.timeout_seconds or 0) > SHORT_SECONDS
         return self.kind in LONG_LIVED
@@ -47,7 +47,7 @@ class Lease:
 
 @dataclass(frozen=True, slots=True)
 class Wait:
-    """Shown to the ticket's tenant, so it never names another."""
+    """Why a ticket waits. It is shown to the ticket's tenant, so it never names another tenant."""
 
     code: str
     detail: str

@@ -46,7 +46,7 @@ class Room(NamedTuple):
 
 @dataclass(slots=True)
 class Tally:
-    """A set of leases, summed each way that a cap looks at it."""
+    """The totals of a set of leases: for the host, and by tenant, pool and runner."""
 
     host: Room
     tenants: dict[str, Room]
@@ -73,12 +73,15 @@ class Tally:
 
 
 class Ledger:
-    """The tallies count every lease. The `charge` methods leave out those that `max_leases` does not count."""
+    """Tracks the leases held.
+
+    The tallies count all; the `charge` methods omit those that `max_leases` does not count.
+    """
 
     def __init__(self, policy: Policy) -> None:
         self.leases: dict[str, Lease] = {}
         self.held = Tally.empty()
-        #: Each is a part of the one before.
+        # `long_lived` is a subset of `held`, and `interactive` is a subset of `long_lived`.
         self.long_lived = Tally.empty()
         self.interactive = Tally.empty()
         self.set_policy(policy)
@@ -128,7 +131,7 @@ class Ledger:
         return self.capacity.plus(self.charge_for_long_lived(), -1)
 
     def long_lived_room(self) -> Room:
-        """The first long-lived holder of each resource is exempt, or a small host could never run one."""
+        """Return the room left for long-lived runs. The first is exempt, or a small host could never run one."""
         parts = zip(self.charge_for_long_lived(), self._long_lived_capacity, strict=True)
         return Room(*(most - used if used else sys.maxsize for used, most in parts))
 
@@ -136,7 +139,7 @@ class Ledger:
         return not any(self.lacks(ticket, beside))
 
     def lacks(self, ticket: Ticket, beside: Room) -> tuple[bool, bool, bool]:
-        """CPU, memory, a lease. A ticket that takes none of one never lacks it."""
+        """Whether the ticket lacks CPU, memory and a lease. It never lacks a resource that it does not take."""
         cpu, memory, leases = self.charge_for(ticket)
         return (
             cpu > 0 and beside.micro_vcpu + cpu > self.capacity.micro_vcpu,

@@ -44,7 +44,7 @@ _LONG_LIVED_SHARE = Wait(
 
 class _Candidate(NamedTuple):
     entry: Entry
-    #: Those that only a lack of room could keep from taking it.
+    # The workers that would take the ticket if they had room.
     workers: int
 
 
@@ -101,7 +101,7 @@ class Scheduler:
             raise Problem(422, wait.code, wait.detail)
 
     def largest(self, tenant: str, kind: Kind, pool: str | None = None) -> Room | None:
-        """The largest worker that such work may use or, with none, of any. None if no size is known."""
+        """Return the size of the largest worker for such work, or else of any worker. None if no size is known."""
         fleet = self._fleet
         known = (
             fleet.route(tenant, kind, pool).workers & ~fleet.unmeasured or fleet.serving & ~fleet.unmeasured
@@ -109,7 +109,7 @@ class Scheduler:
         return fleet.largest(known) if known else None
 
     def could_take(self, ticket: Ticket) -> set[str]:
-        """The workers that are ready, and would take it if they had room."""
+        """Return the workers that are ready, and would take the ticket if they had room."""
         workers = self._fleet.could_take(ticket, self._route(ticket))
         return {name for name, place in self._fleet.places.items() if place.bit & workers}
 
@@ -117,7 +117,7 @@ class Scheduler:
         if ticket.run_id in self._entries or ticket.run_id in self._ledger.leases:
             raise ValueError(f"{ticket.run_id} is already queued or leased")
         self._advance(now)
-        # One that a worker has failed had reached the front.
+        # A ticket that a worker failed to start had already reached the front, so it goes back there.
         arrival = next(self._arrivals) - (sys.maxsize if ticket.avoid else 0)
         entry = self._entries[ticket.run_id] = Entry(ticket, (-ticket.priority, arrival))
         if ticket.tenant not in self._queues:
@@ -127,7 +127,7 @@ class Scheduler:
         self._queued_interactive += ticket.interactive
 
     def withdraw(self, run_id: str) -> bool:
-        """False if the run is not queued; a leased run is left alone."""
+        """Take a run out of the queue. Return False if it is not queued; a leased run is left alone."""
         entry = self._entries.pop(run_id, None)
         if entry is None:
             return False
@@ -153,7 +153,7 @@ class Scheduler:
             if (lease := self._grant(candidates, now)) is None:
                 break
             granted.append(lease)
-            # A grant only takes room away, and all in a lane fit alike, unless it is shared.
+            # A grant only takes room away, and a lane's tickets all fit alike, unless the lane is shared.
             if not (shared or any(self._wants_another_look(each, now) for each in candidates)):
                 break
         return granted
@@ -166,7 +166,7 @@ class Scheduler:
         return self._begin(ticket, pool, worker, now)
 
     def remember(self, ticket: Ticket, worker: str) -> None:
-        """A run like this was on the worker before this scheduler began, and left its image and caches there."""
+        """Note that a run like this left its image and caches on the worker before this scheduler began."""
         self._fleet.remember(ticket, worker)
 
     def renew(self, run_id: str, now: float) -> bool:
@@ -177,7 +177,7 @@ class Scheduler:
         return True
 
     def release(self, run_id: str, now: float) -> bool:
-        """False once the deadline has passed: the outcome is void, and `expire` frees the room."""
+        """End a lease. Return False past its deadline: the outcome is then void, and `expire` frees the room."""
         if not self._holds(run_id, now):
             return False
         self._end(run_id, now)
@@ -194,7 +194,7 @@ class Scheduler:
         return self._queues[tenant].length if tenant in self._queues else 0
 
     def waiting_for(self, run_id: str) -> Wait | None:
-        """None if the run is not queued."""
+        """Say why a run waits, or return None if it is not queued."""
         entry = self._entries.get(run_id)
         if entry is None:
             return None
@@ -214,7 +214,7 @@ class Scheduler:
         return Wait("turn", "There is room, and the run waits for the scheduler's next pass.")
 
     def upcoming(self, tenant: str | None = None) -> list[Ticket]:
-        """Of each tenant's tickets that are alike, the first. They are in the order of their turns as it is now."""
+        """Return the first of each tenant's groups of like tickets, in the present order of their turns."""
         tenants = self._queues.keys() if tenant is None else self._queues.keys() & {tenant}
         return [
             entry.ticket
@@ -315,11 +315,14 @@ class Scheduler:
         return 0 if fitting and wanted.leases and self._ledger.free().leases < 1 else fitting
 
     def _clearable(self, ticket: Ticket, allowed: int) -> int:
-        """Only short runs may be in the way: waiting on a session could idle a worker for hours."""
+        """Return the workers where only short runs are in the way.
+
+        Waiting on a session could idle a worker for hours.
+        """
         return allowed & self._fleet.clearable.covering(self._ledger.charge_for(ticket))
 
     def _keep_reservation(self) -> _Candidate | None:
-        """Give it up, unless its worker can still be cleared for it."""
+        """Return the reserved ticket if its worker can still be cleared for it. Otherwise drop the reservation."""
         if self._reserved is None:
             return None
         entry, worker = self._reserved
@@ -380,7 +383,10 @@ class Scheduler:
         return self._fleet.route(ticket.tenant, ticket.kind, ticket.pool)
 
     def _too_large(self, shape: Shape, among: int) -> Wait | None:
-        """One whose size is not known yet may turn out to be large enough."""
+        """Return a wait if the shape is too large for all these workers.
+
+        A worker of unknown size may be large enough.
+        """
         fleet = self._fleet
         if not among or among & (fleet.large_enough(shape) | fleet.unmeasured):
             return None
@@ -393,7 +399,7 @@ class Scheduler:
         )
 
     def _stranded(self, ticket: Ticket) -> Wait | None:
-        """What only the operator can change."""
+        """Return a reason to wait that only the operator can remove, if there is one."""
         pools, workers = self._route(ticket)
         if not pools:
             which = "No pool" if ticket.pool is None else f"No pool named {ticket.pool!r}"
@@ -418,7 +424,7 @@ class Scheduler:
         return self._too_large(ticket.shape, workers)
 
     def _allowed(self, ticket: Ticket) -> int | Wait:
-        """The workers on which no cap or pause is in its way. With none, why not."""
+        """Return the workers where no cap or pause stops the ticket, or if there are none, the reason."""
         if pause := self._pauses.get(None) or self._pauses.get(ticket.tenant):
             return pause
         ledger, route = self._ledger, self._route(ticket)
@@ -475,7 +481,7 @@ class Scheduler:
 
 
 def _layout(policy: Policy) -> object:
-    """All that decides whether a ticket is stranded."""
+    """Return the parts of a policy that decide whether a ticket is stranded."""
     return policy.pools, [replace(host, availability=Availability.READY) for host in policy.hosts]
 
 

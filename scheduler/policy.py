@@ -31,7 +31,7 @@ class Host:
     #: Already multiplied by the overcommit. Both are 0 until the worker has said how large it is.
     vcpu: float
     memory_mb: int
-    #: None is every pool.
+    # None means every pool.
     pools: frozenset[str] | None = None
     trusted: bool = True
     availability: Availability = Availability.READY
@@ -42,7 +42,7 @@ class Host:
 
 @dataclass(frozen=True, slots=True)
 class Policy:
-    #: Of the whole fleet, which is what shares are shares of. Already multiplied by the overcommit.
+    # The whole fleet's capacity, which tenants' shares divide. It is already multiplied by the overcommit.
     vcpu: float
     memory_mb: int
     max_leases: int
@@ -50,14 +50,14 @@ class Policy:
     #: A ticket that names no pool takes the first of these that is open to it and has room.
     pools: tuple[Pool, ...]
     lease_seconds: float
-    #: With None, only memory and the other caps bound them.
+    # With None, only memory and the other caps limit interactive leases.
     max_interactive_leases: int | None = None
     #: Whether interactive leases count against `max_leases`, and against `max_leases_per_runner`.
     host_counts_interactive: bool = True
     runner_counts_interactive: bool = True
-    #: With None there is one, `local`, which is as large as the fleet and serves every pool.
+    # With None there is one worker, `local`, which is as large as the fleet and serves every pool.
     workers: tuple[Host, ...] | None = None
-    #: With None, one worker may hold all of `max_leases`. It counts what that counts.
+    # With None, one worker may hold all of `max_leases`. Both caps count the same leases.
     max_leases_per_worker: int | None = None
 
     @property
@@ -65,7 +65,7 @@ class Policy:
         return (Host(LOCAL, self.vcpu, self.memory_mb),) if self.workers is None else self.workers
 
     def on(self, host: Host) -> "Policy":
-        """What one worker may hold."""
+        """Return the policy for what one worker may hold."""
         most = self.max_leases_per_worker or self.max_leases
         return replace(self, vcpu=host.vcpu, memory_mb=host.memory_mb, max_leases=most, workers=None)
 

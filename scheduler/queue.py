@@ -16,10 +16,10 @@ from dataclasses import dataclass
 from pinfold.protocols.limits import EXACT, Kind, Shape
 from pinfold.scheduler.leases import Ticket
 
-#: With this many lanes open, a tenant's next exact size gets none of its own.
+# Once a tenant has this many lanes open, its next exact size goes into a shared lane.
 MAX_LANES = 16
 
-#: A shared lane has no shape. After the pool come whether its tickets are long-lived, and where they may go.
+# A lane's kind, shape, pool, whether it is long-lived, and where its tickets may go. A shared lane has no shape.
 LaneKey = tuple[Kind, Shape | None, str | None, bool, Hashable]
 
 
@@ -59,7 +59,7 @@ class Lane:
 
     @property
     def heads(self) -> list[Entry]:
-        """The best for each runner."""
+        """The best entry for each runner."""
         return [entry for _, _, entry in self._heads]
 
     @property
@@ -93,7 +93,7 @@ class Lane:
             else:
                 del self._heaps[entry.ticket.runner]
         elif len(heap) > 2 * self.length:
-            # Withdrawn entries wait in the heap to surface; behind a stuck head they never would.
+            # Withdrawn entries leave the heap only at its top, so behind a stuck head they would pile up.
             heap[:] = sorted(item for item in heap if not item[2].gone)
 
     def _drop_head(self, entry: Entry) -> None:
@@ -152,7 +152,10 @@ class Queue:
         return first is not None and first.ticket.shape != entry.ticket.shape
 
     def reconsider(self) -> None:
-        """Exact sizes are placed anew, since any number of their lanes may have opened."""
+        """Work out again which lanes are open.
+
+        Exact sizes are placed anew, since many of their lanes may have opened.
+        """
         exact = [entry for lane in self.lanes.values() if lane.sample.shape.name == EXACT for entry in lane]
         self.lanes = {key: lane for key, lane in self.lanes.items() if lane.sample.shape.name != EXACT}
         self.open_lanes = {key: lane for key, lane in self.lanes.items() if self._startable(lane.sample)}

@@ -10,11 +10,11 @@ from pinfold.scheduler.ledger import Room
 
 
 class Ranking:
-    """By one amount."""
+    """Ranks workers by the amount of one resource."""
 
     def __init__(self, amounts: Mapping[int, int]) -> None:
         self._amounts = dict(amounts)
-        #: The distinct amounts, in order, and for each the workers that have at least so much. Then nobody.
+        # The distinct amounts in order, and for each the set of workers with at least that much. The last set is empty.
         self._steps: list[int] = []
         self._sets = [0]
         for bit, amount in amounts.items():
@@ -51,7 +51,7 @@ class Ranking:
 
 
 class RoomRanking:
-    """By each part of a `Room`."""
+    """Ranks workers by each part of a `Room`."""
 
     def __init__(self, rooms: Mapping[int, Room]) -> None:
         self.cpu, self.memory, self.leases = (
@@ -64,7 +64,7 @@ class RoomRanking:
         self.leases.change(bit, room.leases)
 
     def covering(self, wanted: Room) -> int:
-        """What takes no CPU, or no lease, never lacks it."""
+        """Return the workers with at least this much room. CPU and leases are ignored if none is wanted."""
         workers = self.memory.at_least(wanted.memory_mb)
         if wanted.micro_vcpu:
             workers &= self.cpu.at_least(wanted.micro_vcpu)

@@ -17,7 +17,7 @@ ALIASES = {"standard": "standard-1"}
 
 
 def smallest_covering(shapes: Sequence[Shape], limits: Limits) -> Shape:
-    """Disk counts too, and so does a default: the default 2,048 MB is more than `lite` has."""
+    """Return the smallest shape that covers the limits. Default limits count too: `lite` lacks the default disk."""
     covering = [
         shape
         for shape in shapes
@@ -37,7 +37,7 @@ def smallest_covering(shapes: Sequence[Shape], limits: Limits) -> Shape:
 
 
 def for_command(shapes: Sequence[Shape], limits: CommandLimits) -> Shape:
-    """An exact size must be covered by a shape too, and takes that shape's limit on processes."""
+    """Choose a command's shape. An exact size must be covered by a shape too, and takes its limit on processes."""
     covering = smallest_covering(shapes, limits)
     if not limits.exact:
         return covering

@@ -9,7 +9,7 @@ from pinfold.store.db import Db
 
 
 def record(db: Db, actor: str, action: str, target: str, detail: Mapping[str, object] | None = None) -> None:
-    """`actor` is a token's id, or `daemon`. No secret may go into `detail`."""
+    """Add an entry. `actor` is a token's id, or `daemon`. No secret may go into `detail`."""
     text = json.dumps(detail or {})
     db.insert("audit", id=new_id("aud"), at=db.now, actor=actor, action=action, target=target, detail=text)
 

@@ -27,7 +27,7 @@ CHUNK_BYTES = 1024 * 1024
 SYNC_BYTES = 4 * 1024 * 1024
 #: The owner of what `POST /v1/blobs` stored. For a limited token, a colon and its person follow.
 UPLOAD = "upload"
-#: Any of those owners.
+# An SQL condition that matches any of those owners.
 ANY_UPLOAD = f"owner >= '{UPLOAD}' AND owner < '{UPLOAD};'"
 
 
@@ -35,9 +35,9 @@ ANY_UPLOAD = f"owner >= '{UPLOAD}' AND owner < '{UPLOAD};'"
 class Blob:
     digest: str
     size: int
-    #: None if it is in a file.
+    # None if the content is in a file.
     content: bytes | None = field(default=None, repr=False)
-    #: What keeps a file that was staged without a holder.
+    # The timed claim that keeps a file which was staged without a holder.
     grace: Grace | None = field(default=None, repr=False, compare=False)
 
 
@@ -116,7 +116,7 @@ class BlobWriter:
 
 
 class BlobFolder:
-    """The files. Its methods block."""
+    """The folder of blob files. Its methods block."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -145,7 +145,7 @@ class BlobFolder:
         return [f"sha256:{path.name}" for path in self.root.iterdir() if path != self.incoming]
 
     def delete(self, digests: Iterable[str]) -> None:
-        """Those that are still condemned."""
+        """Delete the files of those digests that are still condemned."""
         for digest in digests:
             # Unlinking a large file takes a while, and the event loop takes the lock too.
             aside = self.incoming / secrets.token_hex(16)
@@ -171,7 +171,7 @@ def refer(db: Db, tenant: str, blob: Blob, owner: str, seal: str | None = None) 
 
 
 def find(db: Db, tenant: str, digest: str, *, sealed_too: bool = False) -> Blob | None:
-    """A blob that the tenant may read. `sealed_too` is for filling a sandbox, never for a user's digest."""
+    """Find a blob that the tenant may read. Set `sealed_too` only to fill a sandbox, never for a user's digest."""
     own = f"owner = ?4 OR {people.own_id(db, 'owner', 'runs', 'jobs', 'sandboxes')}"
     row = db.one(
         "SELECT digest, size, content FROM blobs WHERE digest = ?1 AND EXISTS (SELECT 1 FROM blob_refs "
@@ -182,7 +182,7 @@ def find(db: Db, tenant: str, digest: str, *, sealed_too: bool = False) -> Blob 
 
 
 def drop(db: Db, tenant: str, owner: str, digest: str | None = None) -> None:
-    """Let go of one of an owner's blobs, or of all. A token that is not limited deletes everyone's upload."""
+    """Drop an owner's reference to one blob, or to all. A token that is not limited drops everyone's upload of it."""
     if (owner := _owner(db, owner)) == UPLOAD:
         db.run(f"DELETE FROM blob_refs WHERE digest = ? AND tenant = ? AND {ANY_UPLOAD}", digest, tenant)
         return

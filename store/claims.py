@@ -1,7 +1,7 @@
-"""Who may still need a blob's file though no row names it: whoever has just staged it, or has just found it.
+"""Claims keep a blob's file while no row names it, for whoever has just staged or found it.
 
-To delete a file, `condemn` it, then see that it has no row, and then remove it if it is still condemned. A claim
-lifts the sentence, so a row that comes meanwhile keeps its file.
+To delete a file, `condemn` it, check that it has no row, and then remove it if it is still condemned. A claim cancels
+the condemnation, so a row that is added meanwhile keeps its file.
 """
 
 import threading
@@ -22,7 +22,7 @@ class Grace:
 
 
 class Claims:
-    """Safe to call from any thread. One deletion goes on at a time."""
+    """The claims on blob files. It is safe to call from any thread, but only one deletion may go on at a time."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -32,7 +32,10 @@ class Claims:
         self._condemned: set[str] = set()
 
     def claim(self, digest: str, holder: set[str] | None) -> Grace | None:
-        """`holder` gathers the digests, for `release`. With none, the claim can be given to `end`."""
+        """Claim a file. Its digest is added to `holder`, for `release`.
+
+        Without a holder, return a `Grace` for `end`.
+        """
         with self.lock:
             self._condemned.discard(digest)
             if holder is None:
@@ -50,7 +53,7 @@ class Claims:
                 self._uncount(digest)
 
     def end(self, grace: Grace) -> None:
-        """Early, so that what is stored and soon deleted does not stay on the disk."""
+        """End a timed claim early, so that what is stored and soon deleted does not stay on the disk."""
         with self.lock:
             self._end(grace)
 
@@ -65,7 +68,7 @@ class Claims:
             del self._held[digest]
 
     def condemn(self, digests: Iterable[str]) -> list[str]:
-        """Those that nobody claims, in place of any that were condemned before."""
+        """Condemn and return the digests that nobody claims. They replace any that were condemned before."""
         with self.lock:
             while self._timed and (soonest := next(iter(self._timed))).ends <= time.monotonic():
                 self._end(soonest)
@@ -73,5 +76,5 @@ class Claims:
             return list(self._condemned)
 
     def is_condemned(self, digest: str) -> bool:
-        """Hold `lock` from this until the file is gone."""
+        """Whether the file may be deleted. Hold `lock` from this call until the file is gone."""
         return digest in self._condemned

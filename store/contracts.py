@@ -43,7 +43,7 @@ class ImplementationRecord:
     runner: str
     created_at: str
     yanked_at: str | None
-    #: Of its newest conformance.
+    # The state of its newest conformance.
     state: ConformanceState
 
 
@@ -93,7 +93,7 @@ def page(db: Db, tenant: str, cursor: str | None, limit: int) -> tuple[list[Revi
 
 
 def revise(db: Db, tenant: str, package: Package, digest: str) -> Revision:
-    """The newest revision if `digest` is its hash, or else a new one."""
+    """Return the contract's newest revision if `digest` is its hash, or else add a new revision."""
     name = package.contract.name
     contract, number = db.value("SELECT id FROM contracts WHERE tenant = ? AND name = ?", tenant, name), 1
     if contract is None:
@@ -133,7 +133,7 @@ def remove(db: Db, tenant: str, contract: str) -> None:
 
 
 def add_implementation(db: Db, of: Revision, stage_key: str, checker: Checker, runner: str) -> str:
-    """Versions count on through a contract's revisions, so that a stage has one history."""
+    """Add an Implementation. Versions keep counting across revisions, so that a stage has one history."""
     sql = "SELECT max(version) FROM implementations WHERE contract = ? AND stage_key = ? AND tenant = ?"
     db.insert(
         "implementations",
@@ -157,7 +157,7 @@ def implementation(db: Db, tenant: str, implementation_id: str) -> Implementatio
 
 
 def of_stage(db: Db, tenant: str, revision_id: str, stage_key: str) -> list[ImplementationRecord]:
-    """Highest version first."""
+    """List a stage's Implementations, highest version first."""
     sql = f"{_IMPLEMENTATIONS} WHERE revision = ? AND stage_key = ? AND +tenant = ? ORDER BY version DESC"
     return [_implementation(row) for row in db.all(sql, revision_id, stage_key, tenant)]
 
@@ -185,7 +185,7 @@ def add_conformance(db: Db, tenant: str, implementation_id: str, job: str) -> No
 
 
 def conformances(db: Db, tenant: str, implementation_id: str) -> list[str]:
-    """Their jobs, newest first."""
+    """List the ids of an Implementation's conformance jobs, newest first."""
     sql = "SELECT id FROM conformances WHERE implementation = ? AND tenant = ? ORDER BY rowid DESC"
     return [row[0] for row in db.all(sql, implementation_id, tenant)]
 

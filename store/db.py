@@ -18,12 +18,12 @@ class Db(sqlite3.Connection):
     now: str
     hooks: list[Callable[[], object]]
     early_hooks: list[Callable[[], object]]
-    #: Whom the transaction is for. `people` has the rules.
+    # The token and person that the transaction is for. `people` has the rules.
     actor: Actor | None = None
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        # Being deterministic, each is called once for a statement, and not for each row.
+        # Marked as deterministic, each function is called once for a statement, and not for each row.
         self.create_function("person", 0, lambda: self.actor and self.actor.person, deterministic=True)
         self.create_function("is_limited", 0, lambda: self.actor and self.actor.limited, deterministic=True)
 

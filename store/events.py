@@ -24,7 +24,7 @@ class StoredEvent(NamedTuple):
     seq: int
     type: str
     at: str
-    #: Empty if it was too large to be given. `piece` reads it then.
+    # Empty if the data was too large to return. Read it with `piece` then.
     data: str
     final: bool
 
@@ -41,7 +41,7 @@ def append(db: Db, tenant: str, stream: str, events: Sequence[NewEvent]) -> list
 
 
 def _own(db: Db) -> str:
-    """Of the stream that is the statement's first parameter."""
+    """Return SQL that tests whether the caller may see the stream in the statement's first parameter."""
     return people.own_id(db, "?1", "runs", "jobs")
 
 
@@ -75,7 +75,7 @@ def after(
 
 
 def piece(db: Db, tenant: str, stream: str, seq: int, start: int, size: int) -> bytes:
-    """Of an event's data, without holding the rest. Empty past its end, or if it has been deleted."""
+    """Read part of an event's data without loading the rest. Empty past its end, or if the event was deleted."""
     sql = f"SELECT rowid FROM events WHERE stream = ?1 AND seq = ? AND tenant = ? AND {_own(db)}"
     if (row := db.value(sql, stream, seq, tenant)) is None:
         return b""
@@ -85,7 +85,7 @@ def piece(db: Db, tenant: str, stream: str, seq: int, start: int, size: int) -> 
 
 
 def ended(db: Db, tenant: str, stream: str) -> bool:
-    """For a reader, so has a stream whose run or job is deleted, or is not the reader's."""
+    """Whether a stream has ended. It also has if its run or job is deleted, or is not the reader's."""
     sql = "SELECT final FROM events WHERE stream = ? AND tenant = ? ORDER BY seq DESC LIMIT 1"
     work = "SELECT 1 FROM runs WHERE id = ?1 UNION ALL SELECT 1 FROM jobs WHERE id = ?1"
     return bool(
@@ -100,7 +100,7 @@ def last_of_type(db: Db, tenant: str, stream: str, type: str) -> int:
 
 
 def newest_of_type(db: Db, tenant: str, stream: str, type: str, characters: int) -> list[str]:
-    """The data of as many of the newest such events as hold `characters` between them, oldest first."""
+    """Return the data of the newest events of this type, enough to hold `characters` in all, oldest first."""
     found = []
     sql = f"SELECT data FROM events WHERE stream = ?1 AND tenant = ? AND type = ? AND {_own(db)} ORDER BY seq DESC"
     with closing(db.execute(sql, (stream, tenant, type))) as rows:

@@ -16,7 +16,7 @@ _TOTALS = f"SELECT count(*) AS calls, {_SUMS} FROM model_calls WHERE tenant = ? 
 
 
 def record(db: Db, tenant: str, call: ModelCall | ToolCall) -> None:
-    """A later record of a call replaces the earlier one."""
+    """Store a call, replacing any earlier record of it."""
     table = "model_calls" if isinstance(call, ModelCall) else "tool_calls"
     db.run(f"DELETE FROM {table} WHERE id = ? AND tenant = ?", call.id, tenant)
     row = call.model_dump(mode="json")

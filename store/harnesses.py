@@ -22,7 +22,7 @@ def _fingerprint(contract: Contract) -> str:
 
 
 def add_release(db: Db, tenant: str, release: Release) -> Release:
-    """Gives the earlier release instead, if one has the same digest and contract."""
+    """Add a release and return it, or return an earlier one that has the same digest and contract."""
     fingerprint = _fingerprint(release)
     same = "SELECT document FROM harness_releases WHERE tenant = ? AND fingerprint = ?"
     if document := db.value(same, tenant, fingerprint):

@@ -4,7 +4,7 @@ from pinfold.store.db import Db
 
 
 def hold(db: Db, tenant: str, holder: str, held: str) -> None:
-    """A hold whose holder is a job ends when that job is collected."""
+    """Keep `held` from being collected. If the holder is a job, the hold ends when that job is collected."""
     db.run("INSERT OR IGNORE INTO holds (held, holder, tenant) VALUES (?, ?, ?)", held, holder, tenant)
 
 

@@ -16,7 +16,7 @@ _AMONG = "image_names.tenant = ? AND image_names.name IN (SELECT value FROM json
 
 
 def _among(tenant: str, names: Sequence[Reference]) -> tuple[str, str, str | None]:
-    """The names share one tag."""
+    """Return the SQL parameters that select these names, which must share one tag."""
     return tenant, json.dumps([name.name for name in names]), names[0].tag
 
 
@@ -32,7 +32,10 @@ def give(db: Db, tenant: str, reference: str, names: Sequence[Reference]) -> Non
 
 
 def settle(db: Db, image: str) -> None:
-    """A name leaves its older image only once the newer is available, so a failed pull loses nothing."""
+    """Take this image's names from older images.
+
+    It waits until this one is available, so a failed pull loses nothing.
+    """
     db.run(
         "DELETE FROM image_names WHERE id IN (SELECT older.id FROM "
         f"(SELECT image_names.*, person FROM {_WITH_STATE} WHERE image = ? AND state = 'available') AS newer "

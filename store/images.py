@@ -53,7 +53,7 @@ def by_digest(db: Db, tenant: str, digest: str) -> list[ImageView]:
 
 
 def has(db: Db, tenant: str, image: str, *, by_login: bool = True) -> bool:
-    """Whether the tenant has any name for a runtime digest."""
+    """Whether the tenant has any name for the image with this runtime digest."""
     sql = (
         "SELECT 1 FROM image_references WHERE image = ?1 AND +tenant = ?2 "  # The + picks the image's index.
         f"AND login <= ?3 AND {people.usable('image_references')} "
@@ -63,7 +63,7 @@ def has(db: Db, tenant: str, image: str, *, by_login: bool = True) -> bool:
 
 
 def find(db: Db, tenant: str, reference: Reference) -> ImageView | None:
-    """With no digest, the newest image of that name."""
+    """Find the tenant's image for a reference. With no digest, it is the newest image of that name."""
     sql = f"{_VISIBLE} WHERE name = ?3 AND (?4 IS NULL OR pinned = ?4) ORDER BY id DESC LIMIT 1"
     if row := db.one(sql, tenant, reference.digest is not None, reference.name, reference.digest):
         return _view(db, row)
@@ -83,7 +83,7 @@ def named(db: Db, tenant: str, text: str) -> ImageView | None:
 
 
 def resolved(db: Db, reference: Reference) -> str | None:
-    """The runtime digest, if the registry has shown this reference to a stranger before, for anyone."""
+    """Return the runtime digest, if any tenant has resolved this reference at its registry without a login."""
     sql = "SELECT image FROM image_references WHERE digest = ? AND name = ? AND source = 'registry'"
     found: str | None = db.value(f"{sql} AND NOT login LIMIT 1", reference.digest, reference.name)
     return found
@@ -107,7 +107,7 @@ def is_awaited(db: Db, digest: str) -> bool:
 
 
 def has_runs(db: Db, digest: str) -> bool:
-    """Unfinished ones."""
+    """Whether any unfinished run uses the image."""
     return db.one("SELECT 1 FROM runs WHERE finished_at IS NULL AND runner = ?", digest) is not None
 
 
@@ -116,7 +116,7 @@ def worth_retrying(db: Db, digest: str) -> bool:
 
 
 def runtime_digest(db: Db, digest: str) -> str | None:
-    """Of any tenant's pinned or runtime digest."""
+    """Return the runtime digest for any tenant's pinned or runtime digest."""
     found: str | None = db.value("SELECT image FROM image_references WHERE ? IN (digest, image)", digest)
     return found
 
@@ -133,7 +133,10 @@ def sources(db: Db, digest: str) -> dict[str, str]:
 
 
 def _charge(db: Db, tenant: str) -> None:
-    """A tenant pays once for each blob, packed and unpacked, however many of its images share it."""
+    """Update the tenant's charge for images.
+
+    Each blob counts once, packed and unpacked, however many images share it.
+    """
     owed = db.value(
         "SELECT coalesce(sum(bytes), 0) FROM (SELECT max(size + unpacked) AS bytes FROM image_blobs "
         "WHERE image IN (SELECT image FROM image_references WHERE tenant = ?) GROUP BY digest)",
@@ -174,7 +177,7 @@ def succeed(db: Db, digest: str, unpacked: Mapping[str, int]) -> None:
 
 
 def fail(db: Db, digest: str, reason: str, *, transient: bool) -> None:
-    """An image that was ever available keeps its blobs, since an imported one has no other copy."""
+    """Mark an image as failed. One that is available is left alone, since an imported image has no other copy."""
     sql = "UPDATE images SET state = ?, state_reason = ?, transient = ? WHERE digest = ? AND state != 'available'"
     if db.run(sql, ImageState.PROVISIONING_FAILED, reason, transient, digest):
         db.run("DELETE FROM image_blobs WHERE image = ?", digest)
@@ -198,7 +201,7 @@ def is_private(db: Db, digest: str) -> bool:
 
 
 def usable_blobs(db: Db, tenant: str) -> dict[str, int]:
-    """The blobs that the tenant may build on without showing them."""
+    """Return the sizes of the blobs in the tenant's available images, which it may use without uploading them."""
     usable = f"SELECT image FROM ({_VISIBLE} WHERE state = 'available')"
     sql = f"SELECT digest, size FROM image_blobs WHERE image IN ({usable})"
     return {row[0]: row[1] for row in db.all(sql, tenant, True)}
@@ -215,7 +218,10 @@ def refer(
     login: bool = False,
     snapshot: bool = False,
 ) -> None:
-    """A limited token's `snapshot` is its person's alone, until the same image comes in some other way."""
+    """Add a tenant's reference to an image.
+
+    A limited token's `snapshot` belongs to its person alone, until the same image comes in some other way.
+    """
     person = (snapshot and people.limited_to(db)) or ""
     # A new id each time, so that importing an older image again makes it the newest of its name.
     row = new_id("img")
@@ -242,7 +248,7 @@ def _drop(db: Db, where: str, *parameters: object) -> bool:
 
 
 def drop_unproven(db: Db, digest: str) -> bool:
-    """Before an import completes an image: those who failed to pull it must not gain it that way."""
+    """Drop references from unfinished pulls before an import completes the image, so those tenants do not gain it."""
     if (row := state(db, digest)) and row["state"] != ImageState.AVAILABLE:
         return _drop(db, "image = ? AND source = 'registry'", digest)
     return False
@@ -253,7 +259,7 @@ def remove(db: Db, tenant: str, view: ImageView) -> None:
 
 
 def holders(db: Db, tenant: str, image: str) -> list[str]:
-    """Their ids, but for the work that the caller may not know of."""
+    """List the ids of what holds an image. Work that the caller may not see is listed as "a colleague's work"."""
     work = "holder IN (SELECT id FROM sandboxes) OR holder IN (SELECT id FROM jobs)"
     hidden = f"({work}) AND NOT {people.own_id(db, 'holder', 'sandboxes', 'jobs')}"
     sql = f"SELECT DISTINCT iif({hidden}, ?, holder) FROM holds WHERE held = ? AND tenant = ?"
@@ -279,12 +285,12 @@ def set_builtin(db: Db, name: str, stamp: str, digest: str, blobs: Mapping[str, 
 
 
 def expire(db: Db, unused_since: str) -> bool:
-    """Only a pulled image expires, since it can be pulled again."""
+    """Drop references that have gone unused. Only pulled images expire, since they can be pulled again."""
     return _drop(db, f"source = 'registry' AND used_at < ? AND image NOT IN ({_NEEDED})", unused_since)
 
 
 def collect(db: Db) -> list[str]:
-    """Delete the images that nothing needs, and name them."""
+    """Delete the images that nothing needs, and return their digests."""
     rows = db.all(
         "DELETE FROM images WHERE digest NOT IN (SELECT image FROM image_references) "
         "AND digest NOT IN (SELECT image FROM builtin_images WHERE stamp IS NOT NULL) "

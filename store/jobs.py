@@ -48,7 +48,7 @@ def add(db: Db, job: JobRecord) -> JobRecord:
 
 
 def get(db: Db, tenant: str, job_id: str, workflow: str | None = None) -> JobRecord:
-    """With `workflow`, a job of any other is not found."""
+    """Get a job. If `workflow` is given, a job of any other workflow is not found."""
     # A contract's conformance is shared, as the contract is.
     seen = f"{people.own(db, 'jobs')} OR id IN (SELECT id FROM conformances)"
     row = db.one(f"SELECT * FROM jobs WHERE id = ? AND tenant = ? AND ({seen})", job_id, tenant)

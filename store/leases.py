@@ -40,7 +40,7 @@ def renew(db: Db, attempt_ids: Iterable[str], expires_at: str) -> None:
 
 
 def save_checkpoint(db: Db, run_id: str, changes: Mapping[str, str | None]) -> None:
-    """None removes a key. The checkpoint goes with the lease."""
+    """Update a run's checkpoint, where None removes a key. The checkpoint is deleted with the lease."""
     for key, value in changes.items():
         if value is None:
             db.run("DELETE FROM checkpoints WHERE run = ? AND key = ?", run_id, key)
@@ -63,7 +63,7 @@ def begin_epoch(db: Db) -> int:
 
 
 def release(db: Db, run_id: str, attempt_id: str, ending: Ending) -> bool:
-    """False if the attempt does not hold the lease. It may then write nothing."""
+    """Release a lease. Return False if the attempt does not hold it, in which case it may write nothing."""
     if not db.run("DELETE FROM leases WHERE run = ? AND attempt = ?", run_id, attempt_id):
         return False
     db.run(
@@ -77,7 +77,7 @@ def release(db: Db, run_id: str, attempt_id: str, ending: Ending) -> bool:
 
 
 def revoke(db: Db, run_id: str, attempt_id: str) -> bool:
-    """As `release`, but the attempt is forgotten, and so is not one of those that the run may have."""
+    """Release a lease and forget the attempt, so that it does not count against the run's attempts."""
     if not db.run("DELETE FROM leases WHERE run = ? AND attempt = ?", run_id, attempt_id):
         return False
     db.run("DELETE FROM attempts WHERE run = ? AND id = ?", run_id, attempt_id)
@@ -85,7 +85,7 @@ def revoke(db: Db, run_id: str, attempt_id: str) -> bool:
 
 
 def latest_placements(db: Db, runs: int) -> list[sqlite3.Row]:
-    """Where the attempts of the latest runs were, oldest first. Every tenant's."""
+    """List where the latest runs' attempts ran, oldest first, for every tenant."""
     return db.all(
         "SELECT runs.id, tenant, kind, runner, shape, attempts.worker FROM runs CROSS JOIN attempts ON run = runs.id "
         "WHERE runs.rowid > (SELECT max(rowid) FROM runs) - ? ORDER BY runs.rowid, number",
@@ -94,7 +94,7 @@ def latest_placements(db: Db, runs: int) -> list[sqlite3.Row]:
 
 
 def held(db: Db, tenant: str | None) -> list[sqlite3.Row]:
-    """A tenant's leases, or for the daemon and its operator everyone's."""
+    """List a tenant's leases, or with None, every tenant's."""
     return db.all(
         "SELECT leases.*, tenant, kind, step, runner, shape FROM leases CROSS JOIN runs ON runs.id = run "
         f"WHERE (?1 IS NULL OR tenant = ?1) AND {people.own(db, 'runs')} ORDER BY attempt",

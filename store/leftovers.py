@@ -18,7 +18,7 @@ def arrived(db: Db, owner: str) -> None:
 
 
 def give_up(db: Db, owners: Sequence[str] | None = None) -> None:
-    """On those of `owners` that are still expected, or on all."""
+    """Mark for deletion the leftovers of `owners` whose rows are still expected, or with None, of all such owners."""
     if owners is None:
         db.run("UPDATE leftovers SET due = 1 WHERE NOT due")
     else:
@@ -32,7 +32,7 @@ def leave(db: Db, tenant: str, owner: str) -> None:
 
 
 def delete_some(db: Db, limit: int, owner: str | None = None) -> int:
-    """At most `limit` rows, of `owner` or of any. Says how many."""
+    """Delete at most `limit` leftover rows, of `owner` or of any owner. Return how many were deleted."""
     left, (whose, *given) = limit, ["1"] if owner is None else ["owner = ?", owner]
     while left and (
         row := db.one(f"SELECT owner, tenant FROM leftovers WHERE due AND {whose} LIMIT 1", *given)

@@ -9,7 +9,7 @@ from pinfold.protocols.problems import Problem, not_found
 from pinfold.store import blobs, tokens
 from pinfold.store.db import Db
 
-#: For each artifact that a participant may submit, so that a mistake costs no submission.
+# Several uploads are allowed for each artifact that a participant may submit, so a mistake costs no submission.
 UPLOADS_PER_ARTIFACT = 3
 
 _SELECT = "SELECT *, (SELECT revoked_at FROM tokens WHERE tokens.id = token) AS revoked_at FROM participants"
@@ -70,7 +70,7 @@ def names(db: Db, tenant: str, contract: str) -> list[str]:
 
 
 def dismiss(db: Db, tenant: str, contract: str, name: str) -> str:
-    """Drop the participant's uploads. Gives the id of the token, for the caller to revoke."""
+    """Drop the participant's uploads. Return the id of their token, for the caller to revoke."""
     row = _named(db, tenant, contract, name)
     blobs.drop(db, tenant, row["id"])
     return str(row["token"])

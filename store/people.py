@@ -1,6 +1,6 @@
-"""Whose a row is. As with a seal, each query that a user's request can reach has one of these tests in it.
+"""SQL conditions for who owns a row. As with seals, every query that a user's request can reach includes one.
 
-The tests follow `db.actor`, which the store takes from the calling task. So no route passes a person.
+The conditions follow `db.actor`, which the store takes from the calling task. So no route passes a person.
 """
 
 import sqlite3
@@ -12,7 +12,7 @@ from pinfold.protocols.api.tenants import Opener
 from pinfold.protocols.problems import Problem
 from pinfold.store.db import Db
 
-#: What colleagues' work depends on. A limited token could otherwise put its own code into their sessions.
+# The tables that colleagues' work depends on. A limited token could otherwise put its own code into their sessions.
 _SHARED = {
     "agents": "agents",
     "harness_profiles": "harnesses",
@@ -23,7 +23,7 @@ _SHARED = {
     "implementations": "contracts",
     "conformances": "contracts",
     "participants": "contracts",
-    # A participant's. Only an operator reaches the others.
+    # These are participants' tokens. Only an operator reaches the others.
     "tokens": "contracts",
 }
 _REFUSED = "shared "
@@ -36,7 +36,7 @@ def _guard(table: str, change: str, noun: str) -> str:
     )
 
 
-#: For the writer's connection. They are no part of the schema, since they call its functions.
+# Triggers for the writer's connection. They are not in the schema, since they call that connection's functions.
 GUARDS = "".join(
     [
         _guard(table, change, noun)
@@ -56,7 +56,7 @@ def shared(noun: str) -> Problem:
 
 
 def refusal(error: BaseException) -> Problem | None:
-    """If a guard raised `error`."""
+    """Return the Problem for `error` if a guard raised it, or else None."""
     if isinstance(error, sqlite3.IntegrityError) and str(error).startswith(_REFUSED):
         return shared(str(error).removeprefix(_REFUSED))
     return None
@@ -67,12 +67,12 @@ def limited_to(db: Db) -> str | None:
 
 
 def own(db: Db, table: str) -> str:
-    """Of work, in a table that has `person`. What was stored before people were recorded is nobody's."""
+    """Return SQL that tests whether the caller may see a row. Rows from before people were recorded are nobody's."""
     return f"{table}.person = person()" if limited_to(db) else "1"
 
 
 def own_id(db: Db, column: str, *tables: str) -> str:
-    """Of a column that names a row of one of `tables`."""
+    """Return SQL that tests whether the caller may see the row that `column` names in one of `tables`."""
     if not limited_to(db):
         return "1"
     found = (
@@ -82,13 +82,13 @@ def own_id(db: Db, column: str, *tables: str) -> str:
 
 
 def usable(table: str) -> str:
-    """Of a secret or an image, which is the tenant's or one person's. No other token sees that person's."""
+    """Return SQL that tests whether a secret or an image is the whole tenant's, or the caller's own."""
     return f"{table}.person IN ('', person())"
 
 
 @contextmanager
 def unlimited(db: Db) -> Iterator[None]:
-    """For the parts of a shared thing that the caller has found, whoever's work they were."""
+    """Lift the caller's limit, to read the parts of a shared thing that it has found, whoever made them."""
     actor = db.actor
     db.actor = actor and actor._replace(limited=False)
     try:

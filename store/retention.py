@@ -26,7 +26,7 @@ def delete_run(db: Db, run_id: str) -> None:
 
 
 def old_runs(db: Db, before: str, limit: int) -> int:
-    """Those of a job go with it."""
+    """Delete old runs that are in no job. A job's runs are deleted with the job."""
     rows = db.all(
         f"SELECT id FROM runs WHERE finished_at < ? AND job IS NULL AND {_free('runs')} LIMIT ?",
         before,
@@ -38,7 +38,7 @@ def old_runs(db: Db, before: str, limit: int) -> int:
 
 
 def old_jobs(db: Db, before: str, limit: int) -> int:
-    """A job goes whole, and its runs count towards `limit`."""
+    """Delete old jobs, each with all its runs. The runs count towards `limit`."""
     rows = db.all(
         f"SELECT id, tenant FROM jobs WHERE finished_at < ? AND {_free('jobs')} "
         "AND NOT EXISTS (SELECT 1 FROM runs JOIN holds ON held = runs.id WHERE job = jobs.id) LIMIT ?",
@@ -57,7 +57,8 @@ def old_jobs(db: Db, before: str, limit: int) -> int:
 
 
 def old_uploads(db: Db, before: str, limit: int) -> int:
-    # The index gives one owner's by age, so the tenants' own, which are the most, are not read through.
+    # The index orders one owner's rows by age. A separate branch avoids scanning the tenants' own uploads, which are
+    # the majority.
     old = "SELECT digest, tenant, owner FROM blob_refs WHERE created_at < ?2"
     sql = f"{old} AND owner = ?1 UNION ALL {old} AND owner > ?1 || ':' AND owner < ?1 || ';' LIMIT ?3"
     rows = db.all(sql, blobs.UPLOAD, before, limit)
@@ -75,7 +76,7 @@ def old_keys(db: Db, before: str, limit: int) -> int:
 
 
 def loose_blobs(db: Db, files: list[str], limit: int) -> int:
-    """Blobs that no tenant refers to. The digests of those that had files are added to `files`."""
+    """Delete blobs that no tenant refers to. The digests of those that had files are added to `files`."""
     rows = db.all("SELECT digest FROM loose_blobs LIMIT ?", limit)
     for (digest,) in rows:
         db.run("DELETE FROM loose_blobs WHERE digest = ?", digest)

@@ -33,9 +33,9 @@ class Filter:
     ending: Ending | None = None
     labels: Sequence[tuple[str, str]] = ()
     text: str | None = None
-    #: A verdict's, or else `passed` or `failed`.
+    # A verdict's result, or else `passed` or `failed`.
     result: str | None = None
-    #: As `timestamp` writes them. `since` is included, and `until` is not.
+    # Times in the format of `timestamp`. `since` is included, and `until` is not.
     since: str | None = None
     until: str | None = None
     person: str | None = None
@@ -65,7 +65,7 @@ def _of_label(number: int) -> _Index:
 
 
 def _indexes(db: Db, wanted: Filter) -> list[_Index]:
-    """Those that are likely to be narrower come first."""
+    """List the indexes that could serve the filter, with those that are likely to be narrower first."""
     indexes = []
     if wanted.job is not None:
         indexes.append(_of_runs("runs_by_job", "job = :job"))
@@ -117,7 +117,7 @@ def _place(cursor: str) -> tuple[str, str]:
 def select(
     db: Db, columns: str, tenant: str, wanted: Filter, cursor: str | None = None
 ) -> tuple[str, dict[str, object]]:
-    """A statement and its parameters."""
+    """Build the statement that finds the matching runs, and its parameters."""
     values: dict[str, object] = {
         name: getattr(wanted, name) for name in ("kind", "state", "job", "ending", "person", "text", "result")
     }

@@ -50,7 +50,7 @@ class RunRecord:
     #: JSON text that the driver reads. Empty where only the summary was read.
     spec: str
     created_at: str
-    #: Only to show. The driver enforces it.
+    # This is only for display. The driver enforces it.
     timeout_seconds: float | None = None
     priority: int = 0
     pool: str | None = None
@@ -58,7 +58,7 @@ class RunRecord:
     job: str | None = None
     step: str | None = None
     seal: str | None = None
-    #: It has a seal, and that is not released.
+    # True if the run has a seal that is not released.
     withheld: bool = False
     cancelled: bool = False
     state: RunState = RunState.QUEUED
@@ -67,9 +67,9 @@ class RunRecord:
     report: Report | None = None
     spec_version: int = 1
     labels: Mapping[str, str] = field(default_factory=dict)
-    #: Only to show.
+    # This is only for display.
     command: Sequence[str] | None = None
-    #: Where it may go, as in its ticket. Each attempt names the worker that it did go to.
+    # Where the run may go, as in its ticket. Each attempt names the worker that it did go to.
     needs_trust: bool = False
     worker: str | None = None
     pinned: bool = False
@@ -148,7 +148,7 @@ def _record(row: sqlite3.Row) -> RunRecord:
 
 
 def add(db: Db, run: RunRecord) -> RunRecord:
-    """The tenant is charged for the spec now, and for the log, the labels and the outcome at the end."""
+    """Store a new run. The tenant is charged for its spec now, and for its log, labels and outcome at the end."""
     # A kept sandbox stays its opener's, whoever resumes it.
     kept = run.kind is Kind.SANDBOX and db.one("SELECT token, person FROM sandboxes WHERE id = ?", run.step)
     run = replace(run, opened_by=people.fields(kept)["opened_by"] if kept else people.opener(db))
@@ -164,7 +164,7 @@ def add(db: Db, run: RunRecord) -> RunRecord:
 
 
 def _found(db: Db, select: str) -> str:
-    """`select`, of the runs that the caller may see. More tests follow it."""
+    """Add a WHERE clause to `select` for the runs that the caller may see. More conditions can follow it."""
     return f"{select} WHERE {people.own(db, '+runs')}"
 
 
@@ -176,7 +176,7 @@ def get(db: Db, tenant: str, run_id: str, *, spec: bool = True) -> RunRecord:
 
 
 def first_of(db: Db, tenant: str, run_ids: Sequence[str], max_bytes: int) -> list[RunRecord]:
-    """Without their specs: at least one, and as many as hold about `max_bytes`."""
+    """Get the first of these runs without their specs: at least one, and as many as hold about `max_bytes`."""
     found = []
     for run_id in run_ids:
         if (row := db.one(f"{_found(db, _SUMMARY)} AND id = ? AND tenant = ?", run_id, tenant)) is None:
@@ -214,7 +214,7 @@ def unfinished_of_job(db: Db, tenant: str, job: str) -> list[str]:
 def page(
     db: Db, tenant: str, cursor: str | None, limit: int, wanted: Filter
 ) -> tuple[list[RunRecord], str | None]:
-    """Newest first."""
+    """Return a page of matching runs, newest first, and the next cursor."""
     return _page(db, tenant, cursor, limit, [wanted])
 
 
@@ -241,7 +241,7 @@ def _page(
 
 
 def unfinished_with(db: Db, tenant: str, labels: Mapping[str, str]) -> list[str]:
-    """The ids of the queued ones, oldest first, and then of the running ones."""
+    """List the ids of unfinished runs with these labels: the queued ones, oldest first, and then the running ones."""
     found: list[str] = []
     for state in (RunState.QUEUED, RunState.RUNNING):
         wanted = Filter(state=state, labels=list(labels.items()))
@@ -285,8 +285,8 @@ def finish(db: Db, run: RunRecord, state: RunState, report: Report) -> int:
 def as_finished(
     db: Db, run: RunRecord, attempt_id: str | None, attempt_ending: Ending, report: Report
 ) -> RunRecord:
-    """What `get` gives after `finish`, without holding the writer to read a large spec and report back."""
-    if report.data is not None:  # Its readers must see it as JSON has it, as they would after a restart.
+    """Return what `get` would after `finish`, without holding the writer to read a large spec and report back."""
+    if report.data is not None:  # Readers must get the data as decoded JSON, as they would after a restart.
         return get(db, run.tenant, run.id)
     [(cancelled, withheld)] = db.all(f"SELECT cancelled, {seals.withheld()} FROM runs WHERE id = ?", run.id)
     released = {"released_at": db.now, "ending": attempt_ending}

@@ -78,7 +78,7 @@ def page(
     labels: Sequence[tuple[str, str]],
     person: str | None = None,
 ) -> tuple[list[SandboxRecord], str | None]:
-    """Newest first. An active one's state is its run's."""
+    """Return a page of sandboxes, newest first. An active sandbox is filtered by its run's state."""
     shown = "iif(state = 'active', (SELECT state FROM runs WHERE runs.id = run), state)"
     sql = "SELECT * FROM sandboxes WHERE tenant = ?1 AND (?2 IS NULL OR id < ?2)"
     sql += f" AND {people.own(db, 'sandboxes')} AND (?4 IS NULL OR person = ?4)"

@@ -1,10 +1,10 @@
-"""Seals: what names one is withheld from every reader until it is released."""
+"""Seals. A row that names a seal is withheld from every reader until that seal is released."""
 
 from pinfold.store.db import Db
 
 
 def withheld(column: str = "seal") -> str:
-    """The one SQL test of visibility, for a column that names a seal or is NULL."""
+    """Return SQL that tests whether a row is withheld, given a column that names a seal or is NULL."""
     return f"EXISTS (SELECT 1 FROM seals WHERE seals.id = {column} AND released_at IS NULL)"
 
 

@@ -15,7 +15,7 @@ class Stored(NamedTuple):
     encrypted: bytes
     created_at: str
     updated_at: str
-    #: Empty for the tenant's.
+    # Empty if the secret is the whole tenant's.
     person: str = ""
 
 
@@ -28,7 +28,7 @@ def put(db: Db, tenant: str, name: str, encrypted: bytes, person: str) -> Stored
 
 
 def find(db: Db, tenant: str, name: str) -> Stored | None:
-    """The person's own comes before the tenant's."""
+    """Find a secret by name. The person's own is preferred to the tenant's."""
     row = db.one(f"SELECT * {_USABLE} AND name = ? ORDER BY person DESC", tenant, name)
     return None if row is None else Stored(*row)
 
@@ -38,7 +38,7 @@ def count(db: Db, tenant: str, person: str) -> int:
 
 
 def page(db: Db, tenant: str, cursor: str | None, limit: int) -> tuple[list[Stored], str | None]:
-    """Of each name, the one that `find` gives."""
+    """Return a page of secrets. For each name, it has the secret that `find` returns."""
     # Beside `max`, SQLite takes the other columns from the same row.
     columns = "tenant, name, encrypted, created_at, updated_at, max(person)"
     sql = f"SELECT {columns} {_USABLE} AND name > ? GROUP BY name ORDER BY name LIMIT ?"
@@ -56,7 +56,7 @@ def remove(db: Db, tenant: str, name: str) -> Stored | None:
 
 
 def in_backup(db: sqlite3.Connection) -> list[Stored]:
-    """Every tenant's. A backup by an older release has no such table."""
+    """List every tenant's secrets in a backup. A backup by an older release has no such table."""
     if db.execute("SELECT 1 FROM sqlite_schema WHERE name = 'secrets'").fetchone() is None:
         return []
     return [Stored(*row) for row in db.execute("SELECT * FROM secrets ORDER BY tenant, name")]

@@ -28,7 +28,7 @@ class Opening(NamedTuple):
 
 
 def opening(db: Db, tenant: str, session: str) -> Opening | None:
-    """None if it has never been ready."""
+    """Return the result of a session's handshake, or None if it has never been ready."""
     row = db.one(
         "SELECT json_extract(data, '$.session.sessionId'), json_extract(data, '$.restored_by') FROM events "
         "WHERE stream = ? AND tenant = ? AND type = ? ORDER BY seq LIMIT 1",
@@ -38,7 +38,7 @@ def opening(db: Db, tenant: str, session: str) -> Opening | None:
 
 
 def runs_on_files(db: Db, tenant: str, session: str) -> list[str]:
-    """Anyone's runs that were given a copy of its files. Each has the session's id as its step."""
+    """List the runs, whoever opened them, that got a copy of the session's files. Each has its id as its step."""
     sql = "SELECT id FROM runs INDEXED BY runs_by_subject WHERE step = ? AND job IS NULL AND tenant = ?"
     return [row[0] for row in db.all(sql, session, tenant)]
 
@@ -58,7 +58,7 @@ def resumed_by(db: Db, tenant: str, session: str) -> str | None:
 def of_conversation(
     db: Db, tenant: str, conversation: str, cursor: str | None, limit: int
 ) -> tuple[list[str], str | None]:
-    """Ids, newest first. The last is the conversation's own, though there may be no such session."""
+    """List a conversation's session ids, newest first. The last is the conversation's id, whose session may be gone."""
     own = people.own_id(db, "session", "runs")
     rows, more = db.first(
         limit,

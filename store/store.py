@@ -59,7 +59,7 @@ class _Transaction:
     function: Callable[[Db], Any]
     tenant: str = field(default_factory=current_tenant.get)
     actor: Actor | None = field(default_factory=current_actor.get)
-    #: Of its thread, if it is a read.
+    # The CPU time that its thread spent, if it is a read.
     cpu_seconds: float = 0
     caller: trio.lowlevel.Task = field(default_factory=trio.lowlevel.current_task)
     value: Any = None
@@ -67,7 +67,7 @@ class _Transaction:
     hooks: list[Callable[[], object]] = field(default_factory=list)
 
     async def outcome(self) -> Any:
-        """Await this straight after it is sent. It is not cancelled."""
+        """Wait for the result. Await this straight after sending the transaction. It cannot be cancelled."""
         await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED)
         if self.error is None:
             return self.value
@@ -119,7 +119,7 @@ class Store:
         transaction = _Transaction(function)
         tenant, place = transaction.tenant, self._reading[transaction.tenant]
         try:
-            place.acquire_nowait()  # Which, unlike `acquire`, costs no round of the event loop.
+            place.acquire_nowait()  # Unlike `acquire`, this costs no round of the event loop.
         except trio.WouldBlock:
             await place.acquire()
         try:
@@ -152,7 +152,7 @@ class Store:
                 await trio.sleep(RETRY_SECONDS)
 
     def _commit_pending(self, db: Db) -> list[_Transaction]:
-        """Called once for each write, so none is left behind by a group that was full."""
+        """Commit one group of writes. It is called once for each write, so a full group leaves none behind."""
         if not self._pending:
             return []
         group, db.early_hooks = [self._next_write()], []
@@ -163,14 +163,14 @@ class Store:
                     self._fill(db, group)
                 else:
                     _perform(db, group[0])
-                # Any sooner, and they would take the GIL from the transaction.
+                # If the hooks ran any sooner, they would take the GIL from the transaction.
                 for hook in db.early_hooks:
                     self._token.run_sync_soon(hook)
                 db.execute("COMMIT")
             finally:
                 db.rollback()
         except BaseException as error:
-            # Each of those that wait would find the database locked too, after as long again.
+            # Fail the waiting writes too. Each would wait just as long, and find the database locked.
             while _code(error) == sqlite3.SQLITE_BUSY and self._pending:
                 group.append(self._next_write())
             for transaction in group:

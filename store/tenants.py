@@ -59,7 +59,7 @@ def charge(
 
 
 def usage_by_day(db: Db, tenant: str, today: date, count: int) -> list[DayUsage]:
-    """Oldest first, with the days on which nothing ran."""
+    """Return the usage of the last `count` days, oldest first, including days on which nothing ran."""
     days = [str(today - timedelta(ago)) for ago in reversed(range(count))]
     rows = db.all("SELECT * FROM usage_days WHERE tenant = ? AND day >= ?", tenant, days[0])
     used = {row["day"]: DayUsage(**row) for row in rows}

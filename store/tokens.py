@@ -70,7 +70,7 @@ def revoke(db: Db, tenant: str, token_id: str) -> Token:
 
 
 def locate(db: Db, id_or_hash: str) -> tuple[str, str]:
-    """Its tenant and id. For an operator, who may name any tenant's token."""
+    """Return a token's tenant and id. This is for an operator, who may name any tenant's token."""
     if (row := db.one("SELECT tenant, id FROM tokens WHERE ? IN (id, hash)", id_or_hash)) is None:
         raise not_found("token", id_or_hash)
     return row["tenant"], row["id"]

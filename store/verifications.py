@@ -48,7 +48,7 @@ def add(db: Db, of: Revision, verification: str, participant: str | None, submis
 
 
 def get(db: Db, tenant: str, verification: str, participant: str | None = None) -> Score:
-    """With `participant`, anyone else's is not found."""
+    """Get a verification's score. If `participant` is given, anyone else's is not found."""
     sql = f"{_select(db)} AND id = ?1 AND tenant = ?2 AND (?3 IS NULL OR participant = ?3)"
     if (row := db.one(sql, verification, tenant, participant)) is None:
         raise not_found("verification", verification)
@@ -77,7 +77,10 @@ def page(
 
 
 def ranking(db: Db, tenant: str, contract: str, query: RankingQuery) -> tuple[list[Standing], str | None]:
-    """Those after label release follow the others. Each that the contract's owner sent stands by itself."""
+    """Rank each participant's best submission.
+
+    Submissions after label release follow the others. Each one that the contract's owner sent is ranked separately.
+    """
     if not re.fullmatch("[0-9]{1,9}", skipped := query.cursor or "0"):
         raise invalid(
             "cursor", "is not one that this list gave. List again from the first page.", "invalid_cursor"
@@ -110,7 +113,7 @@ def unfinished(db: Db, tenant: str, contract: str) -> list[str]:
 def move(
     db: Db, tenant: str, verification: str, state: VerificationState, verdict: Verdict | None = None
 ) -> None:
-    """A finished or cancelled one stays as it is."""
+    """Set a verification's state and verdict, unless it is already finished or cancelled."""
     db.run(
         "UPDATE verifications SET state = ?, result = ?, score = ? WHERE id = ? AND tenant = ? AND state IN (?, ?)",
         *(state, verdict and verdict.result, verdict and verdict.score, verification, tenant),

@@ -37,7 +37,7 @@ def create(db: Db, tenant: str, request: WebhookRequest, secret: str) -> NewWebh
 
 
 def get(db: Db, tenant: str, webhook_id: str) -> NewWebhook:
-    """With its secret."""
+    """Get a webhook, including its secret."""
     if (row := db.one(f"{_select(db)} AND id = ? AND tenant = ?", webhook_id, tenant)) is None:
         raise not_found("webhook", webhook_id)
     return _webhook(row)
@@ -60,7 +60,7 @@ def forget_deliveries(db: Db, tenant: str, webhook_id: str, limit: int) -> int:
 
 
 def announce(db: Db, tenant: str, topic: Topic, subject: str) -> list[str]:
-    """Gives the webhooks that now have something to deliver."""
+    """Queue a delivery for each webhook that wants this topic, and return those webhooks' ids."""
     whose = f"SELECT person FROM {'runs' if topic is Topic.RUN else 'jobs'} WHERE id = ?"
     sql = f"SELECT id FROM webhooks WHERE tenant = ? AND instr(topics, ?) AND (person IS NULL OR person = ({whose}))"
     ids = [row[0] for row in db.all(sql, tenant, topic, subject)]
@@ -103,7 +103,7 @@ def record_try(db: Db, delivery_id: str, error: str | None, due_at: str | None) 
 
 
 def give_up(db: Db, webhook_id: str, before: str, error: str, limit: int) -> int:
-    """On deliveries that are due, and were made before that time."""
+    """Give up on deliveries that are due and were created before `before`. Return how many."""
     old = "SELECT id FROM deliveries WHERE webhook = ? AND due_at <= ? AND created_at < ? ORDER BY due_at LIMIT ?"
     sql = f"UPDATE deliveries SET error = ?, due_at = NULL WHERE id IN ({old})"
     return db.run(sql, error, webhook_id, db.now, before, limit)

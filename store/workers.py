@@ -79,5 +79,5 @@ def enrolled(db: Db) -> list[WorkerRecord]:
 
 
 def accounts(db: Db) -> dict[str, bool]:
-    """Whether each id's account is to be revoked. Those that are come first."""
+    """Map each worker's id to whether its account is to be revoked. The revoked ones come first."""
     return {id: bool(gone) for id, gone in db.all("SELECT id, removed FROM workers ORDER BY removed DESC")}

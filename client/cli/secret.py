@@ -16,7 +16,7 @@ app = typer.Typer()
 
 
 def value_of(data: bytes) -> bytes:
-    """One line of text loses what `echo` or an editor put around it. Anything else, such as a key file, is exact."""
+    """Strip the line ending and byte order mark from one line of text. Leave other data, such as a key, as it is."""
     marked = data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         line = (decode_text(data) if marked else data.decode()).rstrip("\r\n")
@@ -26,7 +26,7 @@ def value_of(data: bytes) -> bytes:
 
 
 def read_value(prompt: str) -> bytes:
-    """From stdin, since other users of the host can see a command's arguments."""
+    """Read a secret from stdin. It is not an argument, since other users of the host can see those."""
     if sys.stdin.isatty():
         try:
             return getpass.getpass(f"{terminal.one_line(prompt)}: ").encode()

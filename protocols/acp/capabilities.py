@@ -11,7 +11,7 @@ from pinfold.protocols.api.harnesses import Capability
 STEER = "_pinfold/steer"
 SUBAGENT = "_pinfold/subagent"
 
-#: Where each is declared.
+# The path at which each capability is declared in that reply.
 DECLARATIONS = {
     "mcp_http": ("agentCapabilities", "mcpCapabilities", "http"),
     "mcp_sse": ("agentCapabilities", "mcpCapabilities", "sse"),
@@ -35,7 +35,7 @@ _PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+k
 _WAV = "UklGRiYAAABXQVZFZm10IBAAAAABAAEAQB8AAIA+AAACABAAZGF0YQIAAAAAAA=="
 _NOTE = "The heron keeps ledger 4417."
 
-#: A block to put in a prompt, and what shows that it reached the model.
+# For each capability, a block to put in a prompt, and the text that proves it reached the model.
 ATTACHMENTS: dict[str, tuple[Json, str]] = {
     "prompt_image": ({"type": "image", "mimeType": "image/png", "data": _PNG}, _PNG[:16]),
     "prompt_audio": ({"type": "audio", "mimeType": "audio/wav", "data": _WAV}, _WAV[:16]),
@@ -48,7 +48,11 @@ ATTACHMENTS: dict[str, tuple[Json, str]] = {
 
 @dataclass(frozen=True, slots=True)
 class Trial:
-    """Not to be shown is no fault. To be `broken` is: the harness does not serve what it declared."""
+    """The result of trying one capability.
+
+    It is no fault if the capability was not `realized`. It is a fault if it is `broken`: the harness does not serve
+    what it declared.
+    """
 
     realized: bool
     detail: str | None = None
@@ -60,7 +64,7 @@ def shown(realized: bool, otherwise: str) -> Trial:
 
 
 def declared(initialize: Json) -> list[str]:
-    """ACP declares some things with `true` and others with an object, which may be empty."""
+    """List the declared capabilities. ACP declares some with `true` and others with an object, which may be empty."""
     values = {name: member(initialize, *path) for name, path in DECLARATIONS.items()}
     return [name for name, value in values.items() if value is True or isinstance(value, dict)]
 
@@ -74,7 +78,7 @@ def of_reply(method: str, reply: Json | None) -> Trial:
 
 
 def of_subagents(messages: Iterable[Json]) -> Trial:
-    """From the agent's messages of one turn: each subagent starts once, and then ends once."""
+    """Check the subagent messages of one turn: each subagent must start once, and then end once."""
     running: list[object] = []
     ended = 0
     for params in (message.get("params") for message in messages if message.get("method") == SUBAGENT):

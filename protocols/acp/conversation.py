@@ -21,7 +21,7 @@ from pinfold.protocols.acp.pins import Permissions, Pins
 from pinfold.protocols.problems import Problem, invalid, not_found
 
 PROTOCOL_VERSION = handshake.PROTOCOL_VERSION
-#: A longer line of stderr is recorded in pieces, and one of noise is cut.
+# A longer line of stderr is recorded in pieces. A longer line of stdout that is not JSON-RPC is cut.
 MAX_TEXT_BYTES = 64 * 1024
 MAX_DETAIL_CHARACTERS = 1000
 MAX_OPEN_PERMISSIONS = 64
@@ -47,7 +47,7 @@ class Bounds:
 class _Turn:
     request_id: int
     deadline: float
-    #: Set once it has been told to stop. That is then its outcome, whatever the agent answers.
+    # Set once the turn has been told to stop. This is then its outcome, whatever the agent answers.
     stopped: TurnOutcome | None = None
 
 
@@ -61,7 +61,7 @@ class Question:
 
 
 def _brief(value: Any) -> str:
-    """The agent's words, fit to be stored and shown outside the raw log."""
+    """Shorten and clean a value from the agent, so that it can be stored and shown outside the raw log."""
     text = value if isinstance(value, str) else dump(value)
     return text[:MAX_DETAIL_CHARACTERS].encode(errors="replace").decode()
 
@@ -79,7 +79,7 @@ class Conversation:
     def __init__(
         self, pins: Pins, bounds: Bounds, mcp_servers: Callable[[Json], list[Json]], now: float
     ) -> None:
-        #: To be logged, and to be written to the agent. The caller takes from both.
+        # `records` is to be logged, and `unsent` is to be written to the agent. The caller empties both.
         self.records: list[Record] = []
         self.unsent = bytearray()
         self.ready = False
@@ -104,11 +104,11 @@ class Conversation:
     def open_turn(self) -> int | None:
         return self.turns if self._turn else None
 
-    # What the next daemon needs.
+    # Saving and restoring, for a restart of the daemon.
 
     @property
     def unheard_stdout(self) -> int:
-        """The bytes of a line that has not ended. They are in no record and no snapshot."""
+        """The number of bytes in an unfinished line of stdout. They are in no record and no snapshot."""
         return self._stdout.waiting
 
     @property
@@ -116,7 +116,7 @@ class Conversation:
         return len(self._stderr)
 
     def snapshot(self, now: float) -> dict[str, Any]:
-        """Its state, in parts. A part that may be large stays the same object for as long as it is unchanged."""
+        """Return the state, in named parts. A part that may be large stays the same object until it changes."""
         turn, shake = self._turn, self._handshake
         small = {
             "ids": [self.turns, self._next_id, self._handshake_id, self._permissions],
@@ -138,9 +138,10 @@ class Conversation:
         return {key: part for key, part in parts.items() if part is not None}
 
     def restore(self, parts: Mapping[str, Any], unsent: bytes, age: float, now: float) -> None:
-        """Go on from a snapshot that has been through JSON, `age` seconds after the agent's start.
+        """Restore a snapshot that has been through JSON, `age` seconds after the agent's start.
 
-        Only the session's total time ran on meanwhile. An agent whose answer nobody read was not late.
+        Only the session's total time kept running meanwhile. The other deadlines were paused, since an agent is not
+        late if nobody was reading its answer.
         """
         small = parts["conversation"]
         self.records, self.unsent = [], bytearray(unsent)
@@ -193,21 +194,21 @@ class Conversation:
         self._resolve(permission, self.questions.pop(permission).request_id, option_id, "user")
 
     def request(self, method: str, params: Json, now: float) -> int:
-        """Gives the request's id. Its reply is logged like any other message."""
+        """Send the agent a request, and return its id. The reply is logged like any other message."""
         self._require_ready(now)
         return self._ask(method, {**params, "sessionId": self._session_id})
 
     def access(self, what: Json, now: float) -> None:
-        """Someone is about to work beside the agent, which need not be ready."""
+        """Record that someone is about to use the sandbox beside the agent. The agent need not be ready."""
         self._require_open(now)
         self.record(events.ACCESSED, dump(what))
 
     def note_people(self, used_at: float, attended_at: float) -> None:
-        """When someone last worked beside the agent, and last read the session's events."""
+        """Note when someone last worked beside the agent, and when someone last read the session's events."""
         self._active, self._attended = max(self._active, used_at), max(self._attended, attended_at)
 
     def close(self, now: float, end: End = events.CLOSED) -> None:
-        """Let the agent finish what is in flight, for the grace period."""
+        """Begin to close the session. The agent has the grace period to finish what is in flight."""
         if not self.end:
             self._drop_questions()
             self.end, self._kill_at = self.end or end, now + self._bounds.grace_seconds
@@ -274,7 +275,7 @@ class Conversation:
             if self._full():
                 return
             if not line.strip():
-                # Not worth recording, but a flood of them must meet the limits too.
+                # Such lines are not worth recording, but a flood of them must still count against the limits.
                 self._events += 1
                 self._log_bytes += len(line)
                 continue
@@ -336,7 +337,7 @@ class Conversation:
             case Opened(session_id, facts):
                 self.record(events.READY, dump(facts))
                 self.ready, self._session_id, self._active = True, session_id, now
-                self._handshake.initialized = {}  # It may be large, and is in the log now.
+                self._handshake.initialized = {}  # The reply may be large, and is in the log now.
 
     def _end_turn(self, turn: _Turn, reply: Json, now: float) -> None:
         self._drop_questions()

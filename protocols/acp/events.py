@@ -65,7 +65,7 @@ CLOSED = End(Reason.CLOSED, "The session was closed.", TurnOutcome.CANCELLED)
 
 
 def ended(why: str) -> Problem:
-    """For whoever calls a session that has ended."""
+    """Make the error for a call to a session that has ended."""
     return Problem(409, "session_ended", f"{why} Open a new session, or resume this one.")
 
 
@@ -95,6 +95,6 @@ def turn_ended(turn: int, outcome: TurnOutcome, stop_reason: str | None, detail:
 
 
 def last_records(end: End, open_turn: int | None) -> list[Record]:
-    """What closes a log. It needs nothing from memory, so a restarted daemon writes the same."""
+    """Return the records that close a log. They need nothing from memory, so a restarted daemon writes the same."""
     records = [] if open_turn is None else [turn_ended(open_turn, end.turn, None, end.detail)]
     return [*records, (ENDED, dump({"reason": end.reason, "detail": end.detail}))]

@@ -1,4 +1,4 @@
-"""ACP's framing: one JSON-RPC message a line. A message keeps its own text, so it is never written again."""
+"""ACP's framing: one JSON-RPC message per line. A message keeps its original text, so it is never serialised again."""
 
 import json
 import math
@@ -28,12 +28,12 @@ class Lines:
     def __init__(self, limit: int = MAX_LINE_BYTES) -> None:
         self._limit = limit
         self._rest = bytearray()
-        #: A line was longer than the limit. The lines before it were given; nothing after it will be.
+        # True once a line was longer than the limit. The lines before it were returned, and no later line will be.
         self.overflowed = False
 
     @property
     def waiting(self) -> int:
-        """The bytes of a line that has not ended."""
+        """The number of bytes in the unfinished line."""
         return len(self._rest)
 
     def feed(self, data: bytes) -> list[bytes]:
@@ -73,7 +73,7 @@ class Message:
 
 
 class Noise(ValueError):
-    """The line is no JSON-RPC message. The text says why."""
+    """A line is not a JSON-RPC message. The exception's text says why."""
 
 
 def _finite(literal: str) -> float:
@@ -86,7 +86,7 @@ _decode = json.JSONDecoder(parse_constant=_finite, parse_float=_finite).decode
 
 
 def too_many_values(line: bytes) -> bool:
-    """Of a guest's JSON in UTF-8, before it is parsed: parsing holds the interpreter's lock to the end."""
+    """Whether a guest's UTF-8 JSON has too many values. Check before parsing, which holds the GIL until it ends."""
     if len(line) <= MAX_VALUES:
         return False
     bare = line.replace(b"\\\\", b"").replace(b'\\"', b"")
@@ -106,7 +106,7 @@ def _too_deep(body: Any) -> bool:
 
 
 def parse(line: bytes) -> Message:
-    """Unlike a user's JSON, this may hold half of a surrogate pair: agents cut streamed text anywhere."""
+    """Parse a line, or raise Noise. Lone surrogates are allowed, since agents cut streamed text anywhere."""
     if too_many_values(line):
         raise Noise(f"holds more than {MAX_VALUES:,} values")
     try:
@@ -127,7 +127,7 @@ def parse(line: bytes) -> Message:
     return Message(text.replace("\r", " "), body)
 
 
-#: ASCII, so that half of a surrogate pair can be passed on.
+# Writes ASCII, so that half of a surrogate pair can be passed on.
 dump = json.JSONEncoder(separators=(",", ":")).encode
 
 

@@ -1,4 +1,4 @@
-"""The conformance grammar: the rules that a session's log must keep. A live session forgives; this does not.
+"""The rules that a session's log must follow to pass conformance. A live session is more lenient.
 
 All but `declared_capabilities` are read from the log alone, so anyone who has it can judge it again.
 """
@@ -47,7 +47,7 @@ _TURN_OUTPUT = ("agent_message_chunk", "agent_thought_chunk", "plan", "tool_call
 
 
 def quote(value: Any) -> str:
-    """A harness's own words, short and in ASCII."""
+    """Quote a value from the harness as short ASCII JSON."""
     text = dump(value)
     return text if len(text) <= MAX_QUOTE else f"{text[:MAX_QUOTE]}..."
 
@@ -151,7 +151,7 @@ class _Reader:
 
 
 def judge(log: Iterable[tuple[str, Json]], broken_declaration: str | None = None) -> list[Rule]:
-    """Every rule, with its first breach."""
+    """Check a log, and return every rule with its first breach, if any."""
     reader = _Reader()
     for kind, data in log:
         reader.read(kind, data)

@@ -12,7 +12,7 @@ from pinfold.protocols.acp.pins import WORKSPACE
 PROTOCOL_VERSION = 1
 MAX_LOGINS = 8
 
-#: By capability. Resuming comes first, since it replays nothing.
+# The method that restores a conversation, by capability. Resuming comes first, since it replays nothing.
 _RESTORING = {"session_resume": "session/resume", "session_load": "session/load"}
 _BY_KEY = re.compile("api[-_]?key", re.IGNORECASE)
 
@@ -38,7 +38,10 @@ class Refused:
 
 
 def logins(initialized: Json) -> list[str]:
-    """The ids to try with `authenticate`. One that takes no key may wait for a browser, so it is tried only alone."""
+    """Return the auth methods to try with `authenticate`.
+
+    A method that takes no key may wait for a browser, so it is tried only if it is the only one.
+    """
     offered = initialized.get("authMethods")
     usable = {
         name: method
@@ -59,7 +62,7 @@ class Handshake:
     earlier: str | None
     mcp_servers: Callable[[Json], list[Json]]
     initialized: Json | None = None
-    #: Of the request that awaits its reply.
+    # The method of the request that awaits its reply.
     method: str = "initialize"
     openings_refused: int = 0
     logins_tried: int = 0
@@ -75,7 +78,7 @@ class Handshake:
         return step
 
     def _is_refusal(self, reply: Json) -> bool:
-        """Agents that were written for an early ACP answer with null where there is nothing to say."""
+        """Whether the reply is a failure. Agents for an early ACP answer null when there is nothing to say."""
         may_be_null = self.method not in ("initialize", "session/new") and reply.get("result", "") is None
         return "error" in reply or not (may_be_null or isinstance(reply.get("result"), dict))
 

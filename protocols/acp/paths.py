@@ -5,18 +5,18 @@ import re
 from typing import Any
 from urllib.parse import quote, unquote
 
-#: What lies under these is a file's content, or an id that must come back as it was sent.
+# These keys hold a file's content, or an id that must come back as it was sent, so they are not rewritten.
 _VERBATIM = frozenset({"oldText", "newText", "data", "blob", "text", "toolCallId", "optionId", "value"})
 
 
 class Translation:
     def __init__(self, source: str, target: str) -> None:
         self._source, self._target = source.rstrip("/"), target.rstrip("/")
-        # Not inside a longer path or a URL, and not the start of a longer name.
+        # Match the folder only where it is not inside a longer path or a URL, and not the start of a longer name.
         self._mention = re.compile(rf"(?<![\w./~-]){re.escape(self._source)}(?![\w-]|\.\w)")
 
     def path(self, text: str) -> str:
-        """`text` moved, if it is a path or a file URI within the source folder."""
+        """Rewrite `text` if it is a path or a file URI within the source folder."""
         if text.startswith("file:///"):
             place, mark, fragment = text.removeprefix("file://").partition("#")
             moved = self.path(plain := unquote(place))
@@ -30,7 +30,10 @@ class Translation:
         return self._mention.sub(lambda _: self._target, text)
 
     def message(self, value: Any, key: str = "", spoken: bool = False) -> Any:
-        """Paths anywhere, and mentions in what people read. The content of files is left alone."""
+        """Rewrite every path in a message, and mentions of the folder in text for people.
+
+        File content is left alone.
+        """
         if isinstance(value, dict):
             if str(value.get("sessionUpdate")).endswith("_chunk") or "prompt" in value:
                 spoken = True

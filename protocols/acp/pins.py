@@ -1,4 +1,4 @@
-"""What a session is pinned to. It is resolved once, at admission, and no later change reaches it."""
+"""A session's fixed settings, or pins. They are resolved once, at admission, and later changes do not affect them."""
 
 import json
 from collections.abc import Iterable
@@ -32,7 +32,7 @@ class Dialect(StrEnum):
     OPENAI_RESPONSES = "openai-responses"
     OPENAI_CHAT = "openai-chat"
     ANTHROPIC_MESSAGES = "anthropic-messages"
-    #: Released clients refuse a reply that names it in a field which they know, so it has fields of its own.
+    # Released clients refuse this value in the reply fields that they know, so it goes in separate fields.
     GEMINI = "gemini"
 
     @property
@@ -49,7 +49,7 @@ class Dialect(StrEnum):
 
 
 def first(dialects: Iterable[Dialect]) -> list[Dialect]:
-    """Those that every client knows. A release that names none may speak them all."""
+    """Keep only the dialects that every client knows. A release that names no dialects may speak all of these."""
     return [dialect for dialect in dialects if not dialect.is_later]
 
 
@@ -77,14 +77,14 @@ class Permissions(StrEnum):
 
 
 class Pins(Reply):
-    # Where the rest came from. A trial of an unregistered image has none of these.
+    # Where these settings came from. A trial of an unregistered image has none of these fields.
     agent: str | None = None
     profile: str | None = None
     profile_version: int | None = None
     release: str | None = None
 
     image: str
-    #: Of a release, which holds its image.
+    # The digest of the release's image. The release keeps the image from being collected.
     runtime_digest: str | None = None
     #: The whole argv. The image's own ENTRYPOINT and CMD play no part.
     command: tuple[str, ...]
@@ -103,14 +103,14 @@ class Pins(Reply):
     idle_seconds: Number = DEFAULT_IDLE_SECONDS
     turn_seconds: Number = DEFAULT_TURN_SECONDS
     total_seconds: Number = DEFAULT_TOTAL_SECONDS
-    #: It ends once nobody has been reading its events for this long.
+    # The session ends once nobody has been reading its events for this long.
     unattended_seconds: Number | None = None
 
     env: dict[str, str] = {}
-    #: The names of secrets, by the variable that each is put in.
+    # Maps each environment variable to the name of the secret to put in it.
     secrets: dict[str, str] = {}
 
-    #: Of a session that resumes another: the agent's own id for the conversation, and what that has cost so far.
+    # For a session that resumes another: the agent's own id for the conversation, and its tokens so far.
     agent_session: str | None = None
     earlier_tokens: int = 0
 
@@ -118,7 +118,7 @@ class Pins(Reply):
 def environment(pins: Pins, token: str) -> dict[str, str]:
     """The variables of the harness contract. `token` is good for one session alone."""
     origin = f"http://127.0.0.1:{MODEL_PORT}"
-    # Only if declared, since an agent that finds a provider's key may turn to that provider.
+    # Set these only if the release declares Gemini: an agent that finds a provider's key may switch to it.
     gemini = {"GOOGLE_GEMINI_BASE_URL": origin, "GEMINI_API_KEY": token}
     return (gemini if Dialect.GEMINI in pins.model_wires else {}) | {
         "HOME": HOME,

@@ -8,7 +8,7 @@ from pinfold.protocols.problems import Problem
 
 
 def inherit(current: Release, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of the next release: an image-only rebuild must not drop a declared capability."""
+    """Return the next release's fields. What is not given is inherited, so a new image drops no capability."""
     fields = current.model_dump(mode="json", include=set(NewRelease.model_fields))
     return fields | {"model_wires": [dialect.value for dialect in current.dialects]} | dict(given)
 
@@ -24,7 +24,7 @@ def expect_version(profile: Profile, expected: int) -> None:
 
 
 def revise(profile: Profile, patch: ProfilePatch, now: str) -> Revision:
-    """Always a new, unverified version. A rollback moves forward too, and is verified afresh."""
+    """Apply a patch, which always makes a new, unverified version. Even a rollback is verified again."""
     expect_version(profile, patch.expected_version)
     return Revision(
         version=profile.version + 1,

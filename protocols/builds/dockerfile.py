@@ -12,9 +12,9 @@ from pinfold.protocols.text import Unreadable, decode_text
 
 MAX_DOCKERFILE_BYTES = 1024 * 1024
 MAX_IMAGES = 64
-#: Arguments can double one another, line by line.
+# Values are limited because each line can double an argument's length.
 MAX_VALUE_LENGTH = 4096
-#: Of all values together, since each of many short words can name a long one.
+# The limit for all expanded values together, since each of many short words can name a long value.
 MAX_EXPANDED_LENGTH = 4 * MAX_DOCKERFILE_BYTES
 
 _DIRECTIVE = re.compile(r"#\s*(\w+)\s*=\s*(\S+)\s*")
@@ -42,7 +42,7 @@ class Instruction(NamedTuple):
     #: The index of its first line, and of the line after its last.
     start: int
     end: int
-    #: On one line.
+    # The instruction, joined into one line.
     text: str
     has_heredoc: bool
 
@@ -72,7 +72,7 @@ def _instructions(lines: list[str]) -> Iterator[Instruction]:
         if line.endswith(escape):
             continue
         text, pieces, end = "".join(pieces), [], number
-        # A here-document's lines are data, and Python's begin with `from` often enough.
+        # Skip a here-document's lines. They are data, and lines of Python often begin with `from`.
         for word in _terminators(text):
             if last_seen.get(word, -1) >= number:
                 while lines[number].strip() != word:
@@ -189,7 +189,7 @@ def images(text: str, arguments: Mapping[str, str], architecture: str) -> list[s
 def instructions(
     text: str, arguments: Mapping[str, str], architecture: str, target: str | None
 ) -> list[tuple[Instruction, bool]]:
-    """Each, with whether a build of `target` comes to it."""
+    """Return each instruction, with whether a build of `target` runs it."""
     reader, found = _Reader(arguments, architecture, str), []
     for instruction in _instructions(text.replace("\r\n", "\n").split("\n")):
         reader.read(instruction.start + 1, instruction.text)

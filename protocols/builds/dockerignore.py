@@ -30,8 +30,8 @@ def _translate(match: re.Match[str]) -> str:
 
 
 def _compile(pattern: str) -> re.Pattern[str]:
-    """It matches a path, and all that is beneath it."""
-    with warnings.catch_warnings(action="ignore"):  # Of classes that a later Python may read otherwise.
+    """Compile a pattern into a regular expression that matches a path and everything beneath it."""
+    with warnings.catch_warnings(action="ignore"):  # Python warns of classes whose meaning may change.
         return re.compile(_TOKEN.sub(_translate, pattern) + r"(?:/|\Z)", re.DOTALL)
 
 
@@ -68,7 +68,7 @@ def _rule(number: int, line: str) -> _Rule | None:
 
 
 class Rules:
-    """Paths are relative to the context. Raises Unreadable rather than let a listed file through."""
+    """A parsed `.dockerignore`, for paths relative to the context. It raises Unreadable rather than skip a rule."""
 
     def __init__(self, data: bytes = b"") -> None:
         if len(data) > MAX_FILE_BYTES:

@@ -36,7 +36,7 @@ def endpoint(url: str) -> tuple[str, int]:
 
 
 def identity(url: str) -> tuple[str, str, int, str]:
-    """Equal for the spellings of one repository: with or without `.git` or the default port."""
+    """Return a key that is equal for all spellings of a repository: with or without `.git` or the default port."""
     parts = urlsplit(url)
     return parts.scheme, *endpoint(url), parts.path.removesuffix(".git")
 
@@ -99,7 +99,7 @@ class Advertisement:
             self._found[name.decode()] = commit.decode()
 
     def commit(self) -> str:
-        """Call once all has been fed."""
+        """Return the commit that `ref` names. Call this once the whole list has been fed."""
         if self._pending or not self._complete:
             raise not_git()
         if _COMMIT.fullmatch(self._ref.lower()):

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 
 from pinfold.protocols.problems import invalid
 
-#: Shorter than all that it replaces, so that no secret is found in it.
+# The mask is shorter than anything that it replaces, so it can never contain a secret.
 MASK = "***"
-#: All of the output is searched for each.
+# This is limited because all of the output is searched for each line.
 MAX_SECRET_LINES = 2048
 
 
 def masks(values: Iterable[bytes]) -> dict[str, str]:
-    """For a `Transcript`, which shows each line as it ends. So a value is hidden line by line."""
+    """Map each line of the secrets, and their base64, to the mask. A `Transcript` shows output line by line."""
     lines: set[str] = set()
     encoded: set[str] = set()
     for value in values:

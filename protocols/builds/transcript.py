@@ -26,7 +26,7 @@ class Transcript:
         self.output = ""
 
     def feed(self, data: bytes) -> str:
-        """What can be shown now. Empty `data` is the end."""
+        """Take more output, and return the text that can be shown now. Empty `data` marks the end."""
         text = self._pending + self._decoder.decode(data, final=not data)
         cut = max(text.rfind("\n"), text.rfind("\r")) + 1 if data else len(text)
         if len(text) - cut > MAX_LINE_CHARACTERS + self._held_back:

@@ -16,12 +16,13 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from pinfold.protocols.fleet.join import SERVER_NAME, JoinToken
 from pinfold.protocols.fleet.nkeys import Key, Role
 
-#: In one worker's account. It and the daemon need four, and a flapping network leaves dead ones behind for a while.
+# The limits of one worker's account. The worker and the daemon need four connections, and a flapping network leaves
+# dead ones behind for a while.
 MAX_CONNECTIONS = 64
 MAX_SUBSCRIPTIONS = 1024
 MAX_MESSAGE_BYTES = 2**20
 
-#: These stand in for times. Servers that disagree on an account keep the later claim, so a revocation always wins.
+# These stand in for issue times. Servers that disagree on an account keep the later claim, so a revocation always wins.
 _ENROLLED, _REVOKED = 1, 2
 _NO_LIMIT = -1
 _SYSTEM = "system"
@@ -36,7 +37,7 @@ class Authority:
         self._operator = Key(Role.OPERATOR, self._derive("operator"))
         self._tls_key = Ed25519PrivateKey.from_private_bytes(self._derive("tls authority"))
         self.system_account = self._account_key(_SYSTEM).public
-        #: In PEM.
+        # The authority's own certificate, in PEM.
         self.certificate = self._own_certificate()
 
     def _derive(self, purpose: str) -> bytes:
@@ -53,7 +54,7 @@ class Authority:
         return self._account_jwt(_SYSTEM, _ENROLLED, subscriptions=_NO_LIMIT, connections=_NO_LIMIT)
 
     def account_jwt(self, worker_id: str, *, revoked: bool = False) -> str:
-        """The account imports and exports nothing, so no message enters or leaves it."""
+        """Return the JWT of a worker's account. It imports and exports nothing, so no message enters or leaves it."""
         if revoked:
             # A revoked user would be told only "Authorization Violation", as by a server that is not up to date.
             # This way the worker learns at each try that it has been removed.
@@ -66,14 +67,17 @@ class Authority:
         return self._operator.issue(self._account_key(account), account, issued_at, claims)
 
     def join_token(self, worker_id: str, name: str, servers: tuple[str, ...]) -> JoinToken:
-        """For a new user in the worker's account. Nothing keeps its seed, so it cannot be shown again."""
+        """Make a join token for a new user in the worker's account.
+
+        Its seed is not kept, so it cannot be shown again.
+        """
         user = Key(Role.USER, secrets.token_bytes(32))
         claims = {"type": "user", "subs": _NO_LIMIT, "data": _NO_LIMIT, "payload": _NO_LIMIT}
         jwt = self._account_key(worker_id).issue(user, name, _ENROLLED, claims)
         return JoinToken(name, servers, self.certificate, jwt, user.seed)
 
     def system_token(self, servers: tuple[str, ...]) -> JoinToken:
-        """With which the daemon tells the servers of accounts."""
+        """Make the token for the system account, through which the daemon tells the servers about accounts."""
         return self.join_token(_SYSTEM, "daemon", servers)
 
     def _certificate(self, subject: x509.Name, key: Ed25519PrivateKey) -> x509.CertificateBuilder:

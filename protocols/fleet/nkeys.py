@@ -44,7 +44,7 @@ class Key:
 
     @classmethod
     def of_user(cls, seed: str) -> "Key":
-        """Raises ValueError."""
+        """Make a user's key from its seed. Raise ValueError if the seed is not valid."""
         key = cls(Role.USER, base64.b32decode(seed + "=" * (-len(seed) % 8))[2:-2])
         if key.seed != seed:
             raise ValueError("is not the seed of a NATS user")
@@ -54,7 +54,7 @@ class Key:
         return to_base64(self._key.sign(data))
 
     def issue(self, subject: "Key", name: str, issued_at: int, claims: dict[str, Any]) -> str:
-        """A JWT about `subject`. It never expires, so no clock has a say in it."""
+        """Sign a JWT about `subject`. It never expires, so it does not depend on any clock."""
         payload = {
             "iat": issued_at,
             "iss": self.public,

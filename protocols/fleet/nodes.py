@@ -10,14 +10,14 @@ from pinfold.protocols.fleet.authority import MAX_MESSAGE_BYTES, Authority
 
 CONFIG_NAME = "nats.conf"
 _IDENTITY_NAME, _AUTHORITY_NAME = "server.pem", "authority.pem"
-#: Also for a client's login. The default of 2 drops clients of a busy host.
+# The timeout for TLS, and also for a client's login. The default of 2 drops clients of a busy host.
 HANDSHAKE_SECONDS = 10
-#: A silent client or server is dropped after three of these.
+# A silent client or server is dropped after three of these intervals.
 PING_SECONDS = 5
 
 
 def route_address(server: str) -> str:
-    """Where the other servers of a cluster dial this one: at the port after its clients'."""
+    """Return the address that the cluster's other servers dial: the client port plus one."""
     host, port = split_endpoint(server)
     return join_endpoint(host, port + 1)
 
@@ -35,7 +35,7 @@ def _default_listen(server: str) -> str:
 def node_files(
     authority: Authority, server: str, cluster: Sequence[str], listen: str | None = None
 ) -> dict[str, str]:
-    """By name. `server` is its entry in `cluster`, at which the others and the workers dial it."""
+    """Return a server's files by name. `server` is its entry in `cluster`, which other servers and workers dial."""
     listen = listen or _default_listen(server)
     tls = {"cert_file": _IDENTITY_NAME, "key_file": _IDENTITY_NAME, "timeout": HANDSHAKE_SECONDS}
     config: dict[str, Any] = {

@@ -56,7 +56,7 @@ def _number(value: float) -> str:
 
 
 def string(value: Any) -> str:
-    """`String(value)` of something that `parse` gave."""
+    """`String(value)` for a value that `parse` returned."""
     # A stack, since a report may nest arrays as deeply as the parser allows.
     parts, pending = [], [value]
     while pending:

@@ -32,7 +32,7 @@ class Uninstallable(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Package:
-    """All that an install sees."""
+    """The files that an install is given: a manifest and a lockfile."""
 
     manifest: bytes
     lockfile_name: str
@@ -76,7 +76,7 @@ def _foreign_packages(lock: dict[str, Any]) -> Iterator[str]:
 
 
 def package_to_install(files: Mapping[str, bytes]) -> Package | None:
-    """Given a tree's `PACKAGE_FILES` by name. None when it has no dependency."""
+    """Pick the package from a tree's `PACKAGE_FILES`, given by name. Return None if it has no dependency."""
     if MANIFEST not in files:
         return None
     manifest = _parse(files, MANIFEST)
@@ -98,7 +98,7 @@ def package_to_install(files: Mapping[str, bytes]) -> Package | None:
 
 
 def relocated(lockfile: bytes, registry: str) -> bytes:
-    """The lockfile with each tarball at `registry`. npm itself would change the host, and keep the path."""
+    """Point each of the lockfile's tarballs at `registry`. npm itself would change the host, but keep the path."""
 
     def move(record: dict[str, Any]) -> dict[str, Any]:
         url = record.get("resolved")

@@ -22,7 +22,7 @@ class Row:
     round: int
     #: None for the check as a whole.
     test: str | None
-    #: One for each trial; None where it did not report the test.
+    # The test's status in each trial, or None where the trial did not report it.
     statuses: list[str | None]
 
 

@@ -14,9 +14,9 @@ CHECKS_FOLDER = ".launchpad/checks"
 MAX_TIMEOUT_SECONDS = 600
 #: Linux passes no longer argument to a program.
 MAX_COMMAND_BYTES = 128 * 1024 - 1
-#: Each is a run, and all of a gate's are queued at once.
+# Each check is a run, and all of a gate's runs are queued at once.
 MAX_CHECKS = 1000
-#: A gate's `check.json` files together. What they say is held in memory until it ends.
+# The limit on a gate's `check.json` files together, whose content is held in memory until the gate ends.
 MAX_MANIFEST_BYTES = 4 * 1024 * 1024
 
 _MANIFEST = re.compile(r"\.launchpad/checks/round-(0|[1-9][0-9]{0,14})/check\.json")
@@ -80,7 +80,7 @@ def read_check(number: int, data: bytes) -> Check:
 
 
 def round_numbers(files: Mapping[str, bytes]) -> list[int]:
-    """In order. A folder without `check.json` is no round."""
+    """Return the round numbers in order. A folder without `check.json` is not a round."""
     return sorted(int(found[1]) for path in files if (found := _MANIFEST.fullmatch(path)))
 
 

@@ -68,7 +68,7 @@ _TOOL_FIELDS = (
     ("container.network_policy.allowed_domains", Choice.SERVER),
     ("environment.network_policy.allowed_domains", Choice.SERVER),
 )
-#: How the types begin of the tools that the agent runs, or that only find those. Any other is the provider's.
+# Prefixes of the types of tools that the agent runs, or that only search for those. The provider runs any other.
 _AGENTS_TOOLS = (
     *("function", "custom", "namespace", "tool_search", "local_shell", "apply_patch"),
     *("bash_", "text_editor_", "memory_", "computer", "browser_toolset_", "wait_"),
@@ -90,12 +90,12 @@ _RECORDS = (["web_search_result"], ["web_fetch_result"], ["tool_use"], ["server_
 
 
 def plain(key: str) -> str:
-    """Some servers match keys without regard to case, and Google's take `fileUri` and `file_uri` alike."""
+    """Normalise a key. Some servers ignore case, and Google's take `fileUri` and `file_uri` alike."""
     return key.casefold().replace("_", "")
 
 
 def at(value: Any, place: str) -> list[Any]:
-    """What is set at a dotted place, through any lists, however its keys are spelled."""
+    """Return the values that are set at a dotted path, through any lists, however its keys are spelled."""
     found = [value]
     for name in plain(place).split("."):
         members = [v for one in found if isinstance(one, dict) for k, v in one.items() if plain(k) == name]
@@ -112,7 +112,7 @@ def _runs_at_provider(tool: Any) -> bool:
 
 
 def _providers_keys(tool: Any) -> list[str]:
-    """In a tool of Gemini's form, which has neither a type nor a name, an unknown key is the provider's too."""
+    """Return the keys that ask for a provider's tool. In Gemini's form, with no type or name, any unknown key does."""
     keys = [key for key, value in tool.items() if value is not None] if isinstance(tool, dict) else []
     if any(plain(key) in ("type", "name", "function") for key in keys):
         return [key for key in keys if plain(key) in _PROVIDERS_TOOL_KEYS]
@@ -140,7 +140,7 @@ def _fetched_url(request: dict[str, Any]) -> str | None:
                 return key
             if plain(key) in _CONTENT_KEYS:
                 inner = [v for v in (value if isinstance(value, list) else [value]) if isinstance(v, dict)]
-                # Only a block has such a type. On a message or a request, a provider may pass over it.
+                # Only a content block is exempt by its type. On a message or a request, a provider may ignore the type.
                 waiting += [v for v in inner if key != "content" or at(v, "type") not in _RECORDS]
     return None
 

@@ -17,7 +17,8 @@ BYTES_PER_TOKEN = 4
 #: The least that Anthropic takes as a budget for thinking.
 MIN_THINKING_TOKENS = 1024
 
-# A provider may pass over another dialect's limit, so that must not cap what a broken stream is charged.
+# Each dialect's own output limits. A provider may ignore another dialect's, so that must not cap what a broken stream
+# is charged.
 _OUTPUT_LIMITS = {
     Dialect.OPENAI_CHAT: ("max_tokens", "max_completion_tokens"),
     Dialect.OPENAI_RESPONSES: ("max_output_tokens",),
@@ -39,7 +40,7 @@ _ANTHROPIC_ERRORS = {
 @dataclass(frozen=True, slots=True)
 class Endpoint:
     dialect: Dialect
-    #: Below the API's version.
+    # The path after the API's version.
     path: str
     #: False where the provider only counts tokens.
     billed: bool = True
@@ -96,7 +97,7 @@ def estimate_tokens(size_bytes: int) -> int:
 
 
 def admit_path(method: str, path: str, declared: Collection[Dialect], query: str = "") -> Endpoint:
-    """The path only picks an endpoint. None of its text goes on, so there is no spelling of it to normalise."""
+    """Return the endpoint that a path names, or refuse it. The path is never forwarded, so it needs no normalising."""
     endpoint = ENDPOINTS.get(gemini.template(path))
     if endpoint is None:
         served = ", ".join(name for name, known in ENDPOINTS.items() if known.dialect in declared)
@@ -163,7 +164,7 @@ def _output_ceiling(request: dict[str, Any], dialect: Dialect, default: int) -> 
 def rewrite(
     endpoint: Endpoint, body: bytes, model: str, default_output: int, terms: Terms = _USUAL_TERMS
 ) -> Call:
-    """Name the route's model, hold the request to its terms, and see to it that the reply will report its usage."""
+    """Rewrite a request for the provider: set the route's model, enforce its terms, and have usage reported."""
     if too_many_values(body):
         raise Problem(413, "request_too_large", f"A request may hold {MAX_VALUES:,} JSON values. Send less.")
     try:
@@ -188,7 +189,7 @@ def rewrite(
 
 
 def provider_headers(dialect: Dialect, received: Mapping[str, str], key: str | None) -> dict[str, str]:
-    """An allow-list, since headers can also choose an organisation, a project or a model."""
+    """Build the provider's headers. Few are passed on, since headers can choose an organisation, project or model."""
     headers = {name: received[name] for name in _PASSED_HEADERS if received.get(name, "\xff").isascii()}
     headers |= {"content-type": "application/json", "accept-encoding": "identity"}
     if key is not None and dialect is Dialect.ANTHROPIC_MESSAGES:

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-#: What a large image costs. Encoded media and encrypted reasoning count as no more, whatever their size.
+# What a large image costs. Encoded media and encrypted reasoning never count as more than this.
 ATTACHMENT_BYTES = 6400
 
 _LABELS = (
@@ -12,7 +12,7 @@ _LABELS = (
 )
 _MAX_LABEL_CHARACTERS = 100
 _OPAQUE = ("file_data", "encrypted_content", "signature", "thoughtSignature", "thought_signature")
-#: Here the model reads the JSON itself.
+# The model reads the values of these keys as JSON text.
 _DOCUMENTS = ("input", "input_schema", "parameters", "schema", "args", "response", "parametersJsonSchema")
 _URLS = ("url", "image_url", "audio_url")
 
@@ -27,7 +27,7 @@ def _is_attachment(holder: dict[str, Any], key: str, text: str) -> bool:
 
 
 def content_bytes(value: Any) -> int:
-    """The text that a model reads or writes, without the JSON around it."""
+    """Count the bytes of text that a model reads or writes, without the JSON around it."""
     size, waiting = 0, [value]
     while waiting:
         one = waiting.pop()

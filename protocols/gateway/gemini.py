@@ -53,12 +53,12 @@ def _objects(value: Any, place: str) -> list[dict[str, Any]]:
 
 
 def counted(request: dict[str, Any]) -> list[dict[str, Any]]:
-    """A call that counts tokens may hold a whole request."""
+    """Return the whole requests that are nested in a call to count tokens."""
     return _objects(request, "generateContentRequest")
 
 
 def _number(value: object) -> int:
-    """A number may be written as text. Gives 0 for what is not a positive one."""
+    """Read a number, which may be written as text. Return 0 for anything but a positive number."""
     with suppress(ValueError, OverflowError):
         if isinstance(value, int | float | str):
             return max(int(float(value)), 0)
@@ -104,7 +104,7 @@ def error_document(problem: Problem) -> dict[str, Any]:
 
 
 class Progress:
-    """Whether a reply has ended, since no event says so of the whole, and what it has searched for."""
+    """Tracks a reply's searches, and whether it has ended. No single event marks the end of the whole reply."""
 
     def __init__(self) -> None:
         self._blocked = False

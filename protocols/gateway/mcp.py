@@ -21,10 +21,10 @@ from pinfold.protocols.problems import invalid
 
 SERVER_NAME = "checkfu-control"
 PATH = "/mcp"
-#: Newest first. What is used of them here is the same in all.
+# The supported versions, newest first. The parts that are used here are the same in all of them.
 VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26")
 
-#: What a request that its sender cancelled is answered with.
+# The error code for a request that its sender cancelled.
 CANCELLED = -32800
 
 #: The one tool of conformance. It is served by the daemon itself, and no agent can be granted it.
@@ -50,7 +50,7 @@ class Request:
 
 
 def read_request(body: bytes) -> Request | None:
-    """None for a notification or a reply, which get no answer."""
+    """Parse a JSON-RPC request. Return None for a notification or a reply, which get no answer."""
     if too_many_values(body):
         raise RpcError(INVALID_REQUEST, f"A request may hold {MAX_VALUES:,} JSON values. Send less.")
     try:
@@ -99,13 +99,13 @@ def read_cancel(body: bytes) -> int | str | None:
 
 
 def older_tool(tool: Json) -> Json:
-    """A tool as `VERSIONS` have it. Later ones also allow output that is not an object."""
+    """Convert a tool to the form of `VERSIONS`. Later versions also allow output that is not an object."""
     fits = member(tool, "outputSchema", "type") == "object"
     return {key: value for key, value in tool.items() if key != "outputSchema" or fits}
 
 
 def older_result(result: Json) -> Json:
-    """A call's result as `VERSIONS` have it."""
+    """Convert a call's result to the form of `VERSIONS`."""
     fits = isinstance(result.get("structuredContent"), dict)
     return {k: v for k, v in result.items() if k != "resultType" and (k != "structuredContent" or fits)}
 

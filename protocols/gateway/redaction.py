@@ -6,7 +6,10 @@ MIN_SECRET_BYTES = 8
 
 
 class Redactor:
-    """Holds back only a tail that could begin the secret, so a whole event is never delayed."""
+    """Masks a secret in a stream.
+
+    It holds back only a tail that could begin the secret, so no whole event is delayed.
+    """
 
     def __init__(self, secret: str | None) -> None:
         self._secret = secret.encode() if secret and len(secret) >= MIN_SECRET_BYTES else b""

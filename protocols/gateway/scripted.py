@@ -88,7 +88,7 @@ def _lines(request: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _tools(request: dict[str, Any]) -> Iterator[tuple[str, str | None, dict[str, Any]]]:
-    """Each with its name and namespace. The Responses API also has them in the input, as a search's result."""
+    """Yield each tool with its name and namespace. The Responses API also lists tools in the input, after a search."""
     for holder in (request, *_objects(request.get("input"))):
         for tool in _objects(holder.get("tools")):
             if tool.get("type") == "namespace":
@@ -103,7 +103,7 @@ def _tools(request: dict[str, Any]) -> Iterator[tuple[str, str | None, dict[str,
 
 
 def _search(request: dict[str, Any], wanted: str, arguments: dict[str, Any]) -> ToolUse | None:
-    """A way to a tool that the agent has deferred, if it offers one."""
+    """Return a call that reaches a tool which the agent has deferred, if the agent offers such a call."""
     for name, namespace, tool in _tools(request):
         if tool.get("type") == "custom" and "ALL_TOOLS" in str(tool.get("description")):
             # Codex has its tools found and called from JavaScript.

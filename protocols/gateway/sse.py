@@ -4,7 +4,7 @@ from pinfold.protocols.sse import EventParser
 
 
 class EventData:
-    """Gives the `data` of each event. An event over `max_bytes` is dropped, and `overflowed` is set."""
+    """Extracts the `data` of each event. An event over `max_bytes` is dropped, and `overflowed` is set."""
 
     def __init__(self, max_bytes: int) -> None:
         self._parser = EventParser(max_bytes)

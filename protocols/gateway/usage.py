@@ -18,7 +18,7 @@ from pinfold.protocols.limits import MB
 MAX_METERED_BYTES = 16 * MB
 #: A larger figure is a provider's fault, and would overflow the ledger's sums.
 MAX_REPORTED_TOKENS = 10**9
-#: A model's usual pace. A reply that is not streamed shows nothing else of what was written before a cancel.
+# A model's usual pace. If an unstreamed reply is cancelled, its output can be estimated only from this.
 TOKENS_PER_SECOND = 50
 #: A stream that has shown no content after this long is taken to be reasoning, which is billed unseen.
 REASONING_SECONDS = 10
@@ -67,7 +67,7 @@ _OWN_ITERATIONS = ("message", "fallback_message")
 
 @dataclass(frozen=True, slots=True)
 class Weights:
-    """What each of these takes from a budget, where an ordinary token takes 1."""
+    """How much of a budget each of these uses, where an ordinary token uses 1."""
 
     cached: float = 1
     cache_write: float = 1
@@ -125,10 +125,10 @@ class Meter:
         self._events: EventData | None = None
         self._document = bytearray()
         self._received = 0
-        #: Of the content that was seen.
+        # How much content has been seen, in bytes and in deltas.
         self._bytes, self._deltas = 0, 0
         self._reported: dict[str, int] = {}
-        #: What is billed beside that: the model's own iterations, other work, and the provider's tools.
+        # What is billed beside the reported figures: the model's own iterations, other work, and the provider's tools.
         self._own, self._other, self._tools = Counter[str](), Counter[str](), Counter[str]()
         self._progress = Progress()
 
@@ -150,7 +150,10 @@ class Meter:
             self._bytes, self._deltas = self._bytes + size, self._deltas + bool(size)
 
     def tokens(self, seconds: float = 0) -> Tokens:
-        """The cost after that long. What the provider has not said is estimated, so that no call is free."""
+        """Return the call's cost after `seconds`.
+
+        What the provider has not reported is estimated, so no call is free.
+        """
         call = self._call
         if not call.endpoint.billed:
             return Tokens()
@@ -178,7 +181,7 @@ class Meter:
         )
 
     def _output_estimate(self, seconds: float) -> int:
-        """This also reads the usage of a reply that came as one document."""
+        """Estimate the output tokens. If the reply came as one document, this also reads its usage."""
         if self._call.streamed and seconds > REASONING_SECONDS and not (self._deltas or self._document):
             return math.ceil(seconds * TOKENS_PER_SECOND)
         if self._events is not None:
@@ -193,7 +196,10 @@ class Meter:
             return estimate_tokens(self._received)
 
     def _read_gemini(self, event: Any) -> None:
-        """Any event may hold the figures so far, with its zeros left out. Only those at the end are whole."""
+        """Read usage from a Gemini event.
+
+        Any event may hold the figures so far, but only those at the end are complete.
+        """
         self._progress.read(event)
         self._tools["searches"] = self._progress.searches
         seen = Counter(_figures(member(event, "usageMetadata"), self._places))

@@ -1,4 +1,4 @@
-"""What a registry's refusal asks for: a token, or patience."""
+"""Parses the headers with which a registry asks for a token, or for a wait."""
 
 import re
 from datetime import UTC, datetime

@@ -41,7 +41,7 @@ class Reference:
 
     @property
     def version(self) -> str:
-        """What to ask a registry for."""
+        """The digest or tag to ask a registry for."""
         return self.digest or self.tag or DEFAULT_TAG
 
     @property
@@ -81,7 +81,7 @@ def _split_registry(text: str, name: str) -> tuple[str, str]:
 
 @lru_cache(maxsize=256)  # Every run names its image, and most name one of a few.
 def parse_name(text: str) -> Reference:
-    """Any name that Docker takes, pinned or not: a `FROM` line, or where to push."""
+    """Parse any name that Docker accepts, pinned or not, as in a `FROM` line or the target of a push."""
     if len(text) > MAX_REFERENCE_LENGTH:
         raise _invalid(text, f"it is longer than {MAX_REFERENCE_LENGTH} characters")
     if text.startswith("sha256:"):
@@ -110,7 +110,7 @@ def parse_name(text: str) -> Reference:
 
 
 def parse_reference(text: str) -> Reference:
-    """An image that work may run on: built in, or pinned by its digest."""
+    """Parse the name of an image that work may run on: one that is built in, or pinned by its digest."""
     reference = parse_name(text)
     if not reference.movable:
         return reference
@@ -133,7 +133,7 @@ def local_name(text: str) -> Reference:
 
 
 def names_given(text: str) -> list[Reference]:
-    """The names of an image that is imported or built as `text`. It keeps a registry's name only if that is spelt."""
+    """Return the names of an image imported or built as `text`. It keeps a registry's name only if `text` has one."""
     written = parse_name(text)
     names = [local_name(text), *([written] if _has_registry(text) and written.registry != LOCAL else [])]
     return [replace(name, tag=written.tag or DEFAULT_TAG, digest=None) for name in names]

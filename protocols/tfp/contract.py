@@ -72,7 +72,7 @@ class Stage(Model):
     implementation: str | None = None
     limits: Limits = Field(default_factory=Limits)
     result_kind: ResultKind | None = None
-    #: Left out, it selects every slot, which only a contract without sealed slots may do.
+    # If this is left out, every slot is selected. Only a contract without sealed slots may leave it out.
     reference_input_slots: tuple[Filename, ...] | None = None
     evidence_schema: dict[str, Any] | bool | None = None
 
@@ -152,7 +152,7 @@ def input_file(key: str, path: str, files: Files, media_type: str | None = None)
 
 
 def contract_hash(contract: Contract, files: Files) -> str:
-    """Names what is asked. A stage's `implementation` and `limits` say how to check, and are left out."""
+    """Hash what a contract asks of a submission. A stage's `implementation` and `limits` are left out."""
     # Defaults are left out too, so that spelling one, or adding a field to the format, changes no hash.
     document = contract.model_dump(
         mode="json", exclude_defaults=True, exclude={"stages": {"__all__": {"implementation", "limits"}}}

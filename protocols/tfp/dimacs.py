@@ -44,7 +44,7 @@ def _literals(text: str, noun: str, line: int) -> list[int]:
 
 
 class Formula:
-    """Read as a stream, so its size does not count against the checker's memory."""
+    """A CNF formula. It is read as a stream, so its size does not count against the checker's memory."""
 
     def __init__(self, lines: Iterable[str]) -> None:
         self._lines = _content(lines)
@@ -132,7 +132,7 @@ def _falsified(clause: Clause, true: set[int]) -> str:
 
 
 def refutation(formula: Formula, true: set[int]) -> str | None:
-    """Why the assignment does not satisfy the formula. A partial one that satisfies every clause does."""
+    """Say why the assignment fails the formula, or return None. A partial one passes if it satisfies every clause."""
     first, count = "", 0
     for clause in formula:
         if true.isdisjoint(clause.literals):

@@ -204,7 +204,7 @@ class _Package:
 
 
 def lint(document: Any, files: Files) -> tuple[Contract | None, list[FieldError]]:
-    """The contract, if it has no findings. Evidence schemas are left to the caller: see `named_schemas`."""
+    """Return the contract, if it has no findings, and the findings. The caller checks the `named_schemas`."""
     if not isinstance(document, dict):
         return None, [
             FieldError(field="", message="must be a JSON object; `pinfold verifier init` writes one")

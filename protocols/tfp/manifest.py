@@ -55,9 +55,9 @@ class PriorResult(Model):
 
 
 class Occasion(Model):
-    """Which stage of which submission a check is."""
+    """Identifies the submission and the stage that a check belongs to."""
 
-    #: The verification. A fixture has none, and goes by its own run's id.
+    # The verification's id. A fixture has none, and uses its own run's id.
     run_id: str | None = None
     verifier_contract_id: str
     problem_revision_id: str
@@ -67,7 +67,7 @@ class Occasion(Model):
 
     @classmethod
     def alone(cls, run_id: str) -> "Occasion":
-        """A check outside any contract is a one-stage contract of its own, with ids made from its run's."""
+        """Treat a check outside any contract as a one-stage contract, with ids made from its run's id."""
         unique = run_id.partition("_")[2]
         return cls(
             run_id=f"vrn_{unique}",
@@ -139,7 +139,7 @@ def manifest(check: Check, run_id: str, limits: Limits) -> bytes:
 
 
 def image_command(entrypoint: Sequence[str], cmd: Sequence[str]) -> list[str]:
-    """Pinfold does the harness's work from outside, so an image built on TfP's base runs its CMD alone."""
+    """Return an image's command. An image on TfP's base runs its CMD alone, since Pinfold does that harness's work."""
     if entrypoint and entrypoint[0] == HARNESS:
         return list(cmd)
     return [*entrypoint, *cmd]

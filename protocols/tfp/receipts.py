@@ -28,7 +28,7 @@ def _input(name: str, file: InputFile, salt: str | None, withheld: bool) -> dict
 
 
 def of_check(run: Run, check: Check, limits: Limits, salt: str | None) -> dict[str, Any]:
-    """`run` is as its reader may see it, so what a seal withholds is not there to be signed."""
+    """Build a check's receipt. `run` must be its reader's view, so that nothing which a seal withholds is signed."""
     assert run.verdict is not None
     # A sealed stage's fixture is often the labels themselves.
     artifact_salt = salt if run.id.startswith("cfx_") else None

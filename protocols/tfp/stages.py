@@ -42,7 +42,7 @@ class Package(Model):
     files: Files
 
     def priors(self, stage: Stage) -> tuple[PriorResult, ...]:
-        """A stage is reached only when each one before it is verified."""
+        """Return the earlier stages' results. They are all `verified`, or this stage would not have been reached."""
         earlier = self.contract.stages[: self.contract.stages.index(stage)]
         return tuple(PriorResult(stage_key=s.key, kind=s.kind, result=Result.VERIFIED) for s in earlier)
 

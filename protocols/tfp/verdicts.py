@@ -18,7 +18,7 @@ MAX_FINDINGS = 1000
 
 _KEYS = ("result", "reason", "score", "findings")
 _CHECKER_RESULTS = (Result.VERIFIED, Result.REFUTED, Result.INCONCLUSIVE)
-#: The result, and what to do about it.
+# For each ending, the result and the advice to give.
 _BY_ENDING = {
     Ending.EXITED: (Result.ERROR, "See its log."),
     Ending.SIGNALED: (Result.ERROR, "See its log."),
@@ -35,7 +35,7 @@ def error(reason: str) -> Verdict:
 
 
 def ended_cleanly(exit: Exit) -> bool:
-    """Only then does `result.json` count."""
+    """Whether the checker exited 0. Only then does `result.json` count."""
     return exit.ending is Ending.EXITED and exit.exit_code == 0
 
 

@@ -18,30 +18,33 @@ from pinfold.protocols.worker.link import BadMessage, Packet, Session
 from pinfold.protocols.worker.wire import MAX_MESSAGE_BYTES
 
 PACKET_BYTES = 256 * 1024
-#: How much may be on its way. It is also the most that a gap makes a side send again.
+# How many bytes may be unacknowledged. It is also the most that a gap makes a side send again.
 WINDOW_BYTES = 4 * PACKET_BYTES
-#: How long word of an arrival waits for a message to go with.
+# How long an acknowledgement waits for an outgoing message to travel with.
 ACKNOWLEDGE_SECONDS = 0.1
 #: The heartbeat while something that was sent has not been acknowledged.
 ASK_SECONDS = 0.25
-#: Between two times of going back, so that a peer cannot ask for a window with every packet.
+# The least time between two rewinds, so that a peer cannot ask for a whole window with every packet.
 REWIND_SECONDS = 0.05
 MARK_SECONDS = 0.02
-#: Beyond this many, every other one of the older half is forgotten.
+# Beyond this many marks, every second mark of the older half is forgotten.
 MAX_MARKS = 1024
 
-#: A message's size, and the mark.
+# A message's header: its size, and the last mark that its sender had seen.
 _HEADER = struct.Struct("!IQ")
 
 
 class Arrival(NamedTuple):
     message: bytes
-    #: On the receiver's clock.
+    # The message was written no earlier than this, by the receiver's clock.
     written_after: float
 
 
 def heartbeat_seconds(lease_seconds: float) -> float:
-    """A renewal counts from the last packet before it, so each lease loses up to one heartbeat."""
+    """Choose the heartbeat's interval.
+
+    A renewal counts from the packet before it, so a lease loses up to one interval.
+    """
     return min(max(lease_seconds / 10, 0.05), 1)
 
 
@@ -62,10 +65,10 @@ class Channel:
         #: The stream from `_acknowledged` on.
         self._outgoing = bytearray()
         self._acknowledged = self._sent = self._most_sent = 0
-        #: How often this side has gone back.
+        # How many times this side has rewound.
         self._round = 0
         self._sent_at = self._rewound_at = -math.inf
-        #: Since when something has been on its way, with no word of any arrival.
+        # Since when sent bytes have been waiting without any acknowledgement.
         self.waiting_since = math.inf
 
         #: The part of a message that has come.
@@ -81,17 +84,17 @@ class Channel:
 
     @property
     def backlog(self) -> int:
-        """The bytes that are held until they are acknowledged."""
+        """The number of bytes that are held until they are acknowledged."""
         return len(self._outgoing)
 
     @property
     def moved(self) -> int:
-        """The bytes that have arrived, on either side."""
+        """The number of bytes that have arrived, in both directions together."""
         return self._received + self._acknowledged
 
     @property
     def arriving(self) -> int:
-        """The size of the message of which a part has come."""
+        """The full size of the message that has partly arrived, or 0."""
         return _HEADER.unpack_from(self._incoming)[0] if len(self._incoming) >= _HEADER.size else 0
 
     def send(self, message: bytes) -> None:
@@ -105,14 +108,14 @@ class Channel:
 
     @property
     def due(self) -> float:
-        """When `packets` will next give one."""
+        """When `packets` will next have a packet to send."""
         if self._sendable():
             return -math.inf
         pause = min(self.heartbeat_seconds, ASK_SECONDS if self._outgoing else math.inf)
         return min(self._sent_at + pause, self._tell_at)
 
     def packets(self, now: float) -> list[Packet]:
-        """What is to be sent now."""
+        """Return the packets to send now."""
         packets = []
         while self.due <= now:
             start = self._sent - self._acknowledged
@@ -138,7 +141,7 @@ class Channel:
         return mark
 
     def receive(self, packet: Packet, now: float) -> list[Arrival]:
-        """The messages that it completes. Raises BadMessage, after which the channel is of no use."""
+        """Take a packet, and return the messages that it completes. After BadMessage, the channel cannot be used."""
         if len(packet.data) > self._packet_bytes:
             raise BadMessage(
                 f"a packet of {len(packet.data):,} bytes, and the limit is {self._packet_bytes:,}"

@@ -2,15 +2,15 @@
 
 
 class WorkerError(Exception):
-    """Raised as itself for a fault in the worker's own code. Its log has the cause."""
+    """The base of a worker's errors. Raised directly, it is a fault in the worker's code, and the log has the cause."""
 
 
 class SandboxLost(WorkerError):
-    """The sandbox is no more, or the worker that had it has died."""
+    """The sandbox no longer exists, or the worker that had it has died."""
 
 
 class StartError(WorkerError):
-    """The sandbox could not be prepared. There is never a weaker one in its place."""
+    """The sandbox could not be prepared. A less isolated one is never used in its place."""
 
 
 class HostFault(WorkerError):
@@ -45,7 +45,7 @@ class StreamBroken(WorkerError):
     """The guest's end of a connection has gone."""
 
 
-#: By the name that crosses the wire.
+# The error classes, by the name that crosses the wire.
 ERRORS: dict[str, type[WorkerError]] = {
     error.__name__: error
     for error in (

@@ -1,4 +1,4 @@
-"""What a worker reports. A guest has no say in any of it but the bytes of its output and its files."""
+"""What a worker reports. A guest controls none of it, except the bytes of its output and its files."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -9,9 +9,9 @@ from pinfold.protocols.endings import Exit
 
 
 class WorkerInfo(Struct, frozen=True):
-    #: New at each start. A worker knows of every sandbox that was created under its present id.
+    # A new id for each start. A worker knows of every sandbox that was created under its present id.
     id: str
-    #: Its settings and installed code when it started, as the daemon that started it put them.
+    # Identifies the worker's settings and installed code at its start. The daemon that started it chose the value.
     stamp: str
     vcpu: float
     memory_mb: int
@@ -24,7 +24,7 @@ class Statistics(Struct, frozen=True):
 
     in_use: int = 0
     spares: int = 0
-    #: Being created or removed.
+    # Sandboxes that are being created or removed.
     changing: int = 0
 
 
@@ -63,13 +63,13 @@ class Chunk(Struct, frozen=True):
     data: bytes
     #: Set if the process has ended and the stream holds nothing more.
     exit: Exit | None = None
-    #: The stream has passed `output_bytes`.
+    # True if the stream has passed `output_bytes`.
     truncated: bool = False
 
 
 class ProcessStatus(Struct, frozen=True):
     seconds_since_start: float
-    #: Until its wall limit.
+    # The time until its wall limit.
     seconds_left: float
     #: How much of its standard input has been written.
     stdin_offset: int
@@ -78,7 +78,7 @@ class ProcessStatus(Struct, frozen=True):
 
 
 class Piece(Struct, frozen=True, array_like=True):
-    """Of a journal, in which both streams count towards one offset."""
+    """A piece of a process's journal, in which stdout and stderr count towards one offset."""
 
     end: int
     is_stderr: bool
@@ -94,7 +94,7 @@ class Pieces(Struct, frozen=True):
 class ProcessInfo(Struct, frozen=True):
     id: str
     note: bytes
-    #: As the guest sees it. 0 if it never started, or if the profile is not DEV.
+    # The pid as the guest sees it. 0 if it never started, or if the profile is not DEV.
     pid: int
     exit: Exit | None
     #: Where its journal ends, if it has one.
@@ -111,7 +111,7 @@ class Posture:
     no_new_privileges: bool
     seccomp: bool
     read_only_root: bool
-    #: Those that it does not share with the worker.
+    # The namespaces that the sandbox does not share with the worker.
     namespaces: tuple[str, ...]
     interfaces: tuple[str, ...]
     #: Mount points that are not read-only, outside /proc and /dev.

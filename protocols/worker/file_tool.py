@@ -18,20 +18,20 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 ENTRY_FIELDS, CHANGE_FIELDS = 9, 2
-#: They store nothing, so they run even on a full disk.
+# These operations store nothing, so they run even on a full disk.
 HARMLESS = frozenset({"read", "stat", "list", "pack", "remove"})
 
 
 class Entry(NamedTuple):
     mode: int
-    #: Of what it leads to, if it is a link. 0 if that is nothing.
+    # For a link, the mode of its target. 0 if the link is broken.
     followed_mode: int
     size: int
     seconds: int
     nanoseconds: int
     owner: str
     group: str
-    #: With surrogate escapes for what is not UTF-8.
+    # The path, with surrogate escapes for bytes that are not UTF-8.
     path: str
     target: str
 
@@ -41,5 +41,5 @@ class Entry(NamedTuple):
 
 
 def unpack_record(mode: int, size: int, seconds: int, path: str, target: str) -> bytes:
-    """A regular file with a `target` is a hard link to that."""
+    """Encode one entry for `unpack`. A regular file with a `target` is a hard link to that target."""
     return b"%d\0%d\0%d\0%s\0%s\0" % (mode, size, seconds, os.fsencode(path), os.fsencode(target))

@@ -45,7 +45,7 @@ class Stream(Protocol):
     """A guest's connection, or a download. It ends with its sandbox, and with the daemon that opened it."""
 
     async def receive(self) -> bytes:
-        """Empty at the end."""
+        """Wait for the next bytes. An empty result marks the end."""
 
     async def send(self, data: bytes) -> None: ...
 
@@ -55,7 +55,7 @@ class Stream(Protocol):
 
 
 class Process(Protocol):
-    """The worker keeps its limits and holds its output, whether or not anyone is waiting."""
+    """A process in a sandbox. The worker enforces its limits and holds its output, whether or not anyone is waiting."""
 
     async def read(
         self, output: Output, offset: int, max_bytes: int, keep_from: int, gather_seconds: float
@@ -71,7 +71,7 @@ class Process(Protocol):
     async def resize(self, size: TerminalSize) -> None: ...
 
     async def write(self, offset: int, data: bytes) -> bool:
-        """Add to standard input what is not there yet. False if the process no longer reads it."""
+        """Write the part of `data` that stdin does not have yet. Return False if the process no longer reads it."""
 
     async def close_stdin(self) -> None: ...
 
@@ -83,7 +83,10 @@ class Process(Protocol):
 
 
 class Sandbox(Protocol):
-    """A `folder` is the path of one of its mounts. Files are reached from outside, and never through a link."""
+    """One sandbox. A `folder` is the path of one of its mounts.
+
+    Files are reached from outside, never through a link.
+    """
 
     async def put(self, files: Sequence[File]) -> None:
         """Write inputs. Raises HostDiskFull if the disk has no room now, and StartError if it never will."""
@@ -102,33 +105,33 @@ class Sandbox(Protocol):
     async def remove(self, folder: str, paths: Sequence[str]) -> None: ...
 
     async def read_file(self, folder: str, path: str, max_bytes: int) -> bytes:
-        """Raises NoSuchFile, or BadFiles if it is larger or is not a regular file."""
+        """Read a whole file. Raises NoSuchFile, or BadFiles if it is over `max_bytes` or is not a regular file."""
 
     async def list_files(self, folder: str, path: str, max_entries: int) -> list[FileInfo]:
-        """All beneath `path`, in name order, with paths from `folder`. Raises NoSuchFile or BadFiles."""
+        """List all beneath `path`, in name order, with paths relative to `folder`. Raises NoSuchFile or BadFiles."""
 
     async def find_files(self, folder: str, patterns: Sequence[str], most: int) -> list[FileInfo]:
-        """The first `most` that match, folders aside, in name order. `protocols/workspace/globs.py` has the rules."""
+        """List up to `most` matches, in name order, without folders. `protocols/workspace/globs.py` has the rules."""
 
     async def get(self, folder: str, export: Export, max_bytes: int) -> Stream:
-        """A download. Its `receive` raises NoSuchFile, or BadFiles once the files pass `max_bytes`."""
+        """Start a download. Its `receive` raises NoSuchFile, or BadFiles once the files pass `max_bytes`."""
 
     async def save_cache(self, folder: str, path: str, key: CacheKey, limit: TreeSize | None) -> bool:
         """End the guest, and move a folder to the cache. False if it is over `limit` or outdated, or too late."""
 
     async def spawn(self, process_id: str, spec: ProcessSpec | Plan | Hold) -> Process:
-        """A command that cannot run is an ending like any other.
+        """Start a process. A command that cannot run is reported as an ending, not raised.
 
-        It need not wait for the worker, so the first call on the process may raise what this would have.
+        This need not wait for the worker, so the first call on the process may raise what this would have.
         """
 
     async def process(self, process_id: str) -> Process | None: ...
 
     async def list_processes(self) -> list[ProcessInfo]:
-        """Oldest first, with those that have ended."""
+        """List the processes, oldest first, including those that have ended."""
 
     def forget(self, process_id: str) -> None:
-        """Kill it if it runs, and drop it with its output. It need not exist."""
+        """Kill a process if it runs, and drop it with its output. It need not exist."""
 
     async def listen(self, port: int) -> None:
         """Listen on the guest's 127.0.0.1. Its connections wait until they are accepted, however long."""
@@ -136,9 +139,10 @@ class Sandbox(Protocol):
     async def accept(self, port: int) -> Stream: ...
 
     async def allow_egress(self, endpoints: Sequence[str], port: int) -> dict[str, str]:
-        """Serve a proxy to these `host:port`s on `port`, or any with 0.
+        """Serve a proxy to these `host:port`s on `port`, or on any free port if that is 0.
 
-        Gives the environment that leads there, and to the operator's authorities unless the image names its own.
+        Return the environment variables that point at the proxy, and at the operator's certificate authorities unless
+        the image names its own.
         """
 
     async def refused(self, known: int, wait: bool) -> list[str]:
@@ -161,7 +165,7 @@ class Worker(Protocol):
         """Wait for what the worker has logged since the last call."""
 
     async def create(self, sandbox_id: str, spec: SandboxSpec) -> Sandbox:
-        """A sandbox that has run nothing, with a new lease. Raises StartError."""
+        """Create a sandbox that has run nothing, with a new lease. Raises StartError."""
 
     async def attach(self, sandbox_id: str) -> Sandbox | None: ...
 
@@ -172,7 +176,7 @@ class Worker(Protocol):
         """Kill its guest, and remove it with its files. It need not exist."""
 
     async def unpack_layer(self, digest: str, limit: TreeSize) -> TreeSize:
-        """Have a packed layer ready to mount. Raises BadImage."""
+        """Unpack a layer, so that it is ready to mount. Raises BadImage."""
 
     async def unpack_progress(self, digest: str) -> int:
         """How many of a layer's packed bytes have been read, while it is being unpacked."""
@@ -184,10 +188,10 @@ class Worker(Protocol):
         """Let go of the `removed` images, and of every layer that is not among `wanted_blobs`."""
 
     async def has_cache(self, key: CacheKey) -> bool:
-        """Asking counts as a use."""
+        """Whether the cache has this folder. Asking counts as a use."""
 
     async def fill_cache(self, key: CacheKey, archive: bytes) -> None:
         """Make a folder of the cache from a small tar, unless the key is taken."""
 
     async def trim_cache(self, group: str, limits: CacheLimits) -> None:
-        """Remove what is too old, and the least recently used of what is too much."""
+        """Remove folders that are too old, then the least recently used until the group is within its limits."""

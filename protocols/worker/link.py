@@ -19,7 +19,7 @@ WANTS, RANGES = "pinfold.blobs.wants", "pinfold.blobs.ranges"
 RANGE_BYTES = 512 * 1024
 
 _Count = Annotated[int, Meta(ge=0, le=2**62)]
-#: It may be shown to an operator.
+# This is restricted because it may be shown to an operator.
 _Word = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.+!-]{1,64}\Z")]
 
 
@@ -31,13 +31,13 @@ class BadMessage(ValueError):
 
 
 class Probe(Struct, tag=True, array_like=True):
-    """Asks for an offer."""
+    """Asks a worker to send an `Offer`."""
 
 
 class Offer(Struct, tag=True, array_like=True):
-    #: The same for each worker process in one state directory, so that a successor is told from a second worker.
+    # The same for every worker process in one state directory. It tells a restarted worker from a second one.
     home: _Word
-    #: Good for one session.
+    # A ticket is valid for one session.
     ticket: _Word
     version: _Count
     release: _Word
@@ -47,19 +47,19 @@ class Offer(Struct, tag=True, array_like=True):
 class Refusal(Struct, tag=True, array_like=True):
     home: str
     reason: str
-    #: Another try would not help.
+    # True if another try would not help.
     final: bool
 
 
 class Session(Struct, frozen=True, array_like=True):
     home: _Word
     ticket: _Word
-    #: The daemon's part, since two daemons may see one offer.
+    # The daemon's part of the session's identity, since two daemons may see one offer.
     taker: _Word
 
 
 class Packet(Struct, tag=True, array_like=True):
-    """`channel.py` has the rules."""
+    """A piece of a session's byte stream. `channel.py` has the rules."""
 
     session: Session
     round: _Count
@@ -87,9 +87,9 @@ class Want(Struct, array_like=True):
 class Range(Struct, array_like=True):
     id: int
     data: bytes = b""
-    #: Of the whole blob.
+    # The size of the whole blob.
     size: int = 0
-    #: Why it is not given.
+    # Why the range was not sent.
     error: str | None = None
 
 

@@ -1,4 +1,4 @@
-"""What an answer may be, given its call. A worker keeps these rules, and the daemon drops one that does not."""
+"""The limits on a worker's answer to each call. The daemon drops a worker that breaks them."""
 
 import math
 from collections.abc import Sequence
@@ -13,9 +13,9 @@ from pinfold.protocols.worker.link import BadMessage
 from pinfold.protocols.worker.specs import Export, FileContent
 from pinfold.protocols.worker.wire import MAX_MESSAGE_BYTES
 
-#: For every answer but a guest's file, or a list of its files or processes.
+# The size limit of every answer, except a guest's file or a list of its files or processes.
 USUAL_BYTES = 4 * MB
-#: What an answer takes beside its value.
+# The bytes that an answer takes beside its value.
 ENVELOPE_BYTES = 64
 HEADERS_BYTES = 2048 * MB
 MAX_ERROR_CHARACTERS = 100_000
@@ -27,19 +27,19 @@ MAX_NAME_CHARACTERS = 64
 
 
 def max_bytes(method: str, arguments: Sequence[Any]) -> int:
-    """Of the whole message."""
+    """Return the size limit of the whole message that answers this call."""
     if method == "read_file":
         return int(min(USUAL_BYTES + arguments[-1], MAX_MESSAGE_BYTES))
     return MAX_MESSAGE_BYTES if method in ("list_files", "find_files", "list_processes") else USUAL_BYTES
 
 
 def max_download_bytes(export: Export, max_bytes: int) -> int:
-    """The limit of an archive or a patch is on the files in it, and their names and headers come on top."""
+    """Return a download's size limit. For an archive or a patch, names and headers are allowed on top of the files."""
     return max_bytes if isinstance(export, FileContent) else 4 * max_bytes + HEADERS_BYTES
 
 
 def check(method: str, arguments: Sequence[Any], value: Any) -> None:
-    """`value` has the type that the method declares. Raises BadMessage."""
+    """Raise BadMessage if an answer is too long or impossible. `value` already has the method's declared type."""
     if not (_is_within(method, arguments, value) and _is_possible(value)):
         raise BadMessage(f"an answer to `{method}` that is too long or cannot be true")
 

@@ -10,7 +10,7 @@ from pinfold.protocols.proxies import Proxy
 
 GUEST_USER = 65532
 GUEST_HOME = "/tmp"
-#: Under the image's own environment, which is under the process's.
+# The image's environment overrides these, and the process's overrides the image's.
 DEFAULT_ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": GUEST_HOME}
 
 
@@ -21,7 +21,7 @@ class Settings(Struct, frozen=True):
     lease_seconds: float = 60
     #: How many sandboxes to make ahead for each spec that is in demand.
     spares: int = 0
-    #: What guests' egress goes through.
+    # The outbound proxy that guests' egress goes through.
     proxy: Proxy | None = None
     #: The certificates that a guest with egress is given.
     authorities: bytes = b""
@@ -60,24 +60,24 @@ class Scratch(Struct, frozen=True, tag=True):
 
     path: str
     writable: bool = True
-    #: None is the sandbox's user.
+    # None means the sandbox's user.
     owner: int | None = None
     mode: int = 0o755
-    #: Not mounted, so only the worker and the daemon can reach it.
+    # A hidden folder is not mounted, so only the worker and the daemon can reach it.
     hidden: bool = False
 
 
 class CacheMount(Struct, frozen=True, tag=True):
-    """A folder of the cache.
+    """Mounts a folder of the cache.
 
-    Read-only, it must exist, and is shared. Writable, it leaves the cache until `Sandbox.save_cache` puts it
-    back, so it is empty if it is missing or another sandbox has it.
+    A read-only folder must exist, and is shared. A writable one leaves the cache until `Sandbox.save_cache` puts it
+    back, so it starts empty if it is missing or another sandbox has it.
     """
 
     path: str
     key: CacheKey
     writable: bool = False
-    #: Start empty, and let no copy that is checked out now come back.
+    # Start empty, and refuse to save any copy that another sandbox has checked out now.
     fresh: bool = False
 
 
@@ -96,7 +96,7 @@ class SandboxSpec(Struct, frozen=True):
     #: The digest of the image's manifest.
     image: str
     shape: Shape
-    #: They may nest. Nothing else is writable but `/dev/shm`, so name `/tmp` if you want it.
+    # Mounts may nest. Nothing else is writable but `/dev/shm`, so name `/tmp` if you want it.
     mounts: tuple[Scratch | CacheMount, ...]
     profile: SecurityProfile = SecurityProfile.STRICT
     user: int = GUEST_USER
@@ -104,7 +104,7 @@ class SandboxSpec(Struct, frozen=True):
     keep_files: bool = False
     #: The image's `USER`, unless that is root, trades places with `user`: in what runs, and as an owner of files.
     as_image_user: bool = False
-    #: It gets the CPU that other sandboxes leave, up to its shape's.
+    # The sandbox gets only the CPU that other sandboxes leave, up to its shape's limit.
     low_weight: bool = False
     #: With a writable root: the digest of a blob that `Layer` gave, to start from.
     saved_root: str | None = None
@@ -143,7 +143,7 @@ class File(Struct, frozen=True):
     path: str
     content: Source
     mode: int = 0o444
-    #: Also of the folders that are made for it.
+    # The owner of the file, and of the folders that are made for it.
     owner: int = 0
 
 
@@ -164,7 +164,7 @@ class Fingerprints(Struct, frozen=True, tag=True):
     """A JSON object with a fingerprint for each file that git would see, and for each of `include`."""
 
     include: tuple[str, ...] = ()
-    #: Also for a `.gitignore` that is ignored itself, in a folder that is not.
+    # Also include each `.gitignore` that is itself ignored, unless its folder is.
     ignore_files: bool = False
 
 
@@ -175,7 +175,7 @@ class Patch(Struct, frozen=True, tag=True):
 
 
 class Layer(Struct, frozen=True, tag=True):
-    """Of `ROOT`: what has changed since the image, as an uncompressed OCI layer. The limit is on holes."""
+    """Exports what has changed in `ROOT` since the image, as an uncompressed OCI layer. The limit applies to holes."""
 
 
 Export = FileContent | Tar | Fingerprints | Patch | Layer
@@ -208,15 +208,16 @@ class TerminalSize(Struct, frozen=True):
 
 class ProcessSpec(Struct, frozen=True, tag=True):
     argv: tuple[str, ...]
-    #: Laid over the image's.
+    # Adds to or overrides the image's environment.
     env: dict[str, str]
     cwd: str
     wall_seconds: float
-    #: None is /dev/null.
+    # None means /dev/null.
     stdin: bytes | StoredBlob | Pipe | None = None
-    #: Otherwise both are one pipe, which keeps their order, and are read as stdout.
+    # If false, stdout and stderr share one pipe, which keeps their order, and are read as stdout.
     separate_stderr: bool = False
-    #: Of each stream. What follows is dropped. With None nothing is, and the process waits for a slow reader.
+    # The limit on each stream, beyond which output is dropped. With None, nothing is dropped, and the process waits for
+    # a slow reader.
     output_bytes: int | None = None
     #: When it ends, so does every other process of the sandbox.
     kill_others_on_exit: bool = True
@@ -231,11 +232,11 @@ class ProcessSpec(Struct, frozen=True, tag=True):
     journal: bool = False
     #: `argv` is an operation of `file_tool.py`, and names no program.
     file_tool: bool = False
-    #: The daemon's own, which `list_processes` gives back.
+    # The daemon's own data about the process, which `list_processes` returns.
     note: bytes = b""
 
 
 class Hold(Struct, frozen=True, tag=True):
-    """Spawned like a process, it runs nothing, and ends when the sandbox does."""
+    """A placeholder that is spawned like a process, runs nothing, and ends when the sandbox does."""
 
     wall_seconds: float = math.inf

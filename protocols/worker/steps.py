@@ -15,33 +15,33 @@ INTERACTOR_FOLDER = "/interactor"
 
 
 def interactor_user(user: int) -> int:
-    """Neither root nor the sandbox's `user`."""
+    """Return a user id for an interactor that is neither root nor the sandbox's `user`."""
     return 65531 if user != 65531 else 65530
 
 
 def interactor_mount(user: int) -> Scratch:
-    """A sandbox needs it if any step has an interactor."""
+    """Return the interactor's folder, which a sandbox must mount if any step has an interactor."""
     return Scratch(INTERACTOR_FOLDER, owner=interactor_user(user), mode=0o700)
 
 
 def stream_name(index: int, stream: str, *, of_interactor: bool) -> str:
-    """Of its file in `STREAMS`."""
+    """Return the name of a stream's file in `STREAMS`."""
     return f"{index}.interactor.{stream}" if of_interactor else f"{index}.{stream}"
 
 
 class Interactor(Struct, frozen=True):
     argv: tuple[str, ...]
     env: dict[str, str]
-    #: Keys of `Plan.inputs`, by path. They are in its folder for as long as its step runs.
+    # Maps each path to a key of `Plan.inputs`. The files are in the interactor's folder while its step runs.
     files: dict[str, str]
 
 
 class Step(Struct, frozen=True):
     argv: tuple[str, ...]
     cwd: str
-    #: An interactor gets what this leaves of the sandbox's.
+    # An interactor gets the rest of the sandbox's memory.
     memory_mb: int
-    #: Of each stream.
+    # The limit on each stream.
     output_bytes: int
     env: dict[str, str] = {}
     wall_seconds: float | None = None
@@ -59,7 +59,7 @@ class Step(Struct, frozen=True):
 class Plan(Struct, frozen=True, tag=True):
     steps: tuple[Step, ...]
     inputs: dict[str, bytes | StoredBlob]
-    #: Under each step's own, but not an interactor's.
+    # Each step's own variables override these. An interactor does not get them.
     env: dict[str, str]
     #: For all the steps together.
     wall_seconds: float
@@ -72,7 +72,7 @@ class Plan(Struct, frozen=True, tag=True):
 class Captured(Struct, frozen=True):
     head: bytes = b""
     size: int = 0
-    #: All of it is in `STREAMS`. Not so if `head` is all, or if there was no room.
+    # True if the whole stream is in `STREAMS`. False if `head` is all of it, or if there was no room.
     in_file: bool = False
 
 

@@ -20,7 +20,7 @@ class Glob:
         return bool(self._positions(folder))
 
     def _positions(self, path: str) -> set[int]:
-        """Each place in the pattern that `path` can lead to. Nothing is tried twice, so no pattern is slow."""
+        """Return each position in the pattern that `path` can reach. Nothing is tried twice, so no pattern is slow."""
         parts, reached = self._parts, self._with_skips({0})
         for name in path.split("/"):
             fitting = (

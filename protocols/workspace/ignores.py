@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 MAX_FILE_BYTES = 1024 * 1024
-#: Of all the files that bear on one folder. Later ones are dropped.
+# The most rules from all the files that apply to one folder. Later rules are dropped.
 MAX_RULES = 5000
 MAX_PATTERN_CHARACTERS = 512
 
@@ -66,7 +66,7 @@ def text_of(data: bytes) -> str:
 
 
 class Ignores:
-    """Answers for a walk that does not enter ignored folders. `read` gives a file's text, or ""."""
+    """Decides what is ignored, for a walk that does not enter ignored folders. `read` returns a file's text, or ""."""
 
     def __init__(self, read: Callable[[str], str]) -> None:
         self._read = read

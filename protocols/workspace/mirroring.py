@@ -24,7 +24,7 @@ def is_git(name: str) -> bool:
 
 
 def refusal(path: str, fingerprint: str | None) -> str | None:
-    """Why the agent's version of `path` may not reach the user's folder. None for a deleted one."""
+    """Say why the agent's version of `path` may not reach the user's folder. A deleted file has no `fingerprint`."""
     names = path.split("/")
     if any(name in ("", ".", "..") for name in names) or "\0" in path:
         return "its path leaves the folder"

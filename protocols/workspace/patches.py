@@ -139,7 +139,7 @@ def diff(path: str, old: Version | None, new: Version | None) -> Iterator[bytes]
 
 
 def parts(patch: bytes) -> list[bytes]:
-    """Each with its own header. No line of content can pass for one."""
+    """Split a patch into one part for each file. No line of content can be mistaken for a part's header."""
     return re.split(rb"(?m)^(?=diff --git )", patch)[1:]
 
 

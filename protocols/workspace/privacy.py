@@ -1,4 +1,4 @@
-"""What a mirror keeps to the side that made it: every path that has been ignored, at any time.
+"""Tracks the paths that a mirror never copies: every path that has been ignored, at any time.
 
 An agent can edit `.gitignore`. If only today's rules counted, it could get the user's `.env`, and put what it
 had made while that was ignored into the user's folder.
@@ -24,7 +24,7 @@ def _trail(path: str) -> list[str]:
 
 
 def named_by(rules: Rules, paths: Iterable[str]) -> set[str]:
-    """Those of the files that are ignored, themselves or with a folder above them."""
+    """Return the files that are ignored, themselves or through a folder above them."""
     ignored = cache(Ignores(lambda path: rules.get(path, "")))
     return {path for path in sorted(paths) if any(ignored(step, step != path) for step in _trail(path))}
 
@@ -33,7 +33,7 @@ def named_by(rules: Rules, paths: Iterable[str]) -> set[str]:
 class Privacy:
     #: Files and folders that were found ignored.
     paths: set[str] = field(default_factory=set)
-    #: Each is judged alone, so that a later `!` undoes nothing.
+    # Every set of rules that was seen. Each set is applied alone, so that a later `!` undoes nothing.
     rules: list[Rules] = field(default_factory=list)
 
     def remember(self, rules: Rules) -> None:
@@ -44,7 +44,7 @@ class Privacy:
         return not self.paths.isdisjoint(_trail(path))
 
     def among(self, paths: Iterable[str]) -> set[str]:
-        """Whether or not they exist."""
+        """Return the paths that are private, whether or not they exist."""
         asked = set(paths)
         found = set(filter(self.holds, asked))
         for rules in self.rules:
