@@ -183,7 +183,8 @@ class App:
             outbound,
             image_settings,
             blob_store,
-            local.client,  # It checks each new image, even if it runs no guest. The others fetch what they run.
+            # The local worker checks each new image, even if it runs no guest. Other workers fetch what they run.
+            local.client,
             data_disk,
             Logins(secrets),
             programs,
@@ -360,9 +361,9 @@ class App:
             outbox.sweep,
             sandboxes.sweep,
         ]
-        #: Of the last daemon's. They may be very many files, so this one serves while it deletes them.
+        # Files that the last daemon left. There may be very many, so this daemon serves while it deletes them.
         self._leftovers = [*state.temporary.iterdir(), *backup.snapshots(state)]
-        #: In this order, before the first request.
+        # These run in this order, before the first request.
         self._start_steps: list[Callable[[], Awaitable[object]]] = [
             partial(tenants.load, state.admin_token),
             retention.recover,
@@ -398,7 +399,7 @@ class App:
             hook()
 
     def reload(self, config: Config, path: Path | None) -> None:
-        """If a part raises, all go back to the old config."""
+        """Apply a new config. If any part raises, all parts go back to the old one."""
         old = self.config
         try:
             self._use(config)
@@ -417,7 +418,7 @@ class App:
         await self._roster.farewell()
 
     async def hand_over(self) -> None:
-        """In place of `drain`, when another daemon is to go on with the work."""
+        """Leave the running work for the next daemon to continue. This is called in place of `drain`."""
         await self._engine.hand_over()
 
 
@@ -431,7 +432,7 @@ async def open_app(
     on_essential_death: Callable[[], object],
     prepare_restart: Callable[[], Awaitable[Callable[[], object]]],
 ) -> AsyncIterator[App]:
-    """A started daemon. Leaving cancels its tasks, which ends no guest, and then closes its parts."""
+    """Start the daemon's parts. On exit, cancel their tasks, which ends no guest, and then close them."""
     async with AsyncExitStack() as exits, trio.open_nursery() as nursery:
         app = App(
             config, state, store, local, epoch, Tasks(nursery, on_essential_death), exits, prepare_restart

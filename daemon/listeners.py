@@ -13,7 +13,7 @@ BACKLOG = 1024
 
 
 def is_local(address: Any) -> bool:
-    """Of a socket's name: a Unix socket, or an address on loopback."""
+    """Whether a socket's address is a Unix socket, or on loopback."""
     if not isinstance(address, tuple):
         return True
     host = ipaddress.ip_address(address[0].partition("%")[0])

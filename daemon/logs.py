@@ -33,7 +33,7 @@ class _Lines(logging.Formatter):
         if self._as_json:
             return json.dumps({"time": time, **fields}, default=str)
         line = " ".join(f"{key}={_quoted(str(value))}" for key, value in fields.items() if value is not None)
-        if self._journal:  # It keeps the time itself, and reads a priority from this prefix.
+        if self._journal:  # The journal records the time itself, and reads a priority from this prefix.
             return f"<{_PRIORITIES.get(record.levelno, 3)}>{line}"
         return f"time={time} {line}"
 

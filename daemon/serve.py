@@ -43,9 +43,10 @@ log = logging.getLogger(__name__)
 
 #: SQLite gives up the GIL at each step. At the default 5 ms, a busy event loop would stall every commit.
 GIL_SWITCH_SECONDS = 0.0002
-#: Between collections. At the default 700, a burst of events or a long queue spends much of its time in them.
+# Allocations between garbage collections. At the default 700, a burst of events or a long queue spends much of its time
+# collecting.
 GC_ALLOCATIONS = 10_000
-#: Signals wait meanwhile, so a file on a dead mount must not hold them for ever.
+# Signals are not handled while the config is read, so a file on a dead mount must not block for ever.
 READ_CONFIG_SECONDS = 10
 #: Not 2, which says that the daemon cannot start, and so tells systemd not to try again.
 ESSENTIAL_TASK_DIED = os.EX_SOFTWARE
@@ -68,7 +69,7 @@ class Options:
 
 
 def serve(options: Options) -> None:
-    """Returns after a clean stop. Raises CannotStart with the cause and the fix.
+    """Run the daemon, and return after a clean stop. Raises CannotStart with the cause and the fix.
 
     Exits with `ESSENTIAL_TASK_DIED` if the daemon stopped because it could no longer work.
     """
@@ -93,7 +94,7 @@ def serve(options: Options) -> None:
     except* (BadConfig, DatabaseOpenError, CannotStart, Problem, WorkerUnavailable) as group:
         refusal = CannotStart(str(first_error(group)))
     if refusal:
-        raise refusal  # Out here, or some versions of Python would wrap it in a group.
+        raise refusal  # Raised out here, or some versions of Python would wrap it in a group.
     if end is _End.RESTART:
         _become_new_daemon(sockets)
     if end is _End.FAIL:
@@ -163,7 +164,7 @@ async def _live(
 
 
 def _status(words: str) -> str:
-    """For `systemctl status`. scripts/install reads the words, and tells one event from the next by the time."""
+    """Format a line for `systemctl status`. scripts/install reads the words, and tells events apart by the time."""
     return f"STATUS={words} {timestamp(datetime.now(UTC))}"
 
 
@@ -185,7 +186,7 @@ async def _await_end(received: AsyncIterator[int], app: App, config: Path | None
 
 
 async def _prepare_restart(config: Path | None) -> Callable[[], object]:
-    """Gives the function that begins it. A config that would stop the next daemon is refused while this one lives."""
+    """Return the function that begins a restart. First refuse a config that would stop the next daemon."""
     try:
         await _read_config(config)
     except BadConfig as error:
@@ -199,7 +200,7 @@ def _become_new_daemon(sockets: list[socket.socket]) -> NoReturn:
 
 
 async def _read_config(path: Path | None) -> Config:
-    """For a daemon that is serving. Raises only BadConfig, and never hangs."""
+    """Read the config while the daemon is serving. This raises only BadConfig, and never hangs."""
     try:
         with trio.fail_after(READ_CONFIG_SECONDS):
             return await trio.to_thread.run_sync(load_to_serve, path, abandon_on_cancel=True)

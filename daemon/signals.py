@@ -14,7 +14,7 @@ _FROM_OUTSIDE = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, RESTART)
 
 @contextmanager
 def open_receiver() -> Iterator[AsyncIterator[int]]:
-    """Afterwards the signals are blocked. So what was not read, or comes later, waits through an exec for the next.
+    """Receive the daemon's signals. On exit they are blocked, so unread or later ones wait through an exec.
 
     A thread or a child would inherit the block, so start those only inside.
     """

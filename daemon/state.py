@@ -22,7 +22,7 @@ KEY_BYTES = 32
 
 
 class CannotStart(Exception):
-    """The message gives the cause and the fix."""
+    """The daemon cannot start. The message gives the cause and the fix."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +48,7 @@ class StateDir:
 
     @property
     def temporary(self) -> Path:
-        """The daemon's own, on the scratch disk. What a daemon leaves there, the next deletes."""
+        """The daemon's own temporary folder, on the scratch disk. What one daemon leaves there, the next deletes."""
         return self.scratch.with_name(f"{self.scratch.name}-daemon")
 
     @property
@@ -73,12 +73,12 @@ class StateDir:
 
     @property
     def nats(self) -> Path:
-        """Of the daemon's own NATS server. All of it can be made again."""
+        """The folder of the daemon's own NATS server. All of it can be made again."""
         return self.root / "nats"
 
     @property
     def secrets_key_file(self) -> Path:
-        """Outside `data/`, so that a backup gives away no tenant's secrets."""
+        """The key for secrets. It is outside `data/`, so that a backup gives away no tenant's secrets."""
         return self.root / "secrets.key"
 
     def lock(self) -> int:

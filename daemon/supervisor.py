@@ -23,11 +23,11 @@ log = logging.getLogger("pinfold.daemon.supervisor")
 
 #: The exit status for a bad config or an unfit host, which another try would not mend.
 CANNOT_START = 2
-#: Daemons in a row that die before they have served for `STEADY_SECONDS`. Then systemd starts the unit afresh.
+# After this many daemons in a row die before serving for `STEADY_SECONDS`, systemd starts the unit afresh.
 MAX_FAILURES, STEADY_SECONDS = 5, 10
-#: For each daemon but the first, which has the unit's `TimeoutStartSec`.
+# The time limit on each daemon's start. The first has the unit's `TimeoutStartSec` instead.
 START_SECONDS = 300
-#: For a worker that the last daemon left, to end its guests. Then it is killed.
+# How long a worker that the last daemon left has to end its guests. Then it is killed.
 STOP_SECONDS = 30
 TICK_SECONDS = 1.0
 _STOP = {signal.SIGTERM, signal.SIGINT}
@@ -57,7 +57,7 @@ class Supervisor:
         self._has_served = self._stopping = False
 
     def run(self) -> int:
-        """Gives the unit's exit status."""
+        """Keep a daemon running, and return the unit's exit status."""
         failures = 0
         while True:
             status = self._watch(self._start())
@@ -86,7 +86,7 @@ class Supervisor:
         systemd.notify("STATUS=Starting the daemon")
 
     def _watch(self, daemon: int) -> int:
-        """Until it has ended. Gives its exit status, or minus its signal."""
+        """Watch a daemon until it has ended. Return its exit status, or minus its signal."""
         tick = min(TICK_SECONDS, self._patience / systemd.PINGS_PER_DEADLINE)
         while True:
             if self._patience < math.inf:
@@ -102,7 +102,7 @@ class Supervisor:
                 self._stopping, self._held = True, self._held & _STOP
             if daemon in ended:
                 return ended[daemon]
-            # Until one has served there are no guests to drain, so a stop need not wait.
+            # Until a daemon has served there are no guests to drain, so a stop need not wait.
             if self._ready_at < math.inf or (self._stopping and not self._has_served):
                 while self._held:
                     os.kill(daemon, self._held.pop())

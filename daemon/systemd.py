@@ -12,7 +12,7 @@ import socket
 FIRST_LISTEN_FD = 3
 #: Names a socket to the supervisor. Unlike an address, no other account can write to it.
 SUPERVISOR_FD = "PINFOLD_SUPERVISOR_FD"
-#: Out of the way of `pass_on`.
+# This keeps the descriptor clear of those that `pass_on` overwrites.
 LOWEST_SUPERVISOR_FD = 256
 # One late ping must not get a healthy daemon killed.
 PINGS_PER_DEADLINE = 3
@@ -36,7 +36,8 @@ def listen_fds() -> list[socket.socket]:
 def pass_on(sockets: list[socket.socket]) -> dict[str, str]:
     """Leave sockets for `listen_fds` in the program that this process is about to become, as systemd would.
 
-    It overwrites the lowest descriptors, so nothing but the exec may follow. Gives what to add to the environment.
+    It overwrites the lowest descriptors, so nothing but the exec may follow. It returns the variables to add to the
+    environment.
     """
     above = FIRST_LISTEN_FD + len(sockets)
     for index, fd in enumerate([fcntl.fcntl(sock, fcntl.F_DUPFD_CLOEXEC, above) for sock in sockets]):
@@ -76,7 +77,7 @@ async def watchdog() -> None:
 
     The pings come from the event loop on purpose: a blocked loop is the fault to detect.
     """
-    import trio  # Here, since the supervisor does without it.
+    import trio  # Imported here, since the supervisor does without it.
 
     while seconds := watchdog_seconds():
         notify("WATCHDOG=1")

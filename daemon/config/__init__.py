@@ -35,7 +35,7 @@ from pinfold.scheduler.shapes import DEFAULT_SHAPES
 
 
 class BadConfig(Exception):
-    """The message names the file, the key or line, and the fix."""
+    """The config cannot be used. The message names the file, the key or line, and the fix."""
 
 
 class Config(Model):
@@ -87,7 +87,7 @@ class Config(Model):
 
 
 def _check_integers(value: object, key: str = "") -> None:
-    """TOML's have 64 bits, and so have the database's and the worker's. `tomllib` takes any."""
+    """Refuse integers over 64 bits, which `tomllib` accepts but TOML, the database and the worker do not."""
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
         raise invalid(key, "the number has too many digits")
     for name, item in (
@@ -117,7 +117,7 @@ def load(path: Path | None) -> Config:
 
 
 def load_to_serve(path: Path | None) -> Config:
-    """As `load`, and reads the certificates and finds nats-server too, so that a fault is met now."""
+    """Load the config, and also read its certificates and find nats-server, so that a fault shows at once."""
     config = load(path)
     try:
         config.network.guest_bundle  # noqa: B018

@@ -14,7 +14,7 @@ from pinfold.protocols.model import Model
 
 OLDEST_SERVER = (2, 9, 10)
 MAX_SERVERS = 16
-#: Every address of the host, and the one at which the daemon then dials its own server.
+# For each wildcard address, the loopback address at which the daemon dials its own server.
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -41,11 +41,11 @@ Dialled = Annotated[str, AfterValidator(_check_dialled)]
 
 
 class FleetSettings(Model):
-    #: The daemon runs a server here.
+    # The address at which the daemon runs its own server.
     listen: Annotated[str, AfterValidator(_check_listen)] | None = None
     #: Where workers dial that server. By default, `listen`.
     advertise: Dialled | None = None
-    #: Those that the operator runs. With `listen`, they and the daemon's are one cluster.
+    # The servers that the operator runs. With `listen`, they and the daemon's are one cluster.
     servers: tuple[Dialled, ...] = Field(default=(), max_length=MAX_SERVERS)
 
     @model_validator(mode="after")
@@ -60,7 +60,7 @@ class FleetSettings(Model):
 
     @property
     def own_server(self) -> str | None:
-        """As workers dial it."""
+        """The address at which workers dial the daemon's own server, if it has one."""
         return self.advertise or self.listen
 
     @property
@@ -69,7 +69,7 @@ class FleetSettings(Model):
 
     @property
     def cluster(self) -> tuple[str, ...]:
-        """As workers dial them. Empty if there is no fleet."""
+        """The addresses at which workers dial all the servers. Empty if there is no fleet."""
         return (self.own_server, *self.other_servers) if self.own_server else self.other_servers
 
     @property

@@ -12,7 +12,7 @@ from pinfold.protocols.problems import Problem
 
 
 def _registry(text: str) -> str:
-    """In the spelling that references have."""
+    """Check a registry's host, and return it spelled as in references."""
     try:
         if (reference := parse_name(f"{text}/a/b")).repository == "a/b":
             return reference.registry
@@ -22,10 +22,10 @@ def _registry(text: str) -> str:
 
 
 class PullCredential(Model):
-    """Raises the registry's rate limit. It is never used for an image that a stranger cannot see."""
+    """A login that raises the registry's rate limit. It is only ever used for public images."""
 
     username: str = Field(pattern=r"^[^:]+$")
-    #: Read at each use.
+    # This file is read at each use.
     password_file: Path
 
 

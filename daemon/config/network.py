@@ -29,7 +29,7 @@ CaFile = Annotated[Path, AfterValidator(_check_ca_file)]
 class NetworkSettings(Model):
     proxy: Annotated[str, AfterValidator(_check_proxy)] | None = Field(default=None, repr=False)
     no_proxy: tuple[Annotated[str, AfterValidator(check_exemption)], ...] = ()
-    #: Trusted besides the host's own.
+    # Authorities to trust besides the host's own.
     ca_file: CaFile | None = None
 
     @cached_property
@@ -38,7 +38,7 @@ class NetworkSettings(Model):
 
     @cached_property
     def authorities(self) -> bytes:
-        """Those of `ca_file`. The first use reads it, and may raise ValueError."""
+        """The certificates in `ca_file`. The first use reads the file, and may raise ValueError."""
         if self.ca_file is None:
             return b""
         try:
@@ -55,7 +55,7 @@ class NetworkSettings(Model):
 
     @cached_property
     def guest_bundle(self) -> bytes:
-        """The host's too, since most programs trust the file that they are given and no other."""
+        """The host's certificates plus `ca_file`'s. Most programs trust only the file that they are given."""
         try:
             return trust.read_bundle(trust.bundle(None)) + self.authorities
         except OSError:

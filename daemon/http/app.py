@@ -47,7 +47,7 @@ SMALL_JSON_BYTES = 64 * 1024
 LARGE_BODIES_PER_TENANT = 2
 #: A value of two bytes takes up to a thousand times that in memory, once it is parsed and found wrong.
 MAX_JSON_VALUES = 100_000
-#: Up to the next comma or opening bracket that is outside a string.
+# Matches up to the next comma or opening bracket that is outside a string.
 _VALUE = re.compile(r'(?:"(?:[^"\\]++|\\.?)*+"?|[^",\[{]++)*+(?:[,\[{]|\Z)', re.DOTALL)
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
@@ -84,7 +84,7 @@ class HttpApp(QuartTrio):
                 scope.cancel()
 
     async def handle_request(self, request: Request) -> Response:
-        """In place of Quart's own, whose contexts, sessions and signals no route uses."""
+        """Handle a request. This replaces Quart's method, whose contexts, sessions and signals no route uses."""
         try:
             endpoint, arguments = self._urls.match(request.path, request.method)
             route = self._routes[endpoint]
@@ -99,7 +99,7 @@ class HttpApp(QuartTrio):
                 reply.headers.add(name, value)
         return reply
 
-    # A listener that speaks another product's wire replaces these four.
+    # A listener for another product's API overrides these four methods.
 
     async def authenticate(self, route: Route, request: Request) -> Token:
         return await self._tenants.authenticate(request.headers.get("Authorization"))
@@ -159,7 +159,9 @@ class HttpApp(QuartTrio):
         with call.until_commit:
             if route.body is not None:
                 arguments["body"] = await self._body(call)
-                if route.refresh is None:  # It may run a program, for however long, and never commit.
+                if (
+                    route.refresh is None
+                ):  # Such a route may run a program for any length of time, and never commit.
                     call.until_commit.close()
             if call.key is None:
                 return await self._perform(call, arguments)
@@ -190,7 +192,7 @@ class HttpApp(QuartTrio):
         return reply
 
     async def _answer(self, call: Call, arguments: dict[str, Any], answering: Awaitable[Any]) -> Any:
-        """What `answering` gives or, after `end_waits`, the reply as with `wait=0`."""
+        """Await the handler's reply. After `end_waits`, reply as if the request had `wait=0`."""
         query, route = arguments.get("query"), call.route
         if not (isinstance(query, WaitQuery) and query.wait):
             return await answering
@@ -228,7 +230,7 @@ async def _hold_until_commit(call: Call, place: trio.Semaphore) -> None:
 
 
 def _query(model: type[BaseModel], request: Request) -> BaseModel:
-    """A parameter that is a list may be repeated."""
+    """Validate a request's query. A parameter that is a list may be repeated."""
     given: dict[str, object] = {}
     for name, values in request.args.lists():
         field = model.model_fields.get(name)

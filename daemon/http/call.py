@@ -40,12 +40,13 @@ class Call:
         self.request = request
         self.token = token
         self.tenant = token.tenant
-        #: Whose limits it counts against. Participants have theirs apart, so none can lock out the contract's author.
+        # Whose limits the call counts against. Participants have separate limits, so none can lock out the contract's
+        # author.
         self.party = token.tenant, token.subject is None
         self.operator = Scope.OPERATOR in token.scopes
         #: The parsed body, for the audit trail.
         self.document: Any = None
-        #: What its write gave, or that of the request which it repeats.
+        # The reply from this request's write, or from the earlier request that it repeats.
         self.stored_reply: BaseModel | None = None
         self.replayed = False
         #: What the request holds only until it has made its write, or never will.
@@ -54,7 +55,7 @@ class Call:
         self.body_bytes = 0
         self.on_chunk: Callable[[int], None] = lambda size: None
         self.key = None
-        #: Of the path, the query and the body, if it has a key.
+        # A hash of the path, the query and the body, if the request has an idempotency key.
         self.fingerprint = hashlib.sha256()
         key = request.headers.get("Idempotency-Key")
         if key is not None and route.method == "POST":
@@ -99,7 +100,7 @@ class Call:
             audit.record(db, self.token.id, self.route.name, self.request.path, self.document)
 
     async def chunks(self, max_bytes: int, advice: str = "Send less.") -> AsyncIterator[bytes]:
-        """The raw body, as fast as it is taken and no faster. It can be held open, so it ends with its token."""
+        """Yield the raw body, reading no faster than it is taken. It stops if the token is no longer valid."""
         if (self.request.content_length or 0) > max_bytes:
             raise too_large(max_bytes, advice)
         size, body = 0, body_of(self.request)

@@ -48,10 +48,10 @@ class _Schemas(GenerateJsonSchema):
 
 
 class ApiDocument:
-    """Made on first use, in a thread, since it takes a while and most daemons are never asked."""
+    """The OpenAPI document. It is made on first use, in a thread, since that is slow and seldom needed."""
 
     def __init__(self, routes: Sequence[Route]) -> None:
-        #: Not read until then: the route that serves the document is among them.
+        # The routes are not read until first use, since the route that serves the document is among them.
         self._routes = routes
         self._text: str | None = None
         self._making = trio.Lock()

@@ -20,17 +20,17 @@ from pinfold.protocols.problems import Problem
 JSON = "application/json"
 #: With this much of a tenant's large replies unread, it gets no more of them.
 MAX_UNREAD_BYTES = 256 * MB
-#: A tenant may have this many times as many requests in progress as streams. One that waits costs much less.
+# A tenant may have this many times as many requests in progress as streams. A waiting request costs much less.
 REQUESTS_PER_STREAM = 8
 
 
 @dataclass(frozen=True, slots=True)
 class LongList:
-    """In place of a model whose one field is a list that may be too large to hold."""
+    """Stands in for a model whose one field is a list that may be too large to hold in memory."""
 
     field: str
     length: int
-    #: Gives the items from an index on: at least one, and about a piece's worth.
+    # Returns the items from an index on: at least one, and about a piece's worth.
     read: Callable[[int], Awaitable[Sequence[BaseModel]]]
 
 
@@ -53,7 +53,7 @@ class Readers:
         self._requests, self._streams = Counter[Hashable](), Counter[Hashable]()
 
     def admit(self, call: Call) -> None:
-        """Before its route is called. The request counts until it is over."""
+        """Count a request until it is over, or refuse it. Call this before its route."""
         if self._requests[call.party] >= (most := REQUESTS_PER_STREAM * self._quotas().max_streams):
             detail = (
                 f"The tenant has {most} requests in progress. "
@@ -74,7 +74,10 @@ class Readers:
         _count(self._streams, call)
 
     def _admit_large(self, call: Call) -> None:
-        """A request that has changed something gets its reply in any case."""
+        """Refuse a large reply if the tenant has too much unread.
+
+        A request that changed something always gets its reply.
+        """
         if call.route.method == "GET" or call.replayed:
             if self._buffers.held[call.party] >= MAX_UNREAD_BYTES:
                 detail = (

@@ -35,9 +35,9 @@ ANYONE = frozenset(Scope)
 
 
 class Options(TypedDict, total=False):
-    #: 201 for POST, otherwise 200.
+    # The status of a success. By default 201 for POST, and otherwise 200.
     status: int
-    #: A token needs one of these. READ for GET, otherwise WRITE.
+    # A token needs one of these. By default READ for GET, and otherwise WRITE.
     scopes: frozenset[Scope]
     #: The media type of a raw body, which the function reads from `call.chunks()`.
     upload: str
@@ -72,7 +72,7 @@ class Route:
 
     @cached_property
     def types(self) -> dict[str, Any]:
-        """By parameter name, and `return`."""
+        """The handler's type hints, by parameter name and `return`."""
         return get_type_hints(self.handler, include_extras=True)
 
     @cached_property

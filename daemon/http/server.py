@@ -33,14 +33,14 @@ log = logging.getLogger(__name__)
 SEND_SECONDS = 120
 #: Longer than clients keep an idle connection, so that they do not send into one as it closes.
 IDLE_SECONDS = 75
-#: On stopping, for replies that are on their way.
+# How long a stopping server waits for replies that are on their way.
 LAST_REPLY_SECONDS = 1
-#: Of a request's line and headers, while they are incomplete.
+# The limit on a request's line and headers, while they are incomplete.
 MAX_HEAD_BYTES = 16 * 1024
 
 
 class _Peer:
-    """Hypercorn shields its sends from cancellation, so a peer that stops reading would hold one for ever."""
+    """A stream whose sends time out. Hypercorn shields sends from cancellation, so a stalled peer would hold one."""
 
     def __init__(self, stream: trio.abc.Stream) -> None:
         self._stream = stream
@@ -61,7 +61,7 @@ class _Peer:
 
 
 class _IdleTimer:
-    """In place of Hypercorn's, which starts a task after each request and outlives a peer that has left."""
+    """Replaces Hypercorn's idle timer, which starts a task after each request and outlives a peer that has left."""
 
     def __init__(self) -> None:
         self.scope = trio.CancelScope()
@@ -78,7 +78,7 @@ class _IdleTimer:
 
 
 class _Http1(Http1):
-    """A JSON document is whole before its head is sent, so the two share a write and the peer wakes once."""
+    """Sends a JSON reply's head and body in one write, so that the peer wakes only once."""
 
     _head = b""
 
@@ -123,7 +123,7 @@ class Server:
         self._config.h11_max_incomplete_size = MAX_HEAD_BYTES
 
     async def serve(self, sockets: list[socket.socket]) -> None:
-        """The sockets stay open afterwards, and clients that come then wait for whoever accepts next."""
+        """Serve on these sockets. They stay open afterwards, so later clients wait for whoever accepts next."""
         listeners = [trio.SocketListener(trio.socket.from_stdlib_socket(sock.dup())) for sock in sockets]
         async with trio.open_nursery() as connections:
             with self._accepting:

@@ -1,4 +1,4 @@
-"""What every request means for the disk. Its body needs room, and what it refused or deleted is freed at once."""
+"""The disk's side of every request: its body needs room, and what it refused or deleted is freed at once."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -24,14 +24,14 @@ class Storing:
 
     @asynccontextmanager
     async def around(self, call: Call) -> AsyncIterator[None]:
-        """Around the route's handler, in its task. A JSON body has been read by now, and an upload has not."""
+        """Wrap a route's handler, in its task. A JSON body has been read by now, and an upload has not."""
         intake = Intake(self._disk, call.tenant)
         if call.route.upload and not call.route.passes_through:
             intake.expect(call.request.content_length or 0)
             call.on_chunk = intake.add
         elif call.body_bytes > TINY_BYTES and call.route.scopes != READ:
             intake.add(call.body_bytes)
-        # Until the reply is over, since it may be a download.
+        # Hold the blobs until the reply is over, since it may be a download.
         exits_of(call.request).enter_context(self._blobs.holding(self._free))
         try:
             yield

@@ -45,7 +45,7 @@ class Frame(NamedTuple):
 
 
 def as_problem(error: Problem | SandboxLost | StartError) -> Problem:
-    """A worker's word on a call into a sandbox."""
+    """Convert a worker's error, from a call into a sandbox, to a Problem."""
     if isinstance(error, SandboxLost):
         return Problem(409, "call_interrupted", f"The sandbox stopped during the call. {error}")
     return error if isinstance(error, Problem) else Problem(422, "failed_to_start", str(error))
@@ -63,7 +63,7 @@ def last_event(call: Call, query: AfterQuery) -> int:
 
 
 def _frames(batch: list[StoredEvent]) -> bytes:
-    """Empties `batch`, so that a reader that stalls does not hold it too."""
+    """Encode events as server-sent frames. This empties `batch`, so that a stalled reader does not hold it too."""
     # JSON holds line breaks only between its tokens, where a space does as well.
     lines = ((e.seq, e.type, e.data.replace("\r", " ").replace("\n", " ")) for e in batch)
     frames = "".join(f"id: {n}\nevent: {t}\ndata: {d}\n\n" for n, t, d in lines).encode()
@@ -103,7 +103,7 @@ class EventStreams:
         return Response(frames(), headers={"X-Accel-Buffering": "no"}, content_type=EVENT_STREAM)
 
     def live(self, call: Call, take: Callable[[], Awaitable[Sequence[Frame] | None]]) -> Response:
-        """Events that are in no log. `take` gives None at the end, and an empty list after a quiet while."""
+        """Stream events that are in no log. `take` returns None at the end, and an empty list after a quiet while."""
 
         async def frames() -> AsyncIterator[bytes]:
             yield b":\n\n"
@@ -121,7 +121,7 @@ class EventStreams:
 
 
 async def or_cut_short(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    """A download that fails once it has begun breaks its connection, so that nobody takes it for whole."""
+    """Pass a download on. If it fails once it has begun, break the connection, so nobody takes it for complete."""
     try:
         async for chunk in chunks:
             yield chunk

@@ -22,12 +22,12 @@ __all__ = ["INLINE_BYTES", "Blob", "BlobWriter", "Blobs"]
 
 
 def source_of(blob: Blob) -> bytes | StoredBlob:
-    """In the form that a sandbox takes."""
+    """Convert a blob to the form in which a sandbox takes it."""
     return StoredBlob(blob.digest) if blob.content is None else blob.content
 
 
 class Blobs:
-    """A staged blob belongs to nobody until `store.blobs.refer` commits it."""
+    """Stages and reads blobs. A staged blob belongs to nobody until `store.blobs.refer` commits it."""
 
     def __init__(self, store: Store, folder: BlobFolder) -> None:
         self._store = store
@@ -38,7 +38,7 @@ class Blobs:
 
     @contextmanager
     def holding(self, afterwards: Callable[[list[str]], object]) -> Iterator[None]:
-        """What this task stages or finds keeps its file until the end. `afterwards` should then `free` those."""
+        """Keep the files that this task stages or finds until the block ends. `afterwards` should then `free` them."""
         task, holder = trio.lowlevel.current_task(), set[str]()
         self._holders[task] = holder
         try:
@@ -51,9 +51,9 @@ class Blobs:
 
     @contextmanager
     def keeping(self, staged: Iterable[Blob]) -> Iterator[None]:
-        """Around a write that waits for the disk, which may take longer than the files' time of grace.
+        """Keep staged files during a write that waits for the disk, which may outlast their grace period.
 
-        That time is over afterwards: a file stays only if the write has named it.
+        The grace period is over afterwards, so a file stays only if the write has named it.
         """
         holder = set[str]()
         for blob in staged:
@@ -70,7 +70,7 @@ class Blobs:
         return self._holders.get(trio.lowlevel.current_task())
 
     async def free(self, digests: Sequence[str]) -> None:
-        """Delete the files of those that have no row and no claim."""
+        """Delete the files of those digests that have no row and no claim."""
         for start in range(0, len(digests), STEP_BLOBS):
             async with self.deleting:
                 condemned = self.folder.claims.condemn(digests[start : start + STEP_BLOBS])
@@ -87,12 +87,12 @@ class Blobs:
             await self.free(files)
 
     async def sweep(self) -> None:
-        """As `reclaim`, and whatever else is in the folder: a crash leaves files, and so does a lost attempt."""
+        """Reclaim blobs, and also delete stray files in the folder, which a crash or a lost attempt leaves."""
         await self.reclaim()
         await self.free(await in_bulk_thread(self.folder.digests))
 
     async def _find(self, tenant: str, digest: str, sealed_too: bool = False) -> Blob | None:
-        """Work in the background needs no claim, since it reads only what its run or job refers to."""
+        """Find a blob, and claim it for the task's holder. Background work has none: its run or job keeps its blobs."""
         holder, claims, meanwhile = self._holder(), self.folder.claims, set[str]()
         claims.claim(digest, meanwhile)
         try:
@@ -127,13 +127,13 @@ class Blobs:
                 await in_thread(writer.__exit__)
 
     async def named(self, tenant: str, digest: str, field: str) -> Blob:
-        """The blob that a user named in `field`. Another tenant's and a sealed one look like none."""
+        """Find the blob that a user named in `field`. Another tenant's blob, or a sealed one, looks missing."""
         if blob := await self._find(tenant, digest):
             return blob
         raise invalid(field, f"there is no blob {digest}; upload it with POST /v1/blobs", "unknown_blob")
 
     async def take(self, tenant: str, contents: dict[str, Content]) -> list[Blob]:
-        """A request's files, keyed by their field, in order. Nothing is staged if one is unknown."""
+        """Turn a request's files, keyed by field, into blobs in the same order. Nothing is staged if one is unknown."""
         found = {f: await self.named(tenant, c.blob, f"{f}.blob") for f, c in contents.items() if c.blob}
         return [found.get(f) or await self.stage_bytes(c.inline() or b"") for f, c in contents.items()]
 

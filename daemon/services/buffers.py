@@ -13,7 +13,7 @@ from pinfold.store.store import StorageUnavailable
 
 #: What is sent at a time. A peer that stalls holds one piece, and the HTTP library's copy of it.
 PIECE_BYTES = 128 * 1024
-#: For each holder.
+# The allowance of memory for each holder.
 MEMORY_BYTES = 16 * MB
 
 
@@ -42,7 +42,7 @@ class Buffers:
         self.in_memory = Counter[Hashable]()
 
     async def hold(self, holder: Hashable, message: bytes, until: ExitStack) -> Held:
-        """The caller then lets go of `message`. One of a single piece is not counted."""
+        """Hold a message, in memory or on disk. The caller should then drop it. A single piece is not counted."""
         if (size := len(message)) <= PIECE_BYTES:
             return Held(message, size)
         self.held[holder] += size

@@ -24,7 +24,7 @@ class Writer(Protocol):
 
 
 async def write_until_done(store: Writer, step: Callable[[Db], int]) -> None:
-    """`step` says how much it did."""
+    """Repeat `step`, each time in its own transaction, until it returns that it did nothing."""
     while True:
         async with turn():
             if not await store.write(step):

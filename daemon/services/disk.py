@@ -18,22 +18,22 @@ from pinfold.protocols.limits import MB
 from pinfold.store.store import StorageUnavailable
 
 SHARES = 16
-#: Then each tenant has a new share, so that a host which stays in its headroom goes on working.
+# After this long each tenant gets a new share, so that a host which stays in its headroom goes on working.
 SHARE_SECONDS = 3600
-#: What runs leave cannot be refused. With this many shares used, the tenant's next runs wait instead.
+# A run's results cannot be refused. Once a tenant has used this many shares, its next runs wait instead.
 SHARES_FOR_RESULTS = 2
-#: One run asks ten times. With this much above the headroom, a look at the disk stands for this long.
+# One run checks the disk ten times. With this much free above the headroom, a reading is reused for this long.
 PLENTY_BYTES, PLENTY_SECONDS = 4096 * MB, 0.05
 
 
 class DiskSpace:
-    """Safe to call from any thread."""
+    """Shares out one filesystem's free space. It is safe to call from any thread."""
 
     def __init__(self, folder: Path, floor: DiskFloor, headroom_mb: int) -> None:
         self._folder = folder
         self._floor = floor
         self._headroom = headroom_mb * MB
-        #: By tenant, since the disk was last seen above the headroom or the shares were renewed.
+        # The bytes that each tenant has added since the disk was last above the headroom, or the shares were renewed.
         self._added: Counter[str] = Counter()
         self._renewed_at = time.monotonic()
         self._plenty, self._plenty_until = 0, 0.0
@@ -65,7 +65,7 @@ class DiskSpace:
         )
 
     def check_bulk(self, size: int = 0) -> None:
-        """For what is never small, such as an image."""
+        """Refuse bulk data, such as an image, that would reach into the headroom."""
         if self._spare() - size < self._headroom:
             raise self._refusal()
 
@@ -75,7 +75,7 @@ class DiskSpace:
             raise self._refusal()
 
     def charge(self, tenant: str, size: int) -> int:
-        """Gives how much of it counts against the tenant's share."""
+        """Record bytes that a tenant added, and return how many count against its share."""
         if self._spare() >= self._headroom:
             return 0
         with self._lock:
@@ -87,7 +87,7 @@ class DiskSpace:
             self._added[tenant] = max(0, self._added[tenant] - size)
 
     def is_overdrawn(self, tenant: str) -> bool:
-        """Never below the floor, where everyone waits and no tenant is to blame."""
+        """Whether the tenant has overspent its share. It is false below the floor, where everyone waits."""
         return (
             tenant in self._added and 0 <= self._spare() * SHARES_FOR_RESULTS < self._added[tenant] * SHARES
         )
@@ -105,7 +105,7 @@ class Intake:
         self._disk.check(self._tenant, size)
 
     def add(self, size: int) -> None:
-        """Raises StorageUnavailable, and then nothing of the transfer counts."""
+        """Count more bytes. If that raises StorageUnavailable, nothing of the transfer counts."""
         try:
             self._disk.check(self._tenant, size)
         except StorageUnavailable:

@@ -19,7 +19,7 @@ from pinfold.store.store import Store
 
 #: What is held for a follower that is not taking events. Past this it catches up from the database.
 MAX_BUFFERED_BYTES = PIECE_BYTES
-#: Of one read from the database, which also ends at about `PIECE_BYTES`.
+# The most events in one read from the database. A read also ends at about `PIECE_BYTES`.
 READ_EVENTS = 250
 
 
@@ -46,7 +46,7 @@ class Follower:
         self._woken = trio.Event()
 
     def offer(self, batch: list[StoredEvent] | None) -> None:
-        """None says that there is news which only the database's read path may show."""
+        """Give the follower new events. None means that there are some, which it must read from the database."""
         self._buffered_bytes += sum(len(e.data) for e in batch or ())
         if batch is None or self._buffered_bytes > MAX_BUFFERED_BYTES:
             self._drain()
@@ -66,7 +66,7 @@ class Follower:
         return batch, batch[-1].final if batch else events.ended(db, self.tenant, self._stream)
 
     async def take(self, timeout: float = math.inf) -> list[StoredEvent] | None:
-        """The next events, in order; none if `timeout` passes first; None once the stream has ended."""
+        """Return the next events, an empty list if `timeout` passes first, or None once the stream has ended."""
         deadline = trio.current_time() + timeout
         while not self._ended:
             if self._behind:
@@ -90,7 +90,7 @@ class Follower:
         return None
 
     async def pieces(self, large: StoredEvent) -> AsyncIterator[bytes]:
-        """The data of an event that came without it."""
+        """Yield, in pieces, the data of a large event that came without it."""
         for start in itertools.count(0, PIECE_BYTES):
             read = partial(events.piece, tenant=self.tenant, stream=self._stream, seq=large.seq)
             async with turn():
@@ -109,14 +109,14 @@ class Follower:
 
 
 class EventLog:
-    """A stream is named by the id of its run or job, and is collected with it."""
+    """The event streams. Each is named by the id of its run or job, and is collected with it."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._followers: defaultdict[str, set[Follower]] = defaultdict(set)
 
     def append(self, db: Db, tenant: str, stream: str, batch: Sequence[NewEvent]) -> list[StoredEvent]:
-        """Inside a transaction, so that the events stand or fall with what they report."""
+        """Append events in the caller's transaction, so that they are committed together with what they report."""
         stored = events.append(db, tenant, stream, batch)
         public = all(e.seal is None for e in batch)
 
@@ -129,16 +129,16 @@ class EventLog:
         return stored
 
     async def emit(self, tenant: str, stream: str, *batch: NewEvent) -> list[StoredEvent]:
-        """In a transaction of its own, which waits for the disk if it must."""
+        """Append events in a transaction of their own, waiting for the disk if need be."""
         return await self._store.write_with_retry(lambda db: self.append(db, tenant, stream, batch))
 
     async def newest(self, tenant: str, stream: str, type: str, characters: int) -> list[str]:
-        """The data of as many of the newest such events as hold `characters` between them, oldest first."""
+        """Return the data of the newest events of this type, enough to hold `characters` in all, oldest first."""
         return await self._store.read(lambda db: events.newest_of_type(db, tenant, stream, type, characters))
 
     @contextmanager
     def follow(self, tenant: str, stream: str, after: int = 0, *, large: bool = True) -> Iterator[Follower]:
-        """Unless `large`, an event over `PIECE_BYTES` comes last in its batch, and without its data."""
+        """Follow a stream. Unless `large`, an event over `PIECE_BYTES` comes last in its batch, without its data."""
         follower = Follower(self._store, tenant, stream, after, large)
         self._followers[stream].add(follower)
         try:

@@ -24,21 +24,30 @@ def failure_reason(error: BaseException) -> str | None:
 
 
 class Outbound(httpx.AsyncBaseTransport):
-    """As a transport it checks no address, so use it as one only for URLs that the operator wrote."""
+    """The daemon's outbound connections.
+
+    Used as a transport it checks no address, so give it only the operator's URLs.
+    """
 
     def __init__(self, settings: Callable[[], NetworkSettings] = NetworkSettings) -> None:
         self._settings = settings
-        #: One that a reload has outdated may still carry a reply.
+        # Transports by their settings. One that a reload has outdated is kept, since it may still carry a reply.
         self._shared: dict[tuple[Proxy | None, bytes], CheckedTransport] = {}
 
     async def transport(self, listed: AllowList, ca_file: Path | None = None) -> CheckedTransport:
-        """With connections of its own. `ca_file` stands in for the host's authorities, and may raise OSError."""
+        """Make a transport with its own connections.
+
+        `ca_file` replaces the host's authorities, and may raise OSError.
+        """
         settings = self._settings()
         context = await in_thread(trust.bundle_context, ca_file, settings.authorities)
         return CheckedTransport(listed, context, settings.upstream)
 
     async def bundle(self, ca_file: Path) -> bytes:
-        """For a guest whose section has a `ca_file` of its own. Raises OSError."""
+        """Return `ca_file` plus the operator's authorities, for a guest whose config section has one.
+
+        Raises OSError.
+        """
         return await in_thread(trust.read_bundle, ca_file) + self._settings().authorities
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:

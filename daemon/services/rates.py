@@ -13,7 +13,7 @@ class Bucket:
     at: float = 0
 
     def take(self, rate: float, now: float) -> float:
-        """Zero if the request may pass, or else the seconds until one may."""
+        """Take a token. Return 0 if the request may pass, or else the seconds until one may."""
         self.level = min(max(1, rate * BURST_SECONDS), self.level + (now - self.at) * rate)
         self.at = now
         if self.level < 1:

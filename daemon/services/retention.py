@@ -44,12 +44,12 @@ class Retention:
         self._settings = settings
 
     async def recover(self) -> None:
-        """Before the first request. Runs whose inputs the last daemon was storing will never come."""
+        """Give up the inputs that the last daemon was storing, whose runs will never come. Call this before serving."""
         await self._store.write(leftovers.give_up)
 
     async def run(self, sweeps: Sequence[Sweep]) -> None:
-        """Until cancelled. A sweep that fails is logged, and the others still run."""
-        # A private daemon, which serves one command, never lives to see the end of a pause.
+        """Sweep periodically until cancelled. A sweep that fails is logged, and the others still run."""
+        # Sweep once now, since a private daemon serves one command and never lives until the next sweep.
         await _try(self._delete_old)
         while True:
             await trio.sleep(self._settings().sweep_seconds)

@@ -21,7 +21,7 @@ from pinfold.protocols.schemas import Unusable
 MAX_WORKERS = 4
 CPU_SECONDS = 2.0
 MEMORY_MB = 512
-#: For a worker that is stopped or starved, which its CPU limit would never end.
+# A limit on wall time, for a worker that is stopped or starved, which its CPU limit would never end.
 WALL_SECONDS = 60
 
 
@@ -59,7 +59,7 @@ class SchemaValidator:
         self._limiter = trio.CapacityLimiter(MAX_WORKERS)
 
     def close(self) -> None:
-        """Once no question is in progress."""
+        """Stop the idle workers. Call this once no validation is in progress."""
         while self._idle:
             self._idle.pop().close()
 

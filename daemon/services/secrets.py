@@ -23,7 +23,7 @@ _NONCE_BYTES = 12
 
 
 def _owner(tenant: str, name: str, person: str) -> bytes:
-    """Authenticated with the value, so a row that is copied to another tenant, name or person does not open."""
+    """Return the associated data, so that a row copied to another tenant, name or person does not decrypt."""
     return json.dumps([tenant, name, person] if person else [tenant, name]).encode()
 
 
@@ -33,7 +33,7 @@ def encrypt(key: bytes, tenant: str, name: str, value: bytes, person: str = "") 
 
 
 def decrypt(key: bytes, stored: Stored) -> bytes | None:
-    """None if it was encrypted under another key."""
+    """Decrypt a secret. Return None if it was encrypted under another key."""
     nonce, rest = stored.encrypted[:_NONCE_BYTES], stored.encrypted[_NONCE_BYTES:]
     try:
         return AESGCM(key).decrypt(nonce, rest, _owner(stored.tenant, stored.name, stored.person))

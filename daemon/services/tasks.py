@@ -27,9 +27,9 @@ class Tasks:
         *arguments: *Arguments,
         tenant: str | None = None,
     ) -> None:
-        """A fault in the task is logged, and stops nothing else. `tenant` is by default the current one.
+        """Start a task. A fault in it is logged, and stops nothing else. `tenant` is by default the current one.
 
-        The task is the daemon's own, and so is not limited as the request that set it off may be.
+        The task is the daemon's own, so it does not inherit the limit of the token whose request started it.
         """
 
         async def guarded() -> None:
@@ -46,7 +46,7 @@ class Tasks:
             self._nursery.start_soon(guarded)
 
     async def outlast(self, task: Callable[[*Arguments], Awaitable[T]], *arguments: *Arguments) -> T:
-        """What the task gives or raises. It goes on if its caller is cancelled, and is limited as that is."""
+        """Run a task and return its result. It keeps the caller's actor, and goes on if the caller is cancelled."""
         result, done, actor = Future[T](), trio.Event(), current_actor.get()
 
         async def run() -> None:
@@ -62,7 +62,7 @@ class Tasks:
         return result.result()
 
     def spawn_essential(self, name: str, task: Callable[[], Awaitable[object]]) -> None:
-        """The daemon cannot work without this task, and so stops if it raises or returns."""
+        """Start a task that the daemon cannot work without. The daemon stops if it raises or returns."""
 
         async def watched() -> None:
             fault = None

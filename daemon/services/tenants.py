@@ -88,7 +88,7 @@ class Tenants:
         return token
 
     async def valid_token(self, token_id: str) -> Token:
-        """For a caller that has proved in another way that it acts for that token."""
+        """Get a valid token by id, for a caller that has proved in another way that it acts for that token."""
         if (token := self._by_id.get(token_id)) is None:
             token = await self._store.read(lambda db: tokens.get(db, *tokens.locate(db, token_id)))
             self._by_id[token_id] = token
@@ -102,13 +102,13 @@ class Tenants:
             raise _unauthorized(
                 "expired_token", f"The token expired at {token.expires_at}. Ask for a new one."
             )
-        # An operator must be able to undo it.
+        # An operator's token still works, so that it can enable the tenant again.
         if self._tenants[token.tenant].disabled and Scope.OPERATOR not in token.scopes:
             raise Problem(403, "tenant_disabled", "The token's tenant is disabled. Ask the operator.")
 
     def check_rate(self, token: Token) -> None:
         rate = self._tenants[token.tenant].requests_per_second or self._quotas().requests_per_second
-        # Each participant has a bucket apart, so that none can lock out the contract's author.
+        # Each participant has a separate bucket, so that none can lock out the contract's author.
         bucket = self._buckets.setdefault((token.tenant, token.subject), Bucket())
         if wait := bucket.take(rate, time.monotonic()):
             detail = f"The tenant is over its limit of {rate:g} requests a second. Slow down."
@@ -125,7 +125,7 @@ class Tenants:
         return await self._store.read(lambda db: self.storage_left(db, tenant))
 
     def check_storage(self, db: Db, tenant: str) -> None:
-        """At the end of a transaction that stores something at a user's request. Raising undoes it."""
+        """Raise if the tenant is over its quota. Call this last in a transaction that stores a user's data."""
         if self.storage_left(db, tenant) < 0:
             raise self.storage_full()
 

@@ -17,7 +17,7 @@ class Use:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """It is not idle meanwhile."""
+        """Mark it as in use for the length of the block."""
         self._users += 1
         try:
             yield

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 def max_bytes(shape: Shape) -> int:
-    """Of what goes in."""
+    """Return the limit on the files that go into a workspace."""
     return shape.disk_mb * MB
 
 

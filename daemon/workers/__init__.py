@@ -1,1 +1,1 @@
-"""The daemon's side of the seam: the client of a worker, and the life of the one on this host."""
+"""The daemon's clients of its workers, and the management of the worker on this host."""

@@ -50,7 +50,7 @@ class BlobServer:
         self._thread = trio.CapacityLimiter(1)
 
     async def serve(self, bus: Bus) -> None:
-        """One range at a time, until cancelled. Raises BadMessage."""
+        """Serve one range at a time, until cancelled. Raises BadMessage."""
         while True:
             want = link.decode(link.A_WANT, await bus.receive())
             answer = await trio.to_thread.run_sync(

@@ -79,7 +79,7 @@ class _Remote:
 
 
 class _Process(_Remote):
-    #: The call that makes it, if this daemon made that.
+    # The call that spawns the process, if this daemon made that call.
     spawning: Pending | None = None
     #: The limit of each stream, if this daemon set one.
     output_bytes: int | None = None
@@ -89,7 +89,7 @@ class _Process(_Remote):
             return await super()._call(method, *arguments)
         except SandboxLost:
             if self.spawning and self.spawning.answered.is_set():
-                self.spawning.value()  # If it failed, that is the cause.
+                self.spawning.value()  # If the spawn failed, raise that as the cause.
             raise
 
     async def read(
@@ -193,7 +193,7 @@ class _Sandbox(_Remote):
 
 
 class WorkerClient:
-    """It outlasts any one connection. Its calls wait for the next, and are made again if a worker dies on them.
+    """A client that outlasts any one connection. Its calls wait for the next, and are retried if a worker dies.
 
     A sandbox belongs to the connection that gave it, and raises SandboxLost once that has closed.
     """
@@ -246,7 +246,7 @@ class WorkerClient:
         return cast(list[SandboxStatus], await self._call("renew", sandbox_ids))
 
     def destroy(self, sandbox_id: str) -> None:
-        """If the worker is away, the next renewal lists the sandbox, and it is destroyed then."""
+        """Destroy a sandbox. If the worker is away, the next renewal lists the sandbox, and it is destroyed then."""
         if self._connection:
             self._connection.tell((), "destroy", sandbox_id)
 

@@ -43,7 +43,7 @@ class Pending:
     abandoned: bool = False
 
     def value(self) -> Any:
-        """Once it is answered."""
+        """Return the result, or raise the error. Call this once the call is answered."""
         if not self.has_reply:
             raise WorkerGone
         if self.error:
@@ -59,7 +59,7 @@ class Connection:
         self._ids = itertools.count(1)
         self._running = trio.CancelScope()
         self.ended = trio.Event()
-        #: Of each call that is still awaited, and names a blob.
+        # The blobs that each awaited call names, by the call's id.
         self.needs: dict[int, Needs] = {}
         #: What the worker did, if that ended the connection.
         self.fault: BadMessage | None = None
@@ -77,11 +77,11 @@ class Connection:
         return len(self._pending)
 
     def largest_answer(self) -> int:
-        """In bytes, to any call in flight."""
+        """Return the most bytes that the answer to any call in flight may have."""
         return max((replies.max_bytes(p.name, p.arguments) for p in self._pending.values()), default=0)
 
     async def greet(self, epoch: int) -> None:
-        """Raises WorkerError if the worker refuses this daemon, WorkerGone if it has died, or BadMessage."""
+        """Say hello. Raises WorkerError if the worker refuses this daemon, WorkerGone if it has died, or BadMessage."""
         self._frames.send(wire.encode(Hello(wire.VERSION, epoch)))
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._frames.keep_sending)
@@ -115,7 +115,10 @@ class Connection:
             self._pending.popitem()[1].answered.set()
 
     def drop(self, what_it_sent: str) -> WorkerGone:
-        """For a fault that only several answers together show. Gives the error for the caller to raise."""
+        """Drop the worker for a fault that only several answers together show.
+
+        Return the error for the caller to raise.
+        """
         if not self.closed:
             self.fault = BadMessage(what_it_sent)
             self.close()
@@ -165,7 +168,7 @@ class Connection:
         return pending.value()
 
     async def wait(self, pending: Pending) -> None:
-        """If this is cancelled, so is the call."""
+        """Wait for a call's answer. If this is cancelled, so is the call."""
         try:
             await pending.answered.wait()
         except trio.Cancelled:

@@ -19,7 +19,10 @@ _STOPS = {signal.SIGTERM, signal.SIGINT}
 
 
 def keep_worker(process: WorkerProcess, options: RemoteOptions, token: JoinToken) -> bool:
-    """Until SIGTERM or SIGINT, which end its guests. False if it is refused, when it has printed why."""
+    """Keep a worker alive until SIGTERM or SIGINT, which end its guests. Return False if it is refused.
+
+    A worker that is refused has already printed why.
+    """
     awaited, pause = {*_STOPS, signal.SIGCHLD}, RETRY_SECONDS
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
@@ -46,7 +49,7 @@ def keep_worker(process: WorkerProcess, options: RemoteOptions, token: JoinToken
 def _start(process: WorkerProcess, options: RemoteOptions, token: JoinToken) -> subprocess.Popen[bytes]:
     child = process.start_remote(options)
     assert child.stdin is not None
-    # Not an argument, which every account could read.
+    # The token is not passed as an argument, which every account could read.
     with suppress(BrokenPipeError):
         child.stdin.write(f"{token.encode()}\n".encode())
     return child

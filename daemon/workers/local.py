@@ -18,9 +18,10 @@ log = logging.getLogger(__name__)
 
 #: A start may first have to delete what a crash left.
 START_SECONDS = 300
-#: A worker that misses so many pings in a row is hung. Counted, so that a pause of the daemon's blames nobody.
+# A worker that misses this many pings in a row is hung. Pings are counted, not timed, so that a paused daemon does not
+# blame the worker.
 PING_SECONDS, MAX_MISSED_PINGS = 5, 12
-#: Starts in a row that end by themselves before the worker is ready.
+# How many workers in a row may exit before they are ready.
 MAX_FAILED_STARTS = 3
 RETRY_SECONDS = 0.05
 
@@ -30,7 +31,7 @@ class WorkerUnavailable(Exception):
 
 
 class LocalWorker:
-    #: Of the latest worker.
+    # What the latest worker reported about itself.
     info: WorkerInfo
 
     def __init__(
@@ -54,11 +55,11 @@ class LocalWorker:
         return self.client.connected
 
     def id(self) -> str | None:
-        """None from one worker's death until the next is ready."""
+        """The worker's id. It is None from one worker's death until the next is ready."""
         return self.info.id if self.client.connected else None
 
     def configure(self, settings: Settings) -> None:
-        """For this worker and every later one. It takes effect before any later call."""
+        """Apply settings to this worker and every later one. They take effect before any later call."""
         self._settings = settings
         if self._connection and not self._connection.closed:
             self._connection.begin((), "configure", settings)
@@ -66,7 +67,7 @@ class LocalWorker:
     async def stop(self) -> None:
         """End every guest, and wait for the worker to exit."""
         with trio.move_on_after(PING_SECONDS), suppress(WorkerGone):
-            await self.client.info()  # So it has taken every `destroy` that was sent.
+            await self.client.info()  # Once this returns, the worker has taken every `destroy` that was sent.
         self._supervising.cancel()
         await trio.to_thread.run_sync(self._process.stop)
 
@@ -92,7 +93,7 @@ class LocalWorker:
                 await trio.sleep(RETRY_SECONDS)
 
     async def _use_worker(self) -> bool:
-        """Until it dies or has to go. Gives whether it was ever put to work."""
+        """Use the running worker until it dies or must be replaced. Return whether it was ever put to work."""
         try:
             sock = self._process.connect()
         except OSError:
@@ -134,7 +135,7 @@ class LocalWorker:
         return True
 
     async def _ping(self, connection: Connection) -> None:
-        """Returns if the worker hangs, and raises WorkerGone if it dies."""
+        """Ping the worker. Return if it hangs, and raise WorkerGone if it dies."""
         while True:
             ping = connection.begin((), "info")
             for _ in range(MAX_MISSED_PINGS):
@@ -153,7 +154,10 @@ class LocalWorker:
 async def open_local_worker(
     process: WorkerProcess, options: WorkerOptions, epoch: int, settings: Settings
 ) -> AsyncIterator[LocalWorker]:
-    """Raises WorkerUnavailable, at the start or later. The worker stays on afterwards, unless it is stopped."""
+    """Connect to the local worker, which keeps running afterwards unless it is stopped.
+
+    This raises WorkerUnavailable, at the start or later.
+    """
     local = LocalWorker(process, options, epoch, settings)
     async with trio.open_nursery() as nursery:
         nursery.start_soon(local._supervise)

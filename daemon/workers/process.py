@@ -22,12 +22,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-#: To end its guests and remove their files. Then it is killed, and the next worker removes what is left.
+# How long a worker has to end its guests and remove their files. Then it is killed, and the next worker removes what is
+# left.
 STOP_SECONDS = 30
 POLL_SECONDS = 0.01
 #: The end of its log is enough to say why it stopped.
 MAX_REASON_BYTES = 4000
-#: Its exit status when the host is unfit.
+# The worker's exit status when the host is unfit.
 REFUSED = 2
 
 
@@ -44,7 +45,7 @@ class WorkerOptions:
 
     @property
     def stamp(self) -> str:
-        """Changes with the options, and when Pinfold is installed again."""
+        """Return a hash that changes with the options, and when Pinfold is installed again."""
         return hashlib.sha256(f"{self!r} {os.stat(__file__).st_mtime_ns}".encode()).hexdigest()[:16]
 
 
@@ -68,7 +69,7 @@ class WorkerProcess:
 
     @contextmanager
     def _socket_path(self) -> Iterator[str]:
-        """A socket's path is at most 107 bytes, and the state directory's may be longer."""
+        """Yield a short path to the socket. It may have at most 107 bytes, and the state directory's may be longer."""
         folder = os.open(self._folder, os.O_PATH)
         try:
             yield f"/proc/self/fd/{folder}/worker.sock"
@@ -77,7 +78,7 @@ class WorkerProcess:
 
     @contextmanager
     def _try_lock(self) -> Iterator[int | None]:
-        """Its descriptor, or None if a worker holds it."""
+        """Try to take the worker's lock. Yield its descriptor, or None if a worker holds it."""
         fd = os.open(self._lock, os.O_RDWR | os.O_CREAT, 0o600)
         try:
             try:
@@ -91,7 +92,7 @@ class WorkerProcess:
             os.close(fd)
 
     def start(self, options: WorkerOptions) -> None:
-        """Unless one is running. It can be connected to at once, and answers when it is ready."""
+        """Start a worker, unless one is running. It can be connected to at once, and answers when it is ready."""
         with self._try_lock() as lock:
             if lock is None:
                 return
@@ -108,7 +109,7 @@ class WorkerProcess:
                 self._launch("pinfold.isolation.worker", given, lock, listener.fileno(), **streams)
 
     def start_remote(self, options: RemoteOptions) -> subprocess.Popen[bytes]:
-        """None may be running. It reads a join token from its standard input, and stops when that closes."""
+        """Start a remote worker. None may be running. It reads a join token from stdin, and stops when that closes."""
         with self._try_lock() as lock:
             assert lock is not None
             os.ftruncate(lock, 0)
@@ -130,7 +131,7 @@ class WorkerProcess:
         return child
 
     def connect(self) -> socket.socket:
-        """Raises OSError."""
+        """Connect to the worker's socket. Raises OSError."""
         sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         try:
             with self._socket_path() as path:
@@ -151,7 +152,7 @@ class WorkerProcess:
             time.sleep(POLL_SECONDS)
 
     def stop(self, *, at_once: bool = False) -> int | None:
-        """Blocks until no worker runs. Gives its exit status, if this daemon started it."""
+        """Stop the worker, and block until it is gone. Return its exit status, if this daemon started it."""
         while (pid := self._pid()) is not None:
             with suppress(ProcessLookupError), open(os.pidfd_open(pid), "rb", buffering=0) as pidfd:
                 # Only now is it sure that the pid has not gone to another process.

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-#: A sweep waits so long for a worker to trim its cache.
+# A sweep waits this long for a worker to trim its cache.
 TRIM_SECONDS = 120
 
 
@@ -30,21 +30,21 @@ class Link(Protocol):
 
     @property
     def client(self) -> Worker:
-        """Its calls wait while the worker is away."""
+        """The worker's client. Its calls wait while the worker is away."""
 
     @property
     def info(self) -> WorkerInfo | None:
-        """The latest, if the worker has been heard from."""
+        """What the worker last reported about itself, if it has been heard from."""
 
     @property
     def in_contact(self) -> bool: ...
 
     @property
     def last_contact(self) -> float | None:
-        """On trio's clock."""
+        """When the worker was last heard from, on trio's clock."""
 
     def id(self) -> str | None:
-        """Of the worker's process, while there is a connection to one."""
+        """The id of the worker's process, while there is a connection to one."""
 
 
 @dataclass(eq=False)
@@ -98,7 +98,7 @@ class Registry:
     def add(
         self, name: str, link: Link, pools: frozenset[str], trusted: bool, draining: bool = False
     ) -> Member:
-        """Add those that an earlier daemon knew before the engine recovers, or their attempts are lost."""
+        """Add a worker. Add those of an earlier daemon before the engine recovers, or their attempts are lost."""
         if name in self._members:
             raise ValueError(f"there is a worker {name!r} already")
         member = self._members[name] = Member(name, link, pools, trusted, draining)
@@ -106,12 +106,12 @@ class Registry:
         return member
 
     def drain(self, name: str, draining: bool = True) -> None:
-        """It gets no new work, and its idle sandboxes move."""
+        """Drain a worker, or undo that. A draining worker gets no new work, and its idle sandboxes move."""
         self._members[name].draining = draining
         self.changed(name)
 
     def remove(self, name: str) -> None:
-        """Its attempts are lost at once."""
+        """Remove a worker. Its attempts are lost at once."""
         member = self._members.pop(name)
         member.removed = True
         self._tell(member)
@@ -127,7 +127,7 @@ class Registry:
     async def ask_each(
         self, ask: Callable[[Worker], Awaitable[T]], seconds: float, among: Container[str] | None = None
     ) -> dict[str, T]:
-        """Ask all that are in contact at once. Those that fail, or take longer, are left out of the answers."""
+        """Ask every worker that is in contact, in parallel. Those that fail or take over `seconds` are left out."""
         answers: dict[str, T] = {}
 
         async def ask_one(member: Member) -> None:
@@ -144,7 +144,7 @@ class Registry:
         return answers
 
     async def trim_caches(self, group: str, limits: CacheLimits) -> None:
-        """Only the local worker hears what to keep, since that names every tenant. The others go by last use."""
+        """Trim every worker's cache. Only the local worker is told what to keep, since that names every tenant."""
         await self.ask_each(lambda worker: worker.trim_cache(group, limits), TRIM_SECONDS, {LOCAL})
         others, unnamed = self._members.keys() - {LOCAL}, structs.replace(limits, keep=())
         await self.ask_each(lambda worker: worker.trim_cache(group, unnamed), TRIM_SECONDS, others)

@@ -34,19 +34,19 @@ from pinfold.protocols.worker.specs import Settings
 
 log = logging.getLogger(__name__)
 
-#: Several heartbeats. After this the worker is out of contact.
+# After this long without a packet, which is several heartbeats, the worker is out of contact.
 SILENT_SECONDS = 4
 WATCH_SECONDS = 0.5
-#: From an offer until the worker is configured.
+# The time limit from an offer until the worker is configured.
 GREETING_SECONDS = 30
-#: So that a worker cannot keep the daemon busy with greetings.
+# The pause between sessions, so that a worker cannot keep the daemon busy with greetings.
 BETWEEN_SESSIONS_SECONDS = 0.1
 DROPPED_SECONDS = 10
-#: Between two batches of the worker's log.
+# The pause between two batches of the worker's log.
 LOG_SECONDS = 1
 MAX_BACKLOG_BYTES = 256 * MB
 MAX_UNANSWERED_CALLS = 100_000
-#: Messages that get nothing done, such as heartbeats and refused wants: at once, and then each second.
+# The limit on messages that get nothing done, such as heartbeats and refused wants: in a burst, and each second.
 IDLE_BURST, IDLE_RATE = 5000, 200
 #: A packet that moves less than this, and completes no answer, gets nothing done.
 USEFUL_BYTES = 4096
@@ -79,7 +79,10 @@ class RemoteWorker:
         images: Path,
         on_change: Callable[[], object] = lambda: None,
     ) -> None:
-        """`access` is the daemon's, in the worker's account. `on_change` follows `id`, `in_contact` and `trouble`."""
+        """`access` is the daemon's token in the worker's account.
+
+        `on_change` is called when `id`, `in_contact` or `trouble` changes.
+        """
         self.name = name
         self.client = WorkerClient()
         #: These are as the worker last gave them, and stay while it is away.
@@ -87,7 +90,7 @@ class RemoteWorker:
         self.release: str | None = None
         self.architecture: str | None = None
         self.in_contact = False
-        #: On trio's clock. No lease of the worker's runs past this by more than its length.
+        # When the worker was last heard from, on trio's clock. None of its leases lasts more than one length past this.
         self.last_contact: float | None = None
         #: Why it was refused or dropped. None once it has been taken again.
         self.trouble: str | None = None
@@ -101,17 +104,17 @@ class RemoteWorker:
         self._idle_until = -math.inf
 
     def id(self) -> str | None:
-        """Of the worker's process. None while there is no connection."""
+        """The id of the worker's process. None while there is no connection."""
         return self.info.id if self.info and self.client.connected else None
 
     def configure(self, settings: Settings) -> None:
-        """For this connection and every later one. It takes effect before any later call."""
+        """Apply settings to this connection and every later one. They take effect before any later call."""
         self._settings = settings
         if (session := self._session) and session.adopted and not session.connection.closed:
             session.connection.begin((), "configure", settings)
 
     async def run(self) -> None:
-        """Until cancelled. The worker's guests go on afterwards, for what is left of their leases."""
+        """Stay connected until cancelled. The worker's guests go on afterwards, for what is left of their leases."""
         while True:
             try:
                 async with (
@@ -143,7 +146,7 @@ class RemoteWorker:
 
     @staticmethod
     def _silence(session: _Session) -> float:
-        """A cut may be one way, so a worker that speaks but takes nothing in is silent too."""
+        """Return how long the worker has been silent. A cut may be one way, so not acknowledging counts too."""
         channel = session.frames.channel
         return trio.current_time() - min(channel.heard_at, channel.waiting_since)
 
@@ -165,7 +168,7 @@ class RemoteWorker:
             self._count_idle()
 
     def _feed(self, session: _Session, packet: Packet) -> bool:
-        """Whether it got anything done."""
+        """Pass a packet to the session, and return whether it got anything done."""
         channel = session.frames.channel
         before, completed = channel.moved, session.frames.feed(packet)
         if (size := channel.arriving) > replies.USUAL_BYTES and size > session.connection.largest_answer():
@@ -183,7 +186,8 @@ class RemoteWorker:
 
     def _consider(self, offer: Offer, bus: Bus, nursery: trio.Nursery) -> None:
         if session := self._session:
-            # From the same home, it is the worker in a cut or its successor. A heartbeat's answer will tell.
+            # An offer from the same home is the same worker after a cut, or its successor. A heartbeat's answer will
+            # tell.
             if offer.home != session.frames.channel.session.home:
                 if self._silence(session) < SILENT_SECONDS:
                     bus.publish(link.TO_WORKER, wire.encode(Refusal(offer.home, _SECOND_WORKER, final=False)))

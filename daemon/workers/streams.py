@@ -53,7 +53,7 @@ class GuestStream(trio.abc.HalfCloseableStream):
 
 
 class GuestListener(trio.abc.Listener[GuestStream]):
-    """Of a port that the sandbox listens on. Closed, it leaves new connections waiting for the next daemon."""
+    """Accepts a guest's connections to one port. Once closed, it leaves new ones waiting for the next daemon."""
 
     def __init__(self, box: Sandbox, port: int) -> None:
         self._box, self._port = box, port
@@ -89,7 +89,7 @@ async def download(box: Sandbox, folder: str, export: Export, max_bytes: int) ->
 
 @asynccontextmanager
 async def uploaded(box: Sandbox, chunks: AsyncIterable[bytes]) -> AsyncIterator[Upload]:
-    """The bytes as a source of the sandbox's, for as long as the block."""
+    """Upload the bytes to the sandbox, and yield them as a source that lasts for the block."""
     upload, offset, gathered = Upload(new_id("upl")), 0, bytearray()
     try:
         async for chunk in chunks:
@@ -113,7 +113,7 @@ async def egress(
     port: int = 0,
     known: int = 0,
 ) -> AsyncIterator[dict[str, str]]:
-    """Let the guest reach these `host:port`s through a proxy, and give the environment that leads there.
+    """Let the guest reach these `host:port`s through a proxy, and yield the variables that point at it.
 
     By the end of the block, `on_refusal` has had each endpoint that was refused, after the first `known`.
     """

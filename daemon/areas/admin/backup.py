@@ -34,11 +34,11 @@ def _link(data: Path, snapshot: Path) -> None:
 
 
 def take_snapshot(state: StateDir) -> Path:
-    """A folder that nothing changes or collects. The caller removes it. Blocks."""
+    """Make a snapshot of the data, in a folder that nothing changes or collects. The caller removes it. Blocks."""
     snapshot = None
     try:
         snapshot = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=state.data))
-        # Before the database, for files that go meanwhile, and after it, for those that come.
+        # Link the files both before and after copying the database, to catch those deleted or added meanwhile.
         _link(state.data, snapshot)
         with closing(sqlite3.connect(state.database)) as db:
             db.execute("VACUUM INTO ?", (str(snapshot / DATABASE_NAME),))
@@ -79,15 +79,15 @@ async def as_tar(snapshot: Path) -> AsyncIterator[bytes]:
 
 
 def restore(archive: Path, state: StateDir) -> list[tuple[str, str]]:
-    """Fill a state directory that holds no data. Raises CannotStart, and then changes nothing.
+    """Restore a backup into a state directory that holds no data. If it raises CannotStart, nothing is changed.
 
-    Gives the tenant and name of each secret that the directory has no key for.
+    Return the tenant and name of each secret that the directory has no key for.
     """
     state.lock()
     if any(state.data.iterdir()):
         raise CannotStart(f"{state.data} is not empty. Move it away, or restore into a new --state-dir.")
     key = read_key(state.secrets_key_file) if state.secrets_key_file.exists() else None
-    # A worker that a killed daemon left has guests of the data that was here.
+    # A worker left by a killed daemon still has guests that belong to the old data.
     WorkerProcess(state.root).stop()
     with tempfile.TemporaryDirectory(dir=state.root) as work:
         data = Path(work, "data")

@@ -66,7 +66,7 @@ def routes(
 
     @api.get("/healthz", scopes=PUBLIC)
     async def get_health() -> Health:
-        """200 while the daemon accepts work."""
+        """Check the daemon's health. The status is 200 while it accepts work."""
         readiness.check_accepting()
         return Health()
 
@@ -137,7 +137,7 @@ def routes(
         def read(db: Db) -> list[RunRecord]:
             found = []
             for ticket in tickets:
-                with suppress(Problem):  # It is a colleague's, or is not committed yet.
+                with suppress(Problem):  # The run is a colleague's, or is not committed yet.
                     found.append(runs.get(db, ticket.tenant, ticket.run_id, spec=False))
             return found
 
@@ -158,7 +158,7 @@ def routes(
 
     @api.get("/openapi.json", scopes=PUBLIC, download="application/json")
     async def get_openapi() -> Response:
-        """This document."""
+        """Get this OpenAPI document."""
         return Response(await api_document.text(), content_type="application/json")
 
     @api.get("/metrics", scopes=OPERATOR, download="text/plain")
@@ -169,7 +169,7 @@ def routes(
 
     @api.post("/v1/restart", status=202, scopes=OPERATOR)
     async def restart_daemon(call: Call) -> Restarting:
-        """Replace the daemon with a new one, of the installed code and the config file as they are now.
+        """Restart the daemon with the code that is now installed and the current config file.
 
         Guests go on. The restart is done once `started_at` in the status has changed.
         """

@@ -88,7 +88,7 @@ def routes(
 
     @api.post("/v1/agents/<name>/publish", status=200)
     async def publish_agent(call: Call, name: str) -> Agent:
-        """Open an agent to sessions. Its profile's newest version must have passed conformance."""
+        """Let sessions be opened with an agent. Its profile's newest version must have passed conformance."""
 
         def write(db: Db) -> Agent:
             agent = harnesses.agent(db, call.tenant, name)

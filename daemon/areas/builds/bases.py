@@ -23,7 +23,7 @@ class Base:
 
     @property
     def image_id(self) -> str:
-        """What buildah calls it."""
+        """The image's id in buildah."""
         return _hex(manifests.digest_of(self.config))
 
 
@@ -32,7 +32,7 @@ def _hex(digest: str) -> str:
 
 
 def _whole_history(history: Any, layers: int) -> list[dict[str, Any]]:
-    """History is optional, but buildah fails without an entry for each layer and caches only dated ones."""
+    """Complete an image's history. buildah fails without an entry for each layer, and caches only dated entries."""
     entries = [entry for entry in history if isinstance(entry, dict)] if isinstance(history, list) else []
     if sum(not entry.get("empty_layer") for entry in entries) != layers:
         entries = [{}] * layers
@@ -40,7 +40,10 @@ def _whole_history(history: Any, layers: int) -> list[dict[str, Any]]:
 
 
 def _trusting(config: dict[str, Any]) -> dict[str, Any]:
-    """buildah has no other way to give RUN steps a variable without a step of its own. The guest takes it out."""
+    """Add the variables for the operator's authorities to an image's config. The guest removes them afterwards.
+
+    buildah has no other way to give RUN steps a variable without adding a step.
+    """
     env = config.get("Env") or []
     return config | {
         "Env": env + [f"{name}={path}" for name, path in authorities.environment(AUTHORITIES, env).items()]
@@ -48,7 +51,7 @@ def _trusting(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def describe(blob_store: ImageBlobStore, digest: str, has_egress: bool) -> Base:
-    """Blocks."""
+    """Describe a stored image as a base for buildah. Blocks."""
     parsed = blob_store.manifest(digest)
     document = manifests.read_json(blob_store.blob(parsed.config.digest).read_bytes(), "config")
     if has_egress:
@@ -68,7 +71,7 @@ def describe(blob_store: ImageBlobStore, digest: str, has_egress: bool) -> Base:
 
 
 def files(base: Base, folder: str) -> list[File]:
-    """It goes in a folder named for its id, in buildah's `dir:` form, which takes Docker's manifests too."""
+    """Lay out a base in a folder named for its id, in buildah's `dir:` form, which takes Docker's manifests too."""
     contents: dict[str, Source] = {
         "version": b"Directory Transport Version: 1.1\n",
         "manifest.json": base.manifest,

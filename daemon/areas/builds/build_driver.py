@@ -52,7 +52,7 @@ _MOUNTS = (Scratch(WORK), Scratch("/run"), Scratch("/tmp", mode=0o1777), Scratch
 
 
 def _cache_key(tenant: str) -> CacheKey:
-    """Of buildah's storage. A RUN step can write to it, so it is never shared between tenants."""
+    """Return the key of buildah's storage. A RUN step can write to it, so it is never shared between tenants."""
     return CacheKey(_CACHE_GROUP, tenant, "layers")
 
 
@@ -129,7 +129,7 @@ class BakeDriver(Driver[BakeSpec]):
                 return Report(Exit(Ending.OUT_OF_DISK, detail="Its base images do not fit its disk."))
             await self._fill(attempt, box, spec, described, missing)
         except (FileNotFoundError, HostFault):
-            await self._await_bases(spec)  # A base that was refused has lost its files, and says why.
+            await self._await_bases(spec)  # A refused base has lost its files. This raises the reason.
             raise
         await box.put([File(WORK, f"secrets/{mount}", value, 0o400) for mount, value in secrets.items()])
         order = {
@@ -156,7 +156,7 @@ class BakeDriver(Driver[BakeSpec]):
     async def _describe_bases(
         self, box: Sandbox, spec: BakeSpec, has_egress: bool
     ) -> tuple[dict[str, Base], list[Base]]:
-        """Each by the name that the Dockerfile gives it, and those that buildah has yet to load."""
+        """Return the bases by their names in the Dockerfile, and a list of those that buildah has yet to load."""
         store, loaded = self._images.blob_store, await _loaded_bases(box)
         described = {
             name: await in_thread(bases.describe, store, digest, has_egress)

@@ -126,7 +126,7 @@ def _assertion(app: GitHubApp) -> str:
 async def _installation_token(
     outbound: Outbound, app: GitHubApp, repository: str, settings: BuildSettings
 ) -> str:
-    """A token that can only read this one repository, and lasts an hour."""
+    """Get a GitHub token that can only read this one repository, and lasts an hour."""
     assertion = await in_thread(_assertion, app)
     transport = await ca_bundle.transport(outbound, settings, AnyEndpoint())
     async with httpx.AsyncClient(

@@ -1,4 +1,4 @@
-"""What a build's two sandboxes share: their program, their way out, and their place in the build's log."""
+"""What a build's two sandboxes share: their program, their egress, and their output to the build's log."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -35,7 +35,7 @@ _LIBRARY = (
 
 
 def _program(name: str) -> list[File]:
-    """A folder that Python can run."""
+    """Return the files of a guest program, as a folder that Python can run."""
     places = {f"pinfold/{path}": path for path in _LIBRARY}
     places["__main__.py"] = f"daemon/areas/builds/guest/{name}.py"
     package = resources.files("pinfold")
@@ -73,10 +73,10 @@ async def run_guest(
         while exit is None:
             chunk = await process.read(Output.STDOUT, offset, READ_BYTES, offset, GATHER_SECONDS)
             offset, exit = offset + len(chunk.data), chunk.exit
-            # It is searched for each line of each secret.
+            # This uses a thread, since the output is searched for each line of each secret.
             text = await in_thread(transcript.feed, chunk.data) if chunk.data else ""
             await show(text)
             await trio.sleep(GATHER_SECONDS if text and not exit else FLOOD_PAUSE_SECONDS)
     await show(transcript.feed(b""))
-    attempt.allow(timeout)  # Collecting takes as long as there is to collect.
+    attempt.allow(timeout)  # Collecting a large result can take long.
     return exit

@@ -23,7 +23,7 @@ from pinfold.protocols.problems import Problem
 
 RESOLVE_SECONDS = 30
 MAX_REDIRECTS = 5
-#: About a million refs.
+# This is enough for about a million refs.
 MAX_ANSWER_BYTES = 64 * MB
 
 _REFS = "/info/refs?service=git-upload-pack"
@@ -37,7 +37,7 @@ class Resolved:
     #: Where the repository is, after any redirect.
     url: str
     commit: str
-    #: Whether a credential is bound to it.
+    # Whether a credential is bound to the repository.
     private: bool
 
 
@@ -73,7 +73,7 @@ def _check(reply: httpx.Response) -> None:
 
 async def _read(reply: httpx.Response, feed: Callable[[bytes], None], max_bytes: int) -> None:
     problem = None
-    # Left by cancellation, since httpx's nested generators are not closed by leaving the loop.
+    # Leave by cancellation, since breaking out of the loop does not close httpx's nested generators.
     with trio.CancelScope() as scope:
         async for chunk in reply.aiter_raw():
             try:
@@ -89,7 +89,7 @@ async def _read(reply: httpx.Response, feed: Callable[[bytes], None], max_bytes:
 
 
 async def _default_branch(client: httpx.AsyncClient, url: str) -> str:
-    """A host of plain files leaves HEAD out of its list, and has it in a file."""
+    """Read the default branch from the HEAD file. A host of plain files leaves HEAD out of its list of refs."""
     content = bytearray()
     async with client.stream("GET", f"{url}/HEAD") as reply:
         _check(reply)

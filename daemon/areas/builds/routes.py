@@ -139,7 +139,7 @@ def routes(
             folder=body.folder,
             terms=terms,
         )
-        # Refused now, and not after the fetch.
+        # Check the secrets now, and not after the fetch.
         masks([await secrets.read(call.tenant, name) for name in body.secrets.values()])
         inputs = [await blobs.named(call.tenant, body.folder, "folder")] if body.folder else []
         if body.repository:
@@ -192,7 +192,7 @@ def routes(
 
     @api.post("/v1/builds/<build_id>/cancel", status=200)
     async def cancel_build(call: Call, build_id: str) -> Build:
-        """Cancel a build. One that is finished stays as it is."""
+        """Cancel a build. A finished build stays as it is."""
         await call.write(lambda db: jobs.cancel(db, call.tenant, build_id, BUILD))
         return await _get(call, build_id, CANCEL_SECONDS)
 
@@ -204,7 +204,7 @@ def routes(
 
     @api.get("/v1/builds/<build_id>/events", download=streams.EVENT_STREAM)
     async def follow_build(call: Call, build_id: str, query: EventQuery) -> Response:
-        """Follow a build: `output`, and last `finished`."""
+        """Follow a build's events: `output`, and finally `finished`."""
         await call.read(lambda db: job_rows.get(db, call.tenant, build_id, BUILD))
         return event_streams.follow(call, build_id, query)
 

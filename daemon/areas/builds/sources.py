@@ -1,4 +1,4 @@
-"""What the runs that fetch a repository share. Theirs are the only sandboxes that see a credential."""
+"""Code shared by the runs that fetch a repository. Only their sandboxes ever see a credential."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -95,7 +95,7 @@ class SourceDriver(Driver[S]):
     async def _fetch(
         self, attempt: Attempt, box: Sandbox, program: str, spec: S, order: Mapping[str, Any]
     ) -> tuple[Exit, Transcript]:
-        """Run `guest/PROGRAM.py`. Without a `url`, it has no credential and no way out."""
+        """Run `guest/PROGRAM.py`. Without a `url`, it has no credential and no egress."""
         settings, url, access = self._settings(), spec.url, Access(spec.url)
         if url:
             await box.put([File(WORK, _AUTHORITIES, await ca_bundle.bundle(self._outbound, settings))])
@@ -115,7 +115,7 @@ class SourceDriver(Driver[S]):
         return exit, transcript
 
     async def _stage(self, attempt: Attempt, box: Sandbox, name: str) -> Blob:
-        """A file that the guest left, if the tenant has room for it."""
+        """Stage a file that the guest left as a blob, if the tenant has room for it."""
         room = await self._tenants.read_storage_left(attempt.tenant)
         try:
             async with download(box, WORK, FileContent(name), max(0, room)) as chunks:

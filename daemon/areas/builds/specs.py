@@ -11,7 +11,8 @@ class SourceSpec(Reply):
     #: Where the repository is, after any redirect.
     url: str | None = None
     commit: str | None = None
-    #: Whether a credential was bound to it at submission, which decides where it may run. Only then is one used.
+    # Whether a credential was bound to the repository at submission. Only then is one used, and it decides where the
+    # fetch may run.
     private: bool = True
 
 
@@ -26,10 +27,10 @@ class BuildSpec(SourceSpec):
     name: str
     shape: Shape
     timeout_seconds: float
-    #: As it was given.
+    # The repository's URL as the user gave it.
     repository: str | None = None
     folder: str | None = None
-    #: With these, a success mints a harness release.
+    # If these are set, a successful build creates a harness release.
     terms: ReleaseContract | None = None
 
 
@@ -51,7 +52,7 @@ class BakeSpec(Fetched):
 
 
 class BuildFailure(Reply):
-    """Where a run stopped short. Without `failure`, its ending says why."""
+    """Where a build's run failed. Without `failure`, the run's ending says why."""
 
     failure: Failure | None = None
     step: str | None = None

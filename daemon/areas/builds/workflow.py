@@ -40,7 +40,7 @@ _ADVICE = {
 
 
 def failure_of(data: Any) -> BuildFailure | None:
-    """Of a run's report. None if the run did all that it should."""
+    """Read the failure from a run's report data. Return None if the run succeeded."""
     return BuildFailure.model_validate(data or {}) if not data or "failure" in data else None
 
 
@@ -55,7 +55,7 @@ def _problem(step: str, exit: Exit, stop: BuildFailure) -> Problem:
 
 
 def _read_dockerfile(data: bytes, recipe: Recipe, buildah: str) -> tuple[list[str], bool]:
-    """Its images, and whether cached steps may be used. What this buildah cannot build is refused."""
+    """Return a Dockerfile's images, and whether cached steps may be used. Refuse what this buildah cannot build."""
     text = dockerfile.decode(data)
     names = dockerfile.images(text, recipe.build_args, ARCHITECTURE)
     instructions = dockerfile.instructions(text, recipe.build_args, ARCHITECTURE, recipe.target)
@@ -95,7 +95,7 @@ class BuildWorkflow(Workflow[BuildSpec]):
             await self._await_base(job, name, view)
         digests = {name: view.runtime_digest for name, view in pinned.items()}
         order = BakeSpec(**dict(fetched), build=spec, bases=digests, use_cached_steps=cached)
-        # Ahead of the tenant's other fetches, or all of their contexts would be stored at once.
+        # This goes ahead of the tenant's other fetches, or all of their contexts would be stored at once.
         built = Built.model_validate(await run("build", BakeDriver, order, priority=1))
         bases = [BaseImage(reference=n, digest=view.image.partition("@")[2]) for n, view in pinned.items()]
 
@@ -125,7 +125,7 @@ class BuildWorkflow(Workflow[BuildSpec]):
             ) from None
 
     async def _pin(self, job: Job, name: str) -> ImageView:
-        """What `name` meant when this build first asked. It is held."""
+        """Resolve a base's name once for this build, and hold that image against collection."""
         step = f"base {name}"
         async with self._naming(name):
             if earlier := await self._store.read(lambda db: jobs.recall(db, job.record, step)):
@@ -149,7 +149,7 @@ class BuildWorkflow(Workflow[BuildSpec]):
             await self._store.read(lambda db: catalog.confirm(db, job.tenant, view.image, digest))
 
     async def _in_turn(self, tenant: str, name: str) -> ImageView:
-        """A build that was accepted waits for room among its tenant's pulls."""
+        """Find a base image. If the tenant has too many pulls in progress, wait for room instead of failing."""
         while True:
             try:
                 return await self._find(tenant, name)
@@ -170,7 +170,7 @@ class BuildWorkflow(Workflow[BuildSpec]):
         return view
 
     async def _pull(self, tenant: str, name: str) -> ImageView:
-        """A short name is Docker Hub's, or a folder that was once built could stand in for `python`."""
+        """Pull a base. A short name always means Docker Hub, or a tenant's own build could stand in for `python`."""
         try:
             return await self._images.pull(tenant, parse_name(name))
         except Problem as problem:

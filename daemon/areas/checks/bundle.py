@@ -48,7 +48,7 @@ _LEFT_OUT = {"__pycache__", "tests", "benchmarks"}
 
 
 def _sources() -> Iterator[tuple[Path, Path]]:
-    """Each file's place in the bundle, and where it is on the host."""
+    """Yield each file's path in the bundle, and its path on the host."""
     for module in _MODULES:
         spec = importlib.util.find_spec(module)
         if spec is None or spec.origin is None:
@@ -72,7 +72,7 @@ def _digest() -> str:
 
 
 def _pack() -> bytes:
-    """With bytecode, since a read-only folder would otherwise be compiled again in every run."""
+    """Pack the bundle as a tar, with bytecode. A read-only folder would otherwise be compiled in every run."""
     with tempfile.TemporaryDirectory() as name, io.BytesIO() as archive:
         for place, source in _sources():
             (name / place).parent.mkdir(parents=True, exist_ok=True)
@@ -90,11 +90,14 @@ class Bundle:
         self._digest = ""
         self._archive = b""
         self._packing = trio.Lock()
-        #: By worker, so that one which is slow holds up no other.
+        # One lock for each worker, so that a slow worker holds up no other.
         self._filling = ByKey[int, trio.Lock](trio.Lock)
 
     def key(self, tenant: str) -> CacheKey:
-        """After `provide`. Guests that share a folder also share its file locks, so each tenant has a copy."""
+        """Return the tenant's cache key. Call `provide` first.
+
+        Guests that share a folder also share its file locks, so each tenant has its own copy.
+        """
         return CacheKey(_GROUP, tenant, self._digest)
 
     async def provide(self, worker: Worker, tenant: str) -> None:

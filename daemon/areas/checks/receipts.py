@@ -17,7 +17,7 @@ async def signed_receipt(call: Call, signer: Signer, run_id: str) -> Signed:
         raise Problem(409, "no_verdict", "Only a check that has finished with a verdict has a receipt.")
     spec = CheckDriver.read_spec(run)
     payload = receipts.of_check(show(run), spec.check, spec.limits, spec.salt)
-    # The daemon vouches for its own host. Of any other it can only say whose word it took.
+    # The daemon vouches only for its own host. For another host, it can only name the worker that it relied on.
     if run.attempts and (worker := run.attempts[-1].worker) != LOCAL:
         payload["worker"] = worker
     return signer.sign(receipts.TYPE, payload)

@@ -67,7 +67,7 @@ async def _result(box: Sandbox, kind: ResultKind) -> Verdict:
 
 
 def _evidence_path(entry: FileInfo) -> str:
-    """A name that a URL, a JSON reply and a download can all carry."""
+    """Return an evidence file's path. Raise BadFiles unless a URL, a JSON reply and a download can all carry it."""
     path = os.fsdecode(entry.path).removeprefix(f"{EVIDENCE}/")
     try:
         if len(path.encode()) > MAX_EVIDENCE_PATH_BYTES:

@@ -78,7 +78,7 @@ def routes(jobs: Jobs, images: Images, tenants: Tenants, packages: Packages) -> 
 
     @api.get("/v1/contracts/<contract>")
     async def get_contract(call: Call, contract: str, query: WaitQuery) -> ContractView:
-        """Get a contract's newest revision, by name or id. `wait` is for its conformance."""
+        """Get a contract's newest revision, by name or id. `wait` waits for its conformance."""
         view = await call.read(lambda db: views.contract(db, contracts.newest(db, call.tenant, contract)))
         return await _await_contract(call, view, query) if query.wait else view
 
@@ -106,7 +106,7 @@ def routes(jobs: Jobs, images: Images, tenants: Tenants, packages: Packages) -> 
 
     @api.post("/v1/contracts/<contract>/release-labels", status=200)
     async def release_labels(call: Call, contract: str) -> ContractSummary:
-        """Show everything that the sealed stages of every revision so far have left. This cannot be undone."""
+        """Reveal everything that the sealed stages of every revision so far have withheld. This cannot be undone."""
 
         def release(db: Db) -> ContractSummary:
             found = contracts.seals_of(db, call.tenant, contracts.newest(db, call.tenant, contract).contract)
@@ -171,7 +171,7 @@ def routes(jobs: Jobs, images: Images, tenants: Tenants, packages: Packages) -> 
 
     @api.get("/v1/implementations/<implementation_id>")
     async def get_implementation(call: Call, implementation_id: str, query: WaitQuery) -> Implementation:
-        """Get an Implementation. `wait` is for its conformance."""
+        """Get an Implementation. `wait` waits for its conformance."""
         if query.wait:
             await _settled(
                 call, [await call.read(lambda db: _implementation(db, call, implementation_id))], query.wait
@@ -180,7 +180,10 @@ def routes(jobs: Jobs, images: Images, tenants: Tenants, packages: Packages) -> 
 
     @api.post("/v1/implementations/<implementation_id>/yank", status=200)
     async def yank_implementation(call: Call, implementation_id: str) -> Implementation:
-        """Stop an Implementation from judging. Its verdicts stay, and the next highest that passed takes over."""
+        """Stop an Implementation from judging.
+
+        Its verdicts stay, and the next highest version that passed takes over.
+        """
 
         def yank(db: Db) -> Implementation:
             contracts.yank(db, call.tenant, implementation_id)

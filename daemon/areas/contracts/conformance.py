@@ -1,4 +1,4 @@
-"""Conformance: a checker earns its place by agreeing with every fixture of its stage.
+"""Conformance: a checker may judge submissions only once it gives the expected result for every fixture of its stage.
 
 A trial is the same work for a package that is not registered: every stage's fixtures, and no contract.
 """
@@ -29,7 +29,7 @@ from pinfold.store.jobs import JobRecord
 from pinfold.store.runs import RunRecord
 from pinfold.store.store import Store
 
-#: How often an Implementation whose image failed looks whether an operator has re-enqueued it.
+# How often an Implementation whose image failed checks whether an operator has retried that image.
 RETRY_LOOK_SECONDS = 2
 
 
@@ -37,10 +37,10 @@ class ConformanceSpec(Reply):
     contract: str
     revision: str
     seal: str | None
-    #: By stage.
+    # The checkers, by stage.
     checkers: dict[str, Checker]
     runners: list[str]
-    #: Of a trial, which has no revision to read it from.
+    # The package of a trial, which has no revision to read it from.
     package: Package | None = None
 
 
@@ -107,7 +107,7 @@ def view(db: Db, tenant: str, job_id: str) -> Conformance:
 
 
 def wake_submissions(jobs: Jobs, db: Db, tenant: str, contract: str) -> None:
-    """Those that wait for an Implementation look again."""
+    """Wake the contract's unfinished verifications, so that they look for an Implementation again."""
     for verification in verifications.unfinished(db, tenant, contract):
         db.on_commit(partial(jobs.wake, verification))
 
@@ -173,7 +173,7 @@ class ConformanceWorkflow(Workflow[ConformanceSpec]):
         )
 
     async def _await_image(self, job: Job, spec: ConformanceSpec, runner: str) -> None:
-        """A checker that could not be run has failed nothing, so it stays pending until its image is there."""
+        """Wait for a checker's image. A checker that could not run has failed nothing, so it stays pending."""
         while True:
             try:
                 await self._images.ready(runner)
@@ -191,5 +191,5 @@ class ConformanceWorkflow(Workflow[ConformanceSpec]):
     def on_finish(self, db: Db, job: JobRecord) -> None:
         if self.can_read(job):
             wake_submissions(self._jobs, db, job.tenant, read_spec(ConformanceSpec, job).contract)
-        else:  # Nothing says which contract it was for.
+        else:  # The job's spec is unreadable, so its contract is unknown.
             db.on_commit(partial(self._jobs.wake_all, job.tenant))

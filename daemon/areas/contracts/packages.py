@@ -30,13 +30,16 @@ class StagedPackage:
     """A package without findings. Its files are staged, and its images are on their way."""
 
     package: Package
-    #: By path.
+    # The files' blobs, by path.
     blobs: dict[str, Blob]
     #: Runtime digests, by stage.
     runners: dict[str, str]
 
     def keep(self, db: Db, tenant: str, owner: str, seal: str | None) -> None:
-        """A sealed file stops being an upload, or any run of the tenant's could name it."""
+        """Store the files under `owner`.
+
+        A sealed file stops being an upload, or any of the tenant's runs could name it.
+        """
         public = self.package.contract.public_paths()
         public_digests = {blob.digest for path, blob in self.blobs.items() if path in public}
         for blob in self.blobs.values():
@@ -100,7 +103,7 @@ class Packages:
         return StagedPackage(Package(contract=contract, files=files), staged, runners)
 
     def register(self, db: Db, tenant: str, staged: StagedPackage) -> contracts.Revision:
-        """The same package again changes nothing."""
+        """Register a package, and return its revision. Registering the same package again changes nothing."""
         contract, files = staged.package.contract, staged.package.files
         revision = contracts.revise(db, tenant, staged.package, contract_hash(contract, files))
         staged.keep(db, tenant, revision.contract, revision.seal)

@@ -182,14 +182,14 @@ def routes(jobs: Jobs, blobs: Blobs, uploads: Uploads, signer: Signer, event_str
 
     @api.get("/v1/verifications/<verification_id>/events", scopes=SEE, download=streams.EVENT_STREAM)
     async def follow_verification(call: Call, verification_id: str, query: EventQuery) -> Response:
-        """Follow a verification: `awaiting_result`, `stage`, and last `finished`."""
+        """Follow a verification's events: `awaiting_result`, `stage`, and finally `finished`."""
         await call.read(lambda db: _score(db, call, verification_id))
         await jobs.finished(call.tenant, verification_id, 0)  # A score outlives its job and its events.
         return event_streams.follow(call, verification_id, query)
 
     @api.post("/v1/verifications/<verification_id>/cancel", status=200)
     async def cancel_verification(call: Call, verification_id: str) -> Verification:
-        """Cancel a verification. One that is finished stays as it is."""
+        """Cancel a verification. A finished verification stays as it is."""
 
         def cancel(db: Db) -> None:
             if not _score(db, call, verification_id).state.ended:
@@ -222,7 +222,7 @@ def routes(jobs: Jobs, blobs: Blobs, uploads: Uploads, signer: Signer, event_str
 
     @api.get("/v1/verifications/<verification_id>/stages/<key>/log", scopes=SEE, download="text/plain")
     async def get_stage_log(call: Call, verification_id: str, key: str) -> Response:
-        """Get the resource `tfp://verifications/{id}/stages/{key}/log`."""
+        """Get a stage's log, which TfP names `tfp://verifications/{id}/stages/{key}/log`."""
         return await outputs.log(call, await _run_of(call, verification_id, key))
 
     @api.get(

@@ -1,1 +1,1 @@
-"""E2B's wire, on a listener of its own. It translates onto kept sandboxes, and stores nothing."""
+"""E2B's API, on a listener of its own. It translates calls onto kept sandboxes, and stores nothing."""

@@ -18,7 +18,7 @@ from pinfold.protocols.api.tenants import Token
 from pinfold.protocols.problems import Problem
 from pinfold.store.store import Store
 
-#: By a word of the path.
+# The E2B features that Pinfold lacks, keyed by a word in the request's path.
 _LACKING = {
     "templates": ("template builds", "Pull or import an image, and give its name as the template."),
     "volumes": ("volumes", "Pause the sandbox to keep its files."),
@@ -51,7 +51,9 @@ class E2bApp(HttpApp):
     async def authenticate(self, route: Route, request: Request) -> Token:
         headers = request.headers
         if route.refresh is None:
-            headers.remove("Idempotency-Key")  # Only such a route can give a stored reply E2B's shape.
+            headers.remove(
+                "Idempotency-Key"
+            )  # Only a route with `refresh` can convert a stored reply to E2B's shape.
         if "/sandboxes" in route.path:
             if not (key := headers.get("X-API-Key", "").strip()):
                 raise Problem(401, "missing_token", "Set E2B_API_KEY to a Pinfold token.")

@@ -94,7 +94,7 @@ async def _running(live: LiveSandbox, wanted: Selector) -> Process:
 
 
 def _seconds(call: Call) -> float | None:
-    """As in E2B, a command is killed at its call's deadline, even if the caller has left."""
+    """Read the call's timeout. As in E2B, a command is killed at that deadline, even if the caller has left."""
     if (text := call.request.headers.get("Connect-Timeout-Ms")) is None:
         return None
     if not (text.isascii() and text.isdigit() and len(text) <= 10):

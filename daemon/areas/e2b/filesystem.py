@@ -1,4 +1,4 @@
-"""E2B's `/files` and `filesystem.Filesystem`, but for watching."""
+"""E2B's `/files` and `filesystem.Filesystem`, except for watching."""
 
 import posixpath
 import stat

@@ -18,7 +18,7 @@ SANDBOX_HEADER = "E2b-Sandbox-Id"
 
 
 def user_of(call: Call) -> str | None:
-    """None for the sandbox's own."""
+    """Return the user that a call names, or None for the sandbox's own user."""
     if not call.request.headers.get("Authorization", "").isascii():
         raise invalid("Authorization", "must be ASCII, with the user's name in base64")
     basic = call.request.authorization
@@ -49,7 +49,7 @@ class Inside:
             raise Problem(502, "not_running", f"The sandbox was not found. {problem.detail}") from None
 
     def check_token(self, call: Call) -> None:
-        """During a long call."""
+        """Check, during a long call, that its token is still valid."""
         self._tenants.check_valid(call.token)
 
     def stream(
@@ -60,7 +60,7 @@ class Inside:
         media_type: str = wire.STREAM,
         ending: Callable[[Problem | None], bytes] = wire.last_frame,
     ) -> Response:
-        """`ending` gives the last piece, after a refusal or none."""
+        """Stream `pieces` as the reply. `ending` makes the last piece from the refusal, or from None."""
 
         async def body() -> AsyncIterator[bytes]:
             problem = None

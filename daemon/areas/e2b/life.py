@@ -1,4 +1,7 @@
-"""E2B's routes for the life of a sandbox. There, only the timeout ends one, and it does not run during a pause."""
+"""E2B's routes for a sandbox's lifecycle.
+
+In E2B only the timeout ends a sandbox, and its clock stops during a pause.
+"""
 
 import math
 from collections.abc import Awaitable, Callable
@@ -31,19 +34,19 @@ from pinfold.protocols.problems import Problem
 from pinfold.store import sandboxes as rows
 from pinfold.store.db import Db
 
-#: The SDKs turn features on by it.
+# The SDKs turn features on according to this version.
 ENVD_VERSION = "0.6.4"
-#: They make addresses from it. With none they would make them in E2B's cloud.
+# The SDKs build addresses from this domain. Without one, they would point at E2B's cloud.
 DOMAIN = "no-public-urls.invalid"
 DEFAULT_SECONDS = 300
-#: Less than the minute after which they give up, so that they hear why.
+# This is less than the minute after which the SDKs give up, so that they hear why.
 START_SECONDS = 50
 _AT_ONCE = 0.001
 _STATES = {"running": (SandboxState.QUEUED, SandboxState.RUNNING), "paused": (SandboxState.PAUSED,)}
 
 
 class Timeout(Message):
-    #: 0 ends it now.
+    # 0 ends the sandbox now.
     timeout: float = Field(ge=0, le=MAX_SECONDS)
 
 

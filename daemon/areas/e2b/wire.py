@@ -18,7 +18,7 @@ M = TypeVar("M", bound=BaseModel)
 Json = dict[str, Any]
 
 JSON, STREAM = "application/json", "application/connect+json"
-#: Of one message in a stream of input.
+# The limit on one message in a stream of input.
 MAX_MESSAGE_BYTES = 2 * MB
 _HEAD = struct.Struct(">BI")
 _LAST = 2
@@ -50,7 +50,7 @@ def _adapter(model: type[BaseModel]) -> TypeAdapter[Any]:
 
 
 def checked(model: type[M], **fields: object) -> M:
-    """A request of Pinfold's own, refused as its own route would. A field that is None is left out."""
+    """Build one of Pinfold's own requests, validated as its own route would. A field that is None is left out."""
     made: M = validate(_adapter(model), {name: value for name, value in fields.items() if value is not None})
     return made
 

@@ -67,7 +67,7 @@ class RoundSpec(Reply):
 
 
 class RoundDriver(Driver[RoundSpec]):
-    """The report's `data` is why the entry could not be laid out, if it could not."""
+    """Runs one round's check. If the entry could not be laid out, the report's `data` says why."""
 
     name = "gate-check"
     kind = Kind.GATE
@@ -117,13 +117,13 @@ class RoundDriver(Driver[RoundSpec]):
         self, attempt: Attempt, box: Sandbox, spec: RoundSpec, process: Process, checkpoint: Mapping[str, Any]
     ) -> Report:
         exit = await attempt.follow(process)
-        # Only the entry's own troubles may reach a transcript. This one loses the attempt, which is retried.
+        # Only the entry's own troubles may reach a transcript. A host's fault loses the attempt, which is retried.
         if exit.host_fault:
             raise HostFault(BELOW_THE_FLOOR)
         try:
             report = await box.read_file(_OUT, REPORT, MAX_REPORT_BYTES)
         except (NoSuchFile, BadFiles):
-            return Report(exit)  # An unreadable report is one with no tests.
+            return Report(exit)  # An unreadable report counts as one with no tests.
         return Report(exit, evidence=(attempt.keep(REPORT, await self._blobs.stage_bytes(report)),))
 
 
@@ -132,7 +132,7 @@ class ProbeSpec(Reply):
 
 
 class ProbeDriver(Driver[ProbeSpec]):
-    """The report's `data` is the version. Without this, an image that lacks Node would fail the entry."""
+    """Puts an image's Node version in the report's `data`. Otherwise an image without Node would fail the entry."""
 
     name = "gate-probe"
     kind = Kind.GATE

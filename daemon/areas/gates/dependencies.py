@@ -30,7 +30,7 @@ class Dependencies:
         self._pinned: Counter[CacheKey] = Counter()
 
     async def holder(self, tenant: str, key: str, among: Container[str]) -> str | None:
-        """One of those workers that has them installed."""
+        """Return one of these workers that has the dependencies installed, or None."""
         wanted = cache_key(tenant, key)
         answers = await self._workers.ask_each(lambda worker: worker.has_cache(wanted), ASK_SECONDS, among)
         return min((name for name, has in answers.items() if has), default=None)

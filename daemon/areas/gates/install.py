@@ -55,7 +55,7 @@ async def npm_default_registry() -> str:
 
 
 class InstallDriver(Driver[InstallSpec]):
-    """The report's `data` is why a clean exit still installed nothing, if it did not."""
+    """Runs the install. If it exited cleanly but installed nothing, the report's `data` says why."""
 
     name = "gate-install"
     kind = Kind.GATE

@@ -96,13 +96,13 @@ def routes(
 
     @api.get("/v1/gates/<gate_id>/events", download=streams.EVENT_STREAM)
     async def follow_gate(call: Call, gate_id: str, query: EventQuery) -> Response:
-        """Follow a gate: `install`, `check` as each one ends, and last `finished`."""
+        """Follow a gate's events: `install`, `check` as each check ends, and finally `finished`."""
         await _find(call, gate_id)
         return event_streams.follow(call, gate_id, query)
 
     @api.post("/v1/gates/<gate_id>/cancel", status=200)
     async def cancel_gate(call: Call, gate_id: str) -> Gate:
-        """Cancel a gate. It then has no transcript. One that is finished stays as it is."""
+        """Cancel a gate. It then has no transcript. A finished gate stays as it is."""
         await call.write(lambda db: jobs.cancel(db, call.tenant, gate_id, GateWorkflow.name))
         return await _find(call, gate_id, CANCEL_SECONDS)
 

@@ -1,4 +1,4 @@
-"""Reads a gate's two tars without unpacking them. Only the async functions do not block."""
+"""Reads a gate's two tars without unpacking them. The functions that are not async block."""
 
 import io
 import tarfile
@@ -27,7 +27,7 @@ MAX_ENTRY_BYTES = 1024 * MB
 MAX_BASE_BYTES = 256 * MB
 MAX_PACKAGE_FILE_BYTES = 32 * MB
 
-#: Each reader may hold a whole base in memory. A tenant has one at most.
+# Each reader may hold a whole base in memory. A tenant has at most one reader.
 _readers = trio.CapacityLimiter(2)
 _reading = ByKey[str, trio.Lock](trio.Lock)
 
@@ -36,9 +36,9 @@ _reading = ByKey[str, trio.Lock](trio.Lock)
 class Plan:
     harness_digest: str
     checks: list[Check]
-    #: The entry's, then the base's, each under its name in messages.
+    # The entry's package and then the base's, each keyed by the name that messages use for it.
     packages: dict[str, Package | None]
-    #: Why they cannot be installed.
+    # Why the packages cannot be installed.
     refusal: str | None = None
 
 
@@ -49,7 +49,7 @@ def _package_file(name: str, size: int, content: trees.Source) -> bytes:
 
 
 def entry_package_files(archive: IO[bytes]) -> dict[str, bytes]:
-    """A link counts as a file that holds its target, as git stores it, and so is never followed."""
+    """Read the entry's package files. A link is never followed: as in git, its content is its target's path."""
     files = {}
     for member, content in trees.members(archive, trees.TreeLimits(MAX_ENTRY_BYTES)):
         name = "/".join(trees.parts(member.name))

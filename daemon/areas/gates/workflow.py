@@ -45,9 +45,9 @@ from pinfold.store.runs import Report, RunRecord
 from pinfold.store.store import Store
 
 INSTALL_TRIES = 2
-#: How often a step may find its dependencies gone, as workers come and go, before the gate fails.
+# How many times a step may find its dependencies gone, as workers come and go, before the gate fails.
 MAX_MISSES = 10
-#: Of npm's output, for a check's reason. The run's log has the rest.
+# How much of npm's output a check's reason quotes. The run's log has the rest.
 QUOTED_BYTES = 600
 _MACHINERY = (Ending.LOST, Ending.FAILED_TO_START)
 
@@ -81,7 +81,7 @@ class _Wanted:
 
 @dataclass(frozen=True, slots=True)
 class _Installed:
-    #: The entry's and the base's.
+    # The entry's dependencies and the base's.
     wanted: list[_Wanted | None]
     worker: str | None
 
@@ -98,7 +98,7 @@ def shape(scheduler: Scheduler, tenant: str, disk_mb: int) -> Shape:
 
 
 def _report(run: RunRecord) -> Report:
-    """Raises if the machinery failed, or someone cancelled the run."""
+    """Return a run's report. Raise Problem if the sandbox failed, or someone cancelled the run."""
     report = run.report
     if report is None or report.exit.ending is Ending.CANCELLED:
         raise Problem(409, CANCELLED.code, CANCELLED.detail)
@@ -130,8 +130,8 @@ class GateWorkflow(Workflow[GateSpec]):
         self._default_registry: str | None = None
         #: By tenant, key and the worker that was found to lack it, so that gates which start together install once.
         self._installing = ByKey[tuple[str, str, str | None], trio.Lock](trio.Lock)
-        #: By tenant. A gate at work holds its package files and tests in memory; one that waits here, nothing.
-        #: More than `max_leases` could not all hold a lease.
+        # One semaphore for each tenant. A working gate holds its package files and tests in memory, and a waiting gate
+        # holds nothing. More than `max_leases` gates could not all hold a lease.
         self._working = ByKey[str, trio.Semaphore](lambda: trio.Semaphore(engine.policy.max_leases))
         #: Held to read a report, which takes many times its size.
         self._reading = trio.Lock()
@@ -224,7 +224,10 @@ class GateWorkflow(Workflow[GateSpec]):
     async def _provide(
         self, job: Job, spec: GateSpec, wanted: list[_Wanted | None], lacking: str | None, suffix: str
     ) -> _Installed | _Fault:
-        """Have them all on one worker: the one that is `lacking` them, or any. `suffix` ends its steps' names."""
+        """Install all the dependencies on one worker: `lacking` if it is given, or any.
+
+        `suffix` ends the steps' names.
+        """
         worker = lacking
         for each in filter(None, wanted):
             async with self._installing[job.tenant, each.key, lacking]:
@@ -241,7 +244,7 @@ class GateWorkflow(Workflow[GateSpec]):
         return self._default_registry
 
     async def _holder(self, job: Job, spec: GateSpec, key: str, worker: str | None) -> str | None:
-        """With a `worker`, only that is asked, unless it can take no round now."""
+        """Find a worker that has the dependencies. If `worker` is given and can take a round now, ask only it."""
         scheduler = self._engine.scheduler
         size = shape(scheduler, job.tenant, check.DISK_MB)
         ticket = Ticket(job.id, job.tenant, Kind.GATE, spec.runner, size, worker=worker, pinned=True)
@@ -250,7 +253,7 @@ class GateWorkflow(Workflow[GateSpec]):
     async def _install(
         self, job: Job, spec: GateSpec, wanted: _Wanted, worker: str | None, suffix: str
     ) -> str | _Fault:
-        """Gives the worker that has them."""
+        """Install one tree's dependencies, and return the worker that has them."""
         package, key, number, failures = wanted.package, wanted.key, 0, 0
         # After a restart, a step that succeeded may find its cache emptied. The next one fills it again.
         while (holder := await self._holder(job, spec, key, worker)) is None:
@@ -299,7 +302,7 @@ class GateWorkflow(Workflow[GateSpec]):
     async def _check(
         self, job: Job, spec: GateSpec, each: Check, installed: _Installed | _Fault, allowance: Allowance
     ) -> tuple[Status, list[Reported], str | None, str | None]:
-        """Its status, tests, reason and run."""
+        """Run one round's check, and return its status, tests, reason and run."""
         if isinstance(installed, _Fault):
             return Status.ERROR, [], installed.reason, installed.run
         if each.fault:

@@ -117,7 +117,7 @@ class ConformanceWorkflow(Workflow[ConformanceSpec]):
         raise Problem(503, "lost", end.detail)
 
     async def _blame_provider(self, run: RunRecord, route: str) -> None:
-        """A model that never answered is no finding about the harness."""
+        """Raise Problem if the model's provider served none of the calls. That is not a finding about the harness."""
         page = await self._store.read(lambda db: calls.model_calls(db, run.tenant, CallQuery(session=run.id)))
         if page.items and all(
             c.status is None or c.status in (401, 403, 429) or c.status >= 500 for c in page.items

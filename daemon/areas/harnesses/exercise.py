@@ -28,7 +28,7 @@ HOLD_SECONDS = 3
 
 _NO_CALL = Trial(False, "The turn made no model call, so it could not be caught in the middle.")
 _PLACE = {"cwd": WORKSPACE, "mcpServers": []}
-#: In an order that leaves the session usable for as long as it can be.
+# These are in an order that leaves the session usable for as long as possible.
 _REQUESTS: dict[str, tuple[str, Json]] = {
     "session_list": ("session/list", {}),
     "session_load": ("session/load", _PLACE),
@@ -60,7 +60,7 @@ class ConformanceScript:
         await self._release.wait()
 
     async def run(self) -> None:
-        """Waits for ever on a harness that has died, so the caller cancels it then."""
+        """Run the script. It waits for ever on a harness that has died, so the caller must cancel it then."""
         ready = await self._until(lambda kind, _: kind == events.READY)
         self._declared = capabilities.declared(ready[-1][1]["initialize"])
         # Once the session is over nothing more can be sent, and its log says why.
@@ -84,7 +84,7 @@ class ConformanceScript:
             self.trials["interrupt"] = await self._interrupt()
             for name, (method, params) in _REQUESTS.items():
                 if name in self._declared:
-                    # This stands if the harness dies of the request.
+                    # This result stands if the request kills the harness.
                     self.trials[name] = capabilities.of_reply(method, None)
                     self.trials[name] = capabilities.of_reply(method, await self._ask(method, params))
 
@@ -100,7 +100,7 @@ class ConformanceScript:
         raise AssertionError("a session's log ends only after its exercise")
 
     async def _turn(self, *blocks: Json) -> Json:
-        """The data of the turn's terminal event. The agent's messages are left in `_messages`."""
+        """Run a turn, and return the data of its last event. The agent's messages are left in `_messages`."""
         turn = await self._live.act(lambda talk, now: talk.prompt(list(blocks), now))
         log = await self._until(lambda kind, data: kind == events.TURN_ENDED and data["turn"] == turn)
         start, ending = log.index((events.TURN_STARTED, {"turn": turn})), log[-1][1]
@@ -121,7 +121,10 @@ class ConformanceScript:
 
     @asynccontextmanager
     async def _stalled(self, ending: Json, over: trio.Event) -> AsyncIterator[bool]:
-        """Start a turn, and say whether it is now waiting for the model. On leaving, it has ended."""
+        """Start a turn, and yield whether it is now waiting for the model.
+
+        The turn has ended once the block is left.
+        """
 
         async def turn() -> None:
             with suppress(Problem):

@@ -21,7 +21,7 @@ def harness(db: Db, tenant: str, name: str, version: int | None = None) -> tuple
 
 
 def shape_name(table: Sequence[Shape], scheduler: Scheduler, name: str | None) -> str:
-    """By default, the shape that a run gets if it asks for nothing, or else the largest."""
+    """Choose a session's shape. By default it is the one that covers the default limits, or else the largest."""
     if name is not None:
         shape = shapes.named(table, name)
     else:

@@ -50,7 +50,7 @@ def mint(
     runtime_digest: str,
     provenance: Provenance | None = None,
 ) -> Release:
-    """Gives the earlier release instead, if one has the same digest and terms."""
+    """Create a release and return it, or return an earlier one that has the same digest and terms."""
     fields = dict(_contract(terms, image, runtime_digest))
     new = Release(**fields, id=new_id("hrel"), provenance=provenance, created_at=db.now)
     release = harnesses.add_release(db, tenant, new)

@@ -192,7 +192,7 @@ def routes(
 
     @api.post("/v1/harness-conformances/<conformance_id>/cancel", status=200)
     async def cancel_harness_conformance(call: Call, conformance_id: str) -> Conformance:
-        """Cancel a conformance test. One that is finished stays as it is."""
+        """Cancel a conformance test. A finished test stays as it is."""
         await call.write(lambda db: jobs.cancel(db, call.tenant, conformance_id, _WORKFLOW))
         return await get_harness_conformance(call, conformance_id, WaitQuery(wait=CANCEL_SECONDS))
 

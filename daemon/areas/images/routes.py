@@ -144,7 +144,7 @@ def routes(images: Images, outbound: Outbound, settings: Callable[[], ImagesConf
 
     @api.post("/v1/images/<path:image>/retry", status=200, scopes=OPERATOR)
     async def retry_image(call: Call, image: str) -> Retried:
-        """Enqueue a failed image again, whichever tenants name it."""
+        """Provision a failed image again, for every tenant that uses it."""
         digest = image if is_digest(image) else parse_name(image).digest
         digest = digest or (await images.status(call.tenant, image)).runtime_digest
 
@@ -158,7 +158,7 @@ def routes(images: Images, outbound: Outbound, settings: Callable[[], ImagesConf
 
         return await call.commit(retry)
 
-    # Not a POST, for the reason that setting a secret is none.
+    # Not a POST, whose idempotency record would hold a hash of the password.
     @api.put("/v1/registry-logins/<path:registry>")
     async def log_in(call: Call, registry: str, body: LoginRequest) -> RegistryLogin:
         """Try a login at a registry, and keep it as a secret for the tenant's pulls and pushes."""

@@ -34,14 +34,17 @@ class Copies:
         self._transfers = transfers
 
     async def take(self, session: RunRecord, *, only_git: bool) -> tuple[Blob, bool]:
-        """A tar, and whether it is of `.git` alone. That of an ended session never is, since it costs nothing."""
+        """Copy a session's files as a tar, and say whether it holds only `.git`.
+
+        An ended session's whole workspace is already stored, so that is returned even with `only_git`.
+        """
         if live := self._live_sessions.get(session.id):
             # If the worker dies meanwhile, the session ends, and its workspace is kept with it.
             with suppress(SandboxLost):
                 async with self._transfers.readers[session.tenant], live.workspace_lock:
                     if not live.gone:
                         return await self._stage(session, live.box, ".git" if only_git else ""), only_git
-        # Without waiting if it was not live: it has then either ended or not begun.
+        # Do not wait for a session that was not live: it has either ended or not begun.
         ended = await self._engine.finished(session.tenant, session.id, float("inf") if live else 0)
         if ended.report is None:
             raise views.not_ready()
@@ -58,7 +61,7 @@ class Copies:
 
 
 def drop_copy(db: Db, run: RunRecord) -> None:
-    """Inside the transaction that finishes any run. A bundle's copy would otherwise be kept as long as it."""
+    """Drop a bundle's copy of the workspace. This is called in the transaction that finishes any run."""
     if run.driver == BundleDriver.name:
         with suppress(UnreadableRun):
             spec = BundleDriver.read_spec(runs.get(db, run.tenant, run.id))

@@ -1,4 +1,7 @@
-"""The files that a command's `outputs` choose, kept as its evidence. One that cannot be kept costs no other."""
+"""Keeps the files that a command's `outputs` match as its evidence.
+
+A file that cannot be kept does not affect others.
+"""
 
 from collections.abc import Sequence
 
@@ -13,14 +16,14 @@ from pinfold.protocols.worker.facts import FileInfo, FileKind
 from pinfold.protocols.worker.interface import Sandbox
 from pinfold.protocols.worker.specs import FileContent
 
-#: Of one run.
+# The limits for one run.
 MAX_FILES, MAX_MB = 1000, 256
 
 
 async def collect(
     attempt: Attempt, box: Sandbox, blobs: Blobs, patterns: Sequence[str]
 ) -> tuple[tuple[Evidence, ...], tuple[MissingOutput, ...]]:
-    """The guest is dead. Earlier patterns have the first claim on the room."""
+    """Collect the outputs once the guest is dead. Earlier patterns have the first claim on the room."""
     kept: list[Evidence] = []
     missing: list[MissingOutput] = []
     seen: set[bytes] = set()

@@ -70,7 +70,7 @@ def _listed(field: str, files: list[File]) -> dict[str, File]:
 
 
 def spec_of(request: CommandRequest, shape: Shape, blobs: Mapping[str, Blob]) -> CommandSpec:
-    """`blobs` has the request's `contents`."""
+    """Build the spec to store. `blobs` has a blob for each of the request's `contents`."""
 
     def digest(field: str) -> str | None:
         return blobs[field].digest if field in blobs else None

@@ -160,7 +160,7 @@ def routes(
 
     @api.post("/v1/runs/<run_id>/cancel", status=200)
     async def cancel_run(call: Call, run_id: str) -> Run:
-        """Cancel a run. One that is finished stays as it is."""
+        """Cancel a run. A finished run stays as it is."""
         await call.write(lambda db: engine.cancel(db, call.tenant, run_id))
         return _view(await engine.finished(call.tenant, run_id, CANCEL_SECONDS))
 
@@ -209,7 +209,7 @@ def routes(
 
     @api.get("/v1/runs/<run_id>/events", download=streams.EVENT_STREAM)
     async def follow_run(call: Call, run_id: str, query: EventQuery) -> Response:
-        """Follow a run: `queued`, `started`, `output` or `step`, `lost`, and last `finished`.
+        """Follow a run's events: `queued`, `started`, `output` or `step`, `lost`, and finally `finished`.
 
         `queued` comes again, with a `detail`, if the host failed before the guest was launched.
         """

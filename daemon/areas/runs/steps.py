@@ -21,7 +21,7 @@ from pinfold.protocols.worker import steps
 from pinfold.protocols.worker.interface import CHUNK_BYTES, Process, Sandbox
 from pinfold.protocols.worker.specs import Output, Tar
 
-#: The steps share this much text in their results, but each stream has at least the first and at most the second.
+# The steps' results share `TEXT_BYTES` of text, but each stream gets between the minimum and the maximum.
 TEXT_BYTES, MIN_TEXT_BYTES, MAX_TEXT_BYTES = 256 * 1024, 256, 64 * 1024
 _PUBLISHED_KEY = "steps"
 _EVENT_FIELDS = {"name", "ending", "exit_code", "signal", "matched", "usage"}
@@ -60,7 +60,10 @@ def _planned(step: StepSpec) -> steps.Step:
 async def follow(
     attempt: Attempt, process: Process, spec: CommandSpec, checkpoint: Mapping[str, Any]
 ) -> tuple[Exit, list[StepResult]]:
-    """The worker holds every result to the end, so a new daemon reads them all, and publishes only the new."""
+    """Read and publish the steps' results.
+
+    The worker holds every result to the end, so a new daemon reads them all and publishes only the new ones.
+    """
     attempt.resumed.set()
     results: list[StepResult] = []
     published, offset, rest = checkpoint.get(_PUBLISHED_KEY, 0), 0, b""
@@ -115,7 +118,7 @@ def _stream(captured: steps.Captured) -> Stream:
 async def keep_streams(
     attempt: Attempt, box: Sandbox, blobs: Blobs, results: Sequence[StepResult]
 ) -> str | None:
-    """The digest of one tar for all the long streams: a thousand blobs would each need a sync."""
+    """Store all the long streams as one tar, and return its digest. A thousand blobs would each need a sync."""
     programs = (program for result in results for program in (result, result.interactor) if program)
     if not any(
         stream.truncated and stream.kept for each in programs for stream in (each.stdout, each.stderr)

@@ -9,12 +9,12 @@ from pinfold.daemon.areas.sessions.views import Sessions
 from pinfold.daemon.http.call import Call
 from pinfold.daemon.http.routes import Handler, Route, Routes
 
-#: Of a request, what the log shows. Input and the values of variables may be secret.
+# The fields of a request that the log shows. Input and the values of variables may be secret.
 _LOGGED = {"command", "cwd", "path", "to", "port", "signal"}
 
 
 def routes(sessions: Sessions, tables: Iterable[Routes]) -> Routes:
-    """`tables` are those of `sandboxes.access`, made with `Sessions.reach`."""
+    """Copy a sandbox's routes for sessions. `tables` come from `sandboxes.access`, made with `Sessions.reach`."""
     api = Routes("Sessions")
     for route in (route for table in tables for route in table.table):
         path = route.path.replace("/sandboxes/<sandbox_id>", "/sessions/<session_id>")
@@ -28,7 +28,7 @@ def _logged(sessions: Sessions, route: Route) -> Handler:
         live = await sessions.open_one(call.tenant, session_id)
         asked = arguments.get("body") or arguments.get("query")
         subject = asked.model_dump(include=_LOGGED) if asked else {}
-        # Keys, output and polling go on with something that began earlier, and would flood the log.
+        # Keys, output and polling continue something that began earlier. Logging each would flood the log.
         going_on = call.token.id, route.name, arguments.get("process_id")
         if subject or going_on not in live.noted:
             where = call.request.path.partition(session_id)[2]

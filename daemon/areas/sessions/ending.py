@@ -14,7 +14,7 @@ from pinfold.store.runs import RunRecord
 
 
 def record_end(events: EventLog, live_sessions: LiveSessions, db: Db, run: RunRecord) -> None:
-    """Inside the transaction that finishes any run."""
+    """Write a session's last events. This is called in the transaction that finishes any run."""
     if run.kind is not Kind.SESSION:
         return
     assert run.report is not None

@@ -32,7 +32,7 @@ class SessionEndpoints:
 
     @asynccontextmanager
     async def open(self, live: LiveSession, *, resumed: bool) -> AsyncIterator[dict[str, str]]:
-        """Serve them, and give the environment that leads to them. The listeners are the worker's, and stay."""
+        """Serve the endpoints, and yield the variables that point at them. The listeners are the worker's, and stay."""
         caller = Caller(live.tenant, live.id, self._pins, self._token, live.record)
         if resumed:
             await self._usage.recall(caller)

@@ -37,7 +37,7 @@ PATCH = "text/x-diff"
 
 
 async def _chunks(file: IO[bytes]) -> AsyncGenerator[bytes, None]:
-    """Of a spool, which is closed afterwards."""
+    """Yield a temporary file's content in chunks, and then close it."""
     with file:
         while chunk := await in_thread(file.read, trees.CHUNK):
             yield chunk
@@ -73,7 +73,7 @@ def routes(
             await workspaces.export_kept(blobs, ended, export, out, transfers.folder)
 
     async def spooled(run: RunRecord, export: Export) -> IO[bytes]:
-        """Copied first, so that a slow reader holds up no session."""
+        """Copy an export to a temporary file, so that a slow reader does not hold up the session."""
         with ExitStack() as on_error:
             file = on_error.enter_context(transfers.spool(run.tenant))
             await write_export(run, export, file)
@@ -128,7 +128,7 @@ def routes(
 
     @api.post("/v1/sessions/<session_id>/workspace/write", status=200, upload=TAR)
     async def write_files(call: Call, session_id: str) -> Session:
-        """Lay a tar over a running session's workspace."""
+        """Unpack a tar into a running session's workspace, replacing files of the same name."""
         shape = (await sessions.open_one(call.tenant, session_id)).shape
         with transfers.spool(call.tenant) as archive:
             async for chunk in call.chunks(max_bytes(shape), "That is the session's whole disk."):

@@ -62,7 +62,7 @@ class LiveSession:
         self.box = inside.box
         #: For those who work beside the agent.
         self.inside = inside
-        #: Uses that were logged once and for all, such as one token's input to one process.
+        # Uses that are logged only once, such as one token's input to one process.
         self.noted: set[tuple[str | None, ...]] = set()
         self._readers = readers
         self.talk = talk
@@ -72,7 +72,7 @@ class LiveSession:
         #: Set when the agent has exited, and all that it wrote has been heard.
         self.exited = trio.Event()
         self._save = attempt.save
-        #: What must share a commit with the records, until it has.
+        # Pending writes that must share a commit with the records.
         self._writes: list[Write] = []
         self._news, self._logged, self._sendable = trio.Event(), trio.Event(), trio.Event()
         self.position = position = Position(**checkpoint.get(POSITION_KEY, {}))
@@ -114,10 +114,10 @@ class LiveSession:
             raise events.ended("The session has ended.")
 
     async def keep_log(self, process: Process) -> None:
-        """Runs until cancelled, which must come after the last `commit`."""
+        """Write the log until cancelled. Cancel it only after the last `commit`."""
         talk, writing = self.talk, self._logged
-        # How much the agent had written when a deadline was found to have passed. The daemon may have been
-        # paused, so that is heard before the agent is called late.
+        # How much the agent had written when a deadline was found to have passed. The daemon may have been paused, so
+        # that output is read before the agent is called late.
         owed: int | None = None
         try:
             while True:
@@ -133,7 +133,7 @@ class LiveSession:
                 writing, self._logged, self._news = self._logged, trio.Event(), trio.Event()
                 cleared, end, kill = self.position.stdin, talk.end, talk.kill
                 await self._store()
-                # Only now, so that a daemon which finds the agent killed also finds why.
+                # Kill only after the commit, so that a daemon which finds the agent killed also finds why.
                 if kill and end:
                     self.box.stop(Ending.TIMEOUT if end.reason in _TIMEOUTS else Ending.CANCELLED, end.detail)
                 if self.position.stdin > cleared or end:
@@ -163,7 +163,7 @@ class LiveSession:
         self.position, self._stored, self._stored_end = position, state, end
 
     async def converse(self, process: Process) -> Exit:
-        """Until the agent is dead and all that it wrote has been read."""
+        """Exchange messages until the agent is dead and all that it wrote has been read."""
         self._news.set()
         async with trio.open_nursery() as writer:
             writer.start_soon(self._write, process)

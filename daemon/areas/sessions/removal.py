@@ -22,7 +22,7 @@ _NOT_ENDED = "The session has been told to stop, but has not ended yet. Delete i
 
 
 async def remove(call: Call, engine: Engine, session_id: str) -> Session:
-    """Gives the session as it was last. Runs that were given a copy of its files go too, whoever asked for them."""
+    """Delete a session and return its last state. Runs that got a copy of its files go too, whoever opened them."""
     tenant, deleted = call.tenant, list[str]()
 
     def parts(db: Db) -> list[str]:

@@ -46,7 +46,7 @@ R = TypeVar("R", bound=Reply)
 
 
 async def _once_logged(call: Call, live: LiveSession, reply: R) -> R:
-    """Store the idempotency key with what the agent is to be sent, so that no retry sends it twice."""
+    """Commit, storing the idempotency key with the message for the agent, so that no retry sends it twice."""
     with trio.move_on_after(REMEMBER_SECONDS, shield=True):
         await live.commit_with(lambda db: call.record(db, reply))
         call.stored_reply = reply
@@ -103,7 +103,7 @@ def routes(
                 ids = [run.id for run in found]
             pairs = []
             for session_id in ids:
-                # One that cannot be read is still among the runs, where its outcome says why.
+                # A session that cannot be read is still listed among the runs, where its outcome says why.
                 with suppress(Problem):
                     run = views.record(db, call.tenant, session_id)
                     person = run.opened_by and run.opened_by.person
@@ -121,7 +121,7 @@ def routes(
 
     @api.get("/v1/sessions/<session_id>/events", download=streams.EVENT_STREAM)
     async def follow_session(call: Call, session_id: str, query: EventQuery) -> Response:
-        """Follow a session: every ACP message and line of stderr, its turns, and last `finished`."""
+        """Follow a session's events: every ACP message and line of stderr, its turns, and finally `finished`."""
         await sessions.find(call.tenant, session_id)
         reading = ExitStack()
         reading.enter_context(live_sessions.readers[session_id].in_use())

@@ -19,7 +19,7 @@ MAX_PARALLEL_READS = 2
 
 
 class _Spool(io.BufferedRandom):
-    """It counts against its tenant's share of the disk for as long as it lasts."""
+    """A temporary file that counts against its tenant's share of the disk for as long as it lasts."""
 
     def __init__(self, folder: Path, intake: Intake) -> None:
         self._intake = intake

@@ -99,13 +99,13 @@ class Sessions:
         raise not_ready()
 
     async def reach(self, tenant: str, session_id: str) -> LiveSandbox:
-        """For work beside the agent."""
+        """Return a running session's sandbox, for work beside the agent."""
         if (live := await self.open_one(tenant, session_id)).talk.end:
             raise events.ended(live.talk.end.detail)
         return live.inside
 
     def _ending(self, session_id: str) -> events.End | None:
-        """A session that this daemon found lost is never live, though saving its workspace takes a while."""
+        """Return the end of a session that is being stopped. One found lost is never live while its files are saved."""
         attempt = self._engine.attempts.get(session_id)
         return events.end_of(attempt.stopped) if attempt and attempt.stopped else None
 

@@ -25,9 +25,9 @@ from pinfold.store import jobs, runs, webhooks
 from pinfold.store.db import Db
 from pinfold.store.store import RETRY_SECONDS, StorageUnavailable, Store
 
-#: For each webhook.
+# How many deliveries each webhook may have in flight.
 AT_ONCE = 8
-#: After so many failures in a row a webhook is down. One delivery at a time then tries it, until one succeeds.
+# After this many failures in a row a webhook is down. It then gets one delivery at a time, until one succeeds.
 DOWN_AFTER = 8
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 1, 60
 
@@ -109,7 +109,7 @@ class WebhookSender:
             del self._news[webhook_id]
 
     async def _back_off(self, webhook_id: str, health: _Health) -> None:
-        """Deliveries that wait meanwhile are given up when their last try would have been."""
+        """Wait for a down webhook's next try. Then give up the deliveries whose last try would have passed."""
         await trio.sleep_until(health.next_try)
         before = timestamp(datetime.now(UTC) - timedelta(seconds=sum(self._settings().retry_seconds)))
         with suppress(StorageUnavailable):
@@ -129,7 +129,7 @@ class WebhookSender:
                 held = await self._buffers.hold(("webhooks", tenant), body, until_sent)
                 del body
             except StorageUnavailable:
-                return await trio.sleep(RETRY_SECONDS)  # It stays due.
+                return await trio.sleep(RETRY_SECONDS)  # The delivery stays due.
             except Problem as problem:
                 error: str | None = problem.detail
             else:
@@ -141,7 +141,7 @@ class WebhookSender:
         )
 
     async def _post(self, webhook: NewWebhook, signature: dict[str, str], body: Held) -> str | None:
-        """Why it failed, if it did. The reply's body is never read, and a redirect is never followed."""
+        """Send a delivery, and return why if it failed. The reply's body is never read, and no redirect is followed."""
         settings = self._settings()
         allowed = AllowList(settings.allow)
         if not allowed.covers(*endpoint_of(webhook.url)):

@@ -1,4 +1,4 @@
-"""Tells the fleet's NATS servers of accounts. A server that is down learns of them from the others later."""
+"""Sends accounts to the fleet's NATS servers. A server that is down learns of them from the others later."""
 
 import asyncio
 import json
@@ -12,16 +12,16 @@ from pinfold.isolation.net.nats_login import connect_options
 from pinfold.protocols.fleet.join import JoinToken
 
 UPDATE_SUBJECT = "$SYS.REQ.CLAIMS.UPDATE"
-#: To connect to one server, and for each answer.
+# The timeout for connecting to one server, and for each answer.
 WAIT_SECONDS = 5
 
 
 class NotPushed(Exception):
-    """The message gives the cause."""
+    """No server stored the accounts. The message gives the cause."""
 
 
 def push_accounts(system: JoinToken, jwts: Sequence[str]) -> None:
-    """Blocks until a server has stored each. A repeat is harmless."""
+    """Send the accounts, and block until a server has stored each. A repeat is harmless."""
     asyncio.run(_push(system, jwts))
 
 
@@ -47,5 +47,5 @@ async def _push(system: JoinToken, jwts: Sequence[str]) -> None:
         cause = causes[-1] if causes else error
         raise NotPushed(str(cause) or "no answer came") from None
     finally:
-        with suppress(OSError):  # A timeout is one.
+        with suppress(OSError):  # A timeout is an OSError too.
             await asyncio.wait_for(client.close(), WAIT_SECONDS)

@@ -47,11 +47,11 @@ class Network:
         self._epoch = epoch
         self._authority = Authority(state.fleet_key())
         self._wanted = trio.Event()
-        #: Set at the end of the next push to begin.
+        # This is set once the next push that begins has ended.
         self._tried = trio.Event()
 
     async def start(self) -> None:
-        """Raises CannotStart if the daemon's own server does not. The operator's servers may be down."""
+        """Start the daemon's own server, if any, or raise CannotStart. The operator's servers may be down."""
         if own := self._settings.own_server:
             files = node_files(self._authority, own, self.servers, self._settings.listen)
             server = NatsServer(
@@ -62,7 +62,7 @@ class Network:
         self._tasks.spawn_essential("NATS accounts", self._keep_accounts)
 
     def server_files(self) -> dict[str, dict[str, str]]:
-        """Of those that the operator runs."""
+        """Return the files of each server that the operator runs."""
         return {
             each: node_files(self._authority, each, self.servers) for each in self._settings.other_servers
         }
@@ -87,13 +87,13 @@ class Network:
         self._wanted.set()
 
     async def await_push(self) -> None:
-        """Until a server has the accounts as they are now, or `trouble` says why not."""
+        """Wait until a server has the current accounts, or `trouble` says why not."""
         self.accounts_changed()
         with trio.move_on_after(ANSWER_SECONDS):
             await self._tried.wait()
 
     async def _keep_accounts(self) -> NoReturn:
-        """The only task that pushes, so an enrolment never overtakes its revocation."""
+        """Push the accounts for ever. Only this task pushes, so an enrolment never overtakes its revocation."""
         pause = 0.0
         while True:
             tried, self._tried, self._wanted = self._tried, trio.Event(), trio.Event()

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 #: Contacts are stored this often, and when a worker comes or goes, but at most once a second.
 NOTE_SECONDS, NOTE_PAUSE_SECONDS = 60, 1
-#: At a stop, for the workers to take the daemon's last calls.
+# How long a stopping daemon waits for the workers to take its last calls.
 FAREWELL_SECONDS = 2
 NO_FLEET = "The daemon has no fleet. Set `listen` under [fleet] in its config, and run `pinfold restart`."
 
@@ -95,7 +95,7 @@ class Roster:
             linked.link.configure(self._settings())
 
     async def farewell(self) -> None:
-        """Returns when each worker has taken every `destroy` that was sent, since the server stops with the daemon."""
+        """Wait until each worker has taken every `destroy` that was sent, since the server stops with the daemon."""
         if self._linked:
             await self._registry.ask_each(lambda worker: worker.info(), FAREWELL_SECONDS)
 
@@ -133,7 +133,7 @@ class Roster:
         return _as_stored(record)
 
     async def await_servers(self) -> None:
-        """So that a join token works, or has stopped working, by the time of the reply."""
+        """Wait for the servers to store a change, so that a join token works, or has stopped working, by the reply."""
         if self._network:
             await self._network.await_push()
 
@@ -167,7 +167,7 @@ class Roster:
         return Fleet(servers=list(network.servers), trouble=network.trouble) if network else Fleet(servers=[])
 
     async def everyone(self) -> list[Worker]:
-        """By name."""
+        """List every enrolled worker, in name order."""
         return self.views(await self._store.read(workers.enrolled))
 
     def views(self, records: Sequence[WorkerRecord]) -> list[Worker]:

@@ -14,7 +14,7 @@ def routes(roster: Roster) -> Routes:
 
     @api.post("/v1/workers", scopes=OPERATOR, secret="join")
     async def add_worker(call: Call, body: WorkerRequest) -> NewWorker:
-        """Enrol a worker, and give the token with which it joins."""
+        """Enrol a worker, and return the token with which it joins."""
         roster.check(body)
         added = await call.commit(lambda db: roster.add(db, body))
         await roster.await_servers()

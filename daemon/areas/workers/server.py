@@ -21,9 +21,10 @@ from pinfold.protocols.fleet.nodes import CONFIG_NAME
 log = logging.getLogger(__name__)
 
 START_SECONDS = 60
-#: A server that misses so many greetings in a row is hung. Counted, so that a pause of the daemon's blames nobody.
+# A server that misses this many greetings in a row is hung. Probes are counted, not timed, so that a paused daemon does
+# not blame the server.
 PROBE_SECONDS, MAX_MISSED_PROBES = 5, 4
-#: The kernel kills it when its parent's thread ends. The shell covers a daemon that died before that was arranged.
+# The kernel kills the server when its parent's thread ends. The shell covers a daemon that died before that was set up.
 _TIED_TO_PARENT = ["setpriv", "--pdeathsig", "KILL", "sh", "-c", '[ "$PPID" = "$0" ] && exec "$@"']
 _LOG_LINE = re.compile(r"(?:\[\d+\] \[([A-Z]{3})\] )?(.*)")
 
@@ -41,13 +42,13 @@ class NatsServer:
         self._settled = trio.Event()
 
     async def await_start(self) -> None:
-        """Raises CannotStart if the first server does not come up."""
+        """Wait for the first server to come up. Raise CannotStart if it does not."""
         await self._settled.wait()
         if self._refusal:
             raise CannotStart(f"The NATS server did not start: {self._refusal}. Check fleet.listen.")
 
     async def run(self) -> NoReturn:
-        """A server that dies or hangs is replaced."""
+        """Keep a server running, replacing one that dies or hangs."""
         pause = 0.0
         while True:
             self._has_served = False
@@ -69,7 +70,7 @@ class NatsServer:
         return find_server()[0]
 
     async def _serve(self, program: str) -> str:
-        """Until it ends. Gives why."""
+        """Run one server until it ends, and return why it ended."""
         # Not trio's `open_process`, which forks on a thread that soon ends.
         with subprocess.Popen(
             [*_TIED_TO_PARENT, str(os.getpid()), program, "-c", CONFIG_NAME],
@@ -110,7 +111,10 @@ class NatsServer:
         patience.cancel()
 
     async def _follow(self, output: trio.abc.ReceiveStream, patience: trio.CancelScope) -> str | None:
-        """Gives its fatal message. The rest is logged only for debugging, since any stranger can cause an error."""
+        """Read the server's log, and return its fatal message.
+
+        The rest is debug level: any stranger can cause errors.
+        """
         rest, fatal = b"", None
         async for data in output:
             *lines, rest = (rest + data).split(b"\n")

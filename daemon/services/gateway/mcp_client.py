@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 class _Link:
     client: Client
     transport: KeyedTransport
-    #: Set once it takes no new request. It closes when the last of those that it has is over.
+    # Set once the link takes no new request. It closes when its last request is over.
     retired: trio.Event = field(default_factory=trio.Event)
     requests: int = 0
     answered: trio.Event = field(default_factory=trio.Event)
@@ -53,7 +53,7 @@ def _first(error: BaseException) -> BaseException:
 
 
 class McpClient:
-    """Raises `RpcError` for the server's own errors, and `Problem` when it cannot be talked to.
+    """An MCP client. It raises `RpcError` for the server's own errors, and `Problem` if the server cannot be reached.
 
     It connects at the first request. The connection lives in `nursery`, and says goodbye when that is cancelled.
     """
@@ -75,7 +75,7 @@ class McpClient:
         raise ToolServerFault(self._name, "did not finish listing its tools")
 
     async def call(self, tool: str, arguments: Json) -> Json:
-        """If this is cancelled, or the time runs out, the server is told to stop."""
+        """Call a tool. If this is cancelled, or the time runs out, the server is told to stop."""
         with trio.move_on_after(self.server.timeout_seconds):
             return older_result(_wire(await self._request(lambda client: client.call_tool(tool, arguments))))
         what = f"did not answer in {self.server.timeout_seconds:g} s"
@@ -120,7 +120,7 @@ class McpClient:
             return self._link
 
     async def _hold(self, key: str | None, task_status: trio.TaskStatus[_Link]) -> None:
-        """The SDK's client must be entered and left by one task."""
+        """Hold one connection open. This is a task of its own, since one task must enter and leave the SDK's client."""
         link, failure = None, None
         transport = KeyedTransport(self._http, self.server.timeout_seconds)
         transport.key = key

@@ -18,7 +18,7 @@ _OUTDATED_HEADERS = (b"content-length", b"content-encoding")
 
 
 class Fault(httpx2.TransportError):
-    """Its text follows the server's name, and a tenant may see it."""
+    """A request to a tool server failed. The text is worded to follow the server's name, and a tenant may see it."""
 
 
 class BrokeOff(Fault):
@@ -58,9 +58,9 @@ class KeyedTransport(httpx2.AsyncBaseTransport):
     def __init__(self, http: httpx.AsyncClient, timeout_seconds: float) -> None:
         self._http, self._timeout_seconds = http, timeout_seconds
         self.key: str | None = None
-        #: Until then the SDK must see each refusal, since it takes one as the sign of an older server.
+        # Until it is connected, the SDK must see each refusal, since it takes one as the sign of an older server.
         self.connected = False
-        #: Of the latest message. The SDK's errors leave it out.
+        # The HTTP status of the latest message. The SDK's errors leave it out.
         self.status = 0
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
@@ -96,6 +96,6 @@ class KeyedTransport(httpx2.AsyncBaseTransport):
 
 
 def _is_refusal(reply: httpx.Response) -> bool:
-    """As against an error that MCP spells with a status: in JSON, or a 404 for a session that is gone."""
+    """Whether the server refused the request. An MCP error in JSON, or a 404 for a lost session, is not a refusal."""
     is_json = reply.headers.get("content-type", "").startswith("application/json")
     return reply.status_code in (401, 403) or (reply.is_error and reply.status_code != 404 and not is_json)

@@ -49,7 +49,7 @@ log = logging.getLogger(__name__)
 class _CallCost:
     meter: Meter
     status: int | None = None
-    #: From when the provider may have started work, until it says that it refused.
+    # True from when the provider may have started work, unless it then says that it refused.
     payable: bool = False
 
 
@@ -78,7 +78,7 @@ class ModelProxy:
                 await exchange.reply(problem.status, dialects.error_document(exchange.path, problem), final)
 
     async def _tell_user(self, code: str, detail: str) -> None:
-        """An agent may keep quiet for minutes while it tries again."""
+        """Put a model error in the session's log, since an agent may keep quiet for minutes while it retries."""
         if self._caller.record:
             await self._caller.record(MODEL_ERROR, {"code": code, "detail": detail})
 
@@ -111,7 +111,7 @@ class ModelProxy:
             if tap := self._usage.taps.get(self._caller.session):
                 await tap(call.body)
             await self._charged(exchange, call, name, route)
-        # Last, so that whoever has the whole reply finds it in the usage.
+        # End the reply last, so that whoever has the whole reply finds the call in the usage.
         await exchange.end()
 
     async def _charged(self, exchange: Exchange, call: Call, name: str, route: ModelRoute | None) -> None:

@@ -142,7 +142,7 @@ class ToolProxy:
             outcome = "served"
             return result
         except Problem as problem:
-            # As a result, so that the model hears why and can go on.
+            # Report it as a tool's result, so that the model hears why and can go on.
             return mcp.text_result(problem.detail, is_error=True)
         finally:
             await self._usage.finish(self._caller, entry.model_copy(update={"outcome": outcome}))

@@ -24,7 +24,7 @@ class ToolSource(Protocol):
 
 
 class Connections:
-    """To tool servers. Each session has its own, so no state is shared."""
+    """One session's connections to tool servers. Each session has its own, so no state is shared."""
 
     def __init__(self, nursery: trio.Nursery, usage: UsageRecorder) -> None:
         self._nursery, self._usage = nursery, usage

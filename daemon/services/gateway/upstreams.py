@@ -15,7 +15,7 @@ from pinfold.protocols.text import Unreadable, decode_text
 
 U = TypeVar("U", bound=Upstream)
 
-#: For what only the operator can mend. It is the one status that no agent tries again.
+# The status for what only the operator can mend. It is the one status that no agent retries.
 FINAL_STATUS = 400
 
 _KEY = re.compile(r"[\x21-\x7e]{1,8192}")
@@ -34,7 +34,7 @@ def open_to(upstreams: Mapping[str, U], tenant: str) -> dict[str, U]:
 
 
 def permitted(upstreams: Mapping[str, U], noun: str, name: str, tenant: str, status: int = 403) -> U:
-    """One that is missing and one that is another tenant's look the same."""
+    """Return the tenant's upstream of that name. A missing one and another tenant's raise the same Problem."""
     available = open_to(upstreams, tenant)
     if name not in available:
         raise Problem(
@@ -66,7 +66,7 @@ async def read_key(name: str, upstream: Upstream) -> str | None:
 
 @asynccontextmanager
 async def chunks_of(reply: httpx.Response) -> AsyncIterator[AsyncIterator[bytes]]:
-    """A reply's body, which may be left unfinished."""
+    """Yield a reply's chunks, and clean up even if they are not read to the end."""
     chunks = reply.aiter_bytes()
     try:
         yield chunks

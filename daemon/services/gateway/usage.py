@@ -23,7 +23,7 @@ from pinfold.store.store import Store
 
 #: Model calls and tool calls together. It bounds the record of calls where no budget does.
 MAX_CALLS_PER_SESSION = 100_000
-#: Of each kind, for each session. More wait their turn, with their bodies unread.
+# The limit on model calls, and on tool calls, in each session. More wait their turn, with their bodies unread.
 MAX_PARALLEL_CALLS = 8
 RECORD_SECONDS = 2
 
@@ -43,7 +43,7 @@ class Caller:
     token: str = field(repr=False)
     record: Recorder | None = None
     calls: int = 0
-    #: Under an earlier daemon.
+    # The tokens that the session spent under an earlier daemon.
     tokens_spent: int = 0
 
     def count_call(self) -> None:
@@ -115,7 +115,7 @@ class UsageRecorder:
         self._settled = trio.Event()
 
     async def begin(self, caller: Caller, call: ModelCall | ToolCall) -> None:
-        """Nothing goes upstream until this is committed, so no crash can hide a call."""
+        """Record a call's start. Nothing goes upstream until this is committed, so no crash can hide a call."""
         await self._store.write(lambda db: calls.record(db, caller.tenant, call))
 
     async def finish(self, caller: Caller, call: ModelCall | ToolCall) -> None:

@@ -68,7 +68,10 @@ class ArchiveReader:
         max_bytes: int,
         check: Callable[[int], None],
     ) -> None:
-        """`owned` has the size of each blob that may be left out. `check` gets the total, and may raise."""
+        """`owned` has the size of each blob that the archive may omit.
+
+        `check` is given the total size, and may raise.
+        """
         self._owned = owned
         self._blob_store = blob_store
         self._max_bytes = max_bytes
@@ -95,7 +98,7 @@ class ArchiveReader:
 
     def _read_tar(self, source: io.BufferedReader) -> None:
         with source:
-            # Twice the limit, so that a large image meets the clearer message in `_add` first.
+            # Allow twice the limit, so that a large image meets the clearer message in `_add` first.
             stream = TarStream(source, 2 * self._max_bytes)
             for count, entry in enumerate(stream.entries()):
                 if count >= MAX_ENTRIES or max(len(entry.name), len(entry.linkname)) > MAX_NAME_LENGTH:
@@ -151,7 +154,7 @@ class ArchiveReader:
         raise bad_image(f"The image's indexes are nested more than {manifests.MAX_INDEX_DEPTH} deep.")
 
     def _from_docker(self, wanted: str | None) -> ArchivedImage:
-        """Before Docker 25 an archive had no manifest of the kind that digests name, so one is written."""
+        """Read a `docker save` archive from before Docker 25. It has no OCI manifest, so one is written."""
         listing = manifests.read_json(self._document(self._file("manifest.json")), "manifest.json")
         entries = listing if isinstance(listing, list) else ()
         images = {i.config: i for i in (manifests.read_model(_Saved, e, "manifest.json") for e in entries)}

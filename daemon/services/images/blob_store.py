@@ -101,7 +101,7 @@ class ImageBlobStore:
         return manifests.parse_config(self.blob(manifest.config.digest).read_bytes(), manifest, ARCHITECTURE)
 
     def orphans(self) -> list[Path]:
-        """Unfinished work. Only at the start is all of it abandoned."""
+        """List the unfinished files. Only at the daemon's start are they all known to be abandoned."""
         return list(self.folder.glob(".*"))
 
     def move_to_trash(self, wanted: Set[str]) -> list[Path]:

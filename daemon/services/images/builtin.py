@@ -102,7 +102,7 @@ def _shell(builder: LayerBuilder) -> None:
 
 
 def _bytecode(source: Path, path: str) -> bytes:
-    """The root is read-only, so a module without bytecode would be compiled again in every run."""
+    """Return a module's bytecode. The root is read-only, so the module would otherwise be compiled in every run."""
     text, status = source.read_bytes(), source.stat()
     magic, source_hash = importlib.util.MAGIC_NUMBER, importlib.util.source_hash(text)
     try:
@@ -120,7 +120,7 @@ def _bytecode(source: Path, path: str) -> bytes:
 
 
 def _pip(builder: LayerBuilder, library: Path) -> None:
-    """For the image's own Python, and as wheels for `venv`."""
+    """Add pip, both installed for the image's own Python and as wheels for `venv`."""
     wheels = library / "ensurepip/_bundled"
     if folder := sysconfig.get_config_var("WHEEL_PKG_DIR"):
         wheels = Path(folder)
@@ -187,7 +187,7 @@ def _node(builder: LayerBuilder) -> None:
 
 
 def _check_buildah(program: Path) -> None:
-    """Only it and its libraries are copied, so a script that starts another program would not work."""
+    """Refuse a buildah that is not a working binary. Only it and its libraries are copied, so a script would fail."""
     with contextlib.suppress(OSError):
         if is_elf(program) and os.access(program, os.X_OK) and " not found" not in list_libraries([program]):
             return
@@ -219,7 +219,7 @@ RECIPES: dict[str, tuple[str, tuple[Callable[[LayerBuilder], None], ...]]] = {
 
 
 def stamp(chosen: Mapping[str, Path] | None = None) -> str:
-    """Changes when the host's programs do. Every upgrade of a library rewrites the loader's cache."""
+    """Hash the state of the host's programs. Every upgrade of a library counts, as it rewrites the loader's cache."""
     programs = [sys.executable, *map(shutil.which, ("node", "npm", "git", "buildah", "sh"))]
     others = [__file__, inspect.getfile(LayerBuilder), "/etc/ld.so.cache", str(_ZONES)]
     files = [Path(name) for name in (*programs, *others, *(chosen or {}).values()) if name]
@@ -228,7 +228,7 @@ def stamp(chosen: Mapping[str, Path] | None = None) -> str:
 
 
 def pack(name: str, blob_store: ImageBlobStore, chosen: Mapping[str, Path] | None = None) -> str:
-    """Write the image's blobs, and give its digest."""
+    """Write the image's blobs, and return its digest."""
     command, recipes = RECIPES[name]
     builders: list[LayerBuilder] = []
     layers = []

@@ -45,7 +45,7 @@ from pinfold.store.store import Store
 
 #: The runs of a failed pull end within a commit or two.
 AWAITED_PAUSE_SECONDS = 0.05
-#: A registry hides a private repository in either of the first two ways, and limits strangers sooner.
+# A registry hides a private repository behind either of the first two errors, and rate-limits anonymous callers sooner.
 _WORTH_A_LOGIN = (NOT_PUBLIC, NOT_FOUND, UNAVAILABLE)
 
 
@@ -79,14 +79,14 @@ class Images:
         self._builtins: dict[str, str] = {}
         #: Runtime digests, and whether a login opened each. An entry is made and dropped as its row is committed.
         self._known: dict[tuple[str, Reference], tuple[str, bool]] = {}
-        #: (tenant, runtime digest) since the last collection.
+        # The (tenant, runtime digest) pairs that were used since the last collection.
         self._used: set[tuple[str, str]] = set()
         self._assembling = ByKey[str, trio.Lock](trio.Lock)
         self._pulling = ByKey[tuple[str, Reference], trio.Lock](trio.Lock)
         self._arriving: Counter[str] = Counter()
 
     async def pin(self, tenant: str, text: str) -> str:
-        """For work that may use names: the reference that `text` means now. No registry is asked."""
+        """Return the pinned reference that `text` means now, for work that may use tags. No registry is asked."""
         if not (name := references.parse_name(text)).movable:
             return text
         if view := await self._store.read(lambda db: images.named(db, tenant, text)):
@@ -106,7 +106,7 @@ class Images:
         return (await self.register(tenant, reference, checker=checker)).runtime_digest
 
     def confirm(self, db: Db, tenant: str, reference: str, digest: str) -> None:
-        """Inside the transaction that stores a use: what `admit` gave may have been taken away since.
+        """Check that the tenant still has an image from `admit`. Call this in the transaction that stores its use.
 
         A failed pull's reference is dropped when another tenant imports that digest.
         """
@@ -120,13 +120,13 @@ class Images:
     async def ready(self, digest: str) -> ImageDefaults:
         """Wait for the image. Raises Problem if it cannot be provisioned."""
         if not self.get(digest):
-            # If that fails, so does the loader, which knows whether to wait.
+            # If the restore fails, so does the loader, which knows whether to wait.
             with contextlib.suppress(Problem):
                 await self.restore(digest)
         return await self.loader.ready(digest)
 
     def setback(self, digest: str) -> str | None:
-        """The fault of the host that its provisioning has met."""
+        """Return the host's fault that has held up the image's provisioning, if any."""
         return progress.setback if (progress := self.loader.progress(digest)) else None
 
     def with_progress(self, view: ImageView) -> ImageView:
@@ -134,7 +134,7 @@ class Images:
         return view.model_copy(update={"progress": progress.view()}) if progress else view
 
     async def status(self, tenant: str, text: str, wait: float = 0) -> ImageView:
-        """By a pinned reference, a name or a bare digest. Waits up to `wait` seconds for it to settle."""
+        """Get an image by pinned reference, name or bare digest. Wait up to `wait` seconds for it to settle."""
 
         def look(db: Db) -> ImageView:
             if references.is_digest(text):
@@ -171,7 +171,7 @@ class Images:
         self._builtins[name] = digest
 
     async def _pack(self, name: str) -> str:
-        """The digest is the same as before, unless the host's programs have changed."""
+        """Pack a built-in image. Its digest is the same as before, unless the host's programs have changed."""
         stamp = await in_thread(builtin.stamp, self._programs)
         async with self.loader.lock:
             digest = await in_thread(builtin.pack, name, self.blob_store, self._programs)
@@ -182,7 +182,7 @@ class Images:
         return digest
 
     async def restore(self, digest: str) -> bool:
-        """If it is a built-in image, see that it has its packed layers. Gives whether it is one, and has."""
+        """Repack a built-in image whose layers are missing. Return whether it is built in, and now has its layers."""
         if not (name := await self._store.read(lambda db: images.builtin_name(db, digest))):
             return False
         async with self._assembling[name]:
@@ -244,9 +244,9 @@ class Images:
         return reference.pinned(digest), text, manifest
 
     async def pull(self, tenant: str, named: Reference, *, keep_name: bool = False) -> ImageView:
-        """As `register`, for a tag in a registry, which is pinned to what it means now.
+        """Like `register`, but for a tag in a registry, which is pinned to what it means now.
 
-        Only with `keep_name` does the tag come to mean that in the tenant's commands.
+        Only with `keep_name` does the tag come to mean that image in the tenant's commands.
         """
         names = [replace(named, tag=named.version)] if keep_name else []
         async with self._pulling[tenant, named]:
@@ -255,7 +255,7 @@ class Images:
     async def _pull(
         self, tenant: str, named: Reference, names: Sequence[Reference], checker: bool = False
     ) -> ImageView:
-        """A stranger asks first, so that a public image is shared, and can be a checker, whoever is logged in."""
+        """Pull anonymously first, so that a public image is shared and can be a checker, whoever is logged in."""
         unsettled = await self._store.read(lambda db: images.count_unsettled(db, tenant, but=named.digest))
         with self._arrival(tenant, unsettled), as_problems():
             try:
@@ -302,7 +302,10 @@ class Images:
     async def _pull_private(
         self, tenant: str, named: Reference, names: Sequence[Reference], login: Login
     ) -> ImageView:
-        """It is finished here, as an import is. Whoever named the digest meanwhile could join the loader's pull."""
+        """Pull with a login, to the end.
+
+        This bypasses the loader, whose pull anyone who named the digest could join.
+        """
         reference, text, manifest = await self._resolve(named, login)
         self.loader.provisioner.check_size(manifest)
         owned, room = await self._store.read(
@@ -355,7 +358,7 @@ class Images:
                     await in_thread(contents.close)
 
     async def extend(self, tenant: str, base: str, layer: AsyncIterable[bytes], name: str) -> ImageView:
-        """A new image of the tenant's: one that it holds, under an uncompressed layer."""
+        """Make a new image for the tenant, by adding an uncompressed layer to one that it holds."""
         names, store = references.names_given(name), self.blob_store
         unsettled, room = await self._store.read(
             lambda db: (images.count_unsettled(db, tenant), self._tenants.storage_left(db, tenant))
@@ -426,9 +429,9 @@ class Images:
         return view
 
     def remove(self, db: Db, tenant: str, view: ImageView, text: str) -> None:
-        """Inside the caller's transaction. Runs that are queued already keep the image.
+        """Remove a tenant's image, in the caller's transaction. Runs that are already queued keep it.
 
-        If `text`, which it was found by, is one of its several tags, only that tag goes.
+        If `text`, by which it was found, is one of its several tags, only that tag is removed.
         """
         by_name = not references.is_digest(text) and references.parse_name(text).movable
         if by_name and image_names.take_away(db, tenant, references.names_meant(text)):

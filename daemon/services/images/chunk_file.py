@@ -31,5 +31,5 @@ class _Chunks(io.RawIOBase):
 
 
 def as_file(chunks: AsyncIterator[bytes]) -> io.BufferedReader:
-    """Only a thread of `trio.to_thread` can read it."""
+    """Wrap chunks as a file. Only a thread of `trio.to_thread` can read it."""
     return io.BufferedReader(_Chunks(chunks))

@@ -56,7 +56,7 @@ def list_libraries(binaries: Iterable[Path]) -> str:
 
 
 class LayerBuilder:
-    """Paths are the image's, with no leading slash. Owners and times are never the host's."""
+    """Builds one layer. Paths are the image's, with no leading slash. Owners and times are never the host's."""
 
     def __init__(self, chosen: Mapping[str, Path] | None = None) -> None:
         #: Programs that the operator has named in place of the host's.
@@ -96,7 +96,7 @@ class LayerBuilder:
                 raise BadImage(f"this host has no {name}; install it")
 
     def libraries(self, sonames: Iterable[str]) -> None:
-        """Those that the host has."""
+        """Add those of the named libraries that the host has."""
         folder = Path("/usr/lib", sysconfig.get_config_var("MULTIARCH") or "")
         for soname in sonames:
             if (source := (folder / soname).resolve()).exists():

@@ -54,7 +54,7 @@ class _Work:
     outcome: ImageDefaults | str = "The image was removed."
     #: The references that failed.
     tried: dict[str, Problem] = field(default_factory=dict)
-    #: How often each tenant's references were begun, and whose is in use.
+    # How many turns each tenant's references have had, and the tenant whose reference is in use.
     turns: Counter[str] = field(default_factory=Counter)
     tenant: str | None = None
     pause_seconds: float = 0
@@ -137,7 +137,7 @@ class ImageLoader:
                 nursery.start_soon(self._attend, digest, work)
 
     def _finish(self, digest: str, work: _Work, outcome: ImageDefaults | str) -> None:
-        """Called as the last state is committed, so that whoever changes it next starts new work."""
+        """Record the outcome. Call this as the last state is committed, so that the next change starts new work."""
         if self._work.get(digest) is work:
             del self._work[digest]
             if isinstance(outcome, ImageDefaults):
@@ -166,7 +166,10 @@ class ImageLoader:
         tried = work.tried
 
         def next_source(db: Db) -> str | None:
-            """Anyone may name a digest at a registry that lacks it, so each reference gets its turn."""
+            """Pick the next reference to try.
+
+            Each gets a turn, since anyone may name a digest at a registry that lacks it.
+            """
             row = images.state(db, digest)
             if row and row["state"] == ImageState.AVAILABLE:
                 return ""
@@ -204,7 +207,10 @@ class ImageLoader:
                 return self._finish(digest, work, tried[source].detail)
 
     async def _wait_out(self, digest: str, problem: Problem, work: _Work, began: float) -> bool:
-        """Whether to try again: a fault of the host must not fail the runs that wait for the image."""
+        """Wait out a fault of the host, which must not fail the runs that need the image.
+
+        Return whether to try again.
+        """
         if not may_pass(problem):
             return False
         work.progress.setback = problem.detail
@@ -216,7 +222,7 @@ class ImageLoader:
         return awaited
 
     async def _give_way(self, digest: str, work: _Work, turn: trio.CancelScope) -> None:
-        """Each of a tenant's turns is twice as long as its last, so that a slow registry finishes in the end."""
+        """End a slow turn if other tenants have references to try. Turns double, so a slow registry still finishes."""
         assert work.tenant is not None
         seconds = self._config().stall_seconds * 2 ** (work.turns[work.tenant] - 1)
         while True:
@@ -264,7 +270,8 @@ class ImageLoader:
                         work.scope.cancel()
                         self._finish(digest, work, work.outcome)
                     self.loaded.pop(digest, None)
-            # Pins first: during the read, an arrival may commit its rows unseen and let go of its pins.
+            # Read the pins first: during the read below, an arriving image may commit its rows unseen and drop its
+            # pins.
             wanted = set(self._pins)
             wanted |= await self._store.read(images.files)
             await self._worker.prune_images(list(removed), list(wanted))

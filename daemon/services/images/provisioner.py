@@ -29,16 +29,16 @@ from pinfold.protocols.worker.interface import Worker
 from pinfold.store import images
 from pinfold.store.store import StorageUnavailable, Store
 
-#: For each image. Docker's default.
+# The most downloads at once for each image. This is Docker's default.
 MAX_DOWNLOADS = 3
-#: For each image. Each layer is held to the room that those before it have left.
+# The most layers unpacked at once for each image. Each is held to the room that those before it have left.
 MAX_UNPACKING = max(2, min(len(os.sched_getaffinity(0)), 8))
 PROGRESS_SECONDS = 0.1
 
 
 @dataclass(slots=True)
 class Progress:
-    """Packed bytes, by blob."""
+    """A pull's progress in packed bytes, by blob."""
 
     downloaded: dict[str, int] = field(default_factory=dict)
     unpacked: dict[str, int] = field(default_factory=dict)
@@ -55,10 +55,10 @@ class Progress:
 
 @dataclass(frozen=True, slots=True)
 class Origin:
-    """Where an image's blobs come from. Without a login, the registry has shown the reference to a stranger."""
+    """Where an image's blobs come from. Without a login, the registry has served the reference anonymously."""
 
     reference: Reference
-    #: A tenant's. What it fetches is shared with nobody.
+    # A tenant's login. What it fetches is shared with nobody.
     login: Login | None = field(default=None, repr=False)
     #: The sizes of the blobs which that tenant has already.
     owned: Mapping[str, int] = field(default_factory=dict)
@@ -130,7 +130,7 @@ class Provisioner:
         self._disk = disk
 
     def check_room(self, manifest: Manifest | None = None) -> None:
-        """Images stay out of the disk's headroom, even once the manifest's blobs have come."""
+        """Refuse an image that would reach into the disk's headroom, counting the manifest's blobs."""
         self._disk.check_bulk(sum(manifest.blobs.values()) if manifest else 0)
 
     def check_size(self, manifest: Manifest) -> None:
@@ -163,7 +163,10 @@ class Provisioner:
     async def provision(
         self, digest: str, manifest: Manifest, origin: Origin | None, progress: Progress, *, new: bool = True
     ) -> Provisioned:
-        """With no `origin`, the blobs are all here. One that is not `new` may use the headroom. Raises only Problem."""
+        """Fetch and unpack an image. This raises only Problem.
+
+        With no `origin`, the blobs are all here already. An image that is not `new` may use the disk's headroom.
+        """
         with as_problems():
             async with contextlib.AsyncExitStack() as stack:
                 download = None

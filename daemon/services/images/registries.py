@@ -44,9 +44,10 @@ async def for_pull(
     *,
     known_public: bool = False,
 ) -> AsyncIterator[Repository]:
-    """With a tenant's `login`, or else for a public image.
+    """Open a repository for a pull: with a tenant's `login`, or else for a public image.
 
-    `known_public` is of this digest in this very repository. Anyone can show a private image's manifest elsewhere.
+    `known_public` must be about this digest in this same repository, since anyone can publish a private image's
+    manifest elsewhere.
     """
     async with _open(outbound, config, reference, login, "pull") as repository:
         credential = None if login else config.credentials.get(reference.registry)
@@ -63,5 +64,5 @@ async def check_login(outbound: Outbound, config: ImagesConfig, registry: str, l
 def for_push(
     outbound: Outbound, config: ImagesConfig, reference: Reference, login: Login | None
 ) -> contextlib.AbstractAsyncContextManager[Repository]:
-    """The operator's credentials are never used to write."""
+    """Open a repository for a push. The operator's credentials are never used to write."""
     return _open(outbound, config, reference, login, "pull,push")

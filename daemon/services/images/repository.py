@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 #: The pauses before the second, third and last try.
 BACKOFF_SECONDS = (0.2, 0.6, 1.8)
 MAX_TRIES = len(BACKOFF_SECONDS) + 1
-#: A registry that asks for longer is not tried again: the caller gets its Retry-After instead.
+# A registry that asks for a longer pause is not tried again: the caller gets its Retry-After instead.
 MAX_PAUSE_SECONDS = 5
 MAX_REDIRECTS = 5
 MAX_TOKEN_BYTES = 64 * 1024
@@ -59,7 +59,7 @@ Login = tuple[str, str]
 
 
 class _Busy(Exception):
-    """A fault that another try may not meet."""
+    """A temporary fault, which is worth another try."""
 
     def __init__(self, cause: str, retry_after: float | None = None) -> None:
         super().__init__(cause)
@@ -128,7 +128,7 @@ class Repository:
             raise _Busy(f"it stalled for {self._stall_seconds:g} seconds" if slow else "it hung up") from None
 
     async def _retrying(self, attempt: Callable[[], Awaitable[T]], done: Callable[[], int] = lambda: 0) -> T:
-        """The tries start again whenever `done` has grown by a chunk, so a long download may be cut many times."""
+        """Retry an attempt. The count resets whenever `done` grows by a chunk, so a long download may be cut often."""
         failures, mark = 0, done()
         while True:
             try:
@@ -158,7 +158,7 @@ class Repository:
         body: Body,
         credential: tuple[httpx.URL, str | None],
     ) -> tuple[httpx.Response, httpx.URL]:
-        """Follow redirects. Gives the open response, and the URL that it came from."""
+        """Send a request, following redirects. Return the open response, and the URL that it came from."""
         for _ in range(MAX_REDIRECTS + 1):
             scheme, host, port = _origin(url)
             if scheme != "https" and not (scheme == "http" and self._plain_http.names(host, port)):
@@ -281,9 +281,9 @@ class Repository:
         await self._retrying(attempt)
 
     async def log_in_if_public(self, login: Login, *, known: bool) -> None:
-        """Use `login` from here on, but only for an image that the registry shows to a stranger.
+        """Use `login` from here on, but only if the registry serves the image anonymously.
 
-        If it is `known` to have done so before, a registry that is too busy for strangers need not say so again.
+        If the image is `known` to be public, a registry that is too busy for anonymous callers need not confirm it.
         """
 
         async def attempt() -> None:

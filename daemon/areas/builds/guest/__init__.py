@@ -1,1 +1,1 @@
-"""The programs that run inside the sandboxes of a build. Each stands alone on the standard library."""
+"""The programs that run inside the sandboxes of a build. Each needs only the standard library."""

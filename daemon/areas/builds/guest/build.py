@@ -35,12 +35,12 @@ def bud(*arguments: str | Path) -> None:
         return
     # A buildah that dies leaves its step's container in the cache, with a copy of each secret that was mounted.
     if subprocess.run([*BUILDAH, "rm", "--all"], stdout=subprocess.DEVNULL, check=False).returncode:
-        signal.raise_signal(signal.SIGKILL)  # The daemon keeps the cache only of a guest that exits.
+        signal.raise_signal(signal.SIGKILL)  # The daemon keeps the cache only if the guest exits normally.
     sys.exit(1)
 
 
 def ulimits() -> list[str]:
-    """Left alone, buildah would try to raise these past what the sandbox allows."""
+    """Return `--ulimit` flags. Without them, buildah would try to raise limits past what the sandbox allows."""
     names = {"nofile": resource.RLIMIT_NOFILE, "nproc": resource.RLIMIT_NPROC}
     limits = {name: resource.getrlimit(number)[1] for name, number in names.items()}
     return [f"--ulimit={name}={limit}:{limit}" for name, limit in limits.items()]
@@ -57,7 +57,7 @@ def rewrite(descriptor: dict[str, Any], document: Any) -> None:
 
 
 def drop_variables(descriptor: dict[str, Any], value: str) -> None:
-    """Take those that have this value out of the image's config."""
+    """Remove the variables that have this value from the image's config."""
     document = json.loads(blob(descriptor["digest"]).read_bytes())
     env = document.get("config", {}).get("Env") or []
     if (kept := [entry for entry in env if entry.partition("=")[2] != value]) != env:

@@ -33,7 +33,7 @@ def git(*arguments: str, folder: Path = TREE) -> bool:
 
 
 def check_size(order: dict[str, Any]) -> None:
-    """Before the checkout: a few kilobytes of trees can name a billion files."""
+    """Refuse a commit that is too large. Call this before the checkout: a few kilobytes can name a billion files."""
     left = order["max_mb"] << 20
     with subprocess.Popen(
         ["git", "ls-tree", "-rtl", order["commit"]], cwd=TREE, stdout=subprocess.PIPE
@@ -52,7 +52,7 @@ def listed(folder: Path, *arguments: str) -> list[str]:
 
 
 def add_submodules(folder: Path, spellings: dict[str, str]) -> bool:
-    """One level at a time, since git finds a credential only under the spelling that it is bound to."""
+    """Check out submodules one level at a time, since git finds a credential only under its bound spelling."""
     if not git("submodule", "init", folder=folder):
         return False
     for item in listed(folder, "config", "--local", "-z", "--get-regexp", r"^submodule\..*\.url$"):

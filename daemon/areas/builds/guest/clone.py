@@ -11,7 +11,7 @@ from pinfold.daemon.areas.builds.guest.checkouts import TREE, WORK, check_out, f
 
 
 def named_branch(url: str, ref: str) -> str | None:
-    """None if `ref` is anything but a branch."""
+    """Return the name of the remote branch that `ref` names, or None if it is not a branch."""
     name = ref.removeprefix("refs/heads/")
     lines = "".join(listed(WORK, "ls-remote", "--heads", url, f"refs/heads/{name}")).split("\n")
     return name if any(line.endswith(f"\trefs/heads/{name}") for line in lines) else None

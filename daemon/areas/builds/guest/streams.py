@@ -14,7 +14,7 @@ import struct
 import threading
 from contextlib import suppress
 
-#: The numbers of seccomp, chroot and pivot_root.
+# The system call numbers of seccomp, chroot and pivot_root.
 _CALLS = {"x86_64": (317, 161, 155), "aarch64": (277, 51, 41), "riscv64": (277, 51, 41)}
 _LOAD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
 _ALLOW, _NOTIFY = 0x7FFF0000, 0x7FC00000
@@ -38,7 +38,7 @@ def _listen(seccomp: int, chroot: int, pivot_root: int) -> int:
 
 def _serve(listener: int) -> None:
     while True:
-        with suppress(FileNotFoundError, InterruptedError):  # A signal took the caller away.
+        with suppress(FileNotFoundError, InterruptedError):  # A signal interrupted the held call.
             call, pid = _NOTICE.unpack(fcntl.ioctl(listener, _RECEIVE, bytes(_NOTICE.size)))
             for stream in (f"/proc/{pid}/fd/{number}" for number in range(3)):
                 with suppress(OSError):
@@ -48,7 +48,7 @@ def _serve(listener: int) -> None:
 
 
 def open_to_all() -> None:
-    """For every process that this thread starts from now on."""
-    # Where a container around the daemon has the one listener that a process may have, builds go on without.
+    """Make each step's pipes open to all users, in every process that this thread starts from now on."""
+    # A process may have only one seccomp listener. If a container around the daemon has it, builds go on without.
     if (calls := _CALLS.get(platform.machine())) and (listener := _listen(*calls)) >= 0:
         threading.Thread(target=_serve, args=(listener,), daemon=True).start()

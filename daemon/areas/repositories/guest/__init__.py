@@ -1,1 +1,1 @@
-"""The program that runs inside the sandbox of a bundle. It stands alone on the standard library."""
+"""The program that runs inside the sandbox of a bundle. It needs only the standard library."""

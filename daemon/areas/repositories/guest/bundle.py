@@ -13,7 +13,8 @@ from typing import NoReturn
 WORK = Path("/work")
 ORDER = json.loads((WORK / "order.json").read_text())
 STORE = Path(ORDER["git_dir"])
-#: The first two would only get in the way. The others keep git within the sandbox's memory.
+# Git settings. The first two turn off what would only get in the way, and the others keep git within the sandbox's
+# memory.
 SETTINGS = (
     "core.fsmonitor=false",
     "core.hooksPath=/dev/null",
@@ -31,7 +32,7 @@ def fail(detail: str) -> NoReturn:
 
 
 def ask(*words: str, lines: Iterable[str] = ()) -> str | None:
-    """None if git fails."""
+    """Run git, and return its output, or None if it fails."""
     command = ["git", f"--git-dir={STORE}", "--work-tree=.", "--no-optional-locks", "--no-replace-objects"]
     command += [word for setting in SETTINGS for word in ("-c", setting)]
     stdin = "".join(f"{line}\n" for line in lines).encode()
