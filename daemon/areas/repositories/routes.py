@@ -9,6 +9,7 @@ from pinfold.daemon.areas.builds.specs import CloneSpec
 from pinfold.daemon.areas.repositories.copies import Copies
 from pinfold.daemon.areas.repositories.driver import BundleDriver, BundleSpec
 from pinfold.daemon.areas.runs.views import show
+from pinfold.daemon.areas.sessions import views
 from pinfold.daemon.areas.sessions.driver import SessionDriver
 from pinfold.daemon.areas.sessions.views import Sessions
 from pinfold.daemon.config.builds import BuildSettings
@@ -24,6 +25,7 @@ from pinfold.protocols.api.repositories import NewBundle, NewClone
 from pinfold.protocols.api.runs import Run
 from pinfold.protocols.limits import Kind, Shape
 from pinfold.protocols.problems import Problem
+from pinfold.store.db import Db
 
 IMAGE = "builtin:git"
 #: Small, so that it finds room beside the sessions that it serves.
@@ -56,8 +58,14 @@ def routes(
 
     async def _submit(call: Call, new: NewRun, query: WaitQuery) -> Run:
         admission = await engine.admit(call.tenant, new)
+
+        def add(db: Db) -> Run:
+            if new.step:  # A session that was deleted while it was being copied must leave no bundle.
+                views.record(db, call.tenant, new.step)
+            return show(engine.add(db, admission))
+
         with engine.reserve_or_lease(admission):
-            run = await call.commit(lambda db: show(engine.add(db, admission)))
+            run = await call.commit(add)
         return await _await_run(call, run, query)
 
     @api.post("/v1/clones", refresh=_await_run)
