@@ -1,6 +1,7 @@
 """A session's log as a terminal shows it."""
 
 import json
+import shlex
 import sys
 from typing import Any
 
@@ -56,6 +57,8 @@ class Screen:
             self.aside("> " + " ".join(map(_text, data["params"]["prompt"])))
         elif event.type in (events.STDERR, events.NOISE) and self._verbose:
             self.aside(f"[{event.type}] {one_line(data['text'])}")
+        elif event.type == events.ACCESSED and self._verbose:
+            self.aside(f"[accessed] {one_line(_access(data))}")
         elif event.type == events.MODEL_ERROR:
             self.aside(f"[model] {one_line(data['detail'])}")
         elif event.type == events.TOOL_UNAVAILABLE:
@@ -93,6 +96,14 @@ class Screen:
                 self.aside(
                     f"[plan] {one_line(member(entry, 'status'))}: {one_line(member(entry, 'content'))}"
                 )
+
+
+def _access(data: Any) -> str:
+    subject = [
+        *data.get("command", ()),
+        *(str(data[k]) for k in ("path", "to", "port", "signal") if k in data),
+    ]
+    return f"{data['token']}: {data['method']} {data['route']} {shlex.join(subject)}".strip()
 
 
 def _text(block: Any) -> str:

@@ -16,7 +16,11 @@ from pinfold.protocols.worker.specs import Output, Pipe, ProcessSpec
 
 #: No field of a record is longer than a path.
 _MAX_FIELD_BYTES = 8192
-_DENIED = 403, "permission_denied", "The user may not do that to {}. Choose another user, such as root."
+_DENIED = (
+    403,
+    "permission_denied",
+    "The user may not do that to {}. Change its mode or, in a kept sandbox, choose another user, such as root.",
+)
 _REFUSALS = {
     errno.ENOENT: (404, "file_not_found", "There is no {}."),
     errno.EACCES: _DENIED,

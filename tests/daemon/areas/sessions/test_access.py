@@ -32,6 +32,7 @@ def test_a_command_runs_as_the_agent_does_and_its_limits_spare_the_agent(stage):
     assert talk.value("1 + 1") == 2
 
 
+@pytest.mark.slow
 def test_each_use_is_logged_without_its_input_and_none_is_possible_after_the_end(stage):
     talk, inside = stage.talk(), stage.client.sessions.inside
     inside.write_file(talk.id, "~/note", b"private")
@@ -54,6 +55,10 @@ def test_each_use_is_logged_without_its_input_and_none_is_possible_after_the_end
         {"method": "POST", "route": f"/processes/{shell.id}/input"},
         {"method": "GET", "route": f"/processes/{shell.id}/events"},
     ]
+    shown = stage.daemon.cli("session", "events", talk.id).stderr
+    assert all(
+        use in shown for use in ("PUT /files '~/note'", "POST /connections 8000", "POST /processes sh")
+    )
     with pytest.raises(Problem, match="resume this one"):
         sh(talk, "true")
 
