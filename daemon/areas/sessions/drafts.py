@@ -10,7 +10,7 @@ from pinfold.daemon.areas.sessions.specs import Earlier, SessionSpec, new_token
 from pinfold.daemon.engine.drivers import Blob, NewRun
 from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.secrets import Secrets
-from pinfold.daemon.services.workspaces import check_tar, max_bytes
+from pinfold.daemon.services.workspaces import check_tar
 from pinfold.protocols.acp.pins import Pins
 from pinfold.protocols.api.labels import MAX_LABELS
 from pinfold.protocols.api.sessions import NewSession
@@ -27,6 +27,19 @@ from pinfold.store.store import Store
 class Draft(NamedTuple):
     run: NewRun
     earlier: Earlier | None = None
+
+
+def _left_by(run: RunRecord, spec: SessionSpec) -> tuple[str, str | None]:
+    """Older files are never put in the place of lost ones, since a mirror would take them for the agent's work."""
+    try:
+        return workspaces.left_by(run)
+    except Problem as problem:
+        remedy = (
+            f"To go back to before it: pinfold session resume {spec.earlier.session}"
+            if spec.earlier
+            else "Open a new session."
+        )
+        raise Problem(problem.status, problem.code, f"{problem.detail} {remedy}") from None
 
 
 class Drafts:
@@ -74,9 +87,12 @@ class Drafts:
             raise Problem(409, "session_not_ended", detail)
         old = SessionDriver.read_spec(run)
         # One that never got going passes on what it was given.
-        workspace, home = workspaces.left_by(run) if opening or run.report.evidence else old.files
+        workspace, home = _left_by(run, old) if opening or run.report.evidence else old.files
         conversation = old.earlier.conversation if old.earlier else run.id
-        earlier = Earlier(session=run.id, conversation=conversation, workspace=workspace, home=home)
+        private = SessionDriver.needs_trust(old)
+        earlier = Earlier(
+            session=run.id, conversation=conversation, workspace=workspace, home=home, private=private
+        )
         pins = await self._pins_of_agent(tenant, request.agent or old.pins.agent or "")
         carried = {
             "agent_session": opening.agent_session if opening else old.pins.agent_session,
@@ -86,9 +102,14 @@ class Drafts:
         digests = {workspace, home, old.workspace}
         tars = [await self._blobs.get(tenant, digest) for digest in digests if digest]
         new = await self._run(tenant, request, spec, tars, dict(run.labels))
-        for tar in tars:
-            if tar.digest in spec.files and tar.size > max_bytes(new.shape):
-                await check_tar(self._blobs, tar, new.shape)
+        laid = [tar for tar in tars if tar.digest in spec.files]
+        if not await workspaces.fit(self._blobs, laid, new.shape):
+            detail = (
+                f"The workspace and home of {run.id} are over the {new.shape.disk_mb:,} MB of disk that "
+                f"{pins.agent} has. Give it a larger shape with `pinfold agent update {pins.agent} --sandbox SHAPE`, "
+                f"or take the files with `pinfold session workspace {run.id}`."
+            )
+            raise Problem(422, "bad_workspace", detail)
         return Draft(new, earlier)
 
     async def _run(

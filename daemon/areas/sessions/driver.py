@@ -101,7 +101,7 @@ class SessionDriver(Driver[SessionSpec]):
 
     @classmethod
     def needs_trust(cls, spec: SessionSpec) -> bool:
-        return bool(spec.pins.secrets)
+        return bool(spec.pins.secrets or (spec.earlier and spec.earlier.private))
 
     def bounds(self, pins: Pins) -> Bounds:
         return self._settings().bounds

@@ -18,6 +18,8 @@ class Earlier(Reply):
     #: The digests of tars, of the files to start from.
     workspace: str | None
     home: str | None
+    #: It needed a trusted worker. Its files may hold a secret that the agent is no longer given.
+    private: bool = False
 
 
 class SessionSpec(Reply):

@@ -1,6 +1,8 @@
 """A session's `/workspace`: read while the agent lives, and kept when it ends."""
 
+import sys
 import tempfile
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -42,6 +44,22 @@ async def keep(blobs: Blobs, box: Sandbox, folder: str, shape: Shape) -> Blob:
     with as_problems():
         async with download(box, folder, Tar(), max_bytes_out(shape)) as chunks:
             return await blobs.stage_stream(chunks)
+
+
+async def fit(blobs: Blobs, tars: Sequence[Blob], shape: Shape) -> bool:
+    """Whether one disk holds the files of them all. They are read only if their headers could make the difference."""
+    if sum(tar.size for tar in tars) <= max_bytes(shape):
+        return True
+
+    def content_bytes() -> int:
+        total = 0
+        for tar in tars:
+            with blobs.open(tar) as archive:
+                members = trees.members(archive, trees.TreeLimits(sys.maxsize))
+                total += sum(member.size for member, _ in members)
+        return total
+
+    return await blocking(content_bytes, bulk=True) <= max_bytes(shape)
 
 
 async def export_live(box: Sandbox, export: Export, out: IO[bytes], shape: Shape) -> None:

@@ -16,6 +16,11 @@ max_events = 30000
 vcpu = 1
 memory_mb = 256
 disk_mb = 64
+
+[shapes.roomy]
+vcpu = 1
+memory_mb = 256
+disk_mb = 128
 """
 
 

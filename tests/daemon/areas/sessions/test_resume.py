@@ -1,5 +1,8 @@
 """A session that has ended goes on in a new one."""
 
+import sqlite3
+from contextlib import closing
+
 import pytest
 
 from pinfold import Problem
@@ -108,3 +111,44 @@ def test_a_session_that_nobody_reads_ends_even_in_a_turn_and_one_that_is_read_go
     assert stage.client.runs.get(talk.id, wait=60).state == "finished"
     assert of_type(talk.log(), "turn.ended")[-1]["outcome"] == "cancelled"
     assert stage.client.sessions.get(talk.id).end.reason == "idle_timeout"
+
+
+@pytest.mark.slow
+def test_a_workspace_and_home_that_overfill_the_disk_together_resume_only_in_a_larger_shape(stage):
+    client, agent = stage.client, stage.agent(shape="small")
+    first = Talk(client, agent)
+    first.turn("for p in ('a', '/home/checkfu/b'): open(p, 'wb').truncate(33 << 20)")
+    first.close()
+    refused = refusal(lambda: client.sessions.create({"resume": first.id}))
+    assert f"64 MB of disk that {agent} has. Give it a larger shape" in refused.detail
+    assert client.sessions.get(first.id).resumed_by is None
+    client.agents.update(agent, {"shape": "roomy"})
+    assert Talk(client, resume=first.id).value("os.path.getsize('/home/checkfu/b')") == 33 << 20
+
+
+@pytest.mark.slow
+def test_a_session_that_left_no_files_names_the_one_to_go_back_to(stage):
+    first = stage.talk(shape="small")
+    first.close()
+    second = Talk(stage.client, resume=first.id)
+    second.turn("open('a', 'wb').truncate(1 << 30)")
+    second.close()
+    refused = refusal(lambda: stage.client.sessions.create({"resume": second.id}))
+    assert refused.code == "workspace_unavailable"
+    assert refused.detail.endswith(f"pinfold session resume {first.id}")
+
+
+def test_files_that_may_hold_a_withdrawn_secret_still_go_only_to_a_trusted_worker(stage):
+    client = stage.client
+    client.secrets.set("withdrawn", "x")
+    first = Talk(client, agent := stage.agent(secrets={"KEY": "withdrawn"})).close()
+    client.agents.update(agent, {"unset": ["KEY"]})
+    second = client.sessions.close(client.sessions.create({"resume": first.id}).id)
+    third, new = (client.sessions.create(request) for request in ({"resume": second.id}, {"agent": agent}))
+    with closing(sqlite3.connect(f"file:{stage.daemon.state_dir}/data/pinfold.db?mode=ro", uri=True)) as db:
+        needs_trust = dict(db.execute("SELECT id, needs_trust FROM runs"))
+    assert [(each.secrets, needs_trust[each.id]) for each in (second, third, new)] == [
+        ({}, 1),
+        ({}, 1),
+        ({}, 0),
+    ]
