@@ -75,7 +75,7 @@ class Bus:
         self._closing: set[asyncio.Task[None]] = set()
         #: Why the last connection failed or ended. None while there is one.
         self.last_error: str | None = None
-        #: Set if a server ended a connection because its account was revoked. Later refusals give no cause.
+        #: Set once a server has said that the account is revoked.
         self.revoked = trio.Event()
 
     # On trio's thread

@@ -20,6 +20,8 @@ ENVELOPE_BYTES = 64
 HEADERS_BYTES = 2048 * MB
 MAX_ERROR_CHARACTERS = 100_000
 MAX_LOG_RECORDS, MAX_LOG_CHARACTERS = 50, 8000
+#: The daemon does some work for each of these, so a worker must not be able to invent them without end.
+MAX_SANDBOXES, MAX_REFUSALS = 16_384, 100
 MAX_VCPU, MAX_MEMORY_MB = 2**16, 2**30
 #: Leaves room to add up many in a 64-bit column.
 MAX_USAGE = 2**52
@@ -52,6 +54,10 @@ def _is_within(method: str, arguments: Sequence[Any], value: Any) -> bool:
             return len(value) <= CHUNK_BYTES
         case "read_file" | "list_files" | "find_files":
             return bool(len(value) <= arguments[-1])
+        case "renew":
+            return len(value) <= MAX_SANDBOXES
+        case "refused":
+            return not value or arguments[0] + len(value) <= MAX_REFUSALS
         case "logs":
             return len(value) <= MAX_LOG_RECORDS
     return True

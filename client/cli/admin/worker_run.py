@@ -51,7 +51,7 @@ def run(
     Of the config it reads only the sandbox section.
     """
     from pinfold.daemon.config import load
-    from pinfold.daemon.state import StateDir
+    from pinfold.daemon.state import CannotStart, StateDir
     from pinfold.daemon.workers.keeper import keep_worker
     from pinfold.daemon.workers.process import REFUSED, RemoteOptions, WorkerProcess
     from pinfold.isolation.linux import hierarchy
@@ -61,6 +61,11 @@ def run(
         hierarchy.take_over()
         settings = load(config).sandbox
         state = StateDir(state_folder(state_dir), settings.scratch_dir)
+        # Or it would end the guests of a daemon that is restarting, and trim that daemon's layers.
+        if os.path.exists(state.database):
+            raise CannotStart(
+                f"{state.root} is a daemon's state directory. Give the worker its own --state-dir."
+            )
         os.umask(0o022)
         state.lock()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")

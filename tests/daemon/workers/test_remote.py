@@ -19,7 +19,7 @@ from pinfold.protocols.oci.images import ARCHITECTURE
 from pinfold.protocols.oci.manifests import digest_of
 from pinfold.protocols.worker import link, replies, wire
 from pinfold.protocols.worker.errors import BadFiles, SandboxLost
-from pinfold.protocols.worker.facts import Chunk, LogRecord
+from pinfold.protocols.worker.facts import Chunk, LogRecord, SandboxStatus
 from pinfold.protocols.worker.specs import File, FileContent, ImageBlob, Settings, StoredBlob, Tar
 from tests.support.images import entry, pack, tar
 from tests.support.nats import Nats
@@ -122,6 +122,21 @@ async def test_a_download_that_never_ends_is_cut_off(linked, monkeypatch, export
         with pytest.raises(BadFiles, match="larger than its limit"):
             async with download(await remote.client.attach("box"), "/tmp", export, 1000) as chunks:
                 [_ async for _ in chunks]
+
+
+@pytest.mark.parametrize("method", ["renew", "refused"])
+async def test_a_worker_cannot_make_work_for_the_daemon_with_a_long_list(linked, method):
+    lists = {"renew": [SandboxStatus("box")] * 20_000, "refused": ["example.org:443"] * 101}
+    async with linked(**lists) as (remote, _), trio.open_nursery() as nursery:
+        box = await remote.client.attach("box")
+
+        async def ask():
+            with suppress(SandboxLost):
+                await (remote.client.renew([]) if method == "renew" else box.refused(0, True))
+
+        nursery.start_soon(ask)
+        assert f"`{method}` that is too long" in await when(lambda: remote.trouble)
+        nursery.cancel_scope.cancel()
 
 
 @pytest.mark.parametrize("fields", [{"vcpu": math.nan}, {"memory_mb": -1}, {"id": "a\nb"}])

@@ -187,6 +187,15 @@ def test_a_bad_join_file_is_named(tmp_path, content, said):
 
 
 @pytest.mark.system
+def test_a_daemons_state_directory_is_refused(real):
+    host = WorkerHost(real.enrolled.worker.encode())
+    (host.state_dir / "data").mkdir()
+    (host.state_dir / "data/pinfold.db").touch()
+    with host:
+        assert (host.process.wait(120), "its own --state-dir" in host.log()) == (2, True)
+
+
+@pytest.mark.system
 async def test_a_worker_that_the_daemon_refuses_says_why_and_exits(real, nursery, monkeypatch):
     monkeypatch.setattr(remote_module, "ARCHITECTURE", "riscv64")
     enrolled = real.nats.enrol()
