@@ -34,7 +34,10 @@ class Recalled(Exception):
 
 
 class Attempt:
-    """Its id is its sandbox's too. Its lease is renewed only until `deadline`, so no step can hang for ever."""
+    """One try at a run, with its sandbox's id.
+
+    Its lease is renewed only until `deadline`, so no step hangs for ever.
+    """
 
     #: Set by `begin`, once the lease is committed.
     run: RunRecord
@@ -53,7 +56,7 @@ class Attempt:
     ) -> None:
         self.id = attempt_id
         self.lease = lease
-        #: The engine's business. A driver sees only its sandbox.
+        # Only the engine uses this. A driver sees only its sandbox.
         self.worker = worker
         self.tenant = lease.ticket.tenant
         self._blobs = blobs
@@ -67,18 +70,18 @@ class Attempt:
         self.last_events: list[NewEvent] = []
         self.box: Sandbox | None = None
         self.process: Process | None = None
-        #: From here on the guest may have run.
+        # True once the guest may have run.
         self.launched = False
         self.stopped: Exit | None = None
         #: Set if the host failed and no guest ran. The run then waits, and the attempt does not count.
         self.setback: BaseException | None = None
-        #: Set if its worker could not start its guest. Another may.
+        # Set if its worker could not start its guest. Another worker may be able to.
         self.refusal: BaseException | None = None
         #: Its lease has run out.
         self.expired = False
         self._given_up, self._reaching = False, trio.CancelScope()
         self.leased_at = trio.current_time()
-        #: Around the driver's work, and around what is done ahead of the lease's commit.
+        # Cancel scopes around the driver's work, and around what is done ahead of the lease's commit.
         self.scope, self.ahead = trio.CancelScope(), trio.CancelScope()
         #: For a lease that is granted with its run's admission: set once that has committed, or has failed.
         self.settled = trio.Event()
@@ -94,11 +97,11 @@ class Attempt:
         self.output = Output(publish, run.seal, checkpoint.get(_LOG_KEY, 0))
 
     def allow(self, seconds: float) -> None:
-        """From now, take up to `seconds` and one ordinary step. `spawn` does this for its process."""
+        """Set the deadline to `seconds` from now, plus one ordinary step. `spawn` does this for its process."""
         self.deadline = trio.current_time() + seconds + self._step_seconds()
 
     async def blob(self, digest: str) -> Blob:
-        """An input, sealed or not."""
+        """Get one of the run's inputs, sealed or not."""
         return self.inputs.get(digest) or await self._blobs.get(self.tenant, digest, sealed_too=True)
 
     async def source(self, digest: str) -> bytes | StoredBlob:
@@ -106,7 +109,7 @@ class Attempt:
         return source_of(await self.blob(digest))
 
     async def put(self, box: Sandbox, files: Iterable[File]) -> None:
-        """Each large file is a step of its own."""
+        """Put files into the sandbox. Each large file gets a whole step's time."""
         batch, size = [], 0
         for file in files:
             batch.append(file)
@@ -144,7 +147,7 @@ class Attempt:
         return Evidence(path=path, content_hash=blob.digest, size_bytes=blob.size)
 
     def stop(self, ending: Ending, detail: str | None = None, *, at_once: bool = False) -> None:
-        """Kill the guest. A driver whose guest has started goes on, unless `at_once`, and sees the ending."""
+        """Kill the guest. Unless `at_once`, a driver whose guest has started goes on, and sees the ending."""
         # Until a new daemon has attached, no earlier stop has been carried out.
         unattached = self.launched and self.box is None
         if self.stopped is None or (unattached and ending is Ending.LOST):
@@ -162,13 +165,13 @@ class Attempt:
             self.stop(Ending.LOST, detail)
 
     def give_up(self) -> None:
-        """Wait for its worker no longer, even for its files."""
+        """Stop waiting for the attempt's worker, even for its files."""
         self._given_up = True
         self._reaching.cancel()
 
     @contextmanager
     def reaching_worker(self) -> Iterator[None]:
-        """Around calls that are made once it has been stopped. `give_up` cancels them."""
+        """Wrap calls to the worker that are made after the attempt was stopped, so that `give_up` cancels them."""
         with trio.CancelScope() as self._reaching:
             if self._given_up:
                 self._reaching.cancel()

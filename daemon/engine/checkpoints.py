@@ -30,7 +30,10 @@ class Checkpoints:
         *,
         wait_for_disk: bool,
     ) -> None:
-        """`changes` has JSON values or dataclasses by key, and None for a key that is to go."""
+        """Store events and checkpoint changes in one commit.
+
+        A change is a JSON value, a dataclass, or None to delete.
+        """
         texts = {
             key: None if value is None else json.dumps(value, default=asdict)
             for key, value in changes.items()

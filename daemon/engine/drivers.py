@@ -58,17 +58,17 @@ class NewRun:
     labels: Mapping[str, str] = field(default_factory=dict)
     #: A held digest that `image` once meant. A built-in image's name comes to mean another with an upgrade.
     runner: str | None = None
-    #: To show with the run.
+    # This is only for display.
     command: Sequence[str] | None = None
     #: For `Kind.SANDBOX`, the kept sandbox's id. A job names its own steps.
     step: str | None = None
-    #: One whose cache has what the run needs. It is preferred, or if `pinned` waited for, while it is ready.
+    # A worker whose cache has what the run needs. While it is ready, it is preferred, or if `pinned` is waited for.
     worker: str | None = None
     pinned: bool = False
 
     @property
     def timeout_seconds(self) -> float | None:
-        """To show with the run, where the spec has `timeout_seconds` or `limits`."""
+        """The time limit to show with the run, if the spec has `timeout_seconds` or `limits`."""
         return getattr(getattr(self.spec, "limits", self.spec), "timeout_seconds", None)
 
 
@@ -85,14 +85,17 @@ class Driver(ABC, Generic[S]):
     spec: type[S]
     #: Stored with each run. Raise it when `spec` changes so that an older one would be misread.
     version: ClassVar[int] = 1
-    #: It has `resume`. Otherwise a restart of the daemon loses its attempts, which are then retried.
+    # True if the driver has `resume`. Otherwise a restart of the daemon loses its attempts, which are then retried.
     resumable: ClassVar[bool] = False
-    #: It has `salvage`, and its sandboxes have `keep_files`.
+    # True if the driver has `salvage`, and its sandboxes have `keep_files`.
     keeps_files: ClassVar[bool] = False
 
     @classmethod
     def read_spec(cls, run: RunRecord) -> S:
-        """Raises UnreadableRun. A driver that has raised its version converts older specs here."""
+        """Parse a run's spec, or raise UnreadableRun.
+
+        A driver that has raised its version converts older specs here.
+        """
         if run.shape is UNREADABLE_SHAPE:
             raise UnreadableRun("its kind or shape is damaged")
         if run.spec_version != cls.version:
@@ -137,7 +140,7 @@ class Driver(ABC, Generic[S]):
         raise NotImplementedError
 
     async def salvage(self, attempt: Attempt, box: Sandbox, spec: S, exit: Exit) -> Report:
-        """The report of an attempt that was cut short, of whose sandbox only the files are left."""
+        """Make the report of an attempt that was cut short, when only its sandbox's files are left."""
         raise NotImplementedError
 
     def report_for_exit(self, exit: Exit) -> Report:

@@ -52,7 +52,7 @@ class Executor:
         return partial(self._run, attempt)
 
     async def create_ahead(self, attempt: Attempt, run: RunRecord) -> None:
-        """While the lease is being committed. Only the guest must wait for that."""
+        """Create the sandbox while the lease is being committed. Only the guest must wait for that commit."""
         # A fault comes again when the attempt runs, and is reported then.
         with attempt.ahead, suppress(Exception):
             await self._create(attempt, run, *self._load(run))
@@ -84,7 +84,7 @@ class Executor:
         listing: Listing,
         process: str | None,
     ) -> Work:
-        """What is left of an attempt that an earlier daemon leased to that `process` of its worker's."""
+        """Return the rest of the work of an attempt that an earlier daemon leased to the worker process `process`."""
 
         async def work() -> Report:
             await listing.heard.wait()
@@ -129,14 +129,14 @@ class Executor:
         return trio.sleep_forever
 
     def _start_again(self, attempt: Attempt) -> Work:
-        """No guest has run, so nobody can tell. The sandbox may be half filled, and gives way to a new one."""
+        """Start an attempt again, which is safe since no guest has run. Its half-filled sandbox is replaced."""
         attempt.worker.client.destroy(attempt.id)
         attempt.launched = False
         attempt.resumed.set()
         return partial(self._run, attempt)
 
     async def perform(self, attempt: Attempt, work: Work) -> Report:
-        """When this returns, the guest is dead."""
+        """Do an attempt's work, and return its report. When this returns, the guest is dead."""
         try:
             with attempt.scope:
                 await trio.lowlevel.checkpoint_if_cancelled()
@@ -190,7 +190,7 @@ class Executor:
 
 
 async def _cancel_at_deadline(attempt: Attempt, scope: trio.CancelScope) -> None:
-    """A driver that is saving files moves the deadline as it goes."""
+    """Cancel the scope at the attempt's deadline, which a driver that is saving files moves as it goes."""
     while trio.current_time() < attempt.deadline:
         await trio.sleep_until(attempt.deadline)
     scope.cancel()
@@ -207,12 +207,12 @@ def _may_pass(error: BaseException) -> bool:
 
 
 def _is_refusal(error: BaseException) -> bool:
-    """It will not pass on this worker, but another may not meet it."""
+    """Whether the error is lasting on this worker, though another worker may not have it."""
     return isinstance(error, StartError | HostFault) or type(error) is WorkerError
 
 
 async def _has_guest(attempt: Attempt) -> bool:
-    """Or may have had one. Only the worker knows whether a spawn that was sent made a process."""
+    """Whether the attempt has or may have had a guest. Only the worker knows whether a spawn made a process."""
     if attempt.launched and attempt.box:
         with attempt.reaching_worker(), trio.move_on_at(attempt.deadline), suppress(WorkerError):
             return await attempt.box.process(MAIN_PROCESS) is not None

@@ -15,7 +15,7 @@ from pinfold.store.db import Db
 from pinfold.store.runs import RunRecord
 from pinfold.store.store import StorageUnavailable, Store
 
-#: For taking back the inputs of runs that were refused. The next sweep does the rest.
+# How long to spend deleting the inputs of runs that were refused. The next sweep does the rest.
 UNDO_SECONDS = 2
 
 
@@ -26,7 +26,10 @@ class FilesAhead:
 
     @asynccontextmanager
     async def inputs(self, tenant: str, inputs: Sequence[bulk.Owned]) -> AsyncIterator[bool]:
-        """Around the write that stores the runs. Gives False, and does nothing, if that can take them all."""
+        """Store inputs ahead of the write that stores their runs.
+
+        Yield False, and do nothing, if they all fit in it.
+        """
 
         def write(db: Db, step: list[bulk.Owned]) -> None:
             for owner in {owner for owner, _ in step}:
@@ -52,7 +55,7 @@ class FilesAhead:
             raise
 
     async def outputs(self, run: RunRecord, kept: Sequence[Blob]) -> list[Blob]:
-        """Gives the last few, which are left to be stored with the outcome."""
+        """Store a run's outputs, except the last few. Return those, to be stored with the outcome."""
 
         def write(db: Db, step: list[bulk.Owned]) -> None:
             for owner, blob in step:

@@ -22,7 +22,7 @@ class JobCount:
         self._uncommitted: defaultdict[str, set[str]] = defaultdict(set)
 
     def reserve(self, db: Db, job: JobRecord, most: int) -> None:
-        """Raises if the tenant has `most` already."""
+        """Count a new job. Raise Problem if the tenant has `most` already."""
         unfinished = self._unfinished[job.tenant]
         if len(unfinished) >= most:
             self._forget_rolled_back(db, job.tenant)

@@ -53,7 +53,7 @@ def _unreadable(job: JobRecord, why: str) -> Problem:
 
 
 def read_spec(model: type[S], job: JobRecord) -> S:
-    """Raises Problem if it is not valid, as one that another version stored may not be."""
+    """Parse a job's spec. Raise Problem if it is not valid, as may happen if another version stored it."""
     try:
         return model.model_validate_json(job.spec)
     except ValidationError:
@@ -74,7 +74,7 @@ class Job:
         self._news = trio.Event()
 
     async def start(self, step: str, new: NewRun) -> RunRecord:
-        """Queue the run of this step, unless it was before."""
+        """Queue the run of this step, unless it has been queued before."""
         if run := await self._store.read(lambda db: runs.of_step(db, self.tenant, self.id, step)):
             return run
         admission = await self._engine.admit(self.tenant, new, job=self.id, step=step)
@@ -124,7 +124,7 @@ class Workflow(ABC, Generic[S]):
 
     @classmethod
     def can_read(cls, job: JobRecord) -> bool:
-        """A list leaves out a job that it cannot read, so that the others still show."""
+        """Whether the job's spec can be read. A list leaves out a job that cannot be, so that the others still show."""
         try:
             read_spec(cls.spec, job)
         except Problem:
@@ -136,7 +136,7 @@ class Workflow(ABC, Generic[S]):
         """Return the job's result. Raising a Problem makes that the job's error."""
 
     def on_finish(self, db: Db, job: JobRecord) -> None:
-        """Inside the transaction that finishes the job, before its final event.
+        """A hook that runs in the transaction that finishes the job, before its final event.
 
         It is called however the job ended, even if its spec cannot be read.
         """
@@ -158,7 +158,7 @@ class Jobs:
         self._waiting: Waiting[JobRecord] = Waiting()
 
     def register(self, *workflows: Workflow[Any]) -> None:
-        """Before `resume`. A workflow may itself be given the `Jobs`, so they cannot come with the constructor."""
+        """Add workflows, before `resume`. The constructor cannot take them, since a workflow may need the `Jobs`."""
         for workflow in workflows:
             assert workflow.name not in self._workflows, f"two workflows are named {workflow.name}"
             self._workflows[workflow.name] = workflow
@@ -254,7 +254,7 @@ class Jobs:
             return job if job.finished_at else await waiter.wait(timeout) or job
 
     def cancel(self, db: Db, tenant: str, job_id: str, workflow: str | None = None) -> JobRecord:
-        """Inside the caller's transaction. The job finishes once its runs have."""
+        """Cancel a job, in the caller's transaction. The job finishes once its runs have."""
         jobs.get(db, tenant, job_id, workflow)
         jobs.mark_cancelled(db, tenant, job_id)
         db.on_commit(partial(self._stop, job_id))

@@ -44,7 +44,7 @@ class Output:
     def __init__(
         self, publish: Callable[[NewEvent, int], Awaitable[object]], seal: str | None, stored: int
     ) -> None:
-        """`publish` gets an event, and the log's length with it. An earlier daemon has `stored` that much."""
+        """`publish` is given an event and the log's new length. `stored` is how much an earlier daemon logged."""
         self.truncated = False
         self._publish = publish
         self._seal = seal
@@ -70,7 +70,7 @@ class Output:
             self.truncated |= chunk.truncated
             if chunk.exit:
                 return chunk.exit
-            # A sealed log is always one event: their number and times would tell what it holds.
+            # A sealed log is always one event, since the number and times of events would leak what it holds.
             if self._seal is None:
                 await self._flush()
 

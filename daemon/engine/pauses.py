@@ -1,4 +1,4 @@
-"""Who waits for a host.
+"""Pauses that hold tenants' runs back while a host has trouble.
 
 A fault pauses only the tenant that met it, so no tenant's runs can stop another's, and a worker's fault pauses
 that tenant only on that worker.
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 #: The code of every such wait.
 HOST = "host"
-#: Between looks at something that costs nothing to look at, such as the disk's free space.
+# The pause between checks of something that is cheap to check, such as the disk's free space.
 LOOK_SECONDS = 1.0
 
 #: Gives the reason to wait, for as long as there is one.
@@ -35,7 +35,7 @@ class Pauses:
         self._last_seconds: dict[tuple[str, str | None], float] = {}
 
     def after_fault(self, tenant: str, worker: str | None, reason: str) -> None:
-        """Each pause is longer than the last, until one of the tenant's guests has run there."""
+        """Pause a tenant after a fault. Each pause is longer than the last, until one of its guests has run there."""
         if (key := (tenant, worker)) not in self._paused:
             seconds = self._last_seconds[key] = backoff.next_pause(self._last_seconds.get(key, 0))
             self._begin(tenant, worker, reason, seconds, lambda: None)

@@ -107,14 +107,14 @@ class RunQueue:
         self._on_image_ready()
 
     def withdraw(self, run: RunRecord) -> bool:
-        """False if it is not waiting."""
+        """Take a run out of the queue. Return False if it is not waiting."""
         if self._parked.get(run.runner, {}).pop(run.id, None) or self._resting.pop(run.id, None):
             self._parked_by_tenant[run.tenant] -= 1
             return True
         return self._scheduler.withdraw(run.id)
 
     def upcoming(self, tenant: str | None) -> list[Ticket]:
-        """The scheduler's, and then of those that wait for an image, the first few for each."""
+        """List the scheduler's upcoming tickets, and then the first few that wait for each image."""
         parked = (
             ticket for tickets in self._parked.values() for ticket in islice(tickets.values(), SHOWN_PARKED)
         )

@@ -18,9 +18,10 @@ from pinfold.scheduler.machine import Scheduler
 from pinfold.store import leases
 from pinfold.store.store import StorageUnavailable, Store
 
-#: An absence is survived for what is left of the lease, so little of it may have passed.
+# Leases are renewed often, since an absence is survived only for what is left of the lease.
 RENEWALS_PER_LEASE = 10
-#: A worker that misses so many in a row is silent. Counted, so that a pause of the daemon's blames nobody.
+# A worker that misses this many renewals in a row is silent. They are counted, not timed, so that a paused daemon does
+# not blame the worker.
 MAX_UNANSWERED = 3
 #: The stored deadline only informs. After a restart, the worker says which leases still stand.
 WRITES_PER_LEASE = 3
@@ -30,7 +31,7 @@ PATIENCE_SECONDS = 5
 
 @dataclass(slots=True)
 class _Watch:
-    #: By their own ids.
+    # The attempts, by their ids.
     attempts: dict[str, Attempt] = field(default_factory=dict)
     unanswered: int = 0
     written_at: float = -math.inf
@@ -83,11 +84,11 @@ class Renewals:
             self._tasks.spawn(self._renew, worker)
 
     def hurry(self) -> None:
-        """A shorter lease would expire before the old pause is over."""
+        """Renew now, since a lease that was just shortened would expire before the present pause is over."""
         self._resting.cancel()
 
     async def keep(self, expire: Callable[[], None]) -> None:
-        """Until cancelled. Calls `expire` at each deadline, and before each round."""
+        """Renew leases until cancelled. Call `expire` at each deadline, and before each round."""
         while True:
             due = trio.current_time() + self._lease_seconds() / RENEWALS_PER_LEASE
             with trio.CancelScope() as self._resting:
@@ -163,7 +164,7 @@ class Renewals:
         return listing
 
     def begin(self) -> None:
-        """Once every attempt has been added."""
+        """Begin normal renewals. Call this once every recovered attempt has been added."""
         self._recovered = True
         for worker in self._workers:
             self.worker_changed(worker)

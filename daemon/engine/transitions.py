@@ -51,7 +51,7 @@ class Transitions:
         self._listeners = listeners
 
     def add(self, db: Db, run: RunRecord, inputs: Sequence[Blob], grant: Grant | None) -> RunRecord:
-        """With `grant`, it is leased at once."""
+        """Store a new run. With `grant`, it is leased at once."""
         if grant:
             run = replace(run, state=lifecycle.after(run.state, Change.LEASE))
         if run.seal is not None:

@@ -10,7 +10,7 @@ DOCKERFILES = ("Dockerfile", "Containerfile")
 
 
 def ignore_file(context: Path, dockerfile: Path) -> Path | None:
-    """The one that counts. A Dockerfile may have its own."""
+    """Return the ignore file that applies, if any. A Dockerfile may have its own."""
     names = (".dockerignore", ".containerignore")
     places = (*(Path(f"{dockerfile}{name}") for name in names), *(context / name for name in names[::-1]))
     return next((path for path in places if path.is_symlink() or path.is_file()), None)
@@ -22,7 +22,7 @@ def read_rules(file: Path) -> Rules:
 
 
 def paths(context: Path, rules: Rules) -> Iterator[str]:
-    """All that is not ignored, in order of name, with each folder before what it holds. No link is followed."""
+    """Yield each path that is not ignored, in name order, a folder before its content. No link is followed."""
     # Each path comes with the ignored folders above it, which are given only if something in them is.
     stack: list[tuple[str, os.DirEntry[str], list[str]]] = []
 

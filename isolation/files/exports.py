@@ -23,7 +23,7 @@ def write_export(
     open_source: Callable[[bytes | StoredBlob], IO[bytes]],
     temporary: Path,
 ) -> None:
-    """Raises BadTree, UnsafePath or FileNotFoundError. A patch's base is unpacked beneath `temporary`."""
+    """Write an export. Raises BadTree, UnsafePath or FileNotFoundError. A patch's base goes beneath `temporary`."""
     match export:
         case FileContent(path):
             with safe_paths.open_file(folder, path, max_bytes) as file:

@@ -14,7 +14,7 @@ HOST_ERRORS = (*_FULL, errno.EIO, errno.EROFS, errno.EMFILE, errno.ENFILE, errno
 
 
 def host_fault(error: OSError) -> HostFault:
-    """Its message has no path of the host's in it."""
+    """Convert an OSError to a HostFault, whose message has none of the host's paths."""
     kind = (
         HostDiskFull if error.errno in _FULL else HostUnavailable if error.errno in HOST_ERRORS else HostFault
     )
@@ -22,7 +22,7 @@ def host_fault(error: OSError) -> HostFault:
 
 
 def blame_host(error: BaseException) -> BaseException:
-    """A shortage that can strike any line of code, as HostUnavailable. Any other error stays as it is."""
+    """Convert a shortage, which can strike any line of code, to HostUnavailable. Return any other error as it is."""
     if isinstance(error, OSError) and error.errno in HOST_ERRORS:
         return host_fault(error)
     if isinstance(error, MemoryError) or (type(error), str(error)) == (

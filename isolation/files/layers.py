@@ -39,7 +39,10 @@ _MAX_LINE_BYTES = 64 * 1024
 
 
 def write_layer(upper: Path, out: IO[bytes], max_hole_bytes: int) -> None:
-    """Left out are sockets, names like whiteouts, paths too long or deep to unpack, and files too full of holes."""
+    """Write an overlay's upper folder as a layer.
+
+    It leaves out sockets, names like whiteouts, paths too long or deep to unpack, and files too full of holes.
+    """
 
     def skip(path: str, is_folder: bool) -> bool:
         too_deep = is_folder and path.count("/") + 1 > MAX_SAVED_DEPTH
@@ -111,7 +114,7 @@ def _write_file(header: tarfile.TarInfo, file: BinaryIO, size: int, extents: Ext
 
 
 def sparse_header(header: tarfile.TarInfo, extents: Extents) -> bytes:
-    """In GNU tar's sparse format 0.1."""
+    """Encode a file's header in GNU tar's sparse format 0.1."""
     runs = [*((start, end - start) for start, end in extents), (header.size, 0)]
     header.pax_headers = {
         "GNU.sparse.size": str(header.size),
@@ -126,13 +129,13 @@ def sparse_header(header: tarfile.TarInfo, extents: Extents) -> bytes:
 
 
 class _Holes:
-    """They cost a guest nothing, so only so many bytes of them are written out."""
+    """A budget for writing out the holes of sparse files, which cost a guest nothing to make."""
 
     def __init__(self, max_bytes: int) -> None:
         self._left = max_bytes
 
     def extents(self, fd: int, status: os.stat_result) -> Extents | None:
-        """What to write of a file. None if that would be too much."""
+        """Return the ranges of a file to write, or None if they would be over the budget."""
         if status.st_size <= status.st_blocks * 512:
             return [(0, status.st_size)]
         extents: Extents = []

@@ -15,7 +15,7 @@ MAX_PATCHED_FILE_BYTES = 32 * 1024 * 1024
 
 
 def ignored(tree: Tree, texts: dict[str, str] | None = None) -> Skip:
-    """What `.gitignore` files name, `.git` itself, and the copies kept from conflicts.
+    """Make a filter for what `.gitignore` files name, `.git` itself, and the copies kept from conflicts.
 
     Each `.gitignore` that it reads is put in `texts`.
     """
@@ -34,7 +34,7 @@ def ignored(tree: Tree, texts: dict[str, str] | None = None) -> Skip:
 
 
 def entries(tree: Tree, skip: Skip, include: Iterable[str] = ()) -> Iterator[Entry]:
-    """What `skip` lets through, and then the rest of `include`: to git, too, a tracked file is never ignored."""
+    """Yield what `skip` lets through, and then the rest of `include`. As in git, a tracked file is never ignored."""
     missing = set(include)
     for entry in tree.walk(skip):
         missing.discard(entry.path)
@@ -49,7 +49,7 @@ def _mode(entry: Entry) -> str:
 
 
 def fingerprint(entry: Entry | None) -> str | None:
-    """None for a folder, and for nothing."""
+    """Return an entry's `MODE:SHA256`, or None for a folder or a missing entry."""
     if entry is None or (entry.content is None and entry.target is None):
         return None
     digest = hashlib.sha256(os.fsencode(entry.target or ""))
@@ -70,7 +70,7 @@ def listing(found: Iterable[Entry], budget: TreeLimits) -> dict[str, str]:
 
 
 def portable(prints: dict[str, str]) -> dict[str, str]:
-    """Without the names that are not UTF-8, which JSON cannot carry."""
+    """Drop the names that are not UTF-8, which JSON cannot carry."""
     return {path: mark for path, mark in prints.items() if path.encode(errors="replace").decode() == path}
 
 

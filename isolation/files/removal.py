@@ -1,4 +1,4 @@
-"""A guest may leave a million files. Neither a start nor a stop waits for them to be deleted."""
+"""Deletes files in the background. A guest may leave a million, and neither a start nor a stop waits for that."""
 
 import logging
 import math
@@ -23,13 +23,13 @@ class Patience:
         self._deadline = time.monotonic() + STOP_SECONDS
 
     def check(self) -> None:
-        """For `safe_paths.remove`."""
+        """Raise once the time is up. Pass this to `safe_paths.remove`."""
         if time.monotonic() > self._deadline:
             raise InterruptedError("the worker is stopping")
 
 
 async def remove_all(paths: list[Path]) -> None:
-    """For a task in the background."""
+    """Delete the paths in a thread, and log any failure. Run this as a background task."""
     for path in paths:
         try:
             await trio.to_thread.run_sync(

@@ -29,7 +29,7 @@ Skip = Callable[[str, bool], bool]
 
 
 class UnsafePath(Exception):
-    """What is there is not what an honest guest leaves. The message names the path and the reason."""
+    """A path holds something that an honest guest would not leave. The message names the path and the reason."""
 
 
 class TooDeep(UnsafePath):
@@ -42,9 +42,9 @@ class TooManyEntries(UnsafePath):
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    #: Relative to the root, with `/`. A name that is not UTF-8 has surrogate escapes.
+    # The path, relative to the root, with `/`. A name that is not UTF-8 has surrogate escapes.
     path: str
-    #: Of the entry itself, not of what it may link to.
+    # The status of the entry itself, not of what it may link to.
     status: os.stat_result
 
     @property
@@ -229,7 +229,7 @@ def empty(path: Path | str, check: Callable[[], None] = lambda: None) -> None:
 
 
 def _unlink_files(folder: int, check: Callable[[], None]) -> list[str]:
-    """Unlink all but the folders, and name those."""
+    """Unlink everything but the folders, and return the folders' names."""
     check()
     folders = []
     with os.scandir(folder) as listing:

@@ -4,6 +4,6 @@ import tarfile
 
 
 def forget_entries(archive: tarfile.TarFile) -> None:
-    """Call this after each entry. tarfile would keep every header and global key, and a guest chooses how many."""
+    """Clear the headers and global keys that tarfile keeps, whose number a guest chooses. Call it after each entry."""
     archive.members.clear()  # type: ignore[attr-defined]
     archive.pax_headers = {}  # Go's reader ignores the global keys too.

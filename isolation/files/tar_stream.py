@@ -42,7 +42,7 @@ def _gunzip(source: io.BufferedReader) -> Iterator[bytes]:
 
 
 def compression_of(source: io.BufferedReader) -> str:
-    """The bytes decide the format: `docker save` and some registries give the wrong media type."""
+    """Detect the compression from the bytes, since `docker save` and some registries give the wrong media type."""
     magic = source.peek(len(_ZSTD_MAGIC))
     return "+gzip" if magic.startswith(_GZIP_MAGIC) else "+zstd" if magic.startswith(_ZSTD_MAGIC) else ""
 
@@ -63,7 +63,7 @@ def _decompress(source: io.BufferedReader) -> Iterator[bytes]:
 
 
 class TarStream:
-    """As much of a file as tarfile needs. It hashes and counts all that passes."""
+    """A minimal file object for tarfile. It hashes and counts all that passes through it."""
 
     def __init__(self, source: io.BufferedReader, max_bytes: int) -> None:
         self._chunks = _decompress(source)
@@ -107,7 +107,7 @@ class TarStream:
             pass
 
     def entries(self) -> Iterator[tarfile.TarInfo]:
-        """Each header. A file's content comes next in the stream, and need not be read."""
+        """Yield each header. A file's content comes next in the stream, and need not be read."""
         try:
             archive = tarfile.TarFile(fileobj=cast(IO[bytes], self), encoding="utf-8")
             while entry := archive.next():
@@ -120,7 +120,7 @@ class TarStream:
                 raise BadImage(f"it is not a valid tar archive ({str(error)[:200]})") from None
 
     def finish(self) -> str:
-        """Read the padding after the last entry, and give the digest of the whole."""
+        """Read the padding after the last entry, and return the digest of the whole archive."""
         while self._fill():
             if bytes(self._buffer).strip(b"\0"):
                 raise BadImage("it has a damaged tar header, or data after the archive's end")

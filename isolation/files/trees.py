@@ -30,7 +30,7 @@ MAX_ENTRIES = 500_000
 MAX_HEADER_BYTES = 16 * 1024
 CHUNK = 256 * 1024
 
-#: What a name gives that has gone, or has become something else, since it was listed.
+# The errors for a name that has gone, or has become something else, since it was listed.
 _CHANGED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EINVAL)
 
 
@@ -84,7 +84,7 @@ def _unless_changed(path: str) -> Iterator[None]:
 
 
 def _open_entry(parent: int, name: str, path: str, status: os.stat_result, files: ExitStack) -> Entry | None:
-    """None for a special file. A regular one stays open until `files` closes."""
+    """Open an entry, or return None for a special file. A regular file stays open until `files` closes."""
     if stat.S_ISDIR(status.st_mode):
         return Entry(path, status)
     with _unless_changed(path):
@@ -151,7 +151,7 @@ class Tree:
                     yield entry
 
     def walk(self, skip: Skip | None = None) -> Iterator[Entry]:
-        """Everything, sorted, each folder before its contents. `skip(path, is_folder)` prunes."""
+        """Yield every entry, sorted, each folder before its contents. `skip(path, is_folder)` prunes."""
         last = None
         try:
             for parent, last in safe_paths.walk_with_parents(self._root, skip=skip):
@@ -182,7 +182,7 @@ class Tree:
         mtime: float | None = None,
         only_if: Callable[[], bool] | None = None,
     ) -> bool:
-        """Put a whole file in place at once, unless `only_if`, asked at the last moment, says no."""
+        """Write a file atomically, unless `only_if`, which is asked at the last moment, returns False."""
         with self._changing(path) as (parent, name), self._draft(parent) as draft:
             with open(
                 os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent), "wb"
@@ -258,7 +258,7 @@ class FixedSizeReader:
 
 
 class _Metered:
-    """What tarfile reads from. It only goes forward, and allows each entry's headers so many bytes."""
+    """The file object that tarfile reads. It only goes forward, and limits the size of each entry's headers."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -332,7 +332,7 @@ def unpack(
     max_entries: int = MAX_ENTRIES,
     skip: Callable[[list[str]], bool] | None = None,
 ) -> None:
-    """Lay a tar over `folder`. Hard links become copies. Devices, FIFOs and what `skip` names stay out."""
+    """Unpack a tar over `folder`. Hard links become copies. Devices, FIFOs and what `skip` names stay out."""
     tree, budget = Tree(folder, owner), TreeLimits(max_bytes, max_entries)
     known: set[int] = set()
     with _reading():

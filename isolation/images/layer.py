@@ -108,7 +108,7 @@ class _Tree:
             return 0
 
     def _clear(self, parent: int, name: str) -> None:
-        """The later of two entries with one name wins."""
+        """Remove what is at a name, since the later of two entries with one name wins."""
         if stat.S_ISDIR(found := self._mode(parent, name)):
             shutil.rmtree(name, dir_fd=parent)
         elif found:
@@ -137,7 +137,7 @@ class _Tree:
         self._folder_times["/".join(parts)] = _times(entry)
 
     def _whiteout(self, parent: int, name: str) -> None:
-        """A whiteout hides only lower layers, wherever it comes in its own."""
+        """Apply a whiteout. It hides only lower layers, wherever it comes in its own layer."""
         hidden = name.removeprefix(WHITEOUT)
         if name == OPAQUE_WHITEOUT:
             os.setxattr(parent, OPAQUE, b"y")

@@ -69,7 +69,7 @@ class LayerCache:
         return folder
 
     def keep_layer(self, digest: str, folder: Path, unpacked: Unpacked) -> None:
-        """One call at a time. `folder` stays where it is if the cache has that layer already."""
+        """Move an unpacked `folder` into the cache, unless that has the layer already. Make one call at a time."""
         if not self.unpacked(unpacked.diff_id):
             self.layer(unpacked.diff_id).with_suffix(".json").unlink(missing_ok=True)
             safe_paths.remove(self.layer(unpacked.diff_id))
@@ -117,7 +117,7 @@ class LayerCache:
         }
 
     def orphans(self) -> list[Path]:
-        """Unfinished work. Only at the start is all of it abandoned."""
+        """List the unfinished files. Only at the worker's start are they all known to be abandoned."""
         return list(self.folder.glob(".*"))
 
     def move_to_trash(self, wanted: Set[str]) -> list[Path]:

@@ -79,7 +79,10 @@ class Unpacker:
         return Unpacked(answer["diff_id"], TreeSize(answer["bytes"], answer["files"]))
 
     async def _watch(self, digest: str, blob: int) -> OSError:
-        """The process shares the blob's file offset, which is therefore its progress."""
+        """Track progress by the blob's file offset, which the process shares.
+
+        Return an error on a stall or a full disk.
+        """
         moved_at = trio.current_time()
         while trio.current_time() < moved_at + STALL_SECONDS:
             if self._floor.reached(self._cache.folder):

@@ -24,7 +24,7 @@ class Account:
 
 
 def read_lines(layers: Sequence[Path], path: str) -> list[bytes]:
-    """Of the highest layer that has the file. Blocks."""
+    """Read a file's lines from the highest layer that has it. Blocks."""
     for layer in reversed(layers):
         with suppress(FileNotFoundError):
             with suppress(safe_paths.UnsafePath):
@@ -34,7 +34,7 @@ def read_lines(layers: Sequence[Path], path: str) -> list[bytes]:
 
 
 def _number(field: bytes) -> int | None:
-    """As for the owners of a layer's files, an id that no sandbox has becomes nobody's."""
+    """Parse an id. As with the owners of a layer's files, an id that no sandbox has becomes nobody's."""
     if not field.isdigit() or len(field) > _MAX_ID_DIGITS:
         return None
     return int(field) if int(field) < GUEST_IDS else NOBODY
@@ -46,7 +46,7 @@ def _table(lines: Sequence[bytes]) -> list[list[bytes]]:
 
 
 def resolve(named: str, passwd: Sequence[bytes], group: Sequence[bytes]) -> Account | None:
-    """What `USER` means to Docker: `user` or `user:group`, each a name or an id. None for root or a stranger."""
+    """Resolve `USER` as Docker does: `user` or `user:group`, each a name or an id. None for root or an unknown user."""
     user_name, _, group_name = named.encode().partition(b":")
     row = next((row for row in _table(passwd) if row[2 if user_name.isdigit() else 0] == user_name), None)
     if not (user := _number(row[2] if row else user_name)):
@@ -62,7 +62,7 @@ def resolve(named: str, passwd: Sequence[bytes], group: Sequence[bytes]) -> Acco
 
 
 def of_image(named: str, layers: Sequence[Path]) -> Account | None:
-    """Blocks."""
+    """Resolve an image's `USER` against its own passwd and group files. Blocks."""
     return (
         resolve(named, read_lines(layers, "etc/passwd"), read_lines(layers, "etc/group")) if named else None
     )
@@ -93,7 +93,7 @@ def login(named: str, passwd: Sequence[bytes], group: Sequence[bytes]) -> Login 
 
 
 def with_home(name: str, passwd: list[bytes], group: list[bytes]) -> tuple[list[bytes], list[bytes]]:
-    """The two files, with that user at home in `/home`. A new one gets the first id from 1000 that is free."""
+    """Return passwd and group with this user's home in `/home`. A new user gets the first free id from 1000."""
     if known := login(name, passwd, group):
         ids = known.account.user, known.account.group
     else:

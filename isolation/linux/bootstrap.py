@@ -27,9 +27,10 @@ from pinfold.protocols.limits import MB
 log = logging.getLogger(__name__)
 
 INIT = Path(__file__).parents[1] / "pinfold-init"
-#: For overlayfs in a user namespace, and mount_setattr.
+# This is needed for overlayfs in a user namespace, and for mount_setattr.
 OLDEST_KERNEL = (5, 12)
-#: In the cache and in scratch, the id map that their files were made under. In scratch also the guests' cgroups.
+# A file in the cache and in scratch that records the id map their files were made under. In scratch it also records the
+# guests' cgroups.
 RECORD = ".pinfold"
 SANDBOXES = "sandboxes"
 #: The mount folder covers the first of these that is empty, and only in the worker's own mount namespace.
@@ -56,7 +57,7 @@ class HostEnvironment:
 
 
 def enter(cache_dir: Path, scratch_dir: Path) -> HostEnvironment:
-    """Raises UnsupportedHost. The caller must not have started a thread."""
+    """Check the host, and enter the worker's namespaces. Raises UnsupportedHost. No thread may have been started."""
     check_kernel(platform.release())
     check_init()
     own = hierarchy.current()
@@ -154,7 +155,7 @@ def _content(folder: Path) -> list[Path]:
 
 
 def _cgroup_name(scratch_dir: Path) -> str:
-    """Daemons that share a cgroup never share a scratch folder, so they never meet."""
+    """Name the worker's cgroup after its scratch folder, which no two daemons share."""
     return "pinfold-" + hashlib.sha256(os.fsencode(scratch_dir.resolve())).hexdigest()[:16]
 
 
@@ -178,7 +179,7 @@ def _recorded(folder: Path) -> dict[str, object]:
 
 
 def _kill_leftovers(scratch_dir: Path) -> None:
-    """Before the user namespace is entered: from there, an earlier worker's guests cannot be signalled."""
+    """Kill an earlier worker's guests. Do this before entering the user namespace, from where it cannot be done."""
     match _recorded(scratch_dir):
         case {"boot_id": boot_id, "cgroups": list(folders)} if boot_id == _boot_id():
             # A copy of a state folder carries a record that names the original's cgroups.
@@ -209,7 +210,7 @@ def _prove_limits(own: hierarchy.Hierarchy, name: str, vcpu: float) -> None:
 
 
 def _leave_to_sweep(paths: list[Path], scratch_dir: Path) -> list[Path]:
-    """Make them one stray sandbox, which the worker deletes while it serves. Gives those that cannot be moved."""
+    """Move the paths into a stray sandbox, which the worker deletes while it serves. Return those that stay."""
     if not paths:
         return []
     (stray := scratch_dir / f"stale-{secrets.token_hex(4)}.0").mkdir()

@@ -39,7 +39,7 @@ class CgroupStats:
 
 
 class _Files(Controller):  # type: ignore[misc]
-    """cgroupspy's typed files over a plain folder: its own nodes scan the whole tree and know only v1."""
+    """Gives cgroupspy's typed files a plain folder. Its own nodes scan the whole tree, and know only v1."""
 
     def __init__(self, folder: str) -> None:
         self._prefix = os.fsencode(folder) + b"/"
@@ -121,7 +121,7 @@ class Cgroup(ABC):
         """Let go of its descriptors, and leave the rest to the removal of its parent."""
 
     def remove(self) -> None:
-        """Blocks until whatever is inside has been killed. It need not exist."""
+        """Kill whatever is inside, and remove the cgroup, which need not exist. Blocks."""
         self.close()
         for folder in self._distinct:
             destroy(folder)
@@ -130,18 +130,18 @@ class Cgroup(ABC):
         return {os.path.basename(item) for folder in self._distinct for item in _subfolders(folder)}
 
     def pids(self) -> list[int]:
-        """Those of its parts too."""
+        """List the pids in the cgroup, including those in its parts."""
         top = self.folders["pids"]
         return [pid for folder in (top, *_subfolders(top)) for pid in _pids(folder)]
 
     def kill(self) -> None:
-        """Those that are in it now. One that is being forked may be missed."""
+        """Kill the processes that are in the cgroup now. One that is being forked may be missed."""
         for pid in self.pids():
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
 
     def is_empty(self) -> bool:
-        """A process counts until it is reaped."""
+        """Whether the cgroup has no process. A dead one counts until it is reaped."""
         return not _Pids(self.folders["pids"]).current
 
     def open_join_files(self, owner: int) -> Iterator[int]:
@@ -155,7 +155,7 @@ class Cgroup(ABC):
 
     @abstractmethod
     def divide(self, init_pid: int, owner: int) -> "Cgroup":
-        """Make ready for parts, which the init's children can join while they are `owner`. Gives the init's."""
+        """Prepare for parts, which the init's children can join while they are `owner`. Return the init's cgroup."""
 
     @abstractmethod
     def part(self, name: str) -> "Cgroup":
@@ -188,7 +188,7 @@ class Cgroup(ABC):
 
 
 class CgroupV1(Cgroup):
-    """A cgroup hears of its ancestors' OOMs too, so its own are those that its parent did not hear."""
+    """A v1 cgroup. It hears of its ancestors' OOMs too, so its own are those that its parent did not hear."""
 
     _JOIN_FILE = "tasks"
 
@@ -206,7 +206,7 @@ class CgroupV1(Cgroup):
         return CgroupV1({controller: f"{folder}/{name}" for controller, folder in self.folders.items()}, self)
 
     def divide(self, init_pid: int, owner: int) -> Cgroup:
-        """On v1 a cgroup may hold both processes and children."""
+        """Do nothing, since on v1 a cgroup may hold both processes and children."""
         return self
 
     def part(self, name: str) -> Cgroup:

@@ -27,12 +27,12 @@ LITTLE_FRACTION = 0.25
 #: most, so it is walked only now and then, and one that has used none is not walked at all.
 BUSY_NS = 20_000_000
 QUIET_SECONDS = 5
-#: One that has used none for this long is looked at less often, so that many idle guests cost nothing.
+# A guest that has used no CPU for this long is looked at less often, so that many idle guests cost nothing.
 IDLE_SECONDS, IDLE_POLL_SECONDS = 10, 0.5
 #: Room for the largest node_modules. Each also costs a block of the quota, so small shapes run out sooner.
 MAX_FILES = 1_000_000
 BLOCK_BYTES = 4096
-#: So few entries are counted sooner than a thread is woken.
+# Counting this few entries is quicker than waking a thread.
 FEW_FILES = 64
 #: Below the floor, a guest that has written this much more is a writer. A log line or a result is not.
 WRITER_BYTES = MB
@@ -41,7 +41,7 @@ FASTEST_BYTES_PER_SECOND = 16_384 * MB
 
 
 async def _next_poll(seconds: float = POLL_SECONDS) -> None:
-    """On a beat that all sandboxes share, so that many of them wake the event loop once."""
+    """Sleep until the next beat that all sandboxes share, so that many of them wake the event loop only once."""
     await trio.sleep_until((trio.current_time() // seconds + 1) * seconds)
 
 
@@ -67,7 +67,7 @@ def _sizes(folders: Sequence[str], pids: Iterable[int], other_devices: Iterable[
 
 
 def _is_empty(folder: str) -> bool:
-    """Most folders of most runs are, and this is several times quicker than a walk."""
+    """Whether a folder is empty, as most are. This is several times quicker than a walk."""
     with os.scandir(folder) as listing:
         return next(listing, None) is None
 
@@ -84,7 +84,7 @@ def _deleted_files(pids: Iterable[int], devices: set[int]) -> Iterator[os.stat_r
 
 
 def _bytes_written(pids: Iterable[int]) -> int:
-    """By these processes and the children that they have reaped, to any file, however well hidden."""
+    """Count the bytes that these processes and their reaped children have written to any file, however hidden."""
     total = 0
     for pid in pids:
         with suppress(OSError):
@@ -143,7 +143,7 @@ class DiskQuota:
 
     @contextmanager
     def excusing(self, size: int) -> Iterator[None]:
-        """While the worker itself holds this much in the guest's folders."""
+        """Leave `size` bytes out of the count while the worker itself holds them in the guest's folders."""
         self._excused_bytes += size
         try:
             yield
@@ -151,7 +151,7 @@ class DiskQuota:
             self._excused_bytes -= size
 
     async def check_remains(self) -> str | None:
-        """Once a process has ended."""
+        """Measure the files once a process has ended. Return the reason if they are over the quota."""
         try:
             return self._measure(alive=False, give_up_after=FEW_FILES)
         except trio.WouldBlock:
@@ -174,7 +174,7 @@ class DiskQuota:
                 )
 
     async def watch_floor(self, scratch: Path, floor: DiskFloor) -> str:
-        """Apart from `watch`, which a guest can slow down with many files or blind by hiding them."""
+        """Watch the host's floor of free disk. This is separate from `watch`, which a guest can slow down or blind."""
         before: tuple[int, int] | None = None
         while True:
             if (spare := floor.spare_bytes(scratch)) >= 0:

@@ -33,7 +33,10 @@ class Finding:
 def diagnose(
     state_dir: Path, scratch_dir: Path, floor: DiskFloor, runtime: Callable[[], str], trial: Callable[[], str]
 ) -> Iterator[Finding]:
-    """`runtime` and `trial` each say what they found, or raise UnsupportedHost. A daemon may be running."""
+    """Run the host's checks, even beside a daemon.
+
+    `runtime` and `trial` say what they found, or raise UnsupportedHost.
+    """
     findings = [
         _try("kernel", _kernel),
         _try("init", _init),

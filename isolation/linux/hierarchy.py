@@ -92,7 +92,7 @@ class Hierarchy:
         )
 
     def claim(self) -> None:
-        """On v2 a cgroup holds processes or hands out controllers, never both. So step down into a leaf.
+        """On v2, move this process into a leaf, since a cgroup holds processes or hands out controllers, never both.
 
         Children start in the leaf, and find nothing left to do.
         """
@@ -126,7 +126,7 @@ def _words(folder: Path, *names: str) -> list[str]:
 
 
 def locate(memberships: str, mountinfo: str) -> Hierarchy:
-    """From the text of /proc/self/cgroup and /proc/self/mountinfo."""
+    """Find this process's cgroup from the text of /proc/self/cgroup and /proc/self/mountinfo."""
     paths = {}
     for line in memberships.splitlines():
         _, controllers, path = line.split(":", 2)

@@ -29,9 +29,9 @@ class Image:
     workdir: str = "/"
     #: Its `USER`, unless that is root.
     account: Account | None = None
-    #: Of each layer, when the image was loaded.
+    # Each layer's stamp when the image was loaded.
     stamps: tuple[Stamp | None, ...] = ()
 
     def is_whole(self) -> bool:
-        """False once someone has deleted one of its layers."""
+        """Whether every layer is still there. It is false once someone has deleted one."""
         return all(stamp_of(layer) == stamp for layer, stamp in zip(self.layers, self.stamps, strict=False))

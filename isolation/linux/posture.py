@@ -13,7 +13,7 @@ _STUBS = ("tunl0", "sit0", "gre0", "gretap0", "erspan0", "ip_vti0", "ip6_vti0", 
 
 
 def read_posture(init_pid: int) -> Posture:
-    """Every process of the guest descends from the init, and can only give up what that has."""
+    """Read a sandbox's posture from its init. Every guest process descends from it, and can only have less."""
     proc = Path(f"/proc/{init_pid}")
     status = dict(line.partition(":\t")[::2] for line in (proc / "status").read_text().splitlines())
     mounts = [line.split(" ") for line in (proc / "mountinfo").read_text(errors="replace").splitlines()]

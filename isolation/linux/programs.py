@@ -1,4 +1,4 @@
-"""Why a program that is there did not start. The kernel's error is the same as for one that is not."""
+"""Explains why a program that exists did not start. The kernel gives the same error as for a missing one."""
 
 import os
 import platform
@@ -70,7 +70,7 @@ def _own_machine() -> bytes:
 
 
 def _head(root: int, path: str) -> bytes | None:
-    """None if nothing is there. Only a program is read, never a pipe, a device or plain data."""
+    """Read a program's first bytes, or return None if nothing is there. A pipe, device or data file is never read."""
     try:
         pinned = syscalls.open_in_root(root, path)
     except OSError:

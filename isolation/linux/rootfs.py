@@ -66,12 +66,12 @@ class Root:
 
     @property
     def layers(self) -> list[Path]:
-        """Highest first. overlayfs refuses a layer twice, and only its highest place matters."""
+        """The layers, highest first and each once: overlayfs refuses a repeat, and only the highest place matters."""
         return list(dict.fromkeys([self.top, *reversed(self.key.image.layers), self.folder / "bottom"]))
 
 
 class RootfsCache:
-    """Safe to call from any thread. `hold` and `drop` block."""
+    """A cache of mounted root filesystems. It is safe to call from any thread. `hold` and `drop` block."""
 
     def __init__(self, mount_dir: Path) -> None:
         self._mount_dir = mount_dir
@@ -121,7 +121,7 @@ class RootfsCache:
 
 
 def overlay(target: Path, highest_first: Iterable[Path], upper_and_work: Sequence[str] = ()) -> None:
-    """It is read-only without the last."""
+    """Mount an overlay. Without `upper_and_work`, it is read-only."""
     with ExitStack() as stack:
         # Descriptors keep the options within their one page, and the host's paths out of the guest's sight.
         fds = [stack.enter_context(safe_paths.open_folder(layer)) for layer in highest_first]

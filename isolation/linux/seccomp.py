@@ -96,7 +96,7 @@ class Rule:
 
 
 def _other_than(argument: int, mask: int, *values: int) -> list[tuple[int, int, int]]:
-    """A filter can test masked bits only for equality. These tests cover all but `values`, and never overlap."""
+    """Return disjoint tests that match all but `values`. A filter can test masked bits only for equality."""
     tests, seen = [], 0
     for bit in (1 << shift for shift in reversed(range(mask.bit_length())) if mask >> shift & 1):
         seen |= bit

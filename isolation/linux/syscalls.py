@@ -50,7 +50,7 @@ def umount2(target: Path, flags: int) -> None:
 
 
 def open_in_root(root: int, path: str) -> int:
-    """An O_PATH descriptor. Links are followed, but as if `root` were the top of everything."""
+    """Open a path as an O_PATH descriptor. Links are followed, but as if `root` were the filesystem's root."""
     how = (ctypes.c_uint64 * 3)(os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_IN_ROOT | _RESOLVE_NO_MAGICLINKS)
     fd: int = _libc.syscall(_SYS_OPENAT2, root, os.fsencode(path), how, ctypes.c_size_t(ctypes.sizeof(how)))
     _check(fd, "openat2")

@@ -13,7 +13,7 @@ from pinfold.isolation.files.ids import FIRST_GUEST_ID, GUEST_IDS
 from pinfold.isolation.linux import syscalls
 from pinfold.isolation.linux.errors import UnsupportedHost
 
-#: For a root that has no subordinate ids: above what useradd and systemd hand out, and below 2**31.
+# The first id for a root that has no subordinate ids: above what useradd and systemd hand out, and below 2**31.
 ROOT_RANGE = 0x7000_0000
 #: Where useradd starts handing out ranges.
 FIRST_SUBORDINATE_ID = 100_000
@@ -128,7 +128,7 @@ def _write_maps(pid: int, ids: IdMap) -> None:
 
 
 def enter(ids: IdMap) -> None:
-    """Only a process outside a user namespace can map more than one id into it, so a child stays behind."""
+    """Enter new user and mount namespaces. A child stays outside to map the ids, as only an outsider can map many."""
     if len(os.listdir("/proc/self/task")) > 1:
         raise RuntimeError("a process can enter a user namespace only before it starts a thread")
     pid = os.getpid()

@@ -20,7 +20,7 @@ class ChannelFrames:
         self._closed = False
 
     def send(self, message: bytes) -> None:
-        """Messages that are sent together share a packet."""
+        """Queue a message. Messages that are sent together share a packet."""
         self.channel.send(message)
         self._resting.deadline = self.channel.due
 
@@ -35,7 +35,7 @@ class ChannelFrames:
                 await trio.sleep_forever()
 
     def feed(self, packet: Packet) -> int:
-        """Gives how many messages it completed. Raises BadMessage."""
+        """Take a packet, and return how many messages it completed. Raises BadMessage."""
         if self._closed:
             return 0
         arrivals = self.channel.receive(packet, trio.current_time())

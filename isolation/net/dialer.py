@@ -185,9 +185,10 @@ def _response(reply: httpcore.Response) -> httpx.Response:
 
 
 class CheckedTransport(httpx.AsyncBaseTransport):
-    """For `httpx.AsyncClient(transport=…, trust_env=False)`. A request may raise PrivateAddress.
+    """A transport that checks every address, for `httpx.AsyncClient(transport=…, trust_env=False)`.
 
-    httpx's own transport has no argument for the backend. TLS still verifies the name, not the address.
+    A request may raise PrivateAddress. httpx's own transport has no argument for the backend. TLS still verifies the
+    name, not the address.
     """
 
     def __init__(

@@ -19,17 +19,17 @@ class Frames(Protocol):
     written_after: float | None
 
     def send(self, message: bytes) -> None:
-        """It never waits."""
+        """Queue a message. This never waits."""
 
     async def keep_sending(self) -> None:
-        """Must run for all that is sent to arrive."""
+        """Send queued messages. This must be running for all of them to arrive."""
 
     async def receive(self) -> bytes | None:
-        """None once the peer has gone."""
+        """Return the next message, or None once the peer has gone."""
 
 
 class FrameSocket:
-    """Sending never waits, so a cancelled sender cannot leave half a message.
+    """Whole messages over a socket. Sending never waits, so a cancelled sender cannot leave half a message.
 
     What the socket does not take at once is held, so each sender must bound what it has in flight.
     """
@@ -44,7 +44,7 @@ class FrameSocket:
         self._blocked = trio.Event()
 
     def send(self, message: bytes) -> None:
-        """A peer that has gone is reported by `receive`."""
+        """Queue a message. If the peer has gone, `receive` reports that."""
         if len(message) > self._max_bytes:
             raise ValueError(f"a message of {len(message)} bytes is over the limit of {self._max_bytes}")
         was_blocked = bool(self._unsent)
@@ -71,7 +71,7 @@ class FrameSocket:
             self._blocked = trio.Event()
 
     async def receive(self) -> bytes | None:
-        """None once the peer has gone. Raises BadMessage for a message that is too large."""
+        """Return the next message, or None once the peer has gone. Raises BadMessage if one is too large."""
         received = self._received
         while True:
             if len(received) >= _LENGTH.size:

@@ -20,7 +20,7 @@ from pinfold.isolation.net.http_peer import CHUNK, QUIET_SECONDS, HungUp, Peer
 from pinfold.protocols.limits import MB
 from pinfold.protocols.problems import Problem
 
-#: More wait in the listener's backlog.
+# Further connections wait in the listener's backlog.
 MAX_CONNECTIONS = 32
 #: Closing with input unread resets the connection, and the guest would lose the reply. So input is read and
 #: dropped until the guest closes too, or is silent for this long.
@@ -102,7 +102,7 @@ class Exchange:
         await self._send_whole(*_refusal(status, why))
 
     async def open_tunnel(self) -> tuple[HalfCloseableStream, bytes]:
-        """Accept a CONNECT. Gives the bare stream, and what the guest has already sent into it."""
+        """Accept a CONNECT. Return the bare stream, and what the guest has already sent into it."""
         while await self.receive():
             pass
         await self.begin(200, [], b"Connected")

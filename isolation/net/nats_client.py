@@ -32,7 +32,7 @@ RETRY_SECONDS, MAX_RETRY_SECONDS = 0.1, 1.0
 #: A server that neither answers a ping nor delivers anything for `PONG_SECONDS` is left for another.
 PING_SECONDS, PONG_SECONDS = 1, 3
 CLOSE_SECONDS = 1
-#: How a server words it. A revoked account is also allowed no connections.
+# The words with which a server reports a revoked account. Such an account is also allowed no connections.
 _REVOKED = ("revoked", "maximum account active connections")
 
 # It would log a traceback for each message that it cannot parse. The missed ping that follows is reported.
@@ -47,7 +47,7 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 
 class _Allowance:
-    """Of bytes on their way from one thread to another. Each count has one writer, so there is no lock."""
+    """Limits the bytes on their way from one thread to another. Each count has one writer, so there is no lock."""
 
     def __init__(self) -> None:
         self._taken = self._returned = 0
@@ -70,7 +70,7 @@ class Bus:
         self._incoming, self._outgoing = _Allowance(), _Allowance()
         self._client: Client | None = None
         self._changed = trio.Event()
-        # Beside the cancellation, which nats-py swallows if it comes during a flush.
+        # This flag backs up the cancellation, which nats-py swallows if it comes during a flush.
         self._wanted = True
         self._closing: set[asyncio.Task[None]] = set()
         #: Why the last connection failed or ended. None while there is one.
@@ -105,14 +105,14 @@ class Bus:
         self._changed.set()
         self._changed = trio.Event()
 
-    # On asyncio's
+    # On asyncio's thread
 
     def _to_trio(self, function: Callable[..., object], *arguments: object) -> None:
         with suppress(trio.RunFinishedError):
             self._trio.run_sync_soon(function, *arguments)
 
     async def _keep_connected(self) -> None:
-        """nats-py can reconnect, but gives up for good on a refusal, and first waits for a cut connection to close."""
+        """Connect, and reconnect. nats-py's own way gives up on a refusal, and waits for a cut connection to close."""
         servers, pause = random.sample(self._servers, len(self._servers)), RETRY_SECONDS
         for server in itertools.takewhile(lambda _: self._wanted, itertools.cycle(servers)):
             client, errors = Client(), asyncio.Queue[Exception]()
@@ -165,7 +165,7 @@ class Bus:
             self._to_trio(self._arrivals.send_nowait, message.data)
 
     async def _carry(self, client: Client, errors: asyncio.Queue[Exception]) -> None:
-        """Raises what ends the connection."""
+        """Carry messages until the connection ends, and raise what ended it."""
 
         async def send() -> None:
             while not ended:
@@ -210,7 +210,7 @@ def _describe(error: Exception) -> str:
 
 @asynccontextmanager
 async def open_nats(token: JoinToken, subject: str) -> AsyncIterator[Bus]:
-    """It connects in the background, and again whenever it has to. `Bus.receive` gives the messages of `subject`."""
+    """Open a bus that connects and reconnects in the background. `Bus.receive` returns the messages of `subject`."""
     bus = Bus(token, subject)
     connecting = asyncio.run_coroutine_threadsafe(bus._keep_connected(), _loop())
     try:

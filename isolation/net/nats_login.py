@@ -11,7 +11,7 @@ logging.getLogger("asyncio").addFilter(lambda record: "eof_received() has no eff
 
 
 def connect_options(token: JoinToken) -> dict[str, Any]:
-    """For `nats.connect`. A server that the fleet's authority did not certify is refused."""
+    """Return the options for `nats.connect`. A server that the fleet's authority did not certify is refused."""
     return {
         "servers": [f"tls://{server}" for server in token.servers],
         "tls": ssl.create_default_context(cadata=token.authority),

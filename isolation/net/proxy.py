@@ -19,11 +19,11 @@ from pinfold.isolation.net.upstream import ProxyError, refusal, without_body
 from pinfold.protocols.addresses import AllowList, split_endpoint
 from pinfold.protocols.proxies import Proxy
 
-#: For each listener. Further connections wait in the listener's backlog.
+# The limit for each listener. Further connections wait in the listener's backlog.
 MAX_CONNECTIONS = 64
 #: How many different refused endpoints one proxy reports.
 MAX_REPORTED = 20
-#: For a request's head to arrive, and again for its destination to answer.
+# The time limit for a request's head to arrive, and again for its destination to answer.
 OPENING_SECONDS = 30
 
 _URL = re.compile(r"http://([^/?#]++)([^#]*+)", re.IGNORECASE)
@@ -58,7 +58,7 @@ def _destination(exchange: Exchange) -> tuple[str, str, str]:
 
 
 async def _tunnel(exchange: Exchange, server: HalfCloseableStream) -> None:
-    """It ends when both sides have finished, either breaks, or neither has sent a byte for too long."""
+    """Relay a tunnel until both sides have finished, either breaks, or neither has sent a byte for too long."""
 
     async def pump(source: HalfCloseableStream, sink: HalfCloseableStream, data: bytes) -> None:
         try:
@@ -78,7 +78,7 @@ async def _tunnel(exchange: Exchange, server: HalfCloseableStream) -> None:
 
 
 async def _forward(exchange: Exchange, server: Peer, host: str, path: str, via: Proxy | None) -> None:
-    """With `via`, the server is the operator's proxy."""
+    """Forward a plain HTTP request and its reply. With `via`, the server is the operator's proxy."""
     headers = [(b"Host", host.encode()), *_forwarded(exchange.raw_headers), *(via.headers if via else ())]
     target = f"http://{host}{path}" if via else path
     await server.send(h11.Request(method=exchange.method, target=target, headers=headers))
@@ -114,7 +114,7 @@ class _Proxy:
         return _Refusal(HTTPStatus.FORBIDDEN, f"{why}; ask the operator to list it")
 
     async def _open(self, method: str, endpoint: str) -> tuple[trio.SocketStream, Proxy | None]:
-        """The stream leads to the endpoint, or else to the proxy that is given with it."""
+        """Connect for a request. The stream leads to the endpoint, or else to the proxy that is returned with it."""
         try:
             host, port = split_endpoint(endpoint)
         except ValueError as error:

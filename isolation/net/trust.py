@@ -22,7 +22,7 @@ def host_bundle() -> Path | None:
 
 
 def bundle(ca_file: Path | None) -> Path:
-    """For a program that needs a file: the operator's, else the host's, else the public one."""
+    """Choose a CA file for a program that needs one: the operator's, else the host's, else the public one."""
     return ca_file or host_bundle() or public_bundle()
 
 
@@ -48,7 +48,7 @@ def _load(path: Path | None, modified: int, added: bytes) -> ssl.SSLContext:
 
 
 def read_bundle(path: Path) -> bytes:
-    """Its certificates, of which there may be none. Raises OSError."""
+    """Read a file's certificates, of which there may be none. Raises OSError."""
     data = path.read_bytes()
     try:
         return certificates(decode_text(data))

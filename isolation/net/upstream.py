@@ -13,7 +13,7 @@ from pinfold.protocols.proxies import Proxy
 
 
 class ProxyError(OSError):
-    """The message may be shown to a tenant."""
+    """The operator's proxy failed. The message may be shown to a tenant."""
 
 
 def unreachable() -> ProxyError:
@@ -46,7 +46,7 @@ async def ask_for_tunnel(
     receive: Callable[[int], Awaitable[bytes | bytearray]],
     close: Callable[[], Awaitable[None]],
 ) -> None:
-    """Over a new connection to the proxy, which is closed unless it comes to lead to `host`."""
+    """Ask the proxy for a tunnel to `host`, over a new connection. If that fails, the connection is closed."""
     target = join_endpoint(host, port).encode()
     http = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEAD_BYTES)
     try:

@@ -47,7 +47,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def _without_cgroups(self) -> tuple[list[str], list[str]]:
-        """The worker makes the cgroups. These options for the shim and the runtime keep the runtime out of it."""
+        """Return the shim's and the runtime's options that keep the runtime out of cgroups, which the worker makes."""
 
     def arguments(self, name: str, bundle: str, profile: SecurityProfile) -> list[str]:
         """What follows the shim's cgroup options."""
@@ -74,7 +74,7 @@ class Runc(Runtime):
 
 
 def find_runtime(name: str) -> Runtime:
-    """`name` is a program on PATH, or a path. Raises UnsupportedHost."""
+    """Find a runtime by its name on PATH, or by its path. Raises UnsupportedHost."""
     path = shutil.which(name, path=os.environ.get("PATH", os.defpath) + ":/usr/sbin:/sbin")
     if path is None:
         raise UnsupportedHost(

@@ -4,7 +4,7 @@ import trio
 
 
 class QuickLock:
-    """Unlike trio's, it costs no round of the event loop while it is free. So it is no checkpoint either."""
+    """A lock that, unlike trio's, costs no round of the event loop while it is free. So it is not a checkpoint."""
 
     def __init__(self) -> None:
         self._lock = trio.Lock()

@@ -22,7 +22,7 @@ _charging = threading.Lock()
 
 @contextmanager
 def sliced(tenant: str) -> Iterator[None]:
-    """Around bulk work, in its thread."""
+    """Mark a block of bulk work, in its thread, so that `give_way` can make it rest."""
     _slice.tenant = tenant
     _begin()
     try:

@@ -15,7 +15,7 @@ from pinfold.protocols.sharing import Pace, current_tenant
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
-#: For each tenant. Bulk work has threads apart, so that it never stands between a guest and its input.
+# The threads of each tenant. Bulk work has separate ones, so that it never stands between a guest and its input.
 THREADS = 8
 BULK_THREADS = 2
 #: A turn that lasts longer is waiting for something, and the tenant's next begins beside it.
@@ -39,7 +39,7 @@ _pace = Pace()
 async def in_thread(
     work: Callable[[*Arguments], T], *arguments: *Arguments, abandon_on_cancel: bool = False
 ) -> T:
-    """For a call that blocks briefly, or that a guest waits for."""
+    """Run a call in one of the tenant's threads. Use this if it blocks briefly, or a guest waits for it."""
     limiter = _threads[current_tenant.get()]
     return await trio.to_thread.run_sync(
         work, *arguments, limiter=limiter, abandon_on_cancel=abandon_on_cancel
@@ -47,7 +47,7 @@ async def in_thread(
 
 
 async def in_bulk_thread(work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-    """For work that grows with what a tenant sent, such as an archive. It rests wherever it calls `give_way`."""
+    """Run work that grows with what a tenant sent, such as an archive. It rests wherever it calls `give_way`."""
     tenant = current_tenant.get()
 
     def in_slices() -> T:
@@ -61,7 +61,7 @@ async def in_bulk_thread(work: Callable[[*Arguments], T], *arguments: *Arguments
 
 @asynccontextmanager
 async def turn() -> AsyncIterator[None]:
-    """Around one short step of bulk work on the event loop, with the read or write that it makes.
+    """Take a turn for one short step of bulk work on the event loop, with the read or write that it makes.
 
     A tenant takes one step at a time, and rests between steps while another tenant is active.
     """

@@ -20,11 +20,11 @@ class LocalBlobs:
         self._folders = {StoredBlob: blobs, ImageBlob: images}
 
     def holding(self, blobs: Collection[Blob]) -> AbstractContextManager[None]:
-        """Once fetched, they stay until the end of the block. Here the daemon sees to that."""
+        """Keep fetched blobs until the block ends. On the daemon's host, the daemon sees to that."""
         return nullcontext()
 
     async def fetch(self, blobs: Collection[Blob]) -> None:
-        """Have blobs that are held ready to open. Raises HostFault. Here they are already."""
+        """Make held blobs ready to open, or raise HostFault. On the daemon's host, they are ready already."""
 
     def path(self, blob: StoredBlob | ImageBlob) -> Path:
         if not (match := _DIGEST.fullmatch(blob.digest)):

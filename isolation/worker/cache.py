@@ -64,7 +64,7 @@ class FolderCache:
             safe_paths.remove(draft)
 
     def has(self, key: CacheKey) -> bool:
-        """Asking counts as a use."""
+        """Whether the cache has this folder. Asking counts as a use."""
         try:
             os.utime(self._place(key))
         except FileNotFoundError:
@@ -72,7 +72,7 @@ class FolderCache:
         return True
 
     def hold(self, key: CacheKey) -> Path:
-        """The folder, to be read until `release`."""
+        """Return a folder, and keep it for reading until `release`."""
         with self._lock:
             if not self.has(key):
                 raise StartError(f"The worker's cache of {key.group} no longer has what the run needs.")
@@ -84,7 +84,7 @@ class FolderCache:
             self._mounted -= Counter([self._place(key)])
 
     def checkout(self, key: CacheKey, owner: int, *, fresh: bool) -> Path:
-        """The folder, or an empty one, for the caller alone until `discard`."""
+        """Take a folder, or an empty one, out of the cache. It is the caller's alone until `discard`."""
         draft = self._new_draft()
         with self._lock:
             if fresh:
@@ -100,7 +100,7 @@ class FolderCache:
         return draft / _FILES
 
     def give_back(self, checkout: Path, limit: TreeSize | None) -> bool:
-        """Not synced, since that would take longer than a build that the cache is meant to speed up."""
+        """Put a checked-out folder back. It is not synced, which would take longer than the cache saves a build."""
         if not checkout.exists() or (size := _measure(checkout, limit)) is None:
             return False
         (checkout.parent / _SIZE).write_text(str(size))
@@ -165,7 +165,7 @@ class FolderCache:
             safe_paths.remove(path)
 
     def adopt_released(self, cache_dir: Path) -> None:
-        """The first release had a cache for each use. A gate that it queued still needs its packages."""
+        """Move in the separate caches that the first release had. A gate that it queued still needs its packages."""
         for size in list(cache_dir.glob(f"npm/*/*/{_SIZE}")):
             entry = size.parent
             with suppress(FileNotFoundError):
@@ -182,7 +182,7 @@ class FolderCache:
 
 
 def _measure(folder: Path, limit: TreeSize | None) -> int | None:
-    """Its bytes on disk, or None if it is over the limit."""
+    """Return a folder's bytes on disk, or None if it is over the limit."""
     try:
         entries = safe_paths.walk(folder, "", limit.files if limit else sys.maxsize, ordered=False)
         size = sum(entry.status.st_blocks for entry in entries) * _BLOCK_BYTES

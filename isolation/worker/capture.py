@@ -33,7 +33,7 @@ class Capture:
         self._open = True
 
     async def fill(self, on_overflow: Callable[[], None]) -> None:
-        """Until the pipe ends, or the limit is passed. Cancelled, it takes what the pipe holds at that moment."""
+        """Read until the pipe ends or the limit is passed. If cancelled, take what the pipe holds at that moment."""
         os.set_blocking(self.pipe, False)
         try:
             while self._open:
@@ -64,7 +64,7 @@ class Capture:
         return len(data)
 
     async def flush(self) -> None:
-        """Afterwards the file has all of it."""
+        """Write the buffer out, so that the file has the whole stream."""
 
         def write() -> None:
             if self._floor.reached(self.path.parent):
@@ -76,7 +76,7 @@ class Capture:
         await in_thread(write)
 
     def pieces(self) -> Iterator[bytes]:
-        """Blocks if there is a file."""
+        """Yield the captured bytes in pieces. This blocks if there is a file."""
         if self.size > len(self._buffer):
             with self.path.open("rb") as file:
                 yield from iter(lambda: file.read(PIECE_BYTES), b"")

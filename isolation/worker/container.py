@@ -52,7 +52,7 @@ def scratch_folders(host: HostEnvironment, name: str, spec: SandboxSpec) -> dict
 
 
 async def _in_thread(work: Callable[[], None]) -> None:
-    """Never cancelled. `trio.to_thread` also renames its thread twice, and gives up the GIL for that each time."""
+    """Run work in a thread, with no cancellation. This avoids `trio.to_thread`'s renames, which give up the GIL."""
     resume = partial(trio.lowlevel.reschedule, trio.lowlevel.current_task())
     trio.lowlevel.start_thread_soon(work, partial(trio.lowlevel.current_trio_token().run_sync_soon, resume))
     await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED)
@@ -102,14 +102,17 @@ class Container:
         return self._control
 
     def account_for(self, user: int) -> Account:
-        """Who stands for a user that the daemon names. No two of those become one."""
+        """Return the account that stands for a user whom the daemon names. No two users get the same account."""
         if user == self.spec.user:
             return self.account
         user = self.spec.user if user == self.account.user else user
         return Account(user, user)
 
     async def create(self) -> None:
-        """Returns once the init is waiting under its limits. Raises StartError or HostFault. Always `remove` it."""
+        """Create the container, and wait until its init is ready and limited. Raises StartError or HostFault.
+
+        Always call `remove` afterwards.
+        """
         try:
             self._control = control = Control()
             with control.far:
@@ -241,13 +244,13 @@ class Container:
             self._binds.pop()
 
     def open_init(self) -> int:
-        """A pidfd that the caller closes."""
+        """Return a pidfd of the init, which the caller closes."""
         if self._init is None:
             raise ProcessLookupError(errno.ESRCH, "the sandbox has been removed")
         return os.dup(self._init)
 
     def open_shared_memory(self) -> int:
-        """The guest's /dev/shm, which the caller closes."""
+        """Return a descriptor of the guest's /dev/shm, which the caller closes."""
         with ExitStack() as files, ExitStack() as on_error:
             files.callback(os.close, init := self.open_init())
             folder = os.open(f"/proc/{self.init_pid}/root/dev/shm", safe_paths.FOLDER_FLAGS)
@@ -264,12 +267,12 @@ class Container:
             self.unthrottle()
 
     async def wait_for_init(self) -> None:
-        """The init's death is announced only after that of everything else in its namespace."""
+        """Wait for the init's death, which is announced only after that of everything else in its namespace."""
         assert self._init is not None
         await trio.lowlevel.wait_readable(self._init)
 
     def unthrottle(self) -> None:
-        """Dying takes CPU time too, and a small quota would stretch it over seconds."""
+        """Lift the CPU quota. Dying takes CPU time too, and a small quota would stretch it over seconds."""
         for cgroup in self._limited:
             with suppress(OSError):
                 cgroup.throttle(None)
@@ -320,7 +323,7 @@ class Container:
 
 
 def _make_mount_points(mounts: list[Mount]) -> frozenset[str]:
-    """Make those that lie in another mount, and return the rest, which the root must provide."""
+    """Make the mount points that lie in another mount, and return the rest, which the root must provide."""
     in_root = set()
     for index, mount in enumerate(mounts):
         around = [other for other in mounts[:index] if mount.path.startswith(other.path + "/")]

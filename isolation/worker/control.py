@@ -53,7 +53,7 @@ class Control:
         self._near.setblocking(False)
 
     async def receive(self) -> Message | None:
-        """None once the other end has closed."""
+        """Return the next message, or None once the other end has closed."""
         while True:
             try:
                 packet = self._near.recv(_MESSAGE.size)
@@ -79,7 +79,10 @@ class Control:
         groups: Sequence[int] = (),
         cgroups: Sequence[int] = (),
     ) -> None:
-        """`flags` holds the umask too. Raises ValueError for text that no process can be given."""
+        """Tell the init to start a process.
+
+        `flags` holds the umask too. Raises ValueError for text it cannot pass on.
+        """
         strings = [
             " ".join(map(str, groups)),
             cwd,

@@ -64,7 +64,7 @@ class DevGuest(SharedGuest):
         self._full = await self._quota.check_remains()
 
     def as_user(self, spec: ProcessSpec, own: OwnLimits) -> tuple[ProcessSpec, OwnLimits]:
-        """Raises StartError if there is no such user."""
+        """Adapt a process to its user. Raises StartError if there is no such user."""
         assert self._container.writable_root is not None
         if (login := self._container.writable_root.login(spec.user)) is None:
             named = spec.user or self._container.spec.login
@@ -86,13 +86,13 @@ class DevGuest(SharedGuest):
     # The disk
 
     async def _check_disk(self, found: Exit, launch: Launch) -> Exit:
-        """A walk of the whole root after each command would take longer than most commands."""
+        """Measure the disk only if it is full. Walking the root after each command would take longer than most do."""
         if self._full:
             await self.measure()
         return found
 
     async def _watch_disk(self) -> None:
-        """Only while something runs, so that an idle sandbox costs nothing."""
+        """Watch the disk, but only while something runs, so that an idle sandbox costs nothing."""
         quota, scratch, floor = self._quota, self._scratch, self._floor
         with self._watching:
             while True:

@@ -28,9 +28,9 @@ from pinfold.protocols.worker.errors import HostFault
 from pinfold.protocols.worker.link import RANGE_BYTES, Range, Want
 from pinfold.protocols.worker.needs import Blob
 
-#: Ranges on their way, for one blob or one call's blobs, and for all. They take turns, so a small blob waits little.
+# The most ranges in flight for one blob or one call's blobs, and in all. They take turns, so a small blob waits little.
 RANGES_EACH, MAX_RANGES = 6, 8
-#: With no range of any blob for this long, one is asked for again. The wait doubles up to the second.
+# If no range of any blob comes for this long, a range is asked for again. The wait doubles up to the maximum.
 ASK_AGAIN_SECONDS, MAX_ASK_AGAIN_SECONDS = 0.5, 4
 #: What a blob is charged beside its bytes.
 FILE_COST = 4096
@@ -88,7 +88,7 @@ class FetchedBlobs(LocalBlobs):
                 self._nursery.start_soon(remove_all, trash)
 
     def _evict(self, size: int) -> list[Path]:
-        """Hide at least this much, if so much is not held. Deleting is slow, so the caller does that."""
+        """Hide blobs that are not held, up to `size` bytes. Deleting is slow, so the caller does that."""
         digests = []
         for digest, each in self._sizes.items():
             if size <= 0:
@@ -170,7 +170,7 @@ class FetchedBlobs(LocalBlobs):
             os.close(fd)
 
     async def _ask(self, blob: Blob, offset: int) -> Range:
-        """However long it takes. The call that needs it ends with its daemon's connection."""
+        """Ask for a range until it comes. The call that needs it ends with its daemon's connection."""
         async with self._ranges:
             want, seconds = Want(next(self._ids), blob, offset), ASK_AGAIN_SECONDS
             asked = self._asked[want.id] = _Asked()
@@ -187,7 +187,10 @@ class FetchedBlobs(LocalBlobs):
         return asked.answer
 
     async def _wait_while_others_come(self, asked: _Asked, seconds: float) -> None:
-        """Answers come in order, so on a slow network this one may yet be behind the others."""
+        """Wait while other answers arrive.
+
+        They come in order, so on a slow network this one may still be behind them.
+        """
         start = self._answers
         while asked.answer is None:
             before = self._answers

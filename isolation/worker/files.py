@@ -31,7 +31,7 @@ from pinfold.protocols.workspace.globs import Glob
 
 T = TypeVar("T")
 
-#: So few small files are written, and one so small is read, sooner than a thread is woken.
+# Writing this few small files, or reading one this small, is quicker than waking a thread.
 FEW_FILES = 8
 SMALL_BYTES = 64 * 1024
 
@@ -46,7 +46,7 @@ class Storage:
 
 
 class SandboxFiles:
-    #: Whose work it is. Of a dead worker's sandbox that is not known.
+    # Whose work it is. For a dead worker's sandbox, that is not known.
     tenant = HOST
 
     def __init__(
@@ -91,7 +91,7 @@ class SandboxFiles:
             stream.close()
 
     async def close(self) -> None:
-        """Nothing touches the folders afterwards, but for a download that nobody will read."""
+        """Wait for work in the folders to end. Afterwards only a download that nobody will read can touch them."""
         self.refuse_calls()
         async with self._in_use:
             self.discard_uploads()
@@ -128,7 +128,10 @@ class SandboxFiles:
         await self._in_thread(partial(write, self._check_inputs))
 
     def _expect(self, sources: Iterable[Source]) -> None:
-        """No quota is watched before the guest starts, and a run may name one blob many times."""
+        """Refuse inputs that the disk has no room for.
+
+        No quota is watched yet, and a run may name one blob many times.
+        """
         floor, scratch = self._storage.floor, self._storage.scratch_dir
         size = sum(self._storage.blobs.size(source) for source in sources if not isinstance(source, Upload))
         self._input_bytes += size
@@ -184,7 +187,10 @@ class SandboxFiles:
         filled = [steps for steps, mount in nested.items() if isinstance(mount, Scratch) and mount.writable]
 
         def is_covered(names: list[str]) -> bool:
-            """Replacing a mount point here would take the mount from the guest."""
+            """Whether a path must be skipped because of a mount.
+
+            Replacing a mount point would take it from the guest.
+            """
             return any(
                 tuple(names[: len(steps)]) == steps and (len(names) == len(steps) or steps not in filled)
                 for steps in nested
@@ -297,7 +303,7 @@ def _on_disk(size: int) -> int:
 
 
 def _check_room(tar: IO[bytes], tree: Tree, max_bytes: int, quota: DiskQuota) -> int:
-    """Refuse a tar that the quota has no room for. Gives the size of the files that it replaces."""
+    """Refuse a tar that the quota has no room for. Return the size of the files that it replaces."""
     sizes: dict[str, int] = {}
     for member, _ in trees.members(tar, TreeLimits(max_bytes)):
         names = trees.parts(member.name)

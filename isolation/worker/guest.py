@@ -91,7 +91,7 @@ class Guest:
             self._container.kill_init()
 
     async def follow(self) -> None:
-        """Take the init's reports until it dies."""
+        """Handle the init's reports until it dies."""
         try:
             while message := await self._container.control.receive():
                 if launch := self._running.get(message.process):
@@ -117,7 +117,7 @@ class Guest:
             launch.exec_failed = message.kind == Kind.NO_PROGRAM
 
     def spawn(self, spec: ProcessSpec, input: BinaryIO | None) -> Process:
-        """Raises OSError if the worker has no descriptors left."""
+        """Start a process with pipes for its streams. Raises OSError if the worker has no descriptors left."""
         process = PipedProcess(spec, input)
         with ExitStack() as on_error:
             on_error.callback(process.abandon)
@@ -143,7 +143,7 @@ class Guest:
             process.close()
 
     def launch(self, spec: ProcessSpec, stdio: Sequence[int], own: OwnLimits | None = None) -> Launch:
-        """With `own` limits, `wait` must follow. Raises OSError if the worker has no descriptors left."""
+        """Have the init start a process. With `own` limits, call `wait` next. Raises OSError if descriptors run out."""
         container = self._container
         self._check_allowed(spec, own)
         number = next((number for number in range(MAX_PROCESSES) if number not in self._running), None)
@@ -170,7 +170,7 @@ class Guest:
         return launch
 
     def as_user(self, spec: ProcessSpec, own: OwnLimits) -> tuple[ProcessSpec, OwnLimits]:
-        """A step, as this kind of sandbox runs it."""
+        """Adapt a step's spec and limits to how this kind of sandbox runs it."""
         return spec, own
 
     def _check_allowed(self, spec: ProcessSpec, own: OwnLimits | None) -> None:
@@ -180,11 +180,11 @@ class Guest:
             raise WorkerError("Steps run only in a sandbox that was made for them, and never as its root.")
 
     def _refusal(self, spec: ProcessSpec, own: OwnLimits | None) -> Exit | None:
-        """The ending of a process that is not to start."""
+        """Return the ending of a process that must not start, or None."""
         return None
 
     def release(self, launch: Launch, pipes: Sequence[int]) -> None:
-        """After `wait`, and before the caller closes these reading ends of the process's output."""
+        """A hook called after `wait`, before the caller closes these reading ends of the process's output."""
 
     def _make_cgroup(self, own: OwnLimits) -> cgroups.Cgroup:
         part = self._container.cgroup.part(f"step-{next(self._part_numbers)}")
@@ -239,7 +239,7 @@ class Guest:
             self._container.control.signal(launch.number, number)
 
     async def wait(self, launch: Launch) -> Exit:
-        """For a process with limits of its own. When this returns, all that it started is dead."""
+        """Wait for a process that has limits of its own. When this returns, all that it started is dead."""
         try:
             await self._keep_limits(launch)
             if not launch.cgroup.is_empty():
@@ -263,7 +263,7 @@ class Guest:
         self._throttle()
 
     async def _keep_limits(self, launch: Launch) -> None:
-        """Until the init has reported its end, or has died."""
+        """Enforce a process's limits until the init has reported its end, or has died."""
         await launch.watch()
         if launch.reported.is_set():
             return

@@ -26,7 +26,7 @@ from pinfold.protocols.worker.errors import BadImage, HostFault, HostUnavailable
 from pinfold.protocols.worker.facts import TreeSize
 from pinfold.protocols.worker.specs import ImageBlob
 
-#: For a layer that is unpacked again. The daemon held it to the operator's limits when it first came.
+# The limit for a layer that is unpacked again. The daemon held it to the operator's limits when it first came.
 _UNLIMITED = TreeSize(sys.maxsize, sys.maxsize)
 #: What each file of a layer is charged beside its bytes.
 FILE_COST = 2048
@@ -81,7 +81,7 @@ class Images:
         return self._unpacker.progress.get(digest, 0)
 
     async def load(self, digest: str) -> Image:
-        """Layers that were deleted under the worker are unpacked again, even while the deletion goes on."""
+        """Make an image ready. Layers deleted under the worker are unpacked again, even while the deletion goes on."""
         if (image := self._loaded.get(digest)) and image.is_whole():
             self._used_at[digest] = time.time()
             return image
@@ -132,7 +132,7 @@ class Images:
             return await trio.to_thread.run_sync(self._blobs.image(digest).read_bytes)
 
     async def prune(self, wanted_blobs: Set[str]) -> None:
-        """No sandbox may have an unwanted layer mounted."""
+        """Delete the layers that are not wanted. No sandbox may have one of them mounted."""
         self._loaded = {digest: image for digest, image in self._loaded.items() if digest in wanted_blobs}
         for digest in self._layers.keys() - wanted_blobs - self._loading.keys():
             del self._layers[digest], self._used_at[digest]
@@ -144,7 +144,7 @@ class Images:
     async def trim(
         self, max_bytes: int, in_use: Callable[[], Set[str]], forget: Callable[[str], Awaitable[None]]
     ) -> None:
-        """Remove the least recently used layers of what is too much, but none of an image that is `in_use`.
+        """Remove the least recently used layers until `max_bytes` is met, but none of an image that is `in_use`.
 
         `forget` drops the spares and mounts of an image.
         """

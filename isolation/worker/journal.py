@@ -84,11 +84,11 @@ class Journal:
 
 class BackgroundProcess(Process):
     def __init__(self, spec: ProcessSpec, terminal: int | None, owner: int) -> None:
-        """It takes `terminal`, a new one's master. Raises OSError."""
+        """This takes ownership of `terminal`, the master of a new terminal. Raises OSError."""
         self._journal = Journal()
         self._terminal = terminal
         self.guest_ends: list[int] = []
-        #: Of stdout, and of stderr unless it is a terminal.
+        # The reading ends of stdout and, unless there is a terminal, of stderr.
         self._outputs = [] if terminal is None else [terminal]
         with ExitStack() as on_error:
             on_error.callback(self.close)
@@ -123,7 +123,7 @@ class BackgroundProcess(Process):
             os.close(self.guest_ends.pop())
 
     def reading_ends(self) -> list[int]:
-        """A terminal is not among them: what its shell left behind is hung up on, as anywhere."""
+        """The reading ends of the output pipes. A terminal is left out, so what its shell left behind is hung up on."""
         return self._outputs if self._terminal is None else []
 
     def start_streams(self, nursery: trio.Nursery) -> None:
@@ -131,7 +131,7 @@ class BackgroundProcess(Process):
             nursery.start_soon(self._fill, fd, bool(index))
 
     async def _fill(self, fd: int, is_stderr: bool) -> None:
-        """Cancelled, it takes what is waiting at that moment. No piece ends inside a character."""
+        """Copy a stream to the journal, in whole characters. If cancelled, take what is waiting at that moment."""
         os.set_blocking(fd, False)
         held = b""
         try:
@@ -175,14 +175,14 @@ class BackgroundProcess(Process):
             os.close(self._outputs.pop())
 
     def abandon(self) -> None:
-        """In place of a launch."""
+        """Close everything, when the process will not be launched."""
         self.close_guest_ends()
         self._stdin.close()
         self.close()
 
 
 def _read(fd: int) -> bytes | None:
-    """Empty at the end, and None if nothing is there yet."""
+    """Read what is waiting. Return empty bytes at the end, and None if nothing is there yet."""
     try:
         return os.read(fd, PIECE_BYTES)
     except BlockingIOError:

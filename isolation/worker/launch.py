@@ -15,7 +15,7 @@ from pinfold.isolation.worker.control import Message
 from pinfold.protocols.endings import Exit, Usage
 from pinfold.protocols.worker.specs import ProcessSpec
 
-#: Memory is sampled each time that a process grows older by this share, but within these bounds.
+# Memory is sampled each time the process's age grows by this share, but within these bounds.
 SAMPLE_SHARE, MIN_SAMPLE_SECONDS, MAX_SAMPLE_SECONDS = 0.05, 0.01, 1.0
 #: The kernel counts CPU time in ticks of about this length.
 MIN_CPU_POLL_SECONDS = 0.002
@@ -25,14 +25,14 @@ _BLOCK_BYTES = 512
 
 @dataclass(frozen=True, slots=True)
 class OwnLimits:
-    """Of a process that has a user and a cgroup to itself, with all that it starts."""
+    """The limits of a process that has a user and a cgroup to itself, with all that it starts."""
 
     user: int
     memory_mb: int
     pids: int
     cpu_seconds: float | None = None
     umask: int = 0o022
-    #: In place of `user`, with the profile DEV.
+    # With the profile DEV, this replaces `user`.
     account: Account | None = None
 
 
@@ -89,7 +89,7 @@ class Launch:
                 cpu_used = 0 if cpu_limit is None else self.cgroup.cpu_ns() / 1e9
 
     def usage(self, stats: CgroupStats) -> Usage:
-        """`stats` are the cgroup's at the end."""
+        """Work out what the process used, from the cgroup's `stats` at its end."""
         if stats.peak_bytes is None:
             peak = self.end.max_rss_kib * 1024 if self.end else 0
         else:

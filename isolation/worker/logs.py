@@ -46,5 +46,5 @@ class LogBuffer(logging.Handler):
 
 
 def _text(text: str) -> str:
-    """It may quote a guest's file name, which need not be Unicode."""
+    """Escape what is not Unicode, since a record may quote a guest's file name."""
     return text.encode(errors="backslashreplace").decode()

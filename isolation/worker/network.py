@@ -13,7 +13,7 @@ from pinfold.protocols.addresses import AllowList
 from pinfold.protocols.proxies import Proxy
 from pinfold.protocols.worker.errors import HostUnavailable, SandboxLost, StartError, WorkerError
 
-#: When the worker is out of descriptors or memory. The guest's connection keeps its place meanwhile.
+# The pause when the worker is out of descriptors or memory. The guest's connection keeps its place meanwhile.
 ACCEPT_PAUSE_SECONDS = 0.1
 
 
@@ -64,7 +64,7 @@ class Network:
                 await trio.sleep(ACCEPT_PAUSE_SECONDS)
 
     async def allow_egress(self, endpoints: Sequence[str], port: int) -> dict[str, str]:
-        """The first list stands."""
+        """Start the egress proxy, and return its variables. A later call does not change the list."""
         async with self._opening:
             if self._proxy is None:
                 listed, self._proxy = AllowList(endpoints), await self._open(port)
@@ -84,7 +84,7 @@ class Network:
         return self._refused[known:]
 
     def close(self) -> None:
-        """The proxy closes its own listener, when the nursery is cancelled."""
+        """Close the listeners. The proxy closes its own when the nursery is cancelled."""
         self._closed = True
         self._news.set()
         for listener in self._listeners.values():

@@ -37,7 +37,7 @@ from pinfold.protocols.worker.specs import (
 
 log = logging.getLogger(__name__)
 
-#: Over all tenants. A spare holds two small processes and about 2 MB of kernel memory.
+# The most spares for all tenants together. A spare holds two small processes and about 2 MB of kernel memory.
 MAX_SPARES = 32
 SPARE_IDLE_SECONDS = 60
 #: Removal and replacement wait this long after a discard, so that the run's reply goes first.
@@ -88,7 +88,7 @@ class Pool:
         self._removers = ByKey[str, trio.CapacityLimiter](partial(trio.CapacityLimiter, REMOVAL_THREADS))
 
     def keep_spares(self, count: int) -> None:
-        """For each spec that is in demand."""
+        """Set how many spares to keep for each spec that is in demand."""
         if count < self._spares_each:
             self._busy.clear()
             self._drop(self._spares)
@@ -141,7 +141,10 @@ class Pool:
         await plain.gone.wait()
 
     async def _try_again(self, spec: SandboxSpec, image: Image) -> LiveSandbox:
-        """A runtime does not say whose fault a failure is. It is the spec's only if the host works on either side."""
+        """Retry a failed creation.
+
+        A runtime names no culprit, so blame the spec only if the host works before and after.
+        """
         await self._check_host(spec.profile)
         try:
             return await self._hand_out(self._begin(spec, image))
@@ -173,7 +176,7 @@ class Pool:
         self._drop([entry for entry in self._spares if entry.spec not in self._busy])
 
     async def sweep(self, recovered: Collection[str]) -> list[str]:
-        """Remove the cgroups and folders that belong to no sandbox, and name them."""
+        """Remove the cgroups and folders that belong to no sandbox, and return their names."""
         known = {*self._entries, *recovered}
         found = await trio.to_thread.run_sync(self._list_traces)
         strays = sorted(found - known - self._entries.keys())

@@ -19,7 +19,7 @@ from pinfold.protocols.worker.specs import Output, ProcessSpec, TerminalSize
 
 
 def guest_pipe() -> tuple[int, int]:
-    """Its reading end, and its writing end."""
+    """Make a pipe that a guest can reopen, and return its reading and writing ends."""
     ends = os.pipe()
     # Opening /dev/stdout checks the pipe's own permissions.
     os.fchmod(ends[0], 0o666)
@@ -44,13 +44,13 @@ class Process:
         self._started.set()
 
     async def describe(self, process_id: str) -> ProcessInfo:
-        """One with a note has a pid, and is waited for until the init has told it."""
+        """Describe the process. If it has a note, first wait until the init has reported its pid."""
         if self.note:
             await self._started.wait()
         return ProcessInfo(process_id, self.note, self._pid, self._exit)
 
     def forget(self) -> None:
-        """Nobody will read it again."""
+        """Kill the process, since nobody will read it again."""
         self.send_signal(signal.SIGKILL)
 
     async def follow(self, offset: int) -> Pieces:
@@ -60,7 +60,7 @@ class Process:
         raise WorkerError("The process has no terminal.")
 
     def end(self, exit: Exit) -> None:
-        """The first ending stands."""
+        """Record the process's ending. A later call does not change it."""
         self._exit = self._exit or exit
         self._stdin.close()
         self._ended.set()
@@ -110,7 +110,7 @@ class Process:
 
 class PipedProcess(Process):
     def __init__(self, spec: ProcessSpec, input: BinaryIO | None) -> None:
-        """It takes `input`. Raises OSError."""
+        """This takes ownership of `input`. Raises OSError."""
         self._input = input
         #: The guest's stdin, stdout and stderr, until `close_guest_ends`.
         self.guest_ends: list[int] = []
@@ -155,7 +155,7 @@ class PipedProcess(Process):
             self._input.close()
 
     def abandon(self) -> None:
-        """In place of a launch."""
+        """Close everything, when the process will not be launched."""
         self.close_guest_ends()
         self._stdin.close()
         for spool in self._spools.values():

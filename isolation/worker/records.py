@@ -24,7 +24,7 @@ def write_record(sandboxes: Path, name: str, sandbox_id: str, folders: Mapping[s
 
 def read_records(sandboxes: Path) -> Iterator[Record]:
     for path in sandboxes.glob("*.json"):
-        # One that a crash cut short is swept away, with its folders.
+        # A record that a crash cut short is swept away, with its folders.
         with suppress(ValueError):
             stored = json.loads(path.read_bytes())
             yield Record(path, stored["id"], {at: sandboxes / name for at, name in stored["folders"].items()})

@@ -82,7 +82,10 @@ class LiveSandbox(SandboxFiles):
         return self._container.account_for(named).user
 
     async def count_files(self) -> None:
-        """Before it is handed out. What a cache held already is not the guest's doing, but a saved root is."""
+        """Count the files before handing it out.
+
+        A saved root counts against the guest, and a cache's content does not.
+        """
         if checkouts := [str(folder) for folder in self._container.checkouts.values()]:
             await self._in_thread(lambda: self._disk.add_filled(checkouts))
         if isinstance(self.guest, DevGuest) and self._container.spec.saved_root:
@@ -188,10 +191,10 @@ class RecoveredSandbox(SandboxFiles):
         return None
 
     def forget(self, process_id: str) -> None:
-        """It has none."""
+        """Do nothing, since a recovered sandbox has no process."""
 
     def stop(self, ending: Ending, detail: str | None) -> None:
-        """Its guest died with the worker that had it."""
+        """Do nothing, since the guest died with the worker that had it."""
 
     async def _needs_guest(self, *arguments: object) -> NoReturn:
         raise SandboxLost("Only the sandbox's files are left.")

@@ -55,7 +55,7 @@ class _Calls:
                 stream.close()
 
     def _find(self, target: tuple[str, ...] | int) -> Any:
-        """A call on a sandbox or its process is from here on that tenant's work."""
+        """Find a call's target. A call on a sandbox or its process counts from here on as that tenant's work."""
         current_tenant.set(HOST)
         if isinstance(target, int):
             if target not in self._streams:
@@ -137,12 +137,12 @@ class Server:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._epoch = -1
-        #: Of the daemon that is being served.
+        # The cancel scope of the daemon that is being served.
         self._serving: trio.CancelScope | None = None
         self._alone_since = trio.current_time()
 
     async def serve(self, listener: socket.socket) -> None:
-        """Returns once the worker has been idle for long enough."""
+        """Serve daemons until the worker has been idle for long enough."""
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._accept, listener, nursery)
             while self._worker.has_guests or trio.current_time() < self._alone_since + IDLE_SECONDS:
@@ -163,7 +163,7 @@ class Server:
             await self.converse(FrameSocket(sock, wire.MAX_MESSAGE_BYTES))
 
     async def converse(self, frames: Frames) -> None:
-        """With one daemon, until it goes or is refused, or a newer one comes."""
+        """Serve one daemon, until it goes or is refused, or a newer one comes."""
         try:
             if (greeting := await frames.receive()) is None:
                 return

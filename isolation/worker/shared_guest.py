@@ -24,13 +24,13 @@ from pinfold.protocols.endings import Exit
 from pinfold.protocols.worker.errors import StartError
 from pinfold.protocols.worker.specs import ProcessSpec
 
-#: So many pipes of ended processes are still emptied, for what those left running. The oldest then breaks.
+# This many pipes of ended processes are still drained, for what those left running. Beyond that, the oldest breaks.
 MAX_DRAINED = 64
 DRAIN_BYTES, DRAIN_PAUSE_SECONDS = 64 * 1024, 0.005
 
 
 def at_home(spec: ProcessSpec, home: str, **env: str) -> ProcessSpec:
-    """As it runs beside others, for a user who has this home. `env` goes under its own."""
+    """Adapt a spec to run beside others, for a user with this home. The spec's own variables override `env`."""
     env |= {"HOME": home} | ({"TERM": "xterm-256color"} if spec.terminal else {})
     cwd = home + spec.cwd[1:] if spec.cwd.startswith("~") else spec.cwd
     return msgspec.structs.replace(spec, env=env | spec.env, cwd=cwd, kill_others_on_exit=False)
@@ -67,7 +67,7 @@ class SharedGuest(Guest):
         return process
 
     def _open_terminal(self) -> int:
-        """Each step of this path is a mount, which no guest can replace."""
+        """Open a new terminal in the sandbox. Each step of its path is a mount, which no guest can replace."""
         try:
             path = f"/proc/{self._container.init_pid}/root/dev/pts/ptmx"
             return os.open(path, os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
@@ -109,7 +109,7 @@ class SharedGuest(Guest):
                     self._left.remove(cgroup)
 
     def release(self, launch: Launch, pipes: Sequence[int]) -> None:
-        """A server that was started with `&` would die at its first line of output if its pipe broke."""
+        """Keep draining the pipes of what a process left running, or a server started with `&` would die on output."""
         for pipe in pipes if launch.cgroup in self._left else ():
             self._drains.append(scope := trio.CancelScope())
             self._nursery.start_soon(self._drain, os.dup(pipe), scope)

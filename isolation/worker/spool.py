@@ -21,7 +21,7 @@ _FLOOD_PAUSE_SECONDS = 0.0002
 
 class Spool:
     def __init__(self, pipe: int | None, max_bytes: int | None, max_unread: int = MAX_UNREAD_BYTES) -> None:
-        """It takes the pipe's reading end. What follows the first `max_bytes` is dropped."""
+        """This takes ownership of the pipe's reading end. What follows the first `max_bytes` is dropped."""
         self.truncated = False
         self.pipe = pipe
         self._max_bytes = max_bytes
@@ -49,7 +49,7 @@ class Spool:
         self._changed = trio.Event()
 
     def add(self, data: bytes) -> None:
-        """For a spool that has no pipe."""
+        """Append data to a spool that has no pipe."""
         self._data += data
         self.wake()
 
@@ -75,7 +75,7 @@ class Spool:
         return self._max_bytes is None and self.end - self._unread >= self._max_unread
 
     async def fill(self) -> None:
-        """Until the pipe ends. Cancelled, it takes what the pipe holds at that moment."""
+        """Read until the pipe ends. If cancelled, take what the pipe holds at that moment."""
         try:
             while self.pipe is not None:
                 if self._full():
@@ -112,7 +112,7 @@ class Spool:
 
 
 def _drop_all(pipe: int) -> None:
-    """With splice the kernel frees the pages without copying them."""
+    """Discard the rest of a pipe. With splice, the kernel frees the pages without copying them."""
     with open(pipe, "rb", buffering=0), open(os.devnull, "wb", buffering=0) as nowhere:
         os.set_blocking(pipe, True)
         with suppress(PermissionError):  # The account has too many large pipes already.

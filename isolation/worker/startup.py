@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pinfold.isolation.linux import bootstrap
 
-#: Its exit status when another try would not help.
+# The worker's exit status when another try would not help.
 REFUSED = 2
 #: Threads create and remove sandboxes. At the default 5 ms, one would hold up the replies for a short run.
 GIL_SWITCH_SECONDS = 0.0002
@@ -34,7 +34,7 @@ def take_lock(fd: int) -> None:
 
 
 def enter(options: Namespace) -> bootstrap.HostEnvironment:
-    """Before any thread. Raises UnsupportedHost."""
+    """Set up the worker's process. Call this before starting any thread. Raises UnsupportedHost."""
     host = bootstrap.enter(options.cache, options.scratch)
     sys.setswitchinterval(GIL_SWITCH_SECONDS)
     return host

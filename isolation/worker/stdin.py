@@ -38,7 +38,7 @@ class Stdin:
             return True
 
     async def feed(self, source: BinaryIO) -> None:
-        """A guest need not read its input."""
+        """Write all of `source` and close the pipe, or stop early if the guest no longer reads it."""
         while (data := source.read(CHUNK_BYTES)) and await self.write(self.offset, data):
             pass
         self.close()

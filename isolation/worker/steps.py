@@ -143,7 +143,7 @@ class Steps:
         return Exit(Ending.EXITED, exit_code=1 if self._failed else 0)
 
     async def _empty_shared_memory(self) -> None:
-        """What a step left there would be taken from the next one's memory. The init removes System V's."""
+        """Empty /dev/shm, whose files would count against the next step's memory. The init removes System V's."""
         try:
             folder = self._container.open_shared_memory()
         except (FileNotFoundError, ProcessLookupError):
@@ -164,10 +164,10 @@ class Steps:
             self._peak_bytes = max(self._peak_bytes, each.usage.peak_memory_bytes)
         self._results.add(msgspec.json.encode(result) + b"\n")
 
-    # Running one
+    # Running one step
 
     async def _run_step(self, step: Step, wall_seconds: float, files: ExitStack) -> list[_Program]:
-        """Its programs, in the order in which they ended."""
+        """Run one step, and return its programs in the order in which they ended."""
         sandbox = self._container.spec
         spec = ProcessSpec(step.argv, self._plan.env | step.env, step.cwd, wall_seconds, user=step.user)
         limits = OwnLimits(sandbox.user, step.memory_mb, sandbox.shape.pids, step.cpu_seconds)
@@ -184,7 +184,7 @@ class Steps:
     async def _interact(
         self, step: Step, interactor: Interactor, spec: ProcessSpec, limits: OwnLimits, files: ExitStack
     ) -> list[_Program]:
-        """The worker holds both pipes open until one side has ended, so that there is no doubt which that was."""
+        """Run a step with its interactor. Both pipes stay open until one side has ended, so it is clear which did."""
         shape, user = self._container.spec.shape, interactor_user(limits.user)
         folder, owner = (
             Path(self._container.folders[INTERACTOR_FOLDER]),
@@ -226,7 +226,7 @@ class Steps:
                 folder.write(path, content, 0o700)
 
     async def _open_stdin(self, key: str | None, files: ExitStack) -> int:
-        """A copy with no name, which the step can only read. Locks on the blob itself would link tenants."""
+        """Open a step's input as an unnamed, read-only copy. Locks on the blob itself would link tenants."""
         content = b"" if key is None else self._plan.inputs[key]
 
         def copy() -> int:
@@ -262,7 +262,7 @@ class Steps:
             program.exit = await self._guest.wait(program.launch)
             nursery.cancel_scope.cancel()
 
-    # Its result
+    # A step's result
 
     async def _result(self, step: Step, programs: list[_Program]) -> StepResult:
         own, *others = sorted(programs, key=lambda program: program.is_interactor)
@@ -315,5 +315,5 @@ class Steps:
 
 
 async def _do(work: Callable[[], T], *, quick: bool) -> T:
-    """Quick work is done sooner than a thread is woken."""
+    """Do the work in a thread, unless it is quicker than waking one."""
     return work() if quick else await in_thread(work)

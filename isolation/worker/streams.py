@@ -20,7 +20,7 @@ _GONE = (trio.BrokenResourceError, trio.ClosedResourceError)
 
 class Connection:
     def __init__(self, stream: trio.SocketStream, open_streams: set["Connection"]) -> None:
-        """It is in `open_streams` until it is closed."""
+        """The connection stays in `open_streams` until it is closed."""
         self._stream = stream
         self._open_streams = open_streams
         open_streams.add(self)
@@ -65,7 +65,7 @@ class _Sender(io.RawIOBase):
 
 
 class Download(Connection):
-    """A thread writes it as fast as it is read, so none of it is held."""
+    """A download that a thread writes as fast as it is read, so that none of it is held."""
 
     def __init__(self, write: Callable[[IO[bytes]], None], open_streams: set[Connection]) -> None:
         near, far = socket.socketpair()

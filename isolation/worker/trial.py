@@ -32,7 +32,7 @@ _CONFINED = Posture(GUEST_USER, 0, True, True, True, NAMESPACES, ("lo",), ("/tmp
 
 
 def diagnose(state_dir: Path, scratch_dir: Path, runtime: str, min_free_mb: int) -> Iterator[doctor.Finding]:
-    """Leaves this process in a user namespace, so call it once, before any thread."""
+    """Run the host's checks. This leaves the process in a user namespace, so call it once, before any thread."""
     return doctor.diagnose(
         state_dir,
         scratch_dir,

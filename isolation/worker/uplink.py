@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 WATCH_SECONDS = 0.5
 #: With no packet for this long the daemon is away, and the worker makes offers.
 SILENT_SECONDS = 3
-#: Beyond a lease. By then the daemon has given the session up.
+# How long a session is kept beyond a lease. By then the daemon has given it up.
 GRACE_SECONDS = 10
 _SERVING = "serving the daemon"
 
@@ -43,7 +43,7 @@ class Uplink:
         self._said: set[str] = set()
 
     async def serve(self) -> None:
-        """Until cancelled. Raises Refused."""
+        """Serve until cancelled. Raises Refused."""
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._watch)
             while True:
@@ -107,7 +107,7 @@ class Uplink:
             self._say_state()
 
     def _say_state(self) -> None:
-        """Once for each change."""
+        """Log the link's state, once for each change."""
         now, detail, error = trio.current_time(), self._refusal, self._bus.last_error
         if any(now < frames.channel.heard_at + SILENT_SECONDS for frames in self._sessions.values()):
             state, detail = _SERVING, None

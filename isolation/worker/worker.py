@@ -253,7 +253,7 @@ class Worker:
         await self._images.prune(set(wanted_blobs))
 
     async def _bound_layers(self, max_bytes: int) -> None:
-        """For a worker on another host, which the daemon does not tell what to keep."""
+        """Keep the layers within `max_bytes`. The daemon does not tell a worker on another host what to keep."""
         while True:
             try:
                 await self._images.trim(
@@ -289,7 +289,7 @@ async def open_worker(
     *,
     max_layer_bytes: int | None = None,
 ) -> AsyncIterator[Worker]:
-    """Raises UnsupportedHost. On the way out every guest is killed, and its files go if they are not too many."""
+    """Start a worker, or raise UnsupportedHost. On exit every guest is killed, and its files go unless too many."""
     cache = FolderCache(host.cache_dir / "folders")
     cache.adopt_released(host.cache_dir)
     containers = Containers(host, find_runtime(runtime), RootfsCache(host.mount_dir), cache, blobs)

@@ -35,7 +35,7 @@ class WritableRoot:
         self.device = 0
 
     def login(self, named: str | None) -> Login | None:
-        """By the guest's own tables as they are now. Each is one small file."""
+        """Look a user up in the guest's own passwd and group files, as they are now."""
         own = self._root.key.image.account
         passwd, group = map(_head, self._tables())
         if not (named := named or self._spec.login) and own:
@@ -48,7 +48,7 @@ class WritableRoot:
         return accounts.read_lines(layers, "etc/passwd"), accounts.read_lines(layers, "etc/group")
 
     def fill(self, blobs: LocalBlobs) -> None:
-        """Blocks."""
+        """Fill the upper folder, from a saved root if there is one. Blocks."""
         if self._spec.saved_root:
             with blobs.open(StoredBlob(self._spec.saved_root)) as saved:
                 layer.unpack(saved, self._upper, TreeSize(sys.maxsize, sys.maxsize))  # type: ignore[arg-type]
@@ -84,6 +84,6 @@ class WritableRoot:
         rootfs.overlay(point, self._root.layers, (str(self._upper), self._work))
 
     def find_device(self, point: Path) -> None:
-        """The file lies beneath a mount point, where no guest sees it and no layer holds it."""
+        """Find the device of new files, with a probe beneath a mount point, where no guest or layer sees it."""
         (probe := point / GIVEN.path.lstrip("/") / "probe").touch()
         self.device = probe.stat().st_dev

@@ -28,7 +28,7 @@ from pinfold.protocols.problems import Problem
 from pinfold.store.db import Db
 
 IMAGE = "builtin:git"
-#: Small, so that it finds room beside the sessions that it serves.
+# The sandbox is small, so that it finds room beside the sessions that it serves.
 VCPU, MEMORY_MB = 0.5, 512
 DISK_FACTOR = 3
 _NO_POOL = (
@@ -38,7 +38,7 @@ _NO_POOL = (
 
 
 def _shape(content_mb: int) -> Shape:
-    """The disk holds the content, and that again as a tar or a bundle, with room to spare."""
+    """Size the sandbox. Its disk holds the content, and that again as a tar or a bundle, with room to spare."""
     return Shape("git", VCPU, MEMORY_MB, DISK_FACTOR * content_mb)
 
 

@@ -46,7 +46,7 @@ from pinfold.protocols.api.sandboxes import (
 from pinfold.protocols.api.steps import StepResult
 from pinfold.protocols.limits import MB
 
-#: The running sandbox that a tenant names.
+# Finds a running sandbox, given a tenant and the sandbox's id.
 Reach = Callable[[str, str], Awaitable[LiveSandbox]]
 
 _AT = "/v1/sandboxes/<sandbox_id>"
@@ -54,7 +54,7 @@ _DISK_ADVICE = "That is the sandbox's disk."
 
 
 async def enter(reach: Reach, call: Call, sandbox_id: str) -> LiveSandbox:
-    """It is in use until the request is over, its reply included."""
+    """Return the running sandbox, marked as in use until the request and its reply are over."""
     live, using = await reach(call.tenant, sandbox_id), ExitStack()
     using.enter_context(live.in_use())
     call.afterwards(using.close)
@@ -71,7 +71,7 @@ def process_routes(reach: Reach, blobs: Blobs, tasks: Tasks, event_streams: Even
 
     @api.post(f"{_AT}/exec", status=200)
     async def exec_in_sandbox(call: Call, sandbox_id: str, body: Exec) -> StepResult:
-        """Run a command, and give its result. What it leaves running lives on, unless a limit ended it."""
+        """Run a command, and return its result. What it leaves running lives on, unless a limit ended it."""
         processes.check(body)
         live = await inside(call, sandbox_id)
         given = {key: content for key, content in (("stdin", body.stdin), ("expect", body.expect)) if content}
@@ -85,7 +85,7 @@ def process_routes(reach: Reach, blobs: Blobs, tasks: Tasks, event_streams: Even
 
     @api.get(f"{_AT}/processes", scopes=WRITE)
     async def list_processes(call: Call, sandbox_id: str) -> Page[Process]:
-        """List background processes, oldest first, with those that have ended."""
+        """List background processes, oldest first, including those that have ended."""
         return Page(items=await processes.listed(await inside(call, sandbox_id)))
 
     @api.get(f"{_AT}/processes/<process_id>", scopes=WRITE)
@@ -95,7 +95,10 @@ def process_routes(reach: Reach, blobs: Blobs, tasks: Tasks, event_streams: Even
 
     @api.get(f"{_AT}/processes/<process_id>/events", scopes=WRITE, download=streams.EVENT_STREAM)
     async def follow_process(call: Call, sandbox_id: str, process_id: str, query: AfterQuery) -> Response:
-        """Follow a process: `stdout`, `stderr`, `dropped`, and last `exit`. An id counts the bytes so far."""
+        """Follow a process's events: `stdout`, `stderr`, `dropped`, and finally `exit`.
+
+        An id counts the bytes so far.
+        """
         place = await processes.follow(
             await inside(call, sandbox_id), process_id, streams.last_event(call, query)
         )
@@ -121,7 +124,7 @@ def process_routes(reach: Reach, blobs: Blobs, tasks: Tasks, event_streams: Even
         f"{_AT}/processes/<process_id>/input", status=200, upload=streams.OCTET_STREAM, passes_through=True
     )
     async def write_to_process(call: Call, sandbox_id: str, process_id: str, query: InputQuery) -> Done:
-        """Add to a process's input."""
+        """Write bytes to a process's standard input."""
         await processes.write(
             await inside(call, sandbox_id), process_id, call.chunks(sys.maxsize), close=query.close
         )
@@ -197,7 +200,7 @@ def file_routes(reach: Reach, event_streams: EventStreams) -> Routes:
 
     @api.post(f"{_AT}/files/move", status=200)
     async def move_sandbox_file(call: Call, sandbox_id: str, body: Move) -> FileEntry:
-        """Give a file or a folder another path."""
+        """Move or rename a file or a folder."""
         return await files.move(await inside(call, sandbox_id), body.user, body.path, body.to)
 
     @api.get(f"{_AT}/files/tar", scopes=WRITE, download="application/x-tar")
@@ -216,7 +219,7 @@ def file_routes(reach: Reach, event_streams: EventStreams) -> Routes:
 
     @api.get(f"{_AT}/files/events", scopes=WRITE, download=streams.EVENT_STREAM)
     async def watch_sandbox_folder(call: Call, sandbox_id: str, query: WatchQuery) -> Response:
-        """Follow the changes in a folder as `change` events. They are not kept, so none can be had again."""
+        """Follow the changes in a folder as `change` events. They are not kept, so they cannot be replayed."""
         watch, count = (
             await files.watch(await inside(call, sandbox_id), query.user, query.path, query.depth),
             query.after,
@@ -243,7 +246,7 @@ def port_routes(reach: Reach, connections: Connections) -> Routes:
 
     @api.get(f"{_AT}/connections/<connection_id>", scopes=WRITE, download=streams.OCTET_STREAM)
     async def read_connection(call: Call, sandbox_id: str, connection_id: str) -> Response:
-        """Take what the server sends, until it closes the connection. Hanging up closes it too."""
+        """Read what the server sends, until it closes the connection. Hanging up closes it too."""
         tool = connections.read(live := await inside(call, sandbox_id), connection_id)
         call.afterwards(partial(connections.close, live, connection_id))
         return streams.download(streams.or_cut_short(received(tool)), "connection")
@@ -255,7 +258,7 @@ def port_routes(reach: Reach, connections: Connections) -> Routes:
         passes_through=True,
     )
     async def write_to_connection(call: Call, sandbox_id: str, connection_id: str, query: InputQuery) -> Done:
-        """Send the server bytes."""
+        """Send bytes to the server over a connection."""
         live = await inside(call, sandbox_id)
         await connections.write(live, connection_id, call.chunks(sys.maxsize), close=query.close)
         return Done()

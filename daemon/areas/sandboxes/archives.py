@@ -23,7 +23,7 @@ _LATEST_SECONDS = 2**33
 
 
 async def unpack(live: LiveSandbox, path: str, user: str | None, tar: IO[bytes], max_bytes: int) -> FileEntry:
-    """`tar` is read in a thread. Devices and pipes are left out, and the user owns the rest."""
+    """Unpack a tar into the sandbox as `user`, without devices and pipes. `tar` is read in a thread."""
 
     def convert() -> None:
         pending = bytearray()
@@ -68,12 +68,12 @@ def _record(member: tarfile.TarInfo) -> bytes | None:
 
 
 async def pack(live: LiveSandbox, user: str | None, path: str) -> Tool:
-    """A folder that cannot be read is refused here. Give the tool to `as_tar`, and close it afterwards."""
+    """Start packing a folder, or refuse an unreadable one. Give the tool to `as_tar`, and close it afterwards."""
     return await files.opened(await Tool.start(live, user, "pack", path.rstrip("/") or "/"))
 
 
 async def as_tar(tool: Tool) -> AsyncIterator[bytes]:
-    """Sockets and pipes are left out."""
+    """Convert the output of `pack` to a tar. Sockets and pipes are left out."""
     top, pending = await tool.entry(), bytearray()
     while top and (entry := await tool.entry()):
         if (header := _header(entry, top.path)) is None:

@@ -28,7 +28,7 @@ from pinfold.protocols.worker.interface import Process
 from pinfold.protocols.worker.specs import Output, Pipe, ProcessSpec
 
 MAX_CONTEXTS = 8
-#: What one call may give: characters of each stream, and values by number and by their size as JSON.
+# The limits on one call's output: characters of each stream, the number of values, and their size as JSON.
 ROOM = {"stdout": MB, "stderr": MB, "values": 100, "value_bytes": 8 * MB}
 #: Interrupted code has this long to stop.
 GRACE_SECONDS = 5
@@ -39,7 +39,7 @@ START_SECONDS = 60
 #: No honest kernel writes this much in one call.
 _MAX_WIRE_BYTES = 64 * MB
 _MAX_END_BYTES, _MAX_MEDIA_TYPES, _READ_BYTES = MB, 100, 64 * 1024
-#: After so many reads, each waits for more, so that a trickle costs little.
+# After this many reads, each waits to gather more, so that a trickle costs little.
 _PROMPT_READS, _GATHER_SECONDS = 20, 0.02
 _PREFIX = f"{processes.HELPER}_code_"
 _AFRESH = "Its variables are gone, and the next call starts afresh."
@@ -56,7 +56,7 @@ class End(NamedTuple):
     truncated: bool = False
 
 
-#: At most one is an error, and the last is an `End`.
+# A call has at most one `CodeError`, and its last event is an `End`.
 Event = Text | CodeValue | CodeError | End
 
 
@@ -103,7 +103,7 @@ def _death(exit: Exit) -> str:
 
 
 class _Call:
-    """Only time that is spent waiting for the kernel counts, so a slow reader does not get it killed."""
+    """One call to a kernel. Only time spent waiting for the kernel counts, so a slow reader does not get it killed."""
 
     def __init__(self, kernel: Process) -> None:
         self._kernel = kernel
@@ -114,7 +114,7 @@ class _Call:
         self.exit: Exit | None = None
 
     async def begin(self, request: Code, seconds: float) -> None:
-        """Code that an earlier caller left running is interrupted first, and its output is skipped."""
+        """Send the code. Code that an earlier caller left running is interrupted first, and its output is skipped."""
         mark = f"{new_id('run')}\n"
         cwd = request.cwd and folder(request.cwd)
         message = {"code": request.code, "env": request.env, "cwd": cwd, "room": ROOM, "mark": mark}
@@ -143,7 +143,7 @@ class _Call:
         )
 
     async def _write(self, offset: int, data: bytes) -> None:
-        with suppress(WorkerError):  # The read meets it too.
+        with suppress(WorkerError):  # The read gets the same error, and reports it.
             for start in range(0, len(data), _READ_BYTES):
                 await self._kernel.write(offset + start, data[start : start + _READ_BYTES])
 
@@ -231,9 +231,10 @@ async def _unstartable(kernel: Process, exit: Exit) -> Problem:
 
 
 async def events(live: LiveSandbox, request: Code) -> AsyncGenerator[Event, None]:
-    """Close it with `aclosing`. Closed or cancelled early, it interrupts the code. A context's calls take turns.
+    """Run code, and yield its events. Calls to one context take turns.
 
-    It holds no cancel scope across a yield, so each event may be taken in another task.
+    Close this with `aclosing`. If it is closed or cancelled early, it interrupts the code. It holds no cancel scope
+    across a yield, so each event may be taken in another task.
     """
     process_id = _PREFIX + request.context
     with live.call():
@@ -299,7 +300,7 @@ async def run(live: LiveSandbox, request: Code) -> CodeResult:
 
 
 async def first_folders(live: LiveSandbox) -> dict[str, str]:
-    """Where each context began, oldest first."""
+    """Map each context's name to the folder that it began in, oldest first."""
     running = [
         info for info in await live.box.list_processes() if info.id.startswith(_PREFIX) and not info.exit
     ]
@@ -307,12 +308,12 @@ async def first_folders(live: LiveSandbox) -> dict[str, str]:
 
 
 async def contexts(live: LiveSandbox) -> list[str]:
-    """Oldest first."""
+    """List the names of the running contexts, oldest first."""
     return list(await first_folders(live))
 
 
 async def remove(live: LiveSandbox, context: str) -> None:
-    """Ends its interpreter with all that it started. It need not exist."""
+    """End a context's interpreter, with all that it started. The context need not exist."""
     if kernel := await live.box.process(process_id := _PREFIX + context):
         await kernel.signal(signal.SIGKILL)
         await kernel.wait()

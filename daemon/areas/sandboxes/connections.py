@@ -34,7 +34,7 @@ class Connections:
             self.close(live, connection_id)
 
     def read(self, live: LiveSandbox, connection_id: str) -> Tool:
-        """It has one reader, who closes it afterwards."""
+        """Claim a connection for its one reader, who must close it afterwards."""
         if connection_id not in self._unread or (live.id, connection_id) not in self._open:
             raise not_found("connection", connection_id)
         self._unread.remove(connection_id)

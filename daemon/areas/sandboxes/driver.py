@@ -30,7 +30,7 @@ from pinfold.protocols.worker.steps import STREAMS
 
 log = logging.getLogger(__name__)
 
-#: Between tries at saving files on a full disk.
+# The pause between tries at saving files on a full disk.
 RETRY_SECONDS = 5
 #: The key in a report's data of the saved files' digest.
 SAVED = "saved"
@@ -112,7 +112,7 @@ class SandboxDriver(Driver[StretchSpec]):
 
     async def _serve(self, attempt: Attempt, live: LiveSandbox, hold: Process) -> Report:
         attempt.allow(math.inf)
-        await hold.status()  # Calls come only once it surely holds.
+        await hold.status()  # Accept calls only once the hold has surely been spawned.
         with self._live.serving(live):
             attempt.resumed.set()
             exit = await hold.wait()
@@ -121,7 +121,7 @@ class SandboxDriver(Driver[StretchSpec]):
         return Report(exit, data={SAVED: await self._save(attempt, live.box, live.id)})
 
     async def _save(self, attempt: Attempt, box: Sandbox, sandbox_id: str) -> str | None:
-        """The sandbox has the only copy, so on a full disk this waits until there is room, or it is removed."""
+        """Save the files. There is no other copy, so on a full disk this waits for room, or the sandbox's removal."""
 
         async def layer() -> AsyncGenerator[bytes, None]:
             async with download(box, ROOT.path, Layer(), attempt.run.shape.disk_mb * MB) as chunks:

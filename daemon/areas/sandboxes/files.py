@@ -21,7 +21,7 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 #: The last second of the year 9999.
 _LATEST_SECONDS = 253_402_300_799
 _KINDS: dict[int, FileKind] = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
-#: By inotify's bits.
+# The kind of change for each of inotify's bits.
 _CHANGES = {
     0x2: "written",
     0x4: "changed",
@@ -53,7 +53,7 @@ def view(entry: Entry) -> FileEntry:
 
 
 async def simple(live: LiveSandbox, user: str | None, operation: str, path: str) -> FileEntry:
-    """`stat`, `mkdir` or `remove`."""
+    """Run `stat`, `mkdir` or `remove` on a path, and return its entry."""
     with await Tool.start(live, user, operation, path.rstrip("/") or "/") as tool:
         return view(await tool.result())
 
@@ -86,12 +86,12 @@ async def listing(live: LiveSandbox, user: str | None, path: str, depth: int) ->
 
 
 async def read(live: LiveSandbox, user: str | None, path: str) -> Tool:
-    """A file that cannot be opened is refused here. The caller receives the bytes, and closes the tool."""
+    """Start reading a file, or refuse one that cannot be opened. The caller takes the bytes, and closes the tool."""
     return await opened(await Tool.start(live, user, "read", path))
 
 
 async def opened(tool: Tool) -> Tool:
-    """Once it has begun to answer."""
+    """Wait until the tool has begun to answer, and return it. If it fails, close it."""
     with ExitStack() as on_error:
         on_error.callback(tool.close)
         await tool.fill()
@@ -115,7 +115,7 @@ class Watch:
         self.close = tool.close
 
     async def take(self, seconds: float) -> FileChange | None:
-        """None if nothing changed in that time."""
+        """Return the next change, or None if there is none within `seconds`."""
         with trio.move_on_after(seconds):
             while fields := await self._tool.record(CHANGE_FIELDS):
                 if change := next((name for bit, name in _CHANGES.items() if int(fields[0]) & bit), None):
@@ -126,7 +126,7 @@ class Watch:
 
 
 async def watch(live: LiveSandbox, user: str | None, path: str, depth: int) -> Watch:
-    """It sees every change from the moment that this returns. A `depth` above 1 follows new folders to any depth."""
+    """Watch a folder from the moment that this returns. A `depth` above 1 follows new folders to any depth."""
     with ExitStack() as on_error:
         tool = on_error.enter_context(
             await Tool.start(live, user, "watch", path.rstrip("/") or "/", str(depth))

@@ -92,7 +92,7 @@ def representations(value: Any) -> dict[str, str]:
 
 
 def parse(code: str, filename: str) -> ast.Module:
-    """As in a notebook, a line may be `!COMMAND`, `%pip …` or `%matplotlib …`."""
+    """Parse code in which, as in a notebook, a line may be `!COMMAND`, `%pip …` or `%matplotlib …`."""
 
     def as_python(match: re.Match[str]) -> str:
         command = match[2] or (f"{sys.executable} -m {match[3]}" if match[3] else ":")
@@ -106,7 +106,7 @@ def parse(code: str, filename: str) -> ast.Module:
 
 
 def describe(error: BaseException) -> dict[str, str]:
-    """Its traceback has none of this program's frames."""
+    """Describe an exception, with a traceback that has none of this program's frames."""
     report = traceback.TracebackException.from_exception(error)
     ours = describe.__code__.co_filename
     report.stack[:] = [frame for frame in report.stack if frame.filename not in (ours, ast.__file__)]
@@ -168,7 +168,7 @@ class Interpreter:
                     error = error or describe(raised)
                 if os.getpid() != self.pid:  # The code forked.
                     os._exit(1 if error else 0)
-        # `asyncio.run` and the like may have left another.
+        # `asyncio.run` and the like may have left another handler installed.
         signal.signal(signal.SIGINT, self.interrupt)
         self.send(type="end", error=error)
 

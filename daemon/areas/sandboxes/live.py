@@ -19,14 +19,14 @@ MAX_CALLS = 32
 
 
 def place(path: str) -> tuple[str, str]:
-    """The folder to start in, and the path from there. Only the worker knows a user's home."""
+    """Split a path into the folder to start in and the path from there. Only the worker knows a user's home."""
     if path == "~" or path.startswith("~/"):
         return "~", path[2:] or "."
     return "/", path if path.startswith("/") else posixpath.join(WORKSPACE, path).removesuffix("/.")
 
 
 def folder(path: str) -> str:
-    """As a process's `cwd`."""
+    """Convert a path to the form of a process's `cwd`."""
     start, rest = place(path)
     return rest if start == "/" else posixpath.join(start, rest).removesuffix("/.")
 
@@ -45,7 +45,7 @@ class LiveSandbox(Use):
         self.tenant = tenant
         self.shape = shape
         self.box = box
-        #: Of every process. It reads the secrets anew each time.
+        # Returns the environment of every process. It reads the secrets anew each time.
         self.environment = environment
         #: Set once it is being stopped. It then takes no new call.
         self.stopping = False
@@ -59,7 +59,7 @@ class LiveSandbox(Use):
 
     @contextmanager
     def call(self) -> Iterator[None]:
-        """Around a process that lasts only as long as one call."""
+        """Count a process that lasts only as long as one call, or refuse it if the sandbox has too many."""
         if self._calls == MAX_CALLS:
             detail = (
                 f"The sandbox has {MAX_CALLS} commands, file calls and connections at work. Wait for one."

@@ -27,20 +27,20 @@ from pinfold.protocols.worker.steps import Plan, Step
 
 #: An id's prefix says what a new daemon does with the process. Any other that it finds is ended.
 BACKGROUND, EXEC = "prc", "exe"
-#: It runs for as long as the sandbox, and is not listed.
+# A helper runs for as long as the sandbox, and is not listed.
 HELPER = "hlp"
 DEFAULT_EXEC_SECONDS, MAX_EXEC_SECONDS = 120, 3600
-#: Of each stream, in a command's result.
+# How much of each stream a command's result holds.
 EXEC_TEXT_BYTES = MB
-#: Running or ended. A new one takes the place of the oldest that has ended.
+# The most background processes, running or ended. A new one replaces the oldest that has ended.
 MAX_BACKGROUND = 64
-#: So much of its command is kept to be listed.
+# How much of a process's command is kept for listing.
 SHOWN_CHARACTERS = 4096
 _END_OF_FILE = b"\x04"
 
 
 async def adopt(box: Sandbox, nursery: trio.Nursery) -> None:
-    """After a restart of the daemon. A command whose caller was cut off still runs to its end."""
+    """Take over a sandbox's processes after a restart. A command whose caller was cut off still runs to its end."""
 
     async def see_out(process_id: str) -> None:
         with suppress(WorkerError):
@@ -71,7 +71,7 @@ def check(request: api.Exec) -> None:
 
 
 async def execute(live: LiveSandbox, request: api.Exec, inputs: dict[str, Blob]) -> StepResult:
-    """`inputs` has its `stdin` and its `expect`, if it has them."""
+    """Run a command to its end. `inputs` has the blobs of its `stdin` and `expect`, if any."""
     if (request.memory_mb or 0) > live.shape.memory_mb:
         raise invalid("memory_mb", f"is above the sandbox's {live.shape.memory_mb}; lower it")
     seconds = request.timeout_seconds or DEFAULT_EXEC_SECONDS
@@ -117,7 +117,7 @@ def _view(info: ProcessInfo) -> api.Process:
 
 
 async def listed(live: LiveSandbox) -> list[api.Process]:
-    """Oldest first."""
+    """List the background processes, oldest first."""
     return [_view(info) for info in await live.box.list_processes() if info.id.startswith(BACKGROUND)]
 
 
@@ -175,7 +175,7 @@ async def start(live: LiveSandbox, request: api.NewProcess) -> api.Process:
 
 
 class Follower:
-    """A place in a background process's output."""
+    """A reader's position in a background process's output."""
 
     def __init__(self, process: Process, offset: int) -> None:
         self._process = process
@@ -184,7 +184,7 @@ class Follower:
         self.outcome: api.ProcessEnd | None = None
 
     async def take(self, seconds: float) -> list[Piece]:
-        """Empty if nothing came in that time, or at the end."""
+        """Return the next output. It is empty if nothing came within `seconds`, or at the end."""
         with trio.move_on_after(seconds):
             news = await self._process.follow(self.offset)
             self.offset = news.pieces[-1].end if news.pieces else self.offset
@@ -198,7 +198,7 @@ async def follow(live: LiveSandbox, process_id: str, offset: int) -> Follower:
 
 
 async def feed(live: LiveSandbox, process_id: str, process: Process, chunks: AsyncIterable[bytes]) -> None:
-    """One request's bytes stay together."""
+    """Write to a process's input. One request's bytes are never mixed with another's."""
     async with live.inputs[process_id]:
         offset = (await process.status()).stdin_offset
         async for chunk in chunks:
@@ -225,7 +225,7 @@ async def write(
 
 
 async def send_signal(live: LiveSandbox, process_id: str, number: int) -> api.Process:
-    """After SIGKILL, it has ended when this returns."""
+    """Send a process a signal. For SIGKILL, wait until it has ended."""
     process = await _handle(live, process_id)
     await process.signal(number)
     if number == signal.SIGKILL:

@@ -22,12 +22,15 @@ RETENTION = Reason("retention", "It stayed paused for longer than the operator k
 _INTERRUPTED = "interrupted"
 _UNSAVED = "Its files could not be saved."
 
-#: It paused by itself with all of its files, so the next call resumes it.
+# The codes of a sandbox that paused by itself with all of its files. The next call resumes it.
 UNASKED = (IDLE.code, STOPPED.code, MOVED.code, _INTERRUPTED)
 
 
 def after(exit: Exit, asked: Reason | None, *, saved: bool, served: bool) -> Reason:
-    """Once its run has ended so. `asked` is why it was being stopped, if it was. `served` is whether it took calls."""
+    """Return why a sandbox is not running, once its run has ended with `exit`.
+
+    `asked` is why it was being stopped, if it was. `served` is whether it took calls.
+    """
     if exit.ending is Ending.FAILED_TO_START:
         return Reason(exit.ending.value, exit.detail or "")
     if exit.ending in (Ending.EXITED, Ending.CANCELLED) and (saved or not served):

@@ -43,9 +43,9 @@ from pinfold.store.store import Store
 
 #: A call waits this long for a sandbox that is queued, or is being paused from idleness.
 START_SECONDS = 120
-#: With less, a sandbox could pause before the call that resumed it, and watching a busy one would never rest.
+# With less, a sandbox could pause before the call that resumed it, and the watch on a busy one would spin.
 MIN_IDLE_SECONDS = 1
-#: One that has been idle so long leaves a worker that is draining.
+# A sandbox that has been idle this long leaves a worker that is draining.
 MOVE_SECONDS = 5
 SWEEP_BATCH = 20
 
@@ -130,7 +130,7 @@ class Sandboxes:
         )
 
     async def show(self, tenant: str, sandbox_id: str, wait: float = 0) -> Sandbox:
-        """Waits while it is queued, or is being stopped."""
+        """Get a sandbox. Wait up to `wait` seconds while it is queued, or is being stopped."""
         deadline = trio.current_time() + wait
         while True:
             with self._changes.on(sandbox_id) as change:
@@ -146,12 +146,12 @@ class Sandboxes:
         return view.model_copy(update={"waiting_for": self._engine.waiting_for(run)})
 
     def _is_stopping(self, record: SandboxRecord) -> bool:
-        """Either the row or the running sandbox may be the first to know."""
+        """Whether a sandbox is being stopped. Either its row or the running sandbox may be the first to know."""
         live = self._live.get(record.id)
         return record.state is State.ACTIVE and bool(record.reason or (live and live.stopping))
 
     async def reach(self, tenant: str, sandbox_id: str) -> LiveSandbox:
-        """For a call. One that paused by itself is resumed. Enter `in_use` before the next checkpoint."""
+        """Return a running sandbox, resuming one that paused by itself. Enter `in_use` before the next checkpoint."""
         deadline = trio.current_time() + START_SECONDS
         if is_limited():
             await self.record(tenant, sandbox_id)
@@ -209,9 +209,9 @@ class Sandboxes:
         )
 
     async def resume(self, tenant: str, sandbox_id: str, commit: Commit, *, asked: bool = True) -> Sandbox:
-        """One that is active stays as it is, once any pause that has begun is over.
+        """Resume a sandbox. An active one stays as it is, once any pause that has begun is over.
 
-        Unless `asked`, it undoes only a pause that nobody asked for.
+        If `asked` is false, this undoes only a pause that nobody asked for.
         """
         async with self._resuming[sandbox_id]:
             record = await self.record(tenant, sandbox_id)
@@ -252,7 +252,10 @@ class Sandboxes:
         return self.view(sandboxes.change(db, record, **{name: columns[name] for name in given}))
 
     def stop(self, db: Db, tenant: str, sandbox_id: str, action: Action, reason: Reason) -> Sandbox:
-        """Pausing what is paused changes only the reason, and removing what has ended nothing."""
+        """Pause or remove a sandbox.
+
+        Pausing a paused one changes only the reason, and removing an ended one, nothing.
+        """
         record = sandboxes.get(db, tenant, sandbox_id)
         if record.state is State.ENDED:
             if action == "pause":
@@ -323,7 +326,7 @@ class Sandboxes:
                 return self._stop_by_itself(live, spec_of(record).on_idle, reasons.IDLE)
 
     def worker_changed(self, worker: Member) -> None:
-        """It may have begun to drain, or ceased to."""
+        """Look at idle sandboxes again, since the worker may have begun or stopped draining."""
         for attempt in self._engine.attempts.values():
             if attempt.worker is worker and attempt.lease.ticket.kind is Kind.SANDBOX:
                 return self._look_at_idleness()
@@ -343,7 +346,7 @@ class Sandboxes:
         self._tasks.spawn(self._store.write_with_retry, stop)
 
     def pause_all(self) -> None:
-        """The daemon is stopping."""
+        """Have every sandbox pause, because the daemon is stopping."""
         self._look_at_idleness()
 
     def _look_at_idleness(self) -> None:
@@ -354,7 +357,7 @@ class Sandboxes:
         self._until_expiry.cancel()
 
     async def expire(self) -> None:
-        """Until cancelled."""
+        """Stop each sandbox when it expires. This runs until cancelled."""
 
         def stop(db: Db) -> None:
             record = sandboxes.next_to_expire(db)

@@ -18,7 +18,7 @@ class Snapshots:
         self._images = images
 
     async def take(self, tenant: str, sandbox_id: str, name: str) -> str:
-        """Gives the image's pinned reference."""
+        """Make an image of a sandbox, and return its pinned reference."""
         record = await self._sandboxes.record(tenant, sandbox_id)
         base = spec_of(record).runner
         if record.state is State.PAUSED and record.saved:

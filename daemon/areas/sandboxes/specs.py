@@ -21,7 +21,7 @@ class KeptSpec(Reply):
 
 
 class StretchSpec(Reply):
-    """Of the run that holds a kept sandbox's lease, from its start or a resume until it is paused or ended."""
+    """The spec of the run that holds a kept sandbox's lease, from a start or a resume until a pause or the end."""
 
     sandbox: str
     kept: KeptSpec

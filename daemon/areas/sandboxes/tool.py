@@ -45,7 +45,7 @@ _REFUSALS = {
 
 
 class Tool:
-    """Close it, whatever happens. That kills it if it still runs."""
+    """A run of the file tool. Always close it, which kills it if it still runs."""
 
     def __init__(self, process_id: str, process: Process, exits: ExitStack) -> None:
         self.id = process_id
@@ -82,7 +82,7 @@ class Tool:
         self.close()
 
     async def fill(self) -> bool:
-        """Wait for more of its output. False at the end. Raises Problem if it failed."""
+        """Wait for more output. Return False at the end. Raises Problem if the tool failed."""
         while self._exit is None:
             chunk = await self.process.read(Output.STDOUT, self._read, CHUNK_BYTES, self._read, 0)
             self._read += len(chunk.data)
@@ -96,7 +96,7 @@ class Tool:
         return False
 
     async def receive(self, most: int = CHUNK_BYTES) -> bytes:
-        """Empty at the end."""
+        """Return up to `most` bytes of output. An empty result marks the end."""
         if not self._buffer:
             await self.fill()
         data = bytes(self._buffer[:most])
@@ -104,7 +104,7 @@ class Tool:
         return data
 
     async def record(self, count: int) -> list[bytes] | None:
-        """None at the end. Nothing is lost if this is cancelled."""
+        """Read one record of `count` fields, or return None at the end. Nothing is lost if this is cancelled."""
         while len(fields := self._buffer[: count * _MAX_FIELD_BYTES].split(b"\0", count)) <= count:
             if not await self.fill():
                 return None
@@ -122,7 +122,7 @@ class Tool:
             self._written += len(piece)
 
     async def result(self) -> Entry:
-        """The one entry that it gives, once it has succeeded."""
+        """Wait for the tool to succeed, and return its one entry."""
         while await self.fill():
             pass
         entry = await self.entry()

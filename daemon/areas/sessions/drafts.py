@@ -71,7 +71,10 @@ class Drafts:
         return Draft(new)
 
     async def _resuming(self, tenant: str, request: NewSession, session_id: str) -> Draft:
-        """The agent's settings are today's, so that what was withdrawn from it does not come back."""
+        """Draft a session that resumes another.
+
+        It has the agent's current settings, so nothing withdrawn comes back.
+        """
 
         def read(db: Db) -> tuple[RunRecord, sessions.Opening | None, int]:
             run = views.record(db, tenant, session_id)
@@ -86,7 +89,7 @@ class Drafts:
             detail = f"Session {run.id} has not ended. Attach to it, or close it first."
             raise Problem(409, "session_not_ended", detail)
         old = SessionDriver.read_spec(run)
-        # One that never got going passes on what it was given.
+        # A session that never started passes on the files that it was given.
         workspace, home = _left_by(run, old) if opening or run.report.evidence else old.files
         conversation = old.earlier.conversation if old.earlier else run.id
         private = SessionDriver.needs_trust(old)
@@ -115,7 +118,7 @@ class Drafts:
     async def _run(
         self, tenant: str, request: NewSession, spec: SessionSpec, tars: list[Blob], labels: dict[str, str]
     ) -> NewRun:
-        """What the request itself sets is laid over `spec` and `labels`."""
+        """Build the run. What the request itself sets overrides `spec` and `labels`."""
         if len(labels := labels | request.labels) > MAX_LABELS:
             raise invalid("labels", f"are more than {MAX_LABELS} with those of the resumed session")
         given = {**laid_over(spec.pins, spec, request), "unattended_seconds": request.unattended_seconds}

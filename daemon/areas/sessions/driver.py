@@ -44,17 +44,17 @@ log = logging.getLogger(__name__)
 
 _MOUNTS = (Scratch(WORKSPACE), Scratch("/tmp", mode=0o1777), Scratch(HOME, mode=0o700), STREAMS)
 _LAUNCH_KEY = "launch"
-#: The conversation keeps the session's time. The sandbox's own limit is this much later, as a backstop.
+# The conversation enforces the session's time limit. The sandbox's own limit is this much later, as a backstop.
 BACKSTOP_SECONDS = 10
-#: For `run_script` to read what a dead agent wrote last.
+# How long `run_script` has to read what a dead agent wrote last.
 LAST_WORD_SECONDS = 1
-#: Between tries at saving a workspace on a full disk.
+# The pause between tries at saving a workspace on a full disk.
 RETRY_SECONDS = 1
 _BROKEN = End(Reason.LOST, "The session could not go on.", TurnOutcome.LOST)
 
 
 class _Launch(Reply):
-    """Stored before the agent starts, since a daemon that resumes must know what it was given."""
+    """What the agent was given. It is stored before the agent starts, for a daemon that resumes the session."""
 
     token: str
     hosts: list[str]
@@ -152,7 +152,7 @@ class SessionDriver(Driver[SessionSpec]):
         process: Process | None,
         checkpoint: Mapping[str, Any],
     ) -> Report:
-        """Without a `process`, it starts the agent."""
+        """Hold the conversation with the agent, starting it first if there is no `process`."""
         launch, bounds = _Launch(**checkpoint[_LAUNCH_KEY]), self.bounds(pins)
         endpoints = SessionEndpoints(self._gateway.usage, pins, launch.token, launch.hosts)
         talk = Conversation(pins, bounds, endpoints.mcp_servers, trio.current_time())
@@ -182,7 +182,9 @@ class SessionDriver(Driver[SessionSpec]):
                         talk.close(trio.current_time(), STOPPING)
                     company.start_soon(self.run_script, live, pins, data)
                     exit = await live.converse(process)
-                    box.stop(Ending.CANCELLED, None)  # Whatever was started beside the agent since it died.
+                    box.stop(
+                        Ending.CANCELLED, None
+                    )  # Stop whatever was started beside the agent since it died.
                     company.cancel_scope.deadline = trio.current_time() + LAST_WORD_SECONDS
                 await live.commit()
                 logger.cancel_scope.cancel()
@@ -195,14 +197,14 @@ class SessionDriver(Driver[SessionSpec]):
             async with live.workspace_lock:
                 pass  # Whoever is reading the workspace finishes before the engine removes it.
         assert talk.end is not None
-        if talk.end.reason is Reason.LOST:  # However politely the agent left.
+        if talk.end.reason is Reason.LOST:  # The session is lost even if the agent exited cleanly.
             exit = Exit(Ending.LOST, usage=exit.usage, detail=talk.end.detail)
         return Report(exit, evidence=evidence, data=data | {"end": asdict(talk.end)})
 
     async def _restore(
         self, talk: Conversation, run: RunRecord, process: Process, checkpoint: Mapping[str, Any]
     ) -> None:
-        """What was logged for the agent, and has not reached it, is taken from the log again."""
+        """Restore the conversation. Input that was logged but has not reached the agent is read from the log again."""
         status = await process.status()
         missing = Position(**checkpoint[POSITION_KEY]).stdin - status.stdin_offset
         sent = "".join(
@@ -213,7 +215,7 @@ class SessionDriver(Driver[SessionSpec]):
         )
 
     async def _keep_files(self, attempt: Attempt, box: Sandbox, data: dict[str, Any]) -> tuple[Evidence, ...]:
-        """The home is no evidence: agents keep their tokens there, and any reader may download evidence."""
+        """Keep the workspace and the home. The home is not evidence, which any reader may download: it holds tokens."""
         if (workspace := await self._keep(attempt, box, WORKSPACE, data, "workspace_error")) is None:
             return ()
         evidence = attempt.keep(workspaces.KEPT_NAME, workspace)
@@ -226,7 +228,7 @@ class SessionDriver(Driver[SessionSpec]):
     async def _keep(
         self, attempt: Attempt, box: Sandbox, folder: str, data: dict[str, Any], error_key: str
     ) -> Blob | None:
-        """If the disk is full, it waits one step's time for room: the sandbox has the only copy."""
+        """Keep one folder. If the disk is full, wait one step's time for room, since the sandbox has the only copy."""
         last_try = attempt.deadline - 2 * RETRY_SECONDS
         while True:
             try:

@@ -28,12 +28,15 @@ OUT_FACTOR = 2
 
 
 def max_bytes_out(shape: Shape) -> int:
-    """An agent is stopped only once it is past its disk, and a tar holds a hard link's content again."""
+    """Return the limit on exports. An agent is stopped only once past its disk, and a tar repeats hard links."""
     return OUT_FACTOR * max_bytes(shape)
 
 
 async def give_identity(box: Sandbox, pins: Pins) -> None:
-    """Whom the agent commits as. It is a file, since a harness's variables are fixed, and yields to any other."""
+    """Set the agent's git identity.
+
+    It goes in a file, since a harness's variables are fixed. Any other git setting overrides it.
+    """
     if pins.agent:
         settings = f'[user]\n\tname = "{pins.agent}"\n\temail = "{pins.agent}@pinfold.invalid"\n'
         await box.put([File(HOME, ".gitconfig", settings.encode(), 0o644, GUEST_USER)])
