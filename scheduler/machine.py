@@ -143,6 +143,17 @@ class Scheduler:
             self._reserved = None
         return True
 
+    def forgive(self, run_id: str) -> None:
+        """Let a queued ticket go to the workers that it avoids. It keeps its place."""
+        if (old := self._entries.get(run_id)) and old.ticket.avoid:
+            queue = self._queues[old.ticket.tenant]
+            queue.remove(old)
+            # Its old lane may still hold the entry, marked as gone, so it needs a new one.
+            entry = self._entries[run_id] = Entry(replace(old.ticket, avoid=frozenset()), old.rank)
+            queue.add(entry)
+            if self._reserved and self._reserved.entry is old:
+                self._reserved = None
+
     def schedule(self, now: float) -> list[Lease]:
         """Grant all that can be granted. Call it after any other change; time alone frees nothing."""
         self._advance(now)

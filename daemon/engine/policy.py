@@ -36,7 +36,10 @@ def _host(member: Member, pools: frozenset[str], overcommit: float) -> Host:
 def fleet_policy(config: Config, workers: Iterable[Member]) -> Policy:
     settings, policy, members = config.scheduler, config.policy(0, 0), list(workers)
     local = _local_pools(config, policy, members)
-    hosts = tuple(_host(m, local if m.is_local else m.pools, settings.cpu_overcommit) for m in members)
+    known = frozenset(pool.name for pool in policy.pools)
+    hosts = tuple(
+        _host(m, local if m.is_local else m.pools & known, settings.cpu_overcommit) for m in members
+    )
     present = [host for host in hosts if host.pools and host.availability is not Availability.AWAY]
     # Those that are away count too: the leases that they still hold must not crowd out the others'.
     count = max(1, sum(bool(host.pools) for host in hosts))

@@ -33,13 +33,15 @@ MAX_REFUSALS = 3
 #: In a row, for a worker to be set aside. After that, one is enough until a guest has run there.
 MAX_STRIKES = 3
 FIRST_ASIDE_SECONDS, LONGEST_ASIDE_SECONDS = 30, 600
+#: A run keeps off a worker that failed it for so long. The others may be full for hours.
+AVOID_SECONDS = 30
 
 
 @dataclass(slots=True)
 class _OfRun:
     pause_seconds: float = 0
     deaths: int = 0
-    refusals: int = 0
+    refused_by: set[str] = field(default_factory=set)
     avoid: frozenset[str] = frozenset()
     #: When and why each worker failed it, until another has done better.
     failures: dict[Member, tuple[float, str]] = field(default_factory=dict)
@@ -85,7 +87,15 @@ class Setbacks:
         avoid = its.avoid | {attempt.worker.name}
         if not self._scheduler.could_take(replace(attempt.lease.ticket, avoid=avoid)) - avoid:
             return False
-        its.avoid = avoid
+        its.avoid, run_id = avoid, attempt.run.id
+
+        async def forgive() -> None:
+            await trio.sleep(AVOID_SECONDS)
+            if its.avoid is avoid:
+                its.avoid = frozenset()
+                self._scheduler.forgive(run_id)  # The next round of renewals dispatches it.
+
+        self._tasks.spawn(forgive)
         return True
 
     def excuses(self, attempt: Attempt) -> bool:
@@ -104,8 +114,11 @@ class Setbacks:
         moves = blames_worker(error) and self.turn_away(attempt)
         its.pause_seconds = 0 if moves else backoff.next_pause(its.pause_seconds, now - attempt.leased_at)
         if attempt.setback is None:
-            its.refusals += 1
-            if not moves or its.refusals >= MAX_REFUSALS:
+            its.refused_by.add(attempt.worker.name)
+            untried = self._scheduler.could_take(
+                replace(attempt.lease.ticket, avoid=frozenset(its.refused_by))
+            )
+            if not untried - its.refused_by or len(its.refused_by) >= MAX_REFUSALS:
                 return False
             attempt.setback = error
         its.deaths += isinstance(error, SandboxLost)

@@ -142,6 +142,16 @@ def test_a_pinned_run_waits_for_its_worker_only_while_that_is_ready():
     assert fleet.schedule() == {fleet.last: "y"}
 
 
+def test_a_ticket_that_a_worker_failed_goes_first_and_keeps_its_place_when_it_forgives():
+    fleet = Fleet(host("x"), host("y"))
+    assert fleet.start(shape=WHOLE, worker="y") == "y"
+    assert fleet.start(shape=WHOLE, avoid=frozenset("x")) == "memory"
+    fleet.scheduler.withdraw(fleet.last)
+    fleet.queue(shape=WHOLE)
+    fleet.scheduler.forgive(failed := fleet.queue(shape=WHOLE, avoid=frozenset("x")))
+    assert fleet.schedule() == {failed: "x"}
+
+
 def test_small_runs_fill_one_worker_and_leave_another_whole():
     fleet = Fleet(*map(host, "xyz"))
     assert Counter(fleet.start(runner=f"r{n}") for n in range(11)) == {"x": 8, "y": 3}

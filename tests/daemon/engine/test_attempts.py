@@ -121,6 +121,7 @@ async def test_a_run_whose_sandbox_never_comes_can_be_cancelled(rig, autojump_cl
 
 async def test_no_guest_starts_before_its_lease_is_committed_or_if_that_fails(rig, autojump_clock):
     await rig.start()
+    await trio.sleep(1)  # The first renewal would write inside the transaction below.
     admission = await rig.admit(CommandRequest(**request("sleep 500")))
     with rig.engine.reserve_or_lease(admission):
         rig.db.hooks, rig.db.early_hooks = [], []

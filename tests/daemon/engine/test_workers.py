@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from pinfold.daemon.engine.renewals import PATIENCE_SECONDS
-from pinfold.daemon.engine.setbacks import FIRST_ASIDE_SECONDS, MAX_REFUSALS, MAX_STRIKES
+from pinfold.daemon.engine.setbacks import AVOID_SECONDS, FIRST_ASIDE_SECONDS, MAX_REFUSALS, MAX_STRIKES
 from pinfold.protocols.api.runs import CommandRequest
 from pinfold.protocols.problems import Problem
 from pinfold.protocols.worker.errors import (
@@ -355,6 +355,19 @@ async def test_a_worker_that_hangs_on_every_sandbox_loses_no_run_and_is_set_asid
     await trio.sleep(90)
     assert [(rig.get(run).state, rig.places(run)) for run in queue] == [("running", ["good"])] * MAX_STRIKES
     assert rig.workers.get("bad").availability == "set aside"
+
+
+async def test_a_run_goes_back_to_a_worker_that_failed_it_if_the_others_stay_full(rig, autojump_clock):
+    await rig.start(REMOTE)
+    rig.enrol("full", memory_mb=1024)
+    await rig.running()
+    flaky = rig.enrol("flaky").worker
+    flaky.create_fault = StartError("Not now.")
+    run = await rig.submit("exit 0")
+    await trio.sleep(5 * AVOID_SECONDS + 1)
+    assert rig.get(run).state == "queued"
+    flaky.create_fault = None
+    assert await ran_on(rig, run) == "flaky"
 
 
 async def test_a_fault_in_one_pool_pauses_none_of_the_tenants_other_work(rig, autojump_clock):
