@@ -62,9 +62,17 @@ class _Launch(Reply):
 
 
 def end_of(report: Report) -> End:
-    if stored := (report.data or {}).get("end"):
-        return End(Reason(stored["reason"]), stored["detail"], TurnOutcome(stored["turn"]))
-    return events.end_of(report.exit)
+    """Its detail also names the files that were not kept, so that nobody first learns of it when resuming."""
+    data = report.data or {}
+    if stored := data.get("end"):
+        end = End(Reason(stored["reason"]), stored["detail"], TurnOutcome(stored["turn"]))
+    else:
+        end = events.end_of(report.exit)
+    for key, files in (("workspace_error", "The workspace"), ("home_error", "The agent's home")):
+        if why := data.get(key):
+            detail = f"{end.detail} {files} was not kept. {why.removeprefix('workspace: ')}"
+            end = End(end.reason, detail, end.turn)
+    return end
 
 
 class SessionDriver(Driver[SessionSpec]):

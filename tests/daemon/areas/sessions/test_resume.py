@@ -127,12 +127,13 @@ def test_a_workspace_and_home_that_overfill_the_disk_together_resume_only_in_a_l
 
 
 @pytest.mark.slow
-def test_a_session_that_left_no_files_names_the_one_to_go_back_to(stage):
+def test_a_session_that_left_no_files_says_so_and_names_the_one_to_go_back_to(stage):
     first = stage.talk(shape="small")
-    first.close()
+    first.turn("open('/home/checkfu/a', 'wb').truncate(1 << 30)")
+    assert "home was not kept. The files hold more than" in first.close().end.detail
     second = Talk(stage.client, resume=first.id)
     second.turn("open('a', 'wb').truncate(1 << 30)")
-    second.close()
+    assert "workspace was not kept" in second.close().end.detail
     refused = refusal(lambda: stage.client.sessions.create({"resume": second.id}))
     assert refused.code == "workspace_unavailable"
     assert refused.detail.endswith(f"pinfold session resume {first.id}")
