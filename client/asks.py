@@ -27,7 +27,7 @@ Body = BaseModel | Mapping[str, Any]
 class Ask(Generic[T]):
     method: str
     path: str
-    # The reply's model, or `bytes` for a reply that is not JSON.
+    #: The reply's model, or `bytes` for a reply that is not JSON.
     reply: type[T]
     body: Body | None = None
     #: A value that is None is left out.
@@ -54,8 +54,8 @@ class Chunks(Ask[bytes]):
     """A request whose reply is returned as an iterator of byte chunks."""
 
 
-# A generator that makes several requests in one call. It yields each request, and is sent the reply or thrown the
-# error. Yielding a number pauses for that many seconds.
+#: A generator that makes several requests in one call. It yields each request, and is sent the reply or thrown the
+#: error. Yielding a number pauses for that many seconds.
 Exchange = Generator[Ask[Any] | float, Any, T]
 
 

@@ -26,7 +26,7 @@ Upload = Callable[[IO[bytes]], StoredBlob]
 @dataclass(frozen=True, slots=True)
 class LocalPackage:
     document: Any
-    # The package's files, keyed by the paths that the contract gives.
+    #: The package's files, keyed by the paths that the contract gives.
     files: dict[str, Path]
     contract_hash: str
     images: list[str]

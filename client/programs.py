@@ -40,7 +40,7 @@ class Options(TypedDict, total=False):
     image: str
     stdin: Data
     expect: Data
-    # The files to put in /workspace, keyed by path.
+    #: The files to put in /workspace, keyed by path.
     files: Mapping[str, Data]
     workspace: bytes | Content
     outputs: Sequence[str]
@@ -70,12 +70,12 @@ class Completed:
     signal: int | None
     detail: str | None
     matched: bool | None
-    # True if the program exited 0 and, when `expect` was given, its stdout matched.
+    #: True if the program exited 0 and, when `expect` was given, its stdout matched.
     passed: bool
     usage: Usage
     stdout: bytes
     stderr: bytes
-    # The output files, keyed by path. `run.missing_outputs` says why one is missing.
+    #: The output files, keyed by path. `run.missing_outputs` says why one is missing.
     outputs: dict[str, bytes]
     run: Run
 

@@ -361,9 +361,9 @@ class App:
             outbox.sweep,
             sandboxes.sweep,
         ]
-        # Files that the last daemon left. There may be very many, so this daemon serves while it deletes them.
+        #: Files that the last daemon left. There may be very many, so this daemon serves while it deletes them.
         self._leftovers = [*state.temporary.iterdir(), *backup.snapshots(state)]
-        # These run in this order, before the first request.
+        #: These run in this order, before the first request.
         self._start_steps: list[Callable[[], Awaitable[object]]] = [
             partial(tenants.load, state.admin_token),
             retention.recover,

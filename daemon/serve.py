@@ -43,10 +43,10 @@ log = logging.getLogger(__name__)
 
 #: SQLite gives up the GIL at each step. At the default 5 ms, a busy event loop would stall every commit.
 GIL_SWITCH_SECONDS = 0.0002
-# Allocations between garbage collections. At the default 700, a burst of events or a long queue spends much of its time
-# collecting.
+#: Allocations between garbage collections. At the default 700, a burst of events or a long queue spends much of its
+#: time collecting.
 GC_ALLOCATIONS = 10_000
-# Signals are not handled while the config is read, so a file on a dead mount must not block for ever.
+#: Signals are not handled while the config is read, so a file on a dead mount must not block for ever.
 READ_CONFIG_SECONDS = 10
 #: Not 2, which says that the daemon cannot start, and so tells systemd not to try again.
 ESSENTIAL_TASK_DIED = os.EX_SOFTWARE

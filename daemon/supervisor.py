@@ -23,11 +23,11 @@ log = logging.getLogger("pinfold.daemon.supervisor")
 
 #: The exit status for a bad config or an unfit host, which another try would not mend.
 CANNOT_START = 2
-# After this many daemons in a row die before serving for `STEADY_SECONDS`, systemd starts the unit afresh.
+#: After this many daemons in a row die before serving for `STEADY_SECONDS`, systemd starts the unit afresh.
 MAX_FAILURES, STEADY_SECONDS = 5, 10
-# The time limit on each daemon's start. The first has the unit's `TimeoutStartSec` instead.
+#: The time limit on each daemon's start. The first has the unit's `TimeoutStartSec` instead.
 START_SECONDS = 300
-# How long a worker that the last daemon left has to end its guests. Then it is killed.
+#: How long a worker that the last daemon left has to end its guests. Then it is killed.
 STOP_SECONDS = 30
 TICK_SECONDS = 1.0
 _STOP = {signal.SIGTERM, signal.SIGINT}

@@ -12,7 +12,7 @@ import socket
 FIRST_LISTEN_FD = 3
 #: Names a socket to the supervisor. Unlike an address, no other account can write to it.
 SUPERVISOR_FD = "PINFOLD_SUPERVISOR_FD"
-# This keeps the descriptor clear of those that `pass_on` overwrites.
+#: This keeps the descriptor clear of those that `pass_on` overwrites.
 LOWEST_SUPERVISOR_FD = 256
 # One late ping must not get a healthy daemon killed.
 PINGS_PER_DEADLINE = 3

@@ -20,7 +20,7 @@ MIN_VCPU = 0.01
 MIN_MEMORY_MB = 8
 #: The most that a request may ask for, even where a shape is larger.
 MAX_ASKED_VCPU, MAX_ASKED_MEMORY_MB, MAX_ASKED_DISK_MB = 4, 12_288, 20_000
-# The name of every shape that is made from a run's exact limits.
+#: The name of every shape that is made from a run's exact limits.
 EXACT = "exact"
 
 

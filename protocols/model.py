@@ -74,5 +74,5 @@ RelativePath = Annotated[str, AfterValidator(check_path)]
 Argument = Annotated[str, AfterValidator(_check_argument)]
 #: Written as `120`, not `120.0`, for readers that expect an integer.
 Number = Annotated[float, PlainSerializer(_whole_if_possible)]
-# A time in the format of `timestamp`.
+#: A time in the format of `timestamp`.
 Time = Annotated[str, Field(json_schema_extra={"format": "date-time"})]

@@ -12,7 +12,7 @@ class Actor(NamedTuple):
     #: A token's id.
     token: str
     person: str
-    # A limited actor sees only its person's work, and changes nothing that the tenant shares.
+    #: A limited actor sees only its person's work, and changes nothing that the tenant shares.
     limited: bool = False
 
 

@@ -11,6 +11,6 @@ class Availability(StrEnum):
 
     READY = "ready"
     DRAINING = "draining"
-    # The worker keeps failing to start sandboxes.
+    #: The worker keeps failing to start sandboxes.
     SET_ASIDE = "set aside"
     AWAY = "away"

@@ -15,7 +15,7 @@ from jsonschema import FormatChecker, ValidationError, validators
 
 Keyword = Callable[[Any, Any, Any, Any], Iterable[ValidationError]]
 
-# regress overflows its stack at a few times this many alternatives, so Python's `re` takes larger patterns.
+#: regress overflows its stack at a few times this many alternatives, so Python's `re` takes larger patterns.
 _MAX_ALTERNATIVES = 20_000
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 _SURROGATE = re.compile("[\ud800-\udfff]")

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-# The tenant name for work that belongs to no tenant, such as a sweep.
+#: The tenant name for work that belongs to no tenant, such as a sweep.
 HOST = ""
 #: Whom the running task or thread works for. A task or thread that it starts inherits this.
 current_tenant: ContextVar[str] = ContextVar("current_tenant", default=HOST)
@@ -57,7 +57,7 @@ class Activity:
         return now - (self._before if latest[0] == tenant else latest)[1] < ACTIVE_SECONDS
 
 
-# The whole process shares this, as it shares the interpreter. Its times are those of `time.monotonic`.
+#: The whole process shares this, as it shares the interpreter. Its times are those of `time.monotonic`.
 activity = Activity()
 
 

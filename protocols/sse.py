@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class ServerEvent(NamedTuple):
-    # This event's own id. An earlier event's id is not carried over.
+    #: This event's own id. An earlier event's id is not carried over.
     id: bytes | None
     type: bytes | None
     data: bytes

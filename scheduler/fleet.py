@@ -16,7 +16,7 @@ from pinfold.scheduler.ledger import MICRO, Ledger, Room
 from pinfold.scheduler.policy import Host, Policy, Pool
 from pinfold.scheduler.ranking import RoomRanking
 
-# The most images, caches and spares to remember in all. Forgetting one costs only a colder start.
+#: The most images, caches and spares to remember in all. Forgetting one costs only a colder start.
 MAX_REMEMBERED = 30_000
 MAX_ROUTES = 10_000
 
@@ -31,9 +31,9 @@ class Place:
 class Route(NamedTuple):
     """Where one tenant's work of one kind may go."""
 
-    # The pools in order, each with its set of workers.
+    #: The pools in order, each with its set of workers.
     pools: tuple[tuple[Pool, int], ...]
-    # The workers of all those pools.
+    #: The workers of all those pools.
     workers: int
 
 
@@ -78,7 +78,7 @@ class Fleet:
         hosts = {bit: place.host for bit, place in places.items()}
         self.ready = _union(bit for bit, host in hosts.items() if host.availability is Availability.READY)
         self.trusted = _union(bit for bit, host in hosts.items() if host.trusted)
-        # The workers that have not reported their size.
+        #: The workers that have not reported their size.
         self.unmeasured = _union(
             self.places[host.name].bit for host in self._policy.hosts if not host.memory_mb
         )

@@ -19,10 +19,10 @@ class Ticket:
     pool: str | None = None
     timeout_seconds: float | None = None
     needs_trust: bool = False
-    # A worker that has what the run needs. While it is ready, it is preferred, or if `pinned` is waited for.
+    #: A worker that has what the run needs. While it is ready, it is preferred, or if `pinned` is waited for.
     worker: str | None = None
     pinned: bool = False
-    # Workers that failed to start the run. It goes to one of them only while no other is ready.
+    #: Workers that failed to start the run. It goes to one of them only while no other is ready.
     avoid: frozenset[str] = frozenset()
 
     @property

@@ -81,7 +81,7 @@ class Ledger:
     def __init__(self, policy: Policy) -> None:
         self.leases: dict[str, Lease] = {}
         self.held = Tally.empty()
-        # `long_lived` is a subset of `held`, and `interactive` is a subset of `long_lived`.
+        #: `long_lived` is a subset of `held`, and `interactive` is a subset of `long_lived`.
         self.long_lived = Tally.empty()
         self.interactive = Tally.empty()
         self.set_policy(policy)

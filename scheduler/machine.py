@@ -44,7 +44,7 @@ _LONG_LIVED_SHARE = Wait(
 
 class _Candidate(NamedTuple):
     entry: Entry
-    # The workers that would take the ticket if they had room.
+    #: The workers that would take the ticket if they had room.
     workers: int
 
 

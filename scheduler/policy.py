@@ -31,7 +31,7 @@ class Host:
     #: Already multiplied by the overcommit. Both are 0 until the worker has said how large it is.
     vcpu: float
     memory_mb: int
-    # None means every pool.
+    #: None means every pool.
     pools: frozenset[str] | None = None
     trusted: bool = True
     availability: Availability = Availability.READY
@@ -42,7 +42,7 @@ class Host:
 
 @dataclass(frozen=True, slots=True)
 class Policy:
-    # The whole fleet's capacity, which tenants' shares divide. It is already multiplied by the overcommit.
+    #: The whole fleet's capacity, which tenants' shares divide. It is already multiplied by the overcommit.
     vcpu: float
     memory_mb: int
     max_leases: int
@@ -50,14 +50,14 @@ class Policy:
     #: A ticket that names no pool takes the first of these that is open to it and has room.
     pools: tuple[Pool, ...]
     lease_seconds: float
-    # With None, only memory and the other caps limit interactive leases.
+    #: With None, only memory and the other caps limit interactive leases.
     max_interactive_leases: int | None = None
     #: Whether interactive leases count against `max_leases`, and against `max_leases_per_runner`.
     host_counts_interactive: bool = True
     runner_counts_interactive: bool = True
-    # With None there is one worker, `local`, which is as large as the fleet and serves every pool.
+    #: With None there is one worker, `local`, which is as large as the fleet and serves every pool.
     workers: tuple[Host, ...] | None = None
-    # With None, one worker may hold all of `max_leases`. Both caps count the same leases.
+    #: With None, one worker may hold all of `max_leases`. Both caps count the same leases.
     max_leases_per_worker: int | None = None
 
     @property

@@ -16,10 +16,10 @@ from dataclasses import dataclass
 from pinfold.protocols.limits import EXACT, Kind, Shape
 from pinfold.scheduler.leases import Ticket
 
-# Once a tenant has this many lanes open, its next exact size goes into a shared lane.
+#: Once a tenant has this many lanes open, its next exact size goes into a shared lane.
 MAX_LANES = 16
 
-# A lane's kind, shape, pool, whether it is long-lived, and where its tickets may go. A shared lane has no shape.
+#: A lane's kind, shape, pool, whether it is long-lived, and where its tickets may go. A shared lane has no shape.
 LaneKey = tuple[Kind, Shape | None, str | None, bool, Hashable]
 
 

@@ -14,7 +14,8 @@ class Ranking:
 
     def __init__(self, amounts: Mapping[int, int]) -> None:
         self._amounts = dict(amounts)
-        # The distinct amounts in order, and for each the set of workers with at least that much. The last set is empty.
+        #: The distinct amounts in order, and for each the set of workers with at least that much. The last set is
+        #: empty.
         self._steps: list[int] = []
         self._sets = [0]
         for bit, amount in amounts.items():

@@ -27,7 +27,7 @@ CHUNK_BYTES = 1024 * 1024
 SYNC_BYTES = 4 * 1024 * 1024
 #: The owner of what `POST /v1/blobs` stored. For a limited token, a colon and its person follow.
 UPLOAD = "upload"
-# An SQL condition that matches any of those owners.
+#: An SQL condition that matches any of those owners.
 ANY_UPLOAD = f"owner >= '{UPLOAD}' AND owner < '{UPLOAD};'"
 
 
@@ -35,9 +35,9 @@ ANY_UPLOAD = f"owner >= '{UPLOAD}' AND owner < '{UPLOAD};'"
 class Blob:
     digest: str
     size: int
-    # None if the content is in a file.
+    #: None if the content is in a file.
     content: bytes | None = field(default=None, repr=False)
-    # The timed claim that keeps a file which was staged without a holder.
+    #: The timed claim that keeps a file which was staged without a holder.
     grace: Grace | None = field(default=None, repr=False, compare=False)
 
 

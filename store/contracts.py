@@ -43,7 +43,7 @@ class ImplementationRecord:
     runner: str
     created_at: str
     yanked_at: str | None
-    # The state of its newest conformance.
+    #: The state of its newest conformance.
     state: ConformanceState
 
 

@@ -18,7 +18,7 @@ class Db(sqlite3.Connection):
     now: str
     hooks: list[Callable[[], object]]
     early_hooks: list[Callable[[], object]]
-    # The token and person that the transaction is for. `people` has the rules.
+    #: The token and person that the transaction is for. `people` has the rules.
     actor: Actor | None = None
 
     def __init__(self, *arguments: Any, **options: Any) -> None:

@@ -24,7 +24,7 @@ class StoredEvent(NamedTuple):
     seq: int
     type: str
     at: str
-    # Empty if the data was too large to return. Read it with `piece` then.
+    #: Empty if the data was too large to return. Read it with `piece` then.
     data: str
     final: bool
 

@@ -9,7 +9,7 @@ from pinfold.protocols.problems import Problem, not_found
 from pinfold.store import blobs, tokens
 from pinfold.store.db import Db
 
-# Several uploads are allowed for each artifact that a participant may submit, so a mistake costs no submission.
+#: Several uploads are allowed for each artifact that a participant may submit, so a mistake costs no submission.
 UPLOADS_PER_ARTIFACT = 3
 
 _SELECT = "SELECT *, (SELECT revoked_at FROM tokens WHERE tokens.id = token) AS revoked_at FROM participants"

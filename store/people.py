@@ -12,7 +12,7 @@ from pinfold.protocols.api.tenants import Opener
 from pinfold.protocols.problems import Problem
 from pinfold.store.db import Db
 
-# The tables that colleagues' work depends on. A limited token could otherwise put its own code into their sessions.
+#: The tables that colleagues' work depends on. A limited token could otherwise put its own code into their sessions.
 _SHARED = {
     "agents": "agents",
     "harness_profiles": "harnesses",
@@ -36,7 +36,7 @@ def _guard(table: str, change: str, noun: str) -> str:
     )
 
 
-# Triggers for the writer's connection. They are not in the schema, since they call that connection's functions.
+#: Triggers for the writer's connection. They are not in the schema, since they call that connection's functions.
 GUARDS = "".join(
     [
         _guard(table, change, noun)

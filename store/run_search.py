@@ -33,9 +33,9 @@ class Filter:
     ending: Ending | None = None
     labels: Sequence[tuple[str, str]] = ()
     text: str | None = None
-    # A verdict's result, or else `passed` or `failed`.
+    #: A verdict's result, or else `passed` or `failed`.
     result: str | None = None
-    # Times in the format of `timestamp`. `since` is included, and `until` is not.
+    #: Times in the format of `timestamp`. `since` is included, and `until` is not.
     since: str | None = None
     until: str | None = None
     person: str | None = None

@@ -50,7 +50,7 @@ class RunRecord:
     #: JSON text that the driver reads. Empty where only the summary was read.
     spec: str
     created_at: str
-    # This is only for display. The driver enforces it.
+    #: This is only for display. The driver enforces it.
     timeout_seconds: float | None = None
     priority: int = 0
     pool: str | None = None
@@ -58,7 +58,7 @@ class RunRecord:
     job: str | None = None
     step: str | None = None
     seal: str | None = None
-    # True if the run has a seal that is not released.
+    #: True if the run has a seal that is not released.
     withheld: bool = False
     cancelled: bool = False
     state: RunState = RunState.QUEUED
@@ -67,9 +67,9 @@ class RunRecord:
     report: Report | None = None
     spec_version: int = 1
     labels: Mapping[str, str] = field(default_factory=dict)
-    # This is only for display.
+    #: This is only for display.
     command: Sequence[str] | None = None
-    # Where the run may go, as in its ticket. Each attempt names the worker that it did go to.
+    #: Where the run may go, as in its ticket. Each attempt names the worker that it did go to.
     needs_trust: bool = False
     worker: str | None = None
     pinned: bool = False

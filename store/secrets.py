@@ -15,7 +15,7 @@ class Stored(NamedTuple):
     encrypted: bytes
     created_at: str
     updated_at: str
-    # Empty if the secret is the whole tenant's.
+    #: Empty if the secret is the whole tenant's.
     person: str = ""
 
 

@@ -59,7 +59,7 @@ class _Transaction:
     function: Callable[[Db], Any]
     tenant: str = field(default_factory=current_tenant.get)
     actor: Actor | None = field(default_factory=current_actor.get)
-    # The CPU time that its thread spent, if it is a read.
+    #: The CPU time that its thread spent, if it is a read.
     cpu_seconds: float = 0
     caller: trio.lowlevel.Task = field(default_factory=trio.lowlevel.current_task)
     value: Any = None

@@ -34,7 +34,7 @@ kinds = ["command", "check", "session", "gate", "build", "sandbox"]
 [retention]
 days = 1
 """
-# The config that earlier releases wrote. If the user has not changed that file, it is brought up to date.
+#: The config that earlier releases wrote. If the user has not changed that file, it is brought up to date.
 _EARLIER_CONFIG = _CONFIG.replace(', "sandbox"', "")
 
 

@@ -10,7 +10,7 @@ from pinfold.resource import Resource, W, download, endpoint, stream
 
 
 class Inside(Resource[W]):
-    # The first segment of each route's path.
+    #: The first segment of each route's path.
     _nouns: str
 
     def _at(self, sandbox_id: str, *steps: str) -> str:

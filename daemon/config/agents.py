@@ -39,7 +39,7 @@ class Upstream(Model):
     #: Read at each use, so a key can be replaced without a restart.
     api_key_file: Path | None = None
     tenants: tuple[Name, ...] = ("default",)
-    # How long to wait for the next byte. A model may think for minutes before its first.
+    #: How long to wait for the next byte. A model may think for minutes before its first.
     timeout_seconds: Number = Field(default=600, gt=0)
 
 
@@ -59,7 +59,7 @@ class ModelRoute(Upstream):
     allow_remote_servers: bool = False
     allow_provider_tools: bool = True
 
-    # How much of a budget each of these uses, where an ordinary token uses 1.
+    #: How much of a budget each of these uses, where an ordinary token uses 1.
     cached_input_weight: Weight = 1
     cache_write_weight: Weight = 1
     web_search_weight: int = Field(default=2000, ge=0, le=1_000_000)
@@ -81,7 +81,7 @@ class ToolServer(Upstream):
 class Budgets(Model):
     #: The ceiling for any one session. An agent may ask for less.
     session_tokens: TokenCount | None = None
-    # The budget of each tenant in each period, unless `tenants` names it.
+    #: The budget of each tenant in each period, unless `tenants` names it.
     tenant_tokens: TokenCount | None = None
     tenants: dict[Name, TokenCount] = Field(default_factory=dict)
     period: Period = "month"

@@ -41,15 +41,15 @@ class Binding(Model):
 
 
 class BuildSettings(Model):
-    # The shape of a build that names none. None means the largest that takes no more than half of the host.
+    #: The shape of a build that names none. None means the largest that takes no more than half of the host.
     shape: Name | None = None
     max_timeout_seconds: float = Field(default=3600, gt=0)
     fetch_timeout_seconds: float = Field(default=600, gt=0)
     max_source_mb: int = Field(default=1024, gt=0)
     #: How long a tenant's layer cache is kept after its last build.
     cache_days: float = Field(default=14, gt=0)
-    # Authorities that git hosts are checked against. None means the host's own.
+    #: Authorities that git hosts are checked against. None means the host's own.
     ca_file: CaFile | None = None
-    # The program that builds. None means the host's own. A change takes a restart.
+    #: The program that builds. None means the host's own. A change takes a restart.
     buildah: Annotated[Path, AfterValidator(_check_absolute)] | None = None
     credentials: tuple[Binding, ...] = ()

@@ -14,7 +14,7 @@ from pinfold.protocols.model import Model
 
 OLDEST_SERVER = (2, 9, 10)
 MAX_SERVERS = 16
-# For each wildcard address, the loopback address at which the daemon dials its own server.
+#: For each wildcard address, the loopback address at which the daemon dials its own server.
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -41,11 +41,11 @@ Dialled = Annotated[str, AfterValidator(_check_dialled)]
 
 
 class FleetSettings(Model):
-    # The address at which the daemon runs its own server.
+    #: The address at which the daemon runs its own server.
     listen: Annotated[str, AfterValidator(_check_listen)] | None = None
     #: Where workers dial that server. By default, `listen`.
     advertise: Dialled | None = None
-    # The servers that the operator runs. With `listen`, they and the daemon's are one cluster.
+    #: The servers that the operator runs. With `listen`, they and the daemon's are one cluster.
     servers: tuple[Dialled, ...] = Field(default=(), max_length=MAX_SERVERS)
 
     @model_validator(mode="after")

@@ -26,22 +26,22 @@ def check_address(address: str) -> str:
 
 
 class SchedulerSettings(Model):
-    # If they are left unset, these two defaults apply to each worker, and do not count sessions and sandboxes.
+    #: If they are left unset, these two defaults apply to each worker, and do not count sessions and sandboxes.
     max_leases: Count = 16
     max_leases_per_runner: Count = 8
     max_leases_per_worker: Count | None = None
     #: Whether the daemon's own host runs guests.
     local_worker: bool = True
-    # The limit on sessions and sandboxes together.
+    #: The limit on sessions and sandboxes together.
     max_interactive_leases: Count | None = None
     max_queued_per_tenant: Count = 100_000
     cpu_overcommit: Number = Field(default=1.0, gt=0, le=1000)
     spare_sandboxes: int = Field(default=2, ge=0)
     #: A lease that is not renewed for this long is void. The daemon renews ten times as often.
     lease_seconds: Number = Field(default=60, ge=1, le=86400)
-    # The time limit of each step around the program itself: preparing, filling and collecting a sandbox.
+    #: The time limit of each step around the program itself: preparing, filling and collecting a sandbox.
     step_seconds: Seconds = 600
-    # Whether a run may have exactly the size that it asks for, in place of a shape.
+    #: Whether a run may have exactly the size that it asks for, in place of a shape.
     exact_limits: bool = True
     max_command_seconds: Number = Field(default=3600, ge=SHORT_SECONDS, le=MAX_COMMAND_SECONDS)
 
@@ -50,7 +50,7 @@ class ShapeSettings(Model):
     vcpu: Number = Field(ge=MIN_VCPU)
     memory_mb: int = Field(ge=MIN_MEMORY_MB)
     disk_mb: Count
-    # The upper bound is the kernel's own.
+    #: The upper bound is the kernel's own.
     pids: int = Field(default=512, ge=1, le=2**22)
 
 
@@ -58,7 +58,7 @@ class PoolSettings(Model):
     kinds: list[Kind]
     tenants: list[Name] | None = None
     max_leases: Count | None = None
-    # Whether the daemon's own host serves the pool. By default it does, unless the pool has workers of its own.
+    #: Whether the daemon's own host serves the pool. By default it does, unless the pool has workers of its own.
     local: bool | None = None
 
 
@@ -83,7 +83,7 @@ class SandboxSettings(Model):
     #: Pinfold makes a folder of its own inside it.
     scratch_dir: Path | None = None
     min_free_mb: int = Field(default=512, ge=0)
-    # Free space above the floor that is kept for small work, and for work that is already accepted.
+    #: Free space above the floor that is kept for small work, and for work that is already accepted.
     headroom_mb: int | None = Field(default=None, ge=0)
 
     @property

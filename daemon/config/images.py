@@ -25,7 +25,7 @@ class PullCredential(Model):
     """A login that raises the registry's rate limit. It is only ever used for public images."""
 
     username: str = Field(pattern=r"^[^:]+$")
-    # This file is read at each use.
+    #: This file is read at each use.
     password_file: Path
 
 

@@ -29,7 +29,7 @@ CaFile = Annotated[Path, AfterValidator(_check_ca_file)]
 class NetworkSettings(Model):
     proxy: Annotated[str, AfterValidator(_check_proxy)] | None = Field(default=None, repr=False)
     no_proxy: tuple[Annotated[str, AfterValidator(check_exemption)], ...] = ()
-    # Authorities to trust besides the host's own.
+    #: Authorities to trust besides the host's own.
     ca_file: CaFile | None = None
 
     @cached_property

@@ -9,7 +9,7 @@ from pinfold.protocols.model import Model
 
 
 class WebhookSettings(Model):
-    # The endpoints that webhooks may be sent to. An empty list allows none.
+    #: The endpoints that webhooks may be sent to. An empty list allows none.
     allow: tuple[Endpoint, ...] = ()
     #: The pause before each new try. After the last, the delivery has failed.
     retry_seconds: tuple[Annotated[float, Field(ge=0, le=86400 * 30)], ...] = (

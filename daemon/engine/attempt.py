@@ -56,7 +56,7 @@ class Attempt:
     ) -> None:
         self.id = attempt_id
         self.lease = lease
-        # Only the engine uses this. A driver sees only its sandbox.
+        #: Only the engine uses this. A driver sees only its sandbox.
         self.worker = worker
         self.tenant = lease.ticket.tenant
         self._blobs = blobs
@@ -70,18 +70,18 @@ class Attempt:
         self.last_events: list[NewEvent] = []
         self.box: Sandbox | None = None
         self.process: Process | None = None
-        # True once the guest may have run.
+        #: True once the guest may have run.
         self.launched = False
         self.stopped: Exit | None = None
         #: Set if the host failed and no guest ran. The run then waits, and the attempt does not count.
         self.setback: BaseException | None = None
-        # Set if its worker could not start its guest. Another worker may be able to.
+        #: Set if its worker could not start its guest. Another worker may be able to.
         self.refusal: BaseException | None = None
         #: Its lease has run out.
         self.expired = False
         self._given_up, self._reaching = False, trio.CancelScope()
         self.leased_at = trio.current_time()
-        # Cancel scopes around the driver's work, and around what is done ahead of the lease's commit.
+        #: Cancel scopes around the driver's work, and around what is done ahead of the lease's commit.
         self.scope, self.ahead = trio.CancelScope(), trio.CancelScope()
         #: For a lease that is granted with its run's admission: set once that has committed, or has failed.
         self.settled = trio.Event()

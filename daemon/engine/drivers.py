@@ -58,11 +58,11 @@ class NewRun:
     labels: Mapping[str, str] = field(default_factory=dict)
     #: A held digest that `image` once meant. A built-in image's name comes to mean another with an upgrade.
     runner: str | None = None
-    # This is only for display.
+    #: This is only for display.
     command: Sequence[str] | None = None
     #: For `Kind.SANDBOX`, the kept sandbox's id. A job names its own steps.
     step: str | None = None
-    # A worker whose cache has what the run needs. While it is ready, it is preferred, or if `pinned` is waited for.
+    #: A worker whose cache has what the run needs. While it is ready, it is preferred, or if `pinned` is waited for.
     worker: str | None = None
     pinned: bool = False
 
@@ -85,9 +85,9 @@ class Driver(ABC, Generic[S]):
     spec: type[S]
     #: Stored with each run. Raise it when `spec` changes so that an older one would be misread.
     version: ClassVar[int] = 1
-    # True if the driver has `resume`. Otherwise a restart of the daemon loses its attempts, which are then retried.
+    #: True if the driver has `resume`. Otherwise a restart of the daemon loses its attempts, which are then retried.
     resumable: ClassVar[bool] = False
-    # True if the driver has `salvage`, and its sandboxes have `keep_files`.
+    #: True if the driver has `salvage`, and its sandboxes have `keep_files`.
     keeps_files: ClassVar[bool] = False
 
     @classmethod

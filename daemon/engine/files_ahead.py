@@ -15,7 +15,7 @@ from pinfold.store.db import Db
 from pinfold.store.runs import RunRecord
 from pinfold.store.store import StorageUnavailable, Store
 
-# How long to spend deleting the inputs of runs that were refused. The next sweep does the rest.
+#: How long to spend deleting the inputs of runs that were refused. The next sweep does the rest.
 UNDO_SECONDS = 2
 
 

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 #: The code of every such wait.
 HOST = "host"
-# The pause between checks of something that is cheap to check, such as the disk's free space.
+#: The pause between checks of something that is cheap to check, such as the disk's free space.
 LOOK_SECONDS = 1.0
 
 #: Gives the reason to wait, for as long as there is one.

@@ -18,10 +18,10 @@ from pinfold.scheduler.machine import Scheduler
 from pinfold.store import leases
 from pinfold.store.store import StorageUnavailable, Store
 
-# Leases are renewed often, since an absence is survived only for what is left of the lease.
+#: Leases are renewed often, since an absence is survived only for what is left of the lease.
 RENEWALS_PER_LEASE = 10
-# A worker that misses this many renewals in a row is silent. They are counted, not timed, so that a paused daemon does
-# not blame the worker.
+#: A worker that misses this many renewals in a row is silent. They are counted, not timed, so that a paused daemon does
+#: not blame the worker.
 MAX_UNANSWERED = 3
 #: The stored deadline only informs. After a restart, the worker says which leases still stand.
 WRITES_PER_LEASE = 3
@@ -31,7 +31,7 @@ PATIENCE_SECONDS = 5
 
 @dataclass(slots=True)
 class _Watch:
-    # The attempts, by their ids.
+    #: The attempts, by their ids.
     attempts: dict[str, Attempt] = field(default_factory=dict)
     unanswered: int = 0
     written_at: float = -math.inf

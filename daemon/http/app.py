@@ -47,7 +47,7 @@ SMALL_JSON_BYTES = 64 * 1024
 LARGE_BODIES_PER_TENANT = 2
 #: A value of two bytes takes up to a thousand times that in memory, once it is parsed and found wrong.
 MAX_JSON_VALUES = 100_000
-# Matches up to the next comma or opening bracket that is outside a string.
+#: Matches up to the next comma or opening bracket that is outside a string.
 _VALUE = re.compile(r'(?:"(?:[^"\\]++|\\.?)*+"?|[^",\[{]++)*+(?:[,\[{]|\Z)', re.DOTALL)
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 

@@ -40,13 +40,13 @@ class Call:
         self.request = request
         self.token = token
         self.tenant = token.tenant
-        # Whose limits the call counts against. Participants have separate limits, so none can lock out the contract's
-        # author.
+        #: Whose limits the call counts against. Participants have separate limits, so none can lock out the contract's
+        #: author.
         self.party = token.tenant, token.subject is None
         self.operator = Scope.OPERATOR in token.scopes
         #: The parsed body, for the audit trail.
         self.document: Any = None
-        # The reply from this request's write, or from the earlier request that it repeats.
+        #: The reply from this request's write, or from the earlier request that it repeats.
         self.stored_reply: BaseModel | None = None
         self.replayed = False
         #: What the request holds only until it has made its write, or never will.
@@ -55,7 +55,7 @@ class Call:
         self.body_bytes = 0
         self.on_chunk: Callable[[int], None] = lambda size: None
         self.key = None
-        # A hash of the path, the query and the body, if the request has an idempotency key.
+        #: A hash of the path, the query and the body, if the request has an idempotency key.
         self.fingerprint = hashlib.sha256()
         key = request.headers.get("Idempotency-Key")
         if key is not None and route.method == "POST":

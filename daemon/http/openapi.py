@@ -51,7 +51,7 @@ class ApiDocument:
     """The OpenAPI document. It is made on first use, in a thread, since that is slow and seldom needed."""
 
     def __init__(self, routes: Sequence[Route]) -> None:
-        # The routes are not read until first use, since the route that serves the document is among them.
+        #: The routes are not read until first use, since the route that serves the document is among them.
         self._routes = routes
         self._text: str | None = None
         self._making = trio.Lock()

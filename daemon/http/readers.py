@@ -20,7 +20,7 @@ from pinfold.protocols.problems import Problem
 JSON = "application/json"
 #: With this much of a tenant's large replies unread, it gets no more of them.
 MAX_UNREAD_BYTES = 256 * MB
-# A tenant may have this many times as many requests in progress as streams. A waiting request costs much less.
+#: A tenant may have this many times as many requests in progress as streams. A waiting request costs much less.
 REQUESTS_PER_STREAM = 8
 
 
@@ -30,7 +30,7 @@ class LongList:
 
     field: str
     length: int
-    # Returns the items from an index on: at least one, and about a piece's worth.
+    #: Returns the items from an index on: at least one, and about a piece's worth.
     read: Callable[[int], Awaitable[Sequence[BaseModel]]]
 
 

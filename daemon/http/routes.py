@@ -35,9 +35,9 @@ ANYONE = frozenset(Scope)
 
 
 class Options(TypedDict, total=False):
-    # The status of a success. By default 201 for POST, and otherwise 200.
+    #: The status of a success. By default 201 for POST, and otherwise 200.
     status: int
-    # A token needs one of these. By default READ for GET, and otherwise WRITE.
+    #: A token needs one of these. By default READ for GET, and otherwise WRITE.
     scopes: frozenset[Scope]
     #: The media type of a raw body, which the function reads from `call.chunks()`.
     upload: str

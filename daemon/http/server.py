@@ -33,9 +33,9 @@ log = logging.getLogger(__name__)
 SEND_SECONDS = 120
 #: Longer than clients keep an idle connection, so that they do not send into one as it closes.
 IDLE_SECONDS = 75
-# How long a stopping server waits for replies that are on their way.
+#: How long a stopping server waits for replies that are on their way.
 LAST_REPLY_SECONDS = 1
-# The limit on a request's line and headers, while they are incomplete.
+#: The limit on a request's line and headers, while they are incomplete.
 MAX_HEAD_BYTES = 16 * 1024
 
 

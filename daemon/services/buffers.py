@@ -13,7 +13,7 @@ from pinfold.store.store import StorageUnavailable
 
 #: What is sent at a time. A peer that stalls holds one piece, and the HTTP library's copy of it.
 PIECE_BYTES = 128 * 1024
-# The allowance of memory for each holder.
+#: The allowance of memory for each holder.
 MEMORY_BYTES = 16 * MB
 
 

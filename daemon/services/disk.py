@@ -18,11 +18,11 @@ from pinfold.protocols.limits import MB
 from pinfold.store.store import StorageUnavailable
 
 SHARES = 16
-# After this long each tenant gets a new share, so that a host which stays in its headroom goes on working.
+#: After this long each tenant gets a new share, so that a host which stays in its headroom goes on working.
 SHARE_SECONDS = 3600
-# A run's results cannot be refused. Once a tenant has used this many shares, its next runs wait instead.
+#: A run's results cannot be refused. Once a tenant has used this many shares, its next runs wait instead.
 SHARES_FOR_RESULTS = 2
-# One run checks the disk ten times. With this much free above the headroom, a reading is reused for this long.
+#: One run checks the disk ten times. With this much free above the headroom, a reading is reused for this long.
 PLENTY_BYTES, PLENTY_SECONDS = 4096 * MB, 0.05
 
 
@@ -33,7 +33,7 @@ class DiskSpace:
         self._folder = folder
         self._floor = floor
         self._headroom = headroom_mb * MB
-        # The bytes that each tenant has added since the disk was last above the headroom, or the shares were renewed.
+        #: The bytes that each tenant has added since the disk was last above the headroom, or the shares were renewed.
         self._added: Counter[str] = Counter()
         self._renewed_at = time.monotonic()
         self._plenty, self._plenty_until = 0, 0.0

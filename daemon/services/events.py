@@ -19,7 +19,7 @@ from pinfold.store.store import Store
 
 #: What is held for a follower that is not taking events. Past this it catches up from the database.
 MAX_BUFFERED_BYTES = PIECE_BYTES
-# The most events in one read from the database. A read also ends at about `PIECE_BYTES`.
+#: The most events in one read from the database. A read also ends at about `PIECE_BYTES`.
 READ_EVENTS = 250
 
 

@@ -31,7 +31,7 @@ class Outbound(httpx.AsyncBaseTransport):
 
     def __init__(self, settings: Callable[[], NetworkSettings] = NetworkSettings) -> None:
         self._settings = settings
-        # Transports by their settings. One that a reload has outdated is kept, since it may still carry a reply.
+        #: Transports by their settings. One that a reload has outdated is kept, since it may still carry a reply.
         self._shared: dict[tuple[Proxy | None, bytes], CheckedTransport] = {}
 
     async def transport(self, listed: AllowList, ca_file: Path | None = None) -> CheckedTransport:

@@ -21,7 +21,7 @@ from pinfold.protocols.schemas import Unusable
 MAX_WORKERS = 4
 CPU_SECONDS = 2.0
 MEMORY_MB = 512
-# A limit on wall time, for a worker that is stopped or starved, which its CPU limit would never end.
+#: A limit on wall time, for a worker that is stopped or starved, which its CPU limit would never end.
 WALL_SECONDS = 60
 
 

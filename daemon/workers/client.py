@@ -79,7 +79,7 @@ class _Remote:
 
 
 class _Process(_Remote):
-    # The call that spawns the process, if this daemon made that call.
+    #: The call that spawns the process, if this daemon made that call.
     spawning: Pending | None = None
     #: The limit of each stream, if this daemon set one.
     output_bytes: int | None = None

@@ -59,7 +59,7 @@ class Connection:
         self._ids = itertools.count(1)
         self._running = trio.CancelScope()
         self.ended = trio.Event()
-        # The blobs that each awaited call names, by the call's id.
+        #: The blobs that each awaited call names, by the call's id.
         self.needs: dict[int, Needs] = {}
         #: What the worker did, if that ended the connection.
         self.fault: BadMessage | None = None

@@ -18,10 +18,10 @@ log = logging.getLogger(__name__)
 
 #: A start may first have to delete what a crash left.
 START_SECONDS = 300
-# A worker that misses this many pings in a row is hung. Pings are counted, not timed, so that a paused daemon does not
-# blame the worker.
+#: A worker that misses this many pings in a row is hung. Pings are counted, not timed, so that a paused daemon does not
+#: blame the worker.
 PING_SECONDS, MAX_MISSED_PINGS = 5, 12
-# How many workers in a row may exit before they are ready.
+#: How many workers in a row may exit before they are ready.
 MAX_FAILED_STARTS = 3
 RETRY_SECONDS = 0.05
 
@@ -31,7 +31,7 @@ class WorkerUnavailable(Exception):
 
 
 class LocalWorker:
-    # What the latest worker reported about itself.
+    #: What the latest worker reported about itself.
     info: WorkerInfo
 
     def __init__(

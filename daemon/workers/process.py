@@ -22,13 +22,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-# How long a worker has to end its guests and remove their files. Then it is killed, and the next worker removes what is
-# left.
+#: How long a worker has to end its guests and remove their files. Then it is killed, and the next worker removes what
+#: is left.
 STOP_SECONDS = 30
 POLL_SECONDS = 0.01
 #: The end of its log is enough to say why it stopped.
 MAX_REASON_BYTES = 4000
-# The worker's exit status when the host is unfit.
+#: The worker's exit status when the host is unfit.
 REFUSED = 2
 
 

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# A sweep waits this long for a worker to trim its cache.
+#: A sweep waits this long for a worker to trim its cache.
 TRIM_SECONDS = 120
 
 

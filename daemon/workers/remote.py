@@ -34,19 +34,19 @@ from pinfold.protocols.worker.specs import Settings
 
 log = logging.getLogger(__name__)
 
-# After this long without a packet, which is several heartbeats, the worker is out of contact.
+#: After this long without a packet, which is several heartbeats, the worker is out of contact.
 SILENT_SECONDS = 4
 WATCH_SECONDS = 0.5
-# The time limit from an offer until the worker is configured.
+#: The time limit from an offer until the worker is configured.
 GREETING_SECONDS = 30
-# The pause between sessions, so that a worker cannot keep the daemon busy with greetings.
+#: The pause between sessions, so that a worker cannot keep the daemon busy with greetings.
 BETWEEN_SESSIONS_SECONDS = 0.1
 DROPPED_SECONDS = 10
-# The pause between two batches of the worker's log.
+#: The pause between two batches of the worker's log.
 LOG_SECONDS = 1
 MAX_BACKLOG_BYTES = 256 * MB
 MAX_UNANSWERED_CALLS = 100_000
-# The limit on messages that get nothing done, such as heartbeats and refused wants: in a burst, and each second.
+#: The limit on messages that get nothing done, such as heartbeats and refused wants: in a burst, and each second.
 IDLE_BURST, IDLE_RATE = 5000, 200
 #: A packet that moves less than this, and completes no answer, gets nothing done.
 USEFUL_BYTES = 4096
@@ -90,7 +90,8 @@ class RemoteWorker:
         self.release: str | None = None
         self.architecture: str | None = None
         self.in_contact = False
-        # When the worker was last heard from, on trio's clock. None of its leases lasts more than one length past this.
+        #: When the worker was last heard from, on trio's clock. None of its leases lasts more than one length past
+        #: this.
         self.last_contact: float | None = None
         #: Why it was refused or dropped. None once it has been taken again.
         self.trouble: str | None = None

@@ -42,9 +42,9 @@ class TooManyEntries(UnsafePath):
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    # The path, relative to the root, with `/`. A name that is not UTF-8 has surrogate escapes.
+    #: The path, relative to the root, with `/`. A name that is not UTF-8 has surrogate escapes.
     path: str
-    # The status of the entry itself, not of what it may link to.
+    #: The status of the entry itself, not of what it may link to.
     status: os.stat_result
 
     @property

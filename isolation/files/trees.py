@@ -30,7 +30,7 @@ MAX_ENTRIES = 500_000
 MAX_HEADER_BYTES = 16 * 1024
 CHUNK = 256 * 1024
 
-# The errors for a name that has gone, or has become something else, since it was listed.
+#: The errors for a name that has gone, or has become something else, since it was listed.
 _CHANGED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EINVAL)
 
 

@@ -27,10 +27,10 @@ from pinfold.protocols.limits import MB
 log = logging.getLogger(__name__)
 
 INIT = Path(__file__).parents[1] / "pinfold-init"
-# This is needed for overlayfs in a user namespace, and for mount_setattr.
+#: This is needed for overlayfs in a user namespace, and for mount_setattr.
 OLDEST_KERNEL = (5, 12)
-# A file in the cache and in scratch that records the id map their files were made under. In scratch it also records the
-# guests' cgroups.
+#: A file in the cache and in scratch that records the id map their files were made under. In scratch it also records
+#: the guests' cgroups.
 RECORD = ".pinfold"
 SANDBOXES = "sandboxes"
 #: The mount folder covers the first of these that is empty, and only in the worker's own mount namespace.

@@ -27,12 +27,12 @@ LITTLE_FRACTION = 0.25
 #: most, so it is walked only now and then, and one that has used none is not walked at all.
 BUSY_NS = 20_000_000
 QUIET_SECONDS = 5
-# A guest that has used no CPU for this long is looked at less often, so that many idle guests cost nothing.
+#: A guest that has used no CPU for this long is looked at less often, so that many idle guests cost nothing.
 IDLE_SECONDS, IDLE_POLL_SECONDS = 10, 0.5
 #: Room for the largest node_modules. Each also costs a block of the quota, so small shapes run out sooner.
 MAX_FILES = 1_000_000
 BLOCK_BYTES = 4096
-# Counting this few entries is quicker than waking a thread.
+#: Counting this few entries is quicker than waking a thread.
 FEW_FILES = 64
 #: Below the floor, a guest that has written this much more is a writer. A log line or a result is not.
 WRITER_BYTES = MB

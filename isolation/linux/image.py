@@ -29,7 +29,7 @@ class Image:
     workdir: str = "/"
     #: Its `USER`, unless that is root.
     account: Account | None = None
-    # Each layer's stamp when the image was loaded.
+    #: Each layer's stamp when the image was loaded.
     stamps: tuple[Stamp | None, ...] = ()
 
     def is_whole(self) -> bool:

@@ -13,7 +13,7 @@ from pinfold.isolation.files.ids import FIRST_GUEST_ID, GUEST_IDS
 from pinfold.isolation.linux import syscalls
 from pinfold.isolation.linux.errors import UnsupportedHost
 
-# The first id for a root that has no subordinate ids: above what useradd and systemd hand out, and below 2**31.
+#: The first id for a root that has no subordinate ids: above what useradd and systemd hand out, and below 2**31.
 ROOT_RANGE = 0x7000_0000
 #: Where useradd starts handing out ranges.
 FIRST_SUBORDINATE_ID = 100_000

@@ -20,7 +20,7 @@ from pinfold.isolation.net.http_peer import CHUNK, QUIET_SECONDS, HungUp, Peer
 from pinfold.protocols.limits import MB
 from pinfold.protocols.problems import Problem
 
-# Further connections wait in the listener's backlog.
+#: Further connections wait in the listener's backlog.
 MAX_CONNECTIONS = 32
 #: Closing with input unread resets the connection, and the guest would lose the reply. So input is read and
 #: dropped until the guest closes too, or is silent for this long.

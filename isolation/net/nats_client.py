@@ -32,7 +32,7 @@ RETRY_SECONDS, MAX_RETRY_SECONDS = 0.1, 1.0
 #: A server that neither answers a ping nor delivers anything for `PONG_SECONDS` is left for another.
 PING_SECONDS, PONG_SECONDS = 1, 3
 CLOSE_SECONDS = 1
-# The words with which a server reports a revoked account. Such an account is also allowed no connections.
+#: The words with which a server reports a revoked account. Such an account is also allowed no connections.
 _REVOKED = ("revoked", "maximum account active connections")
 
 # It would log a traceback for each message that it cannot parse. The missed ping that follows is reported.

@@ -19,11 +19,11 @@ from pinfold.isolation.net.upstream import ProxyError, refusal, without_body
 from pinfold.protocols.addresses import AllowList, split_endpoint
 from pinfold.protocols.proxies import Proxy
 
-# The limit for each listener. Further connections wait in the listener's backlog.
+#: The limit for each listener. Further connections wait in the listener's backlog.
 MAX_CONNECTIONS = 64
 #: How many different refused endpoints one proxy reports.
 MAX_REPORTED = 20
-# The time limit for a request's head to arrive, and again for its destination to answer.
+#: The time limit for a request's head to arrive, and again for its destination to answer.
 OPENING_SECONDS = 30
 
 _URL = re.compile(r"http://([^/?#]++)([^#]*+)", re.IGNORECASE)

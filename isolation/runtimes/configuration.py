@@ -30,7 +30,7 @@ CAPABILITIES = {
 # FSIZE is not among them: it counts holes and files in memory, and .NET starts by making one of 2 TB.
 RLIMITS = {"NOFILE": 16384, "SIGPENDING": 1024, "MSGQUEUE": 64 * 1024, "MEMLOCK": MB, "CORE": 0}
 MAX_TERMINALS = 64
-# The fraction of a kept sandbox's memory that its `/dev/shm` may hold.
+#: The fraction of a kept sandbox's memory that its `/dev/shm` may hold.
 SHARED_FRACTION = 0.5
 #: What /proc would show of the host, or of other guests with the same id, to an unprivileged reader.
 _MASKED = ("/proc/keys", "/proc/key-users", "/proc/cmdline", "/proc/sched_debug", "/proc/acpi", "/proc/scsi")

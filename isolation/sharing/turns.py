@@ -15,7 +15,7 @@ from pinfold.protocols.sharing import Pace, current_tenant
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
-# The threads of each tenant. Bulk work has separate ones, so that it never stands between a guest and its input.
+#: The threads of each tenant. Bulk work has separate ones, so that it never stands between a guest and its input.
 THREADS = 8
 BULK_THREADS = 2
 #: A turn that lasts longer is waiting for something, and the tenant's next begins beside it.

@@ -9,8 +9,8 @@ from pinfold.isolation.worker.control import Kind, Message
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.worker.specs import ProcessSpec
 
-# The errors for a shortage of the account's processes or the host's open files. A program can cause a launch's other
-# errors.
+#: The errors for a shortage of the account's processes or the host's open files. A program can cause a launch's other
+#: errors.
 _SHORTAGES = (errno.EAGAIN, errno.ENFILE)
 
 

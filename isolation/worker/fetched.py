@@ -28,9 +28,10 @@ from pinfold.protocols.worker.errors import HostFault
 from pinfold.protocols.worker.link import RANGE_BYTES, Range, Want
 from pinfold.protocols.worker.needs import Blob
 
-# The most ranges in flight for one blob or one call's blobs, and in all. They take turns, so a small blob waits little.
+#: The most ranges in flight for one blob or one call's blobs, and in all. They take turns, so a small blob waits
+#: little.
 RANGES_EACH, MAX_RANGES = 6, 8
-# If no range of any blob comes for this long, a range is asked for again. The wait doubles up to the maximum.
+#: If no range of any blob comes for this long, a range is asked for again. The wait doubles up to the maximum.
 ASK_AGAIN_SECONDS, MAX_ASK_AGAIN_SECONDS = 0.5, 4
 #: What a blob is charged beside its bytes.
 FILE_COST = 4096

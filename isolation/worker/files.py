@@ -31,7 +31,7 @@ from pinfold.protocols.workspace.globs import Glob
 
 T = TypeVar("T")
 
-# Writing this few small files, or reading one this small, is quicker than waking a thread.
+#: Writing this few small files, or reading one this small, is quicker than waking a thread.
 FEW_FILES = 8
 SMALL_BYTES = 64 * 1024
 
@@ -46,7 +46,7 @@ class Storage:
 
 
 class SandboxFiles:
-    # Whose work it is. For a dead worker's sandbox, that is not known.
+    #: Whose work it is. For a dead worker's sandbox, that is not known.
     tenant = HOST
 
     def __init__(

@@ -26,7 +26,7 @@ from pinfold.protocols.worker.errors import BadImage, HostFault, HostUnavailable
 from pinfold.protocols.worker.facts import TreeSize
 from pinfold.protocols.worker.specs import ImageBlob
 
-# The limit for a layer that is unpacked again. The daemon held it to the operator's limits when it first came.
+#: The limit for a layer that is unpacked again. The daemon held it to the operator's limits when it first came.
 _UNLIMITED = TreeSize(sys.maxsize, sys.maxsize)
 #: What each file of a layer is charged beside its bytes.
 FILE_COST = 2048

@@ -88,7 +88,7 @@ class BackgroundProcess(Process):
         self._journal = Journal()
         self._terminal = terminal
         self.guest_ends: list[int] = []
-        # The reading ends of stdout and, unless there is a terminal, of stderr.
+        #: The reading ends of stdout and, unless there is a terminal, of stderr.
         self._outputs = [] if terminal is None else [terminal]
         with ExitStack() as on_error:
             on_error.callback(self.close)

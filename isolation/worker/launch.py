@@ -15,7 +15,7 @@ from pinfold.isolation.worker.control import Message
 from pinfold.protocols.endings import Exit, Usage
 from pinfold.protocols.worker.specs import ProcessSpec
 
-# Memory is sampled each time the process's age grows by this share, but within these bounds.
+#: Memory is sampled each time the process's age grows by this share, but within these bounds.
 SAMPLE_SHARE, MIN_SAMPLE_SECONDS, MAX_SAMPLE_SECONDS = 0.05, 0.01, 1.0
 #: The kernel counts CPU time in ticks of about this length.
 MIN_CPU_POLL_SECONDS = 0.002
@@ -32,7 +32,7 @@ class OwnLimits:
     pids: int
     cpu_seconds: float | None = None
     umask: int = 0o022
-    # With the profile DEV, this replaces `user`.
+    #: With the profile DEV, this replaces `user`.
     account: Account | None = None
 
 

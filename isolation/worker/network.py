@@ -13,7 +13,7 @@ from pinfold.protocols.addresses import AllowList
 from pinfold.protocols.proxies import Proxy
 from pinfold.protocols.worker.errors import HostUnavailable, SandboxLost, StartError, WorkerError
 
-# The pause when the worker is out of descriptors or memory. The guest's connection keeps its place meanwhile.
+#: The pause when the worker is out of descriptors or memory. The guest's connection keeps its place meanwhile.
 ACCEPT_PAUSE_SECONDS = 0.1
 
 

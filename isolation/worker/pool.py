@@ -37,7 +37,7 @@ from pinfold.protocols.worker.specs import (
 
 log = logging.getLogger(__name__)
 
-# The most spares for all tenants together. A spare holds two small processes and about 2 MB of kernel memory.
+#: The most spares for all tenants together. A spare holds two small processes and about 2 MB of kernel memory.
 MAX_SPARES = 32
 SPARE_IDLE_SECONDS = 60
 #: Removal and replacement wait this long after a discard, so that the run's reply goes first.

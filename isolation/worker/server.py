@@ -137,7 +137,7 @@ class Server:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._epoch = -1
-        # The cancel scope of the daemon that is being served.
+        #: The cancel scope of the daemon that is being served.
         self._serving: trio.CancelScope | None = None
         self._alone_since = trio.current_time()
 

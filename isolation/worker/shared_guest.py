@@ -24,7 +24,7 @@ from pinfold.protocols.endings import Exit
 from pinfold.protocols.worker.errors import StartError
 from pinfold.protocols.worker.specs import ProcessSpec
 
-# This many pipes of ended processes are still drained, for what those left running. Beyond that, the oldest breaks.
+#: This many pipes of ended processes are still drained, for what those left running. Beyond that, the oldest breaks.
 MAX_DRAINED = 64
 DRAIN_BYTES, DRAIN_PAUSE_SECONDS = 64 * 1024, 0.005
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pinfold.isolation.linux import bootstrap
 
-# The worker's exit status when another try would not help.
+#: The worker's exit status when another try would not help.
 REFUSED = 2
 #: Threads create and remove sandboxes. At the default 5 ms, one would hold up the replies for a short run.
 GIL_SWITCH_SECONDS = 0.0002

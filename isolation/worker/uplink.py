@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 WATCH_SECONDS = 0.5
 #: With no packet for this long the daemon is away, and the worker makes offers.
 SILENT_SECONDS = 3
-# How long a session is kept beyond a lease. By then the daemon has given it up.
+#: How long a session is kept beyond a lease. By then the daemon has given it up.
 GRACE_SECONDS = 10
 _SERVING = "serving the daemon"
 

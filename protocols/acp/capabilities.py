@@ -11,7 +11,7 @@ from pinfold.protocols.api.harnesses import Capability
 STEER = "_pinfold/steer"
 SUBAGENT = "_pinfold/subagent"
 
-# The path at which each capability is declared in that reply.
+#: The path at which each capability is declared in that reply.
 DECLARATIONS = {
     "mcp_http": ("agentCapabilities", "mcpCapabilities", "http"),
     "mcp_sse": ("agentCapabilities", "mcpCapabilities", "sse"),
@@ -35,7 +35,7 @@ _PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+k
 _WAV = "UklGRiYAAABXQVZFZm10IBAAAAABAAEAQB8AAIA+AAACABAAZGF0YQIAAAAAAA=="
 _NOTE = "The heron keeps ledger 4417."
 
-# For each capability, a block to put in a prompt, and the text that proves it reached the model.
+#: For each capability, a block to put in a prompt, and the text that proves it reached the model.
 ATTACHMENTS: dict[str, tuple[Json, str]] = {
     "prompt_image": ({"type": "image", "mimeType": "image/png", "data": _PNG}, _PNG[:16]),
     "prompt_audio": ({"type": "audio", "mimeType": "audio/wav", "data": _WAV}, _WAV[:16]),

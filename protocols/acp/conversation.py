@@ -21,7 +21,7 @@ from pinfold.protocols.acp.pins import Permissions, Pins
 from pinfold.protocols.problems import Problem, invalid, not_found
 
 PROTOCOL_VERSION = handshake.PROTOCOL_VERSION
-# A longer line of stderr is recorded in pieces. A longer line of stdout that is not JSON-RPC is cut.
+#: A longer line of stderr is recorded in pieces. A longer line of stdout that is not JSON-RPC is cut.
 MAX_TEXT_BYTES = 64 * 1024
 MAX_DETAIL_CHARACTERS = 1000
 MAX_OPEN_PERMISSIONS = 64
@@ -47,7 +47,7 @@ class Bounds:
 class _Turn:
     request_id: int
     deadline: float
-    # Set once the turn has been told to stop. This is then its outcome, whatever the agent answers.
+    #: Set once the turn has been told to stop. This is then its outcome, whatever the agent answers.
     stopped: TurnOutcome | None = None
 
 
@@ -79,7 +79,7 @@ class Conversation:
     def __init__(
         self, pins: Pins, bounds: Bounds, mcp_servers: Callable[[Json], list[Json]], now: float
     ) -> None:
-        # `records` is to be logged, and `unsent` is to be written to the agent. The caller empties both.
+        #: `records` is to be logged, and `unsent` is to be written to the agent. The caller empties both.
         self.records: list[Record] = []
         self.unsent = bytearray()
         self.ready = False

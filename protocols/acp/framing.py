@@ -28,7 +28,7 @@ class Lines:
     def __init__(self, limit: int = MAX_LINE_BYTES) -> None:
         self._limit = limit
         self._rest = bytearray()
-        # True once a line was longer than the limit. The lines before it were returned, and no later line will be.
+        #: True once a line was longer than the limit. The lines before it were returned, and no later line will be.
         self.overflowed = False
 
     @property
@@ -127,7 +127,7 @@ def parse(line: bytes) -> Message:
     return Message(text.replace("\r", " "), body)
 
 
-# Writes ASCII, so that half of a surrogate pair can be passed on.
+#: Writes ASCII, so that half of a surrogate pair can be passed on.
 dump = json.JSONEncoder(separators=(",", ":")).encode
 
 

@@ -12,7 +12,7 @@ from pinfold.protocols.acp.pins import WORKSPACE
 PROTOCOL_VERSION = 1
 MAX_LOGINS = 8
 
-# The method that restores a conversation, by capability. Resuming comes first, since it replays nothing.
+#: The method that restores a conversation, by capability. Resuming comes first, since it replays nothing.
 _RESTORING = {"session_resume": "session/resume", "session_load": "session/load"}
 _BY_KEY = re.compile("api[-_]?key", re.IGNORECASE)
 
@@ -62,7 +62,7 @@ class Handshake:
     earlier: str | None
     mcp_servers: Callable[[Json], list[Json]]
     initialized: Json | None = None
-    # The method of the request that awaits its reply.
+    #: The method of the request that awaits its reply.
     method: str = "initialize"
     openings_refused: int = 0
     logins_tried: int = 0

@@ -5,7 +5,7 @@ import re
 from typing import Any
 from urllib.parse import quote, unquote
 
-# These keys hold a file's content, or an id that must come back as it was sent, so they are not rewritten.
+#: These keys hold a file's content, or an id that must come back as it was sent, so they are not rewritten.
 _VERBATIM = frozenset({"oldText", "newText", "data", "blob", "text", "toolCallId", "optionId", "value"})
 
 

@@ -32,7 +32,7 @@ class Dialect(StrEnum):
     OPENAI_RESPONSES = "openai-responses"
     OPENAI_CHAT = "openai-chat"
     ANTHROPIC_MESSAGES = "anthropic-messages"
-    # Released clients refuse this value in the reply fields that they know, so it goes in separate fields.
+    #: Released clients refuse this value in the reply fields that they know, so it goes in separate fields.
     GEMINI = "gemini"
 
     @property
@@ -84,7 +84,7 @@ class Pins(Reply):
     release: str | None = None
 
     image: str
-    # The digest of the release's image. The release keeps the image from being collected.
+    #: The digest of the release's image. The release keeps the image from being collected.
     runtime_digest: str | None = None
     #: The whole argv. The image's own ENTRYPOINT and CMD play no part.
     command: tuple[str, ...]
@@ -103,14 +103,14 @@ class Pins(Reply):
     idle_seconds: Number = DEFAULT_IDLE_SECONDS
     turn_seconds: Number = DEFAULT_TURN_SECONDS
     total_seconds: Number = DEFAULT_TOTAL_SECONDS
-    # The session ends once nobody has been reading its events for this long.
+    #: The session ends once nobody has been reading its events for this long.
     unattended_seconds: Number | None = None
 
     env: dict[str, str] = {}
-    # Maps each environment variable to the name of the secret to put in it.
+    #: Maps each environment variable to the name of the secret to put in it.
     secrets: dict[str, str] = {}
 
-    # For a session that resumes another: the agent's own id for the conversation, and its tokens so far.
+    #: For a session that resumes another: the agent's own id for the conversation, and its tokens so far.
     agent_session: str | None = None
     earlier_tokens: int = 0
 

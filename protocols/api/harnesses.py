@@ -19,7 +19,7 @@ EVIDENCE_TYPE = "pinfold.harness-conformance/1"
 MAX_COMMAND_BYTES = 60 * 1024
 MAX_CONFIGURATION_BYTES = 60 * 1024
 MAX_SCHEMA_BYTES = 256 * 1024
-# The time limit for each step of a conformance.
+#: The time limit for each step of a conformance.
 DEFAULT_STEP_SECONDS, MAX_STEP_SECONDS = 120, 600
 
 

@@ -88,7 +88,7 @@ class Status(Reply):
 
     version: str
     started_at: Time
-    # The daemon's clock. A client can compare the daemon's other times with it to find their age.
+    #: The daemon's clock. A client can compare the daemon's other times with it to find their age.
     time: Time
     rootless: bool
     cgroup_version: int
@@ -103,5 +103,5 @@ class Status(Reply):
 
 
 class Restarting(Reply):
-    # When the daemon that is being replaced started.
+    #: When the daemon that is being replaced started.
     started_at: Time

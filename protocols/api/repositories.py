@@ -7,13 +7,13 @@ from pydantic import Field
 from pinfold.protocols.api.builds import Ref, RepositoryUrl
 from pinfold.protocols.model import Model, Reply
 
-# The names of the evidence files.
+#: The names of the evidence files.
 CLONE_FILE = "workspace.tar"
 BUNDLE_FILE = "commits.bundle"
 SUMMARY_FILE = "summary.json"
 
 MAX_KNOWN_COMMITS = 2000
-# The most names in each list of a `BundleSummary`.
+#: The most names in each list of a `BundleSummary`.
 MAX_NAMES = 100
 
 Commit = Annotated[str, Field(pattern=r"^([0-9a-f]{40}|[0-9a-f]{64})$")]
@@ -44,7 +44,7 @@ class BundleSummary(Reply):
     """Describes a bundle. It is read from the agent's repository, so the agent controls what it says."""
 
     commit: Commit
-    # The uncommitted changes. None if they were not looked for, or git could not tell.
+    #: The uncommitted changes. None if they were not looked for, or git could not tell.
     uncommitted: list[str] | None = Field(default=None, max_length=MAX_NAMES)
     #: Branches, and `stash`, whose commits are neither in the bundle nor known to the caller.
     other_refs: list[str] = Field(default=[], max_length=MAX_NAMES)

@@ -34,11 +34,11 @@ def _check_path(path: str) -> str:
 
 Seconds = Annotated[Number, Field(gt=0, le=MAX_SECONDS)]
 UserName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_.-]{0,31}$")]
-# A user's name or id, optionally followed by `:group`.
+#: A user's name or id, optionally followed by `:group`.
 User = Annotated[
     str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,31}(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,31})?$")
 ]
-# A path that is absolute, or relative to `/workspace`. `~` is the user's home.
+#: A path that is absolute, or relative to `/workspace`. `~` is the user's home.
 GuestPath = Annotated[Argument, Field(min_length=1), AfterValidator(_check_path)]
 Action = Literal["pause", "remove"]
 

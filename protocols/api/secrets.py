@@ -10,15 +10,15 @@ from pinfold.protocols.model import Reply, Time
 
 MAX_SECRETS = 100
 MAX_SECRET_BYTES = 64 * 1024
-# A registry login is stored as a secret named by this prefix and the host. That is not a valid `Name`, so no guest can
-# be given it.
+#: A registry login is stored as a secret named by this prefix and the host. That is not a valid `Name`, so no guest can
+#: be given it.
 LOGIN_PREFIX = "login:"
 
 
 class SecretRequest(Content):
     """The value, as `text` or `base64`."""
 
-    # A blob is not accepted, because blobs are stored unencrypted.
+    #: A blob is not accepted, because blobs are stored unencrypted.
     blob: SkipJsonSchema[None] = None
 
     @model_validator(mode="after")

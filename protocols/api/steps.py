@@ -19,9 +19,9 @@ MAX_CWD_CHARACTERS = 4000
 #: The kernel takes 128 KiB for one argument, and 2 MiB for all with the environment.
 MAX_LAUNCH_BYTES = 128 * 1024 - 1
 TOO_LONG = f"command and env are over {MAX_LAUNCH_BYTES} bytes together; pass the data in files"
-# With less memory, the kernel may not be able to start a program at all.
+#: With less memory, the kernel may not be able to start a program at all.
 MIN_STEP_MEMORY_MB = 4
-# The limit for one stream, and also for all the streams that a run keeps.
+#: The limit for one stream, and also for all the streams that a run keeps.
 MAX_STREAM_MB = 256
 
 Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]

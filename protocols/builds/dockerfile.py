@@ -12,9 +12,9 @@ from pinfold.protocols.text import Unreadable, decode_text
 
 MAX_DOCKERFILE_BYTES = 1024 * 1024
 MAX_IMAGES = 64
-# Values are limited because each line can double an argument's length.
+#: Values are limited because each line can double an argument's length.
 MAX_VALUE_LENGTH = 4096
-# The limit for all expanded values together, since each of many short words can name a long value.
+#: The limit for all expanded values together, since each of many short words can name a long value.
 MAX_EXPANDED_LENGTH = 4 * MAX_DOCKERFILE_BYTES
 
 _DIRECTIVE = re.compile(r"#\s*(\w+)\s*=\s*(\S+)\s*")
@@ -42,7 +42,7 @@ class Instruction(NamedTuple):
     #: The index of its first line, and of the line after its last.
     start: int
     end: int
-    # The instruction, joined into one line.
+    #: The instruction, joined into one line.
     text: str
     has_heredoc: bool
 

@@ -7,13 +7,13 @@ from pinfold.protocols.builds.dockerfile import Instruction
 from pinfold.protocols.problems import Problem
 
 _VERSION = re.compile(r"version ((\d+)\.(\d+)\S*)")
-# Before this version, a step that binds files can be taken from the cache though they have changed.
+#: Before this version, a step that binds files can be taken from the cache though they have changed.
 _WATCHES_BINDS = (1, 44)
 _BIND = "a bind mount"
 _HEREDOC = "a here-document (<<)"
 _SECRET_VARIABLE = "a secret mount with env="
 _BARE_REQUIRED = "a secret mount with `required` in place of `required=true`"
-# The first version that has each feature, from buildah's change log.
+#: The first version that has each feature, from buildah's change log.
 _SINCE = {
     # 1.33 reads them, but expands a script's variables itself, and takes a changed one from the cache.
     _HEREDOC: (1, 36),

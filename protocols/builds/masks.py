@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from pinfold.protocols.problems import invalid
 
-# The mask is shorter than anything that it replaces, so it can never contain a secret.
+#: The mask is shorter than anything that it replaces, so it can never contain a secret.
 MASK = "***"
-# This is limited because all of the output is searched for each line.
+#: This is limited because all of the output is searched for each line.
 MAX_SECRET_LINES = 2048
 
 

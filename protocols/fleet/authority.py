@@ -16,13 +16,14 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from pinfold.protocols.fleet.join import SERVER_NAME, JoinToken
 from pinfold.protocols.fleet.nkeys import Key, Role
 
-# The limits of one worker's account. The worker and the daemon need four connections, and a flapping network leaves
-# dead ones behind for a while.
+#: The limits of one worker's account. The worker and the daemon need four connections, and a flapping network leaves
+#: dead ones behind for a while.
 MAX_CONNECTIONS = 64
 MAX_SUBSCRIPTIONS = 1024
 MAX_MESSAGE_BYTES = 2**20
 
-# These stand in for issue times. Servers that disagree on an account keep the later claim, so a revocation always wins.
+#: These stand in for issue times. Servers that disagree on an account keep the later claim, so a revocation always
+#: wins.
 _ENROLLED, _REVOKED = 1, 2
 _NO_LIMIT = -1
 _SYSTEM = "system"
@@ -37,7 +38,7 @@ class Authority:
         self._operator = Key(Role.OPERATOR, self._derive("operator"))
         self._tls_key = Ed25519PrivateKey.from_private_bytes(self._derive("tls authority"))
         self.system_account = self._account_key(_SYSTEM).public
-        # The authority's own certificate, in PEM.
+        #: The authority's own certificate, in PEM.
         self.certificate = self._own_certificate()
 
     def _derive(self, purpose: str) -> bytes:

@@ -18,9 +18,9 @@ class BadJoinToken(ValueError):
 
 @dataclass(frozen=True, slots=True)
 class JoinToken:
-    # The worker's name.
+    #: The worker's name.
     name: str
-    # The NATS servers, each as `host:port`.
+    #: The NATS servers, each as `host:port`.
     servers: tuple[str, ...]
     #: The only certificate to trust, in PEM.
     authority: str

@@ -10,9 +10,9 @@ from pinfold.protocols.fleet.authority import MAX_MESSAGE_BYTES, Authority
 
 CONFIG_NAME = "nats.conf"
 _IDENTITY_NAME, _AUTHORITY_NAME = "server.pem", "authority.pem"
-# The timeout for TLS, and also for a client's login. The default of 2 drops clients of a busy host.
+#: The timeout for TLS, and also for a client's login. The default of 2 drops clients of a busy host.
 HANDSHAKE_SECONDS = 10
-# A silent client or server is dropped after three of these intervals.
+#: A silent client or server is dropped after three of these intervals.
 PING_SECONDS = 5
 
 

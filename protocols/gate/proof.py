@@ -22,7 +22,7 @@ class Row:
     round: int
     #: None for the check as a whole.
     test: str | None
-    # The test's status in each trial, or None where the trial did not report it.
+    #: The test's status in each trial, or None where the trial did not report it.
     statuses: list[str | None]
 
 

@@ -11,7 +11,7 @@ from pinfold.protocols.gate import javascript
 from pinfold.protocols.problems import Problem
 
 MAX_REPORT_BYTES = 8 * 1024 * 1024
-# Limits on all of a gate's reports together, which are held in memory until the transcript is written.
+#: Limits on all of a gate's reports together, which are held in memory until the transcript is written.
 MAX_TESTS = 100_000
 MAX_NAME_CHARACTERS = 16_000_000
 MAX_NAMES_IN_REASON = 5

@@ -14,9 +14,9 @@ CHECKS_FOLDER = ".launchpad/checks"
 MAX_TIMEOUT_SECONDS = 600
 #: Linux passes no longer argument to a program.
 MAX_COMMAND_BYTES = 128 * 1024 - 1
-# Each check is a run, and all of a gate's runs are queued at once.
+#: Each check is a run, and all of a gate's runs are queued at once.
 MAX_CHECKS = 1000
-# The limit on a gate's `check.json` files together, whose content is held in memory until the gate ends.
+#: The limit on a gate's `check.json` files together, whose content is held in memory until the gate ends.
 MAX_MANIFEST_BYTES = 4 * 1024 * 1024
 
 _MANIFEST = re.compile(r"\.launchpad/checks/round-(0|[1-9][0-9]{0,14})/check\.json")

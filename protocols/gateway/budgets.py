@@ -16,7 +16,7 @@ Period = Literal["day", "month"]
 
 @dataclass(slots=True)
 class Account:
-    # The refusal's words for who owns the budget, and for how to raise it.
+    #: The refusal's words for who owns the budget, and for how to raise it.
     owner: str
     remedy: str
     limit: int | None

@@ -68,7 +68,7 @@ _TOOL_FIELDS = (
     ("container.network_policy.allowed_domains", Choice.SERVER),
     ("environment.network_policy.allowed_domains", Choice.SERVER),
 )
-# Prefixes of the types of tools that the agent runs, or that only search for those. The provider runs any other.
+#: Prefixes of the types of tools that the agent runs, or that only search for those. The provider runs any other.
 _AGENTS_TOOLS = (
     *("function", "custom", "namespace", "tool_search", "local_shell", "apply_patch"),
     *("bash_", "text_editor_", "memory_", "computer", "browser_toolset_", "wait_"),

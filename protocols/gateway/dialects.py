@@ -40,7 +40,7 @@ _ANTHROPIC_ERRORS = {
 @dataclass(frozen=True, slots=True)
 class Endpoint:
     dialect: Dialect
-    # The path after the API's version.
+    #: The path after the API's version.
     path: str
     #: False where the provider only counts tokens.
     billed: bool = True

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-# What a large image costs. Encoded media and encrypted reasoning never count as more than this.
+#: What a large image costs. Encoded media and encrypted reasoning never count as more than this.
 ATTACHMENT_BYTES = 6400
 
 _LABELS = (
@@ -12,7 +12,7 @@ _LABELS = (
 )
 _MAX_LABEL_CHARACTERS = 100
 _OPAQUE = ("file_data", "encrypted_content", "signature", "thoughtSignature", "thought_signature")
-# The model reads the values of these keys as JSON text.
+#: The model reads the values of these keys as JSON text.
 _DOCUMENTS = ("input", "input_schema", "parameters", "schema", "args", "response", "parametersJsonSchema")
 _URLS = ("url", "image_url", "audio_url")
 

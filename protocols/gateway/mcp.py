@@ -21,10 +21,10 @@ from pinfold.protocols.problems import invalid
 
 SERVER_NAME = "checkfu-control"
 PATH = "/mcp"
-# The supported versions, newest first. The parts that are used here are the same in all of them.
+#: The supported versions, newest first. The parts that are used here are the same in all of them.
 VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26")
 
-# The error code for a request that its sender cancelled.
+#: The error code for a request that its sender cancelled.
 CANCELLED = -32800
 
 #: The one tool of conformance. It is served by the daemon itself, and no agent can be granted it.

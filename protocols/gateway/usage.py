@@ -18,7 +18,7 @@ from pinfold.protocols.limits import MB
 MAX_METERED_BYTES = 16 * MB
 #: A larger figure is a provider's fault, and would overflow the ledger's sums.
 MAX_REPORTED_TOKENS = 10**9
-# A model's usual pace. If an unstreamed reply is cancelled, its output can be estimated only from this.
+#: A model's usual pace. If an unstreamed reply is cancelled, its output can be estimated only from this.
 TOKENS_PER_SECOND = 50
 #: A stream that has shown no content after this long is taken to be reasoning, which is billed unseen.
 REASONING_SECONDS = 10
@@ -125,10 +125,10 @@ class Meter:
         self._events: EventData | None = None
         self._document = bytearray()
         self._received = 0
-        # How much content has been seen, in bytes and in deltas.
+        #: How much content has been seen, in bytes and in deltas.
         self._bytes, self._deltas = 0, 0
         self._reported: dict[str, int] = {}
-        # What is billed beside the reported figures: the model's own iterations, other work, and the provider's tools.
+        #: What is billed beside the reported figures: the model's own iterations, other work, and the provider's tools.
         self._own, self._other, self._tools = Counter[str](), Counter[str](), Counter[str]()
         self._progress = Progress()
 

@@ -7,7 +7,7 @@ from typing import Self
 
 from pinfold.protocols.oci.manifests import Config, architecture_of
 
-# The architecture of this host, and so of every image that it runs.
+#: The architecture of this host, and so of every image that it runs.
 ARCHITECTURE = architecture_of(platform.machine())
 
 

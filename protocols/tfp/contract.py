@@ -72,7 +72,7 @@ class Stage(Model):
     implementation: str | None = None
     limits: Limits = Field(default_factory=Limits)
     result_kind: ResultKind | None = None
-    # If this is left out, every slot is selected. Only a contract without sealed slots may leave it out.
+    #: If this is left out, every slot is selected. Only a contract without sealed slots may leave it out.
     reference_input_slots: tuple[Filename, ...] | None = None
     evidence_schema: dict[str, Any] | bool | None = None
 

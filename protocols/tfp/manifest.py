@@ -57,7 +57,7 @@ class PriorResult(Model):
 class Occasion(Model):
     """Identifies the submission and the stage that a check belongs to."""
 
-    # The verification's id. A fixture has none, and uses its own run's id.
+    #: The verification's id. A fixture has none, and uses its own run's id.
     run_id: str | None = None
     verifier_contract_id: str
     problem_revision_id: str

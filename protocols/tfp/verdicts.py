@@ -18,7 +18,7 @@ MAX_FINDINGS = 1000
 
 _KEYS = ("result", "reason", "score", "findings")
 _CHECKER_RESULTS = (Result.VERIFIED, Result.REFUTED, Result.INCONCLUSIVE)
-# For each ending, the result and the advice to give.
+#: For each ending, the result and the advice to give.
 _BY_ENDING = {
     Ending.EXITED: (Result.ERROR, "See its log."),
     Ending.SIGNALED: (Result.ERROR, "See its log."),

@@ -18,25 +18,25 @@ from pinfold.protocols.worker.link import BadMessage, Packet, Session
 from pinfold.protocols.worker.wire import MAX_MESSAGE_BYTES
 
 PACKET_BYTES = 256 * 1024
-# How many bytes may be unacknowledged. It is also the most that a gap makes a side send again.
+#: How many bytes may be unacknowledged. It is also the most that a gap makes a side send again.
 WINDOW_BYTES = 4 * PACKET_BYTES
-# How long an acknowledgement waits for an outgoing message to travel with.
+#: How long an acknowledgement waits for an outgoing message to travel with.
 ACKNOWLEDGE_SECONDS = 0.1
 #: The heartbeat while something that was sent has not been acknowledged.
 ASK_SECONDS = 0.25
-# The least time between two rewinds, so that a peer cannot ask for a whole window with every packet.
+#: The least time between two rewinds, so that a peer cannot ask for a whole window with every packet.
 REWIND_SECONDS = 0.05
 MARK_SECONDS = 0.02
-# Beyond this many marks, every second mark of the older half is forgotten.
+#: Beyond this many marks, every second mark of the older half is forgotten.
 MAX_MARKS = 1024
 
-# A message's header: its size, and the last mark that its sender had seen.
+#: A message's header: its size, and the last mark that its sender had seen.
 _HEADER = struct.Struct("!IQ")
 
 
 class Arrival(NamedTuple):
     message: bytes
-    # The message was written no earlier than this, by the receiver's clock.
+    #: The message was written no earlier than this, by the receiver's clock.
     written_after: float
 
 
@@ -65,10 +65,10 @@ class Channel:
         #: The stream from `_acknowledged` on.
         self._outgoing = bytearray()
         self._acknowledged = self._sent = self._most_sent = 0
-        # How many times this side has rewound.
+        #: How many times this side has rewound.
         self._round = 0
         self._sent_at = self._rewound_at = -math.inf
-        # Since when sent bytes have been waiting without any acknowledgement.
+        #: Since when sent bytes have been waiting without any acknowledgement.
         self.waiting_since = math.inf
 
         #: The part of a message that has come.

@@ -45,7 +45,7 @@ class StreamBroken(WorkerError):
     """The guest's end of a connection has gone."""
 
 
-# The error classes, by the name that crosses the wire.
+#: The error classes, by the name that crosses the wire.
 ERRORS: dict[str, type[WorkerError]] = {
     error.__name__: error
     for error in (

@@ -9,9 +9,9 @@ from pinfold.protocols.endings import Exit
 
 
 class WorkerInfo(Struct, frozen=True):
-    # A new id for each start. A worker knows of every sandbox that was created under its present id.
+    #: A new id for each start. A worker knows of every sandbox that was created under its present id.
     id: str
-    # Identifies the worker's settings and installed code at its start. The daemon that started it chose the value.
+    #: Identifies the worker's settings and installed code at its start. The daemon that started it chose the value.
     stamp: str
     vcpu: float
     memory_mb: int
@@ -24,7 +24,7 @@ class Statistics(Struct, frozen=True):
 
     in_use: int = 0
     spares: int = 0
-    # Sandboxes that are being created or removed.
+    #: Sandboxes that are being created or removed.
     changing: int = 0
 
 
@@ -63,13 +63,13 @@ class Chunk(Struct, frozen=True):
     data: bytes
     #: Set if the process has ended and the stream holds nothing more.
     exit: Exit | None = None
-    # True if the stream has passed `output_bytes`.
+    #: True if the stream has passed `output_bytes`.
     truncated: bool = False
 
 
 class ProcessStatus(Struct, frozen=True):
     seconds_since_start: float
-    # The time until its wall limit.
+    #: The time until its wall limit.
     seconds_left: float
     #: How much of its standard input has been written.
     stdin_offset: int
@@ -94,7 +94,7 @@ class Pieces(Struct, frozen=True):
 class ProcessInfo(Struct, frozen=True):
     id: str
     note: bytes
-    # The pid as the guest sees it. 0 if it never started, or if the profile is not DEV.
+    #: The pid as the guest sees it. 0 if it never started, or if the profile is not DEV.
     pid: int
     exit: Exit | None
     #: Where its journal ends, if it has one.
@@ -111,7 +111,7 @@ class Posture:
     no_new_privileges: bool
     seccomp: bool
     read_only_root: bool
-    # The namespaces that the sandbox does not share with the worker.
+    #: The namespaces that the sandbox does not share with the worker.
     namespaces: tuple[str, ...]
     interfaces: tuple[str, ...]
     #: Mount points that are not read-only, outside /proc and /dev.

@@ -18,20 +18,20 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 ENTRY_FIELDS, CHANGE_FIELDS = 9, 2
-# These operations store nothing, so they run even on a full disk.
+#: These operations store nothing, so they run even on a full disk.
 HARMLESS = frozenset({"read", "stat", "list", "pack", "remove"})
 
 
 class Entry(NamedTuple):
     mode: int
-    # For a link, the mode of its target. 0 if the link is broken.
+    #: For a link, the mode of its target. 0 if the link is broken.
     followed_mode: int
     size: int
     seconds: int
     nanoseconds: int
     owner: str
     group: str
-    # The path, with surrogate escapes for bytes that are not UTF-8.
+    #: The path, with surrogate escapes for bytes that are not UTF-8.
     path: str
     target: str
 

@@ -19,7 +19,7 @@ WANTS, RANGES = "pinfold.blobs.wants", "pinfold.blobs.ranges"
 RANGE_BYTES = 512 * 1024
 
 _Count = Annotated[int, Meta(ge=0, le=2**62)]
-# This is restricted because it may be shown to an operator.
+#: This is restricted because it may be shown to an operator.
 _Word = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.+!-]{1,64}\Z")]
 
 
@@ -35,9 +35,9 @@ class Probe(Struct, tag=True, array_like=True):
 
 
 class Offer(Struct, tag=True, array_like=True):
-    # The same for every worker process in one state directory. It tells a restarted worker from a second one.
+    #: The same for every worker process in one state directory. It tells a restarted worker from a second one.
     home: _Word
-    # A ticket is valid for one session.
+    #: A ticket is valid for one session.
     ticket: _Word
     version: _Count
     release: _Word
@@ -47,14 +47,14 @@ class Offer(Struct, tag=True, array_like=True):
 class Refusal(Struct, tag=True, array_like=True):
     home: str
     reason: str
-    # True if another try would not help.
+    #: True if another try would not help.
     final: bool
 
 
 class Session(Struct, frozen=True, array_like=True):
     home: _Word
     ticket: _Word
-    # The daemon's part of the session's identity, since two daemons may see one offer.
+    #: The daemon's part of the session's identity, since two daemons may see one offer.
     taker: _Word
 
 
@@ -87,9 +87,9 @@ class Want(Struct, array_like=True):
 class Range(Struct, array_like=True):
     id: int
     data: bytes = b""
-    # The size of the whole blob.
+    #: The size of the whole blob.
     size: int = 0
-    # Why the range was not sent.
+    #: Why the range was not sent.
     error: str | None = None
 
 

@@ -13,7 +13,7 @@ class Needs(NamedTuple):
     blobs: frozenset[Blob] = frozenset()
     #: The digest of a manifest. It is needed together with its config and layers.
     image: str | None = None
-    # True if the blobs are read after the call has been answered. They then stay for as long as the sandbox.
+    #: True if the blobs are read after the call has been answered. They then stay for as long as the sandbox.
     lasting: bool = False
 
 

@@ -13,9 +13,9 @@ from pinfold.protocols.worker.link import BadMessage
 from pinfold.protocols.worker.specs import Export, FileContent
 from pinfold.protocols.worker.wire import MAX_MESSAGE_BYTES
 
-# The size limit of every answer, except a guest's file or a list of its files or processes.
+#: The size limit of every answer, except a guest's file or a list of its files or processes.
 USUAL_BYTES = 4 * MB
-# The bytes that an answer takes beside its value.
+#: The bytes that an answer takes beside its value.
 ENVELOPE_BYTES = 64
 HEADERS_BYTES = 2048 * MB
 MAX_ERROR_CHARACTERS = 100_000

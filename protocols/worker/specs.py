@@ -10,7 +10,7 @@ from pinfold.protocols.proxies import Proxy
 
 GUEST_USER = 65532
 GUEST_HOME = "/tmp"
-# The image's environment overrides these, and the process's overrides the image's.
+#: The image's environment overrides these, and the process's overrides the image's.
 DEFAULT_ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": GUEST_HOME}
 
 
@@ -21,7 +21,7 @@ class Settings(Struct, frozen=True):
     lease_seconds: float = 60
     #: How many sandboxes to make ahead for each spec that is in demand.
     spares: int = 0
-    # The outbound proxy that guests' egress goes through.
+    #: The outbound proxy that guests' egress goes through.
     proxy: Proxy | None = None
     #: The certificates that a guest with egress is given.
     authorities: bytes = b""
@@ -60,10 +60,10 @@ class Scratch(Struct, frozen=True, tag=True):
 
     path: str
     writable: bool = True
-    # None means the sandbox's user.
+    #: None means the sandbox's user.
     owner: int | None = None
     mode: int = 0o755
-    # A hidden folder is not mounted, so only the worker and the daemon can reach it.
+    #: A hidden folder is not mounted, so only the worker and the daemon can reach it.
     hidden: bool = False
 
 
@@ -77,7 +77,7 @@ class CacheMount(Struct, frozen=True, tag=True):
     path: str
     key: CacheKey
     writable: bool = False
-    # Start empty, and refuse to save any copy that another sandbox has checked out now.
+    #: Start empty, and refuse to save any copy that another sandbox has checked out now.
     fresh: bool = False
 
 
@@ -96,7 +96,7 @@ class SandboxSpec(Struct, frozen=True):
     #: The digest of the image's manifest.
     image: str
     shape: Shape
-    # Mounts may nest. Nothing else is writable but `/dev/shm`, so name `/tmp` if you want it.
+    #: Mounts may nest. Nothing else is writable but `/dev/shm`, so name `/tmp` if you want it.
     mounts: tuple[Scratch | CacheMount, ...]
     profile: SecurityProfile = SecurityProfile.STRICT
     user: int = GUEST_USER
@@ -104,7 +104,7 @@ class SandboxSpec(Struct, frozen=True):
     keep_files: bool = False
     #: The image's `USER`, unless that is root, trades places with `user`: in what runs, and as an owner of files.
     as_image_user: bool = False
-    # The sandbox gets only the CPU that other sandboxes leave, up to its shape's limit.
+    #: The sandbox gets only the CPU that other sandboxes leave, up to its shape's limit.
     low_weight: bool = False
     #: With a writable root: the digest of a blob that `Layer` gave, to start from.
     saved_root: str | None = None
@@ -143,7 +143,7 @@ class File(Struct, frozen=True):
     path: str
     content: Source
     mode: int = 0o444
-    # The owner of the file, and of the folders that are made for it.
+    #: The owner of the file, and of the folders that are made for it.
     owner: int = 0
 
 
@@ -164,7 +164,7 @@ class Fingerprints(Struct, frozen=True, tag=True):
     """A JSON object with a fingerprint for each file that git would see, and for each of `include`."""
 
     include: tuple[str, ...] = ()
-    # Also include each `.gitignore` that is itself ignored, unless its folder is.
+    #: Also include each `.gitignore` that is itself ignored, unless its folder is.
     ignore_files: bool = False
 
 
@@ -208,16 +208,16 @@ class TerminalSize(Struct, frozen=True):
 
 class ProcessSpec(Struct, frozen=True, tag=True):
     argv: tuple[str, ...]
-    # Adds to or overrides the image's environment.
+    #: Adds to or overrides the image's environment.
     env: dict[str, str]
     cwd: str
     wall_seconds: float
-    # None means /dev/null.
+    #: None means /dev/null.
     stdin: bytes | StoredBlob | Pipe | None = None
-    # If false, stdout and stderr share one pipe, which keeps their order, and are read as stdout.
+    #: If false, stdout and stderr share one pipe, which keeps their order, and are read as stdout.
     separate_stderr: bool = False
-    # The limit on each stream, beyond which output is dropped. With None, nothing is dropped, and the process waits for
-    # a slow reader.
+    #: The limit on each stream, beyond which output is dropped. With None, nothing is dropped, and the process waits
+    #: for a slow reader.
     output_bytes: int | None = None
     #: When it ends, so does every other process of the sandbox.
     kill_others_on_exit: bool = True
@@ -232,7 +232,7 @@ class ProcessSpec(Struct, frozen=True, tag=True):
     journal: bool = False
     #: `argv` is an operation of `file_tool.py`, and names no program.
     file_tool: bool = False
-    # The daemon's own data about the process, which `list_processes` returns.
+    #: The daemon's own data about the process, which `list_processes` returns.
     note: bytes = b""
 
 

@@ -32,16 +32,16 @@ def stream_name(index: int, stream: str, *, of_interactor: bool) -> str:
 class Interactor(Struct, frozen=True):
     argv: tuple[str, ...]
     env: dict[str, str]
-    # Maps each path to a key of `Plan.inputs`. The files are in the interactor's folder while its step runs.
+    #: Maps each path to a key of `Plan.inputs`. The files are in the interactor's folder while its step runs.
     files: dict[str, str]
 
 
 class Step(Struct, frozen=True):
     argv: tuple[str, ...]
     cwd: str
-    # An interactor gets the rest of the sandbox's memory.
+    #: An interactor gets the rest of the sandbox's memory.
     memory_mb: int
-    # The limit on each stream.
+    #: The limit on each stream.
     output_bytes: int
     env: dict[str, str] = {}
     wall_seconds: float | None = None
@@ -59,7 +59,7 @@ class Step(Struct, frozen=True):
 class Plan(Struct, frozen=True, tag=True):
     steps: tuple[Step, ...]
     inputs: dict[str, bytes | StoredBlob]
-    # Each step's own variables override these. An interactor does not get them.
+    #: Each step's own variables override these. An interactor does not get them.
     env: dict[str, str]
     #: For all the steps together.
     wall_seconds: float
@@ -72,7 +72,7 @@ class Plan(Struct, frozen=True, tag=True):
 class Captured(Struct, frozen=True):
     head: bytes = b""
     size: int = 0
-    # True if the whole stream is in `STREAMS`. False if `head` is all of it, or if there was no room.
+    #: True if the whole stream is in `STREAMS`. False if `head` is all of it, or if there was no room.
     in_file: bool = False
 
 

@@ -83,7 +83,7 @@ def _methods(interface: type) -> dict[str, Method]:
     return methods
 
 
-# Every method that a daemon can call.
+#: Every method that a daemon can call.
 METHODS: dict[type, dict[str, Method]] = {each: _methods(each) for each in (Worker, Sandbox, Process, Stream)}
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 MAX_FILE_BYTES = 1024 * 1024
-# The most rules from all the files that apply to one folder. Later rules are dropped.
+#: The most rules from all the files that apply to one folder. Later rules are dropped.
 MAX_RULES = 5000
 MAX_PATTERN_CHARACTERS = 512
 

@@ -33,7 +33,7 @@ def named_by(rules: Rules, paths: Iterable[str]) -> set[str]:
 class Privacy:
     #: Files and folders that were found ignored.
     paths: set[str] = field(default_factory=set)
-    # Every set of rules that was seen. Each set is applied alone, so that a later `!` undoes nothing.
+    #: Every set of rules that was seen. Each set is applied alone, so that a later `!` undoes nothing.
     rules: list[Rules] = field(default_factory=list)
 
     def remember(self, rules: Rules) -> None:

@@ -25,8 +25,8 @@ from pinfold.protocols.problems import Problem, invalid
 if TYPE_CHECKING:
     from pinfold.protocols.api.sandboxes import ProcessEnd
 
-# The exit status for each ending, as `timeout` or a shell reports it. Any other ending means that the command could not
-# run.
+#: The exit status for each ending, as `timeout` or a shell reports it. Any other ending means that the command could
+#: not run.
 _STATUSES: dict[str, int] = {
     StepEnding.CPU_LIMIT: 128 + signal.SIGXCPU,
     StepEnding.OUTPUT_LIMIT: 128 + signal.SIGXFSZ,

@@ -21,14 +21,14 @@ from pinfold.resources.inside import Inside
 from pinfold.wire import SyncWire
 
 _INPUT_BYTES = 256 * 1024
-# The signal that the process gets for each one that this command gets. Ctrl-\ ends a process that ignores Ctrl-C.
+#: The signal that the process gets for each one that this command gets. Ctrl-\ ends a process that ignores Ctrl-C.
 _PASSED = {
     signal.SIGINT: signal.SIGINT,
     signal.SIGTERM: signal.SIGTERM,
     signal.SIGHUP: signal.SIGHUP,
     signal.SIGQUIT: signal.SIGKILL,
 }
-# Resets what an interrupted full-screen program leaves set: screen, cursor, colours, mouse, paste and key modes.
+#: Resets what an interrupted full-screen program leaves set: screen, cursor, colours, mouse, paste and key modes.
 _PLAIN_SCREEN = b"\x1b[?1047l\x1b[?25h\x1b[0m\x1b[?1000;1002;1003;1006;2004;1l\x1b>"
 
 
@@ -60,7 +60,7 @@ class Attached:
     def __init__(self, sandboxes: Inside[SyncWire], sandbox_id: str) -> None:
         self._sandboxes, self._id = sandboxes, sandbox_id
         self._process = ""
-        # Receives signals, and finally the process's end or an error.
+        #: Receives signals, and finally the process's end or an error.
         self._news = queue.SimpleQueue[int | ProcessEnd | Exception]()
         #: Bytes of output that were gone before they could be read.
         self.dropped = 0

@@ -13,7 +13,7 @@ from pinfold.resources.inside import Inside
 from pinfold.wire import SyncWire
 
 HOST = "127.0.0.1"
-# How long a new connection waits when the sandbox is at its limit of connections.
+#: How long a new connection waits when the sandbox is at its limit of connections.
 TURN_SECONDS, _TURN_PAUSE_SECONDS = 30, 0.1
 #: The sandbox is called at least this often.
 _LOOK_SECONDS = 10

@@ -22,7 +22,7 @@ from pinfold.protocols.problems import Problem
 from pinfold.protocols.version import VERSION
 from pinfold.sandbox import AsyncSandbox
 
-# A model reads all that a tool returns, so each stream, value, list or piece of a file is cut to this length.
+#: A model reads all that a tool returns, so each stream, value, list or piece of a file is cut to this length.
 MAX_TEXT = 30_000
 MAX_OFFSET_BYTES = 100 * MB
 MAX_IMAGE_BYTES, MAX_VALUES = 3 * MB, 20

@@ -23,7 +23,7 @@ class _Git:
     def __init__(self, root: Path) -> None:
         self._root = root
         self._place: list[str] = []
-        # Git's data directory, which need not be named `.git`.
+        #: Git's data directory, which need not be named `.git`.
         self.store: Path | None = None
         found = self._run("rev-parse", "--is-inside-work-tree", "--show-cdup", "--absolute-git-dir")
         if found.startswith("true\n"):

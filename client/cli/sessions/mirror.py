@@ -19,7 +19,7 @@ from pinfold.protocols.workspace.privacy import Privacy, is_rules
 
 #: Paths in one request. Even the longest fit the limit on a body.
 BATCH = 2000
-# Limits on the workspace's `.gitignore` files that one sync reads.
+#: Limits on the workspace's `.gitignore` files that one sync reads.
 MAX_RULE_FILES = 1000
 MAX_RULE_BYTES = 1024 * 1024
 

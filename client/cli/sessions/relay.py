@@ -37,7 +37,7 @@ def _failure(detail: str) -> Json:
 @dataclass(slots=True)
 class _Turn:
     request: RequestId | None
-    # The daemon's number for the turn, once the prompt is sent.
+    #: The daemon's number for the turn, once the prompt is sent.
     number: int | None = None
     cancelled: bool = False
 
@@ -46,11 +46,11 @@ class _Turn:
 class _Place:
     """How far one session's log has been relayed."""
 
-    # The session as it was when the relay joined it.
+    #: The session as it was when the relay joined it.
     session: Session
-    # True while reading the turns that were over before the relay joined.
+    #: True while reading the turns that were over before the relay joined.
     in_past: bool
-    # True before a resumed agent's first turn, while it replays turns that the editor has seen.
+    #: True before a resumed agent's first turn, while it replays turns that the editor has seen.
     in_replay: bool
     last: int = 0
 
@@ -72,20 +72,20 @@ class Relay:
             Translation(str(self.cwd), WORKSPACE),
             Translation(WORKSPACE, str(self.cwd)),
         )
-        # Held from sending a request until it is recorded here, since its answer may reach the log first.
+        #: Held from sending a request until it is recorded here, since its answer may reach the log first.
         self._lock = threading.Lock()
         self._syncing, self._attaching = threading.Lock(), threading.Lock()
         self._turn: _Turn | None = None
-        # This event is clear while any turn runs, even one that a killed bridge began.
+        #: This event is clear while any turn runs, even one that a killed bridge began.
         self._free = threading.Event()
         #: The editor's ids, by the daemon's.
         self._requests: dict[RequestId, RequestId | None] = {}
         self._prompt_id: RequestId | None = None
         self._last_reply: Json = {}
         self._choices = modes.Choices()
-        # Notes to show the user at the next prompt. An editor may not show what arrives while it loads.
+        #: Notes to show the user at the next prompt. An editor may not show what arrives while it loads.
         self._notes: list[str] = []
-        # The session that this relay opened, and so must close.
+        #: The session that this relay opened, and so must close.
         self._own: str | None = None
         self._closed = False
         self._place: _Place | None = None

@@ -33,7 +33,7 @@ class Metrics(Collector):
     def __init__(self, engine: Engine, workers: Registry) -> None:
         self._engine = engine
         self._workers = workers
-        # Each worker's counts of sandboxes.
+        #: Each worker's counts of sandboxes.
         self._boxes: dict[str, Statistics] = {}
         self._tenants: list[Tenant] = []
         self._registry = registry = CollectorRegistry()

@@ -23,7 +23,7 @@ from pinfold.protocols.problems import Problem
 
 RESOLVE_SECONDS = 30
 MAX_REDIRECTS = 5
-# This is enough for about a million refs.
+#: This is enough for about a million refs.
 MAX_ANSWER_BYTES = 64 * MB
 
 _REFS = "/info/refs?service=git-upload-pack"
@@ -37,7 +37,7 @@ class Resolved:
     #: Where the repository is, after any redirect.
     url: str
     commit: str
-    # Whether a credential is bound to the repository.
+    #: Whether a credential is bound to the repository.
     private: bool
 
 

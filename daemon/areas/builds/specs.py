@@ -11,8 +11,8 @@ class SourceSpec(Reply):
     #: Where the repository is, after any redirect.
     url: str | None = None
     commit: str | None = None
-    # Whether a credential was bound to the repository at submission. Only then is one used, and it decides where the
-    # fetch may run.
+    #: Whether a credential was bound to the repository at submission. Only then is one used, and it decides where the
+    #: fetch may run.
     private: bool = True
 
 
@@ -27,10 +27,10 @@ class BuildSpec(SourceSpec):
     name: str
     shape: Shape
     timeout_seconds: float
-    # The repository's URL as the user gave it.
+    #: The repository's URL as the user gave it.
     repository: str | None = None
     folder: str | None = None
-    # If these are set, a successful build creates a harness release.
+    #: If these are set, a successful build creates a harness release.
     terms: ReleaseContract | None = None
 
 

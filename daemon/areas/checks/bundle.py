@@ -90,7 +90,7 @@ class Bundle:
         self._digest = ""
         self._archive = b""
         self._packing = trio.Lock()
-        # One lock for each worker, so that a slow worker holds up no other.
+        #: One lock for each worker, so that a slow worker holds up no other.
         self._filling = ByKey[int, trio.Lock](trio.Lock)
 
     def key(self, tenant: str) -> CacheKey:

@@ -41,7 +41,7 @@ _PYTHON = ("python3", "-uP")
 class CheckSpec(Reply):
     check: Check
     limits: Limits
-    # The salt of a sealed check's commitments.
+    #: The salt of a sealed check's commitments.
     salt: str | None = None
 
 

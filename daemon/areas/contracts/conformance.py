@@ -29,7 +29,7 @@ from pinfold.store.jobs import JobRecord
 from pinfold.store.runs import RunRecord
 from pinfold.store.store import Store
 
-# How often an Implementation whose image failed checks whether an operator has retried that image.
+#: How often an Implementation whose image failed checks whether an operator has retried that image.
 RETRY_LOOK_SECONDS = 2
 
 
@@ -37,10 +37,10 @@ class ConformanceSpec(Reply):
     contract: str
     revision: str
     seal: str | None
-    # The checkers, by stage.
+    #: The checkers, by stage.
     checkers: dict[str, Checker]
     runners: list[str]
-    # The package of a trial, which has no revision to read it from.
+    #: The package of a trial, which has no revision to read it from.
     package: Package | None = None
 
 

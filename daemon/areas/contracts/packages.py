@@ -30,7 +30,7 @@ class StagedPackage:
     """A package without findings. Its files are staged, and its images are on their way."""
 
     package: Package
-    # The files' blobs, by path.
+    #: The files' blobs, by path.
     blobs: dict[str, Blob]
     #: Runtime digests, by stage.
     runners: dict[str, str]

@@ -18,7 +18,7 @@ from pinfold.protocols.api.tenants import Token
 from pinfold.protocols.problems import Problem
 from pinfold.store.store import Store
 
-# The E2B features that Pinfold lacks, keyed by a word in the request's path.
+#: The E2B features that Pinfold lacks, keyed by a word in the request's path.
 _LACKING = {
     "templates": ("template builds", "Pull or import an image, and give its name as the template."),
     "volumes": ("volumes", "Pause the sandbox to keep its files."),

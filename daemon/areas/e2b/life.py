@@ -34,19 +34,19 @@ from pinfold.protocols.problems import Problem
 from pinfold.store import sandboxes as rows
 from pinfold.store.db import Db
 
-# The SDKs turn features on according to this version.
+#: The SDKs turn features on according to this version.
 ENVD_VERSION = "0.6.4"
-# The SDKs build addresses from this domain. Without one, they would point at E2B's cloud.
+#: The SDKs build addresses from this domain. Without one, they would point at E2B's cloud.
 DOMAIN = "no-public-urls.invalid"
 DEFAULT_SECONDS = 300
-# This is less than the minute after which the SDKs give up, so that they hear why.
+#: This is less than the minute after which the SDKs give up, so that they hear why.
 START_SECONDS = 50
 _AT_ONCE = 0.001
 _STATES = {"running": (SandboxState.QUEUED, SandboxState.RUNNING), "paused": (SandboxState.PAUSED,)}
 
 
 class Timeout(Message):
-    # 0 ends the sandbox now.
+    #: 0 ends the sandbox now.
     timeout: float = Field(ge=0, le=MAX_SECONDS)
 
 

@@ -21,10 +21,10 @@ from pinfold.protocols.api.sandboxes import MAX_DEPTH
 from pinfold.protocols.ids import new_id
 from pinfold.protocols.problems import Problem, not_found
 
-# The most watchers in one sandbox. Each counts as one of its calls, so forgotten ones must leave room for others.
+#: The most watchers in one sandbox. Each counts as one of its calls, so forgotten ones must leave room for others.
 MAX_WATCHERS = MAX_CALLS // 2
 UNPOLLED_SECONDS = 3600
-# A poll ends once no change has come for this long, so that it includes the changes of a call that just returned.
+#: A poll ends once no change has come for this long, so that it includes the changes of a call that just returned.
 QUIET_SECONDS = 0.2
 POLL_SECONDS, POLL_EVENTS = 1, 1000
 _TYPES = {
@@ -53,7 +53,7 @@ class Watcher:
         self._with_entries = with_entries
         self.close = watch.close
         self.polling = trio.Lock()
-        # Cancelling this ends a watcher that is polled.
+        #: Cancelling this ends a watcher that is polled.
         self.life = trio.CancelScope()
 
     async def take(self, seconds: float) -> Json | None:

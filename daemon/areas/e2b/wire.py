@@ -18,7 +18,7 @@ M = TypeVar("M", bound=BaseModel)
 Json = dict[str, Any]
 
 JSON, STREAM = "application/json", "application/connect+json"
-# The limit on one message in a stream of input.
+#: The limit on one message in a stream of input.
 MAX_MESSAGE_BYTES = 2 * MB
 _HEAD = struct.Struct(">BI")
 _LAST = 2

@@ -27,7 +27,7 @@ MAX_ENTRY_BYTES = 1024 * MB
 MAX_BASE_BYTES = 256 * MB
 MAX_PACKAGE_FILE_BYTES = 32 * MB
 
-# Each reader may hold a whole base in memory. A tenant has at most one reader.
+#: Each reader may hold a whole base in memory. A tenant has at most one reader.
 _readers = trio.CapacityLimiter(2)
 _reading = ByKey[str, trio.Lock](trio.Lock)
 
@@ -36,9 +36,9 @@ _reading = ByKey[str, trio.Lock](trio.Lock)
 class Plan:
     harness_digest: str
     checks: list[Check]
-    # The entry's package and then the base's, each keyed by the name that messages use for it.
+    #: The entry's package and then the base's, each keyed by the name that messages use for it.
     packages: dict[str, Package | None]
-    # Why the packages cannot be installed.
+    #: Why the packages cannot be installed.
     refusal: str | None = None
 
 

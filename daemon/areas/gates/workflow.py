@@ -45,9 +45,9 @@ from pinfold.store.runs import Report, RunRecord
 from pinfold.store.store import Store
 
 INSTALL_TRIES = 2
-# How many times a step may find its dependencies gone, as workers come and go, before the gate fails.
+#: How many times a step may find its dependencies gone, as workers come and go, before the gate fails.
 MAX_MISSES = 10
-# How much of npm's output a check's reason quotes. The run's log has the rest.
+#: How much of npm's output a check's reason quotes. The run's log has the rest.
 QUOTED_BYTES = 600
 _MACHINERY = (Ending.LOST, Ending.FAILED_TO_START)
 
@@ -81,7 +81,7 @@ class _Wanted:
 
 @dataclass(frozen=True, slots=True)
 class _Installed:
-    # The entry's dependencies and the base's.
+    #: The entry's dependencies and the base's.
     wanted: list[_Wanted | None]
     worker: str | None
 
@@ -130,8 +130,8 @@ class GateWorkflow(Workflow[GateSpec]):
         self._default_registry: str | None = None
         #: By tenant, key and the worker that was found to lack it, so that gates which start together install once.
         self._installing = ByKey[tuple[str, str, str | None], trio.Lock](trio.Lock)
-        # One semaphore for each tenant. A working gate holds its package files and tests in memory, and a waiting gate
-        # holds nothing. More than `max_leases` gates could not all hold a lease.
+        #: One semaphore for each tenant. A working gate holds its package files and tests in memory, and a waiting gate
+        #: holds nothing. More than `max_leases` gates could not all hold a lease.
         self._working = ByKey[str, trio.Semaphore](lambda: trio.Semaphore(engine.policy.max_leases))
         #: Held to read a report, which takes many times its size.
         self._reading = trio.Lock()

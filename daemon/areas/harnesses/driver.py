@@ -18,7 +18,7 @@ MAX_EVENTS = 50_000
 MAX_LOG_BYTES = 16 * MB
 #: An agent that cannot be interrupted gets this long to finish a cancelled turn.
 GRACE_SECONDS = 20
-# How long to wait for output after the end of input. No workspace is kept, so nothing else is waited for.
+#: How long to wait for output after the end of input. No workspace is kept, so nothing else is waited for.
 EXIT_SECONDS = 1
 
 

@@ -28,7 +28,7 @@ HOLD_SECONDS = 3
 
 _NO_CALL = Trial(False, "The turn made no model call, so it could not be caught in the middle.")
 _PLACE = {"cwd": WORKSPACE, "mcpServers": []}
-# These are in an order that leaves the session usable for as long as possible.
+#: These are in an order that leaves the session usable for as long as possible.
 _REQUESTS: dict[str, tuple[str, Json]] = {
     "session_list": ("session/list", {}),
     "session_load": ("session/load", _PLACE),

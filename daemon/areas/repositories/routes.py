@@ -28,7 +28,7 @@ from pinfold.protocols.problems import Problem
 from pinfold.store.db import Db
 
 IMAGE = "builtin:git"
-# The sandbox is small, so that it finds room beside the sessions that it serves.
+#: The sandbox is small, so that it finds room beside the sessions that it serves.
 VCPU, MEMORY_MB = 0.5, 512
 DISK_FACTOR = 3
 _NO_POOL = (

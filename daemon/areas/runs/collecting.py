@@ -16,7 +16,7 @@ from pinfold.protocols.worker.facts import FileInfo, FileKind
 from pinfold.protocols.worker.interface import Sandbox
 from pinfold.protocols.worker.specs import FileContent
 
-# The limits for one run.
+#: The limits for one run.
 MAX_FILES, MAX_MB = 1000, 256
 
 

@@ -33,7 +33,7 @@ class StepSpec(Reply):
 class CommandSpec(Reply):
     command: list[str] | None
     env: dict[str, str]
-    # The files' digests, by path.
+    #: The files' digests, by path.
     files: dict[str, str]
     stdin: str | None
     timeout_seconds: float

@@ -21,7 +21,7 @@ from pinfold.protocols.worker import steps
 from pinfold.protocols.worker.interface import CHUNK_BYTES, Process, Sandbox
 from pinfold.protocols.worker.specs import Output, Tar
 
-# The steps' results share `TEXT_BYTES` of text, but each stream gets between the minimum and the maximum.
+#: The steps' results share `TEXT_BYTES` of text, but each stream gets between the minimum and the maximum.
 TEXT_BYTES, MIN_TEXT_BYTES, MAX_TEXT_BYTES = 256 * 1024, 256, 64 * 1024
 _PUBLISHED_KEY = "steps"
 _EVENT_FIELDS = {"name", "ending", "exit_code", "signal", "matched", "usage"}

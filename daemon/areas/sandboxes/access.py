@@ -46,7 +46,7 @@ from pinfold.protocols.api.sandboxes import (
 from pinfold.protocols.api.steps import StepResult
 from pinfold.protocols.limits import MB
 
-# Finds a running sandbox, given a tenant and the sandbox's id.
+#: Finds a running sandbox, given a tenant and the sandbox's id.
 Reach = Callable[[str, str], Awaitable[LiveSandbox]]
 
 _AT = "/v1/sandboxes/<sandbox_id>"

@@ -28,7 +28,7 @@ from pinfold.protocols.worker.interface import Process
 from pinfold.protocols.worker.specs import Output, Pipe, ProcessSpec
 
 MAX_CONTEXTS = 8
-# The limits on one call's output: characters of each stream, the number of values, and their size as JSON.
+#: The limits on one call's output: characters of each stream, the number of values, and their size as JSON.
 ROOM = {"stdout": MB, "stderr": MB, "values": 100, "value_bytes": 8 * MB}
 #: Interrupted code has this long to stop.
 GRACE_SECONDS = 5
@@ -39,7 +39,7 @@ START_SECONDS = 60
 #: No honest kernel writes this much in one call.
 _MAX_WIRE_BYTES = 64 * MB
 _MAX_END_BYTES, _MAX_MEDIA_TYPES, _READ_BYTES = MB, 100, 64 * 1024
-# After this many reads, each waits to gather more, so that a trickle costs little.
+#: After this many reads, each waits to gather more, so that a trickle costs little.
 _PROMPT_READS, _GATHER_SECONDS = 20, 0.02
 _PREFIX = f"{processes.HELPER}_code_"
 _AFRESH = "Its variables are gone, and the next call starts afresh."
@@ -56,7 +56,7 @@ class End(NamedTuple):
     truncated: bool = False
 
 
-# A call has at most one `CodeError`, and its last event is an `End`.
+#: A call has at most one `CodeError`, and its last event is an `End`.
 Event = Text | CodeValue | CodeError | End
 
 

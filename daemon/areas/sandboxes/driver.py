@@ -30,7 +30,7 @@ from pinfold.protocols.worker.steps import STREAMS
 
 log = logging.getLogger(__name__)
 
-# The pause between tries at saving files on a full disk.
+#: The pause between tries at saving files on a full disk.
 RETRY_SECONDS = 5
 #: The key in a report's data of the saved files' digest.
 SAVED = "saved"

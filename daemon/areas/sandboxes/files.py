@@ -21,7 +21,7 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 #: The last second of the year 9999.
 _LATEST_SECONDS = 253_402_300_799
 _KINDS: dict[int, FileKind] = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
-# The kind of change for each of inotify's bits.
+#: The kind of change for each of inotify's bits.
 _CHANGES = {
     0x2: "written",
     0x4: "changed",

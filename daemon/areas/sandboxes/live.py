@@ -45,7 +45,7 @@ class LiveSandbox(Use):
         self.tenant = tenant
         self.shape = shape
         self.box = box
-        # Returns the environment of every process. It reads the secrets anew each time.
+        #: Returns the environment of every process. It reads the secrets anew each time.
         self.environment = environment
         #: Set once it is being stopped. It then takes no new call.
         self.stopping = False

@@ -27,14 +27,14 @@ from pinfold.protocols.worker.steps import Plan, Step
 
 #: An id's prefix says what a new daemon does with the process. Any other that it finds is ended.
 BACKGROUND, EXEC = "prc", "exe"
-# A helper runs for as long as the sandbox, and is not listed.
+#: A helper runs for as long as the sandbox, and is not listed.
 HELPER = "hlp"
 DEFAULT_EXEC_SECONDS, MAX_EXEC_SECONDS = 120, 3600
-# How much of each stream a command's result holds.
+#: How much of each stream a command's result holds.
 EXEC_TEXT_BYTES = MB
-# The most background processes, running or ended. A new one replaces the oldest that has ended.
+#: The most background processes, running or ended. A new one replaces the oldest that has ended.
 MAX_BACKGROUND = 64
-# How much of a process's command is kept for listing.
+#: How much of a process's command is kept for listing.
 SHOWN_CHARACTERS = 4096
 _END_OF_FILE = b"\x04"
 

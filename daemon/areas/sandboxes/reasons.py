@@ -22,7 +22,7 @@ RETENTION = Reason("retention", "It stayed paused for longer than the operator k
 _INTERRUPTED = "interrupted"
 _UNSAVED = "Its files could not be saved."
 
-# The codes of a sandbox that paused by itself with all of its files. The next call resumes it.
+#: The codes of a sandbox that paused by itself with all of its files. The next call resumes it.
 UNASKED = (IDLE.code, STOPPED.code, MOVED.code, _INTERRUPTED)
 
 

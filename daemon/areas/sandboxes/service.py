@@ -43,9 +43,9 @@ from pinfold.store.store import Store
 
 #: A call waits this long for a sandbox that is queued, or is being paused from idleness.
 START_SECONDS = 120
-# With less, a sandbox could pause before the call that resumed it, and the watch on a busy one would spin.
+#: With less, a sandbox could pause before the call that resumed it, and the watch on a busy one would spin.
 MIN_IDLE_SECONDS = 1
-# A sandbox that has been idle this long leaves a worker that is draining.
+#: A sandbox that has been idle this long leaves a worker that is draining.
 MOVE_SECONDS = 5
 SWEEP_BATCH = 20
 

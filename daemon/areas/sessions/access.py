@@ -9,7 +9,7 @@ from pinfold.daemon.areas.sessions.views import Sessions
 from pinfold.daemon.http.call import Call
 from pinfold.daemon.http.routes import Handler, Route, Routes
 
-# The fields of a request that the log shows. Input and the values of variables may be secret.
+#: The fields of a request that the log shows. Input and the values of variables may be secret.
 _LOGGED = {"command", "cwd", "path", "to", "port", "signal"}
 
 

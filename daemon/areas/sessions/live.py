@@ -62,7 +62,7 @@ class LiveSession:
         self.box = inside.box
         #: For those who work beside the agent.
         self.inside = inside
-        # Uses that are logged only once, such as one token's input to one process.
+        #: Uses that are logged only once, such as one token's input to one process.
         self.noted: set[tuple[str | None, ...]] = set()
         self._readers = readers
         self.talk = talk
@@ -72,7 +72,7 @@ class LiveSession:
         #: Set when the agent has exited, and all that it wrote has been heard.
         self.exited = trio.Event()
         self._save = attempt.save
-        # Pending writes that must share a commit with the records.
+        #: Pending writes that must share a commit with the records.
         self._writes: list[Write] = []
         self._news, self._logged, self._sendable = trio.Event(), trio.Event(), trio.Event()
         self.position = position = Position(**checkpoint.get(POSITION_KEY, {}))

@@ -15,7 +15,7 @@ class Earlier(Reply):
 
     session: str
     conversation: str
-    # The digests of the tars to start from.
+    #: The digests of the tars to start from.
     workspace: str | None
     home: str | None
     #: It needed a trusted worker. Its files may hold a secret that the agent is no longer given.
@@ -26,12 +26,12 @@ class SessionSpec(Reply):
     pins: Pins
     #: The digest of the tar that its conversation began with.
     workspace: str | None = None
-    # The session's own part of the variables in `pins`. It passes to a session that resumes this one.
+    #: The session's own part of the variables in `pins`. It passes to a session that resumes this one.
     env: dict[str, str] = {}
     secrets: dict[str, str] = {}
     earlier: Earlier | None = None
-    # The token for the gateway, which only the sandbox can reach. A resuming session keeps it, since an agent that logs
-    # in saves it.
+    #: The token for the gateway, which only the sandbox can reach. A resuming session keeps it, since an agent that
+    #: logs in saves it.
     token: str | None = None
 
     @property

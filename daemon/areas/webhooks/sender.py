@@ -25,9 +25,9 @@ from pinfold.store import jobs, runs, webhooks
 from pinfold.store.db import Db
 from pinfold.store.store import RETRY_SECONDS, StorageUnavailable, Store
 
-# How many deliveries each webhook may have in flight.
+#: How many deliveries each webhook may have in flight.
 AT_ONCE = 8
-# After this many failures in a row a webhook is down. It then gets one delivery at a time, until one succeeds.
+#: After this many failures in a row a webhook is down. It then gets one delivery at a time, until one succeeds.
 DOWN_AFTER = 8
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 1, 60
 

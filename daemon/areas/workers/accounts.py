@@ -12,7 +12,7 @@ from pinfold.isolation.net.nats_login import connect_options
 from pinfold.protocols.fleet.join import JoinToken
 
 UPDATE_SUBJECT = "$SYS.REQ.CLAIMS.UPDATE"
-# The timeout for connecting to one server, and for each answer.
+#: The timeout for connecting to one server, and for each answer.
 WAIT_SECONDS = 5
 
 

@@ -47,7 +47,7 @@ class Network:
         self._epoch = epoch
         self._authority = Authority(state.fleet_key())
         self._wanted = trio.Event()
-        # This is set once the next push that begins has ended.
+        #: This is set once the next push that begins has ended.
         self._tried = trio.Event()
 
     async def start(self) -> None:

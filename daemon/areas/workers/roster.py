@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 #: Contacts are stored this often, and when a worker comes or goes, but at most once a second.
 NOTE_SECONDS, NOTE_PAUSE_SECONDS = 60, 1
-# How long a stopping daemon waits for the workers to take its last calls.
+#: How long a stopping daemon waits for the workers to take its last calls.
 FAREWELL_SECONDS = 2
 NO_FLEET = "The daemon has no fleet. Set `listen` under [fleet] in its config, and run `pinfold restart`."
 

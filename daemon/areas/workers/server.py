@@ -21,10 +21,11 @@ from pinfold.protocols.fleet.nodes import CONFIG_NAME
 log = logging.getLogger(__name__)
 
 START_SECONDS = 60
-# A server that misses this many greetings in a row is hung. Probes are counted, not timed, so that a paused daemon does
-# not blame the server.
+#: A server that misses this many greetings in a row is hung. Probes are counted, not timed, so that a paused daemon
+#: does not blame the server.
 PROBE_SECONDS, MAX_MISSED_PROBES = 5, 4
-# The kernel kills the server when its parent's thread ends. The shell covers a daemon that died before that was set up.
+#: The kernel kills the server when its parent's thread ends. The shell covers a daemon that died before that was set
+#: up.
 _TIED_TO_PARENT = ["setpriv", "--pdeathsig", "KILL", "sh", "-c", '[ "$PPID" = "$0" ] && exec "$@"']
 _LOG_LINE = re.compile(r"(?:\[\d+\] \[([A-Z]{3})\] )?(.*)")
 

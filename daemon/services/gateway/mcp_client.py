@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 class _Link:
     client: Client
     transport: KeyedTransport
-    # Set once the link takes no new request. It closes when its last request is over.
+    #: Set once the link takes no new request. It closes when its last request is over.
     retired: trio.Event = field(default_factory=trio.Event)
     requests: int = 0
     answered: trio.Event = field(default_factory=trio.Event)

@@ -58,9 +58,9 @@ class KeyedTransport(httpx2.AsyncBaseTransport):
     def __init__(self, http: httpx.AsyncClient, timeout_seconds: float) -> None:
         self._http, self._timeout_seconds = http, timeout_seconds
         self.key: str | None = None
-        # Until it is connected, the SDK must see each refusal, since it takes one as the sign of an older server.
+        #: Until it is connected, the SDK must see each refusal, since it takes one as the sign of an older server.
         self.connected = False
-        # The HTTP status of the latest message. The SDK's errors leave it out.
+        #: The HTTP status of the latest message. The SDK's errors leave it out.
         self.status = 0
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:

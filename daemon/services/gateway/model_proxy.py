@@ -49,7 +49,7 @@ log = logging.getLogger(__name__)
 class _CallCost:
     meter: Meter
     status: int | None = None
-    # True from when the provider may have started work, unless it then says that it refused.
+    #: True from when the provider may have started work, unless it then says that it refused.
     payable: bool = False
 
 

@@ -15,7 +15,7 @@ from pinfold.protocols.text import Unreadable, decode_text
 
 U = TypeVar("U", bound=Upstream)
 
-# The status for what only the operator can mend. It is the one status that no agent retries.
+#: The status for what only the operator can mend. It is the one status that no agent retries.
 FINAL_STATUS = 400
 
 _KEY = re.compile(r"[\x21-\x7e]{1,8192}")

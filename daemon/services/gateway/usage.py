@@ -23,7 +23,7 @@ from pinfold.store.store import Store
 
 #: Model calls and tool calls together. It bounds the record of calls where no budget does.
 MAX_CALLS_PER_SESSION = 100_000
-# The limit on model calls, and on tool calls, in each session. More wait their turn, with their bodies unread.
+#: The limit on model calls, and on tool calls, in each session. More wait their turn, with their bodies unread.
 MAX_PARALLEL_CALLS = 8
 RECORD_SECONDS = 2
 
@@ -43,7 +43,7 @@ class Caller:
     token: str = field(repr=False)
     record: Recorder | None = None
     calls: int = 0
-    # The tokens that the session spent under an earlier daemon.
+    #: The tokens that the session spent under an earlier daemon.
     tokens_spent: int = 0
 
     def count_call(self) -> None:

@@ -45,7 +45,8 @@ from pinfold.store.store import Store
 
 #: The runs of a failed pull end within a commit or two.
 AWAITED_PAUSE_SECONDS = 0.05
-# A registry hides a private repository behind either of the first two errors, and rate-limits anonymous callers sooner.
+#: A registry hides a private repository behind either of the first two errors, and rate-limits anonymous callers
+#: sooner.
 _WORTH_A_LOGIN = (NOT_PUBLIC, NOT_FOUND, UNAVAILABLE)
 
 
@@ -79,7 +80,7 @@ class Images:
         self._builtins: dict[str, str] = {}
         #: Runtime digests, and whether a login opened each. An entry is made and dropped as its row is committed.
         self._known: dict[tuple[str, Reference], tuple[str, bool]] = {}
-        # The (tenant, runtime digest) pairs that were used since the last collection.
+        #: The (tenant, runtime digest) pairs that were used since the last collection.
         self._used: set[tuple[str, str]] = set()
         self._assembling = ByKey[str, trio.Lock](trio.Lock)
         self._pulling = ByKey[tuple[str, Reference], trio.Lock](trio.Lock)

@@ -54,7 +54,7 @@ class _Work:
     outcome: ImageDefaults | str = "The image was removed."
     #: The references that failed.
     tried: dict[str, Problem] = field(default_factory=dict)
-    # How many turns each tenant's references have had, and the tenant whose reference is in use.
+    #: How many turns each tenant's references have had, and the tenant whose reference is in use.
     turns: Counter[str] = field(default_factory=Counter)
     tenant: str | None = None
     pause_seconds: float = 0

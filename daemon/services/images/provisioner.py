@@ -29,9 +29,9 @@ from pinfold.protocols.worker.interface import Worker
 from pinfold.store import images
 from pinfold.store.store import StorageUnavailable, Store
 
-# The most downloads at once for each image. This is Docker's default.
+#: The most downloads at once for each image. This is Docker's default.
 MAX_DOWNLOADS = 3
-# The most layers unpacked at once for each image. Each is held to the room that those before it have left.
+#: The most layers unpacked at once for each image. Each is held to the room that those before it have left.
 MAX_UNPACKING = max(2, min(len(os.sched_getaffinity(0)), 8))
 PROGRESS_SECONDS = 0.1
 
@@ -58,7 +58,7 @@ class Origin:
     """Where an image's blobs come from. Without a login, the registry has served the reference anonymously."""
 
     reference: Reference
-    # A tenant's login. What it fetches is shared with nobody.
+    #: A tenant's login. What it fetches is shared with nobody.
     login: Login | None = field(default=None, repr=False)
     #: The sizes of the blobs which that tenant has already.
     owned: Mapping[str, int] = field(default_factory=dict)

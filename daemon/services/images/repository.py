@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 #: The pauses before the second, third and last try.
 BACKOFF_SECONDS = (0.2, 0.6, 1.8)
 MAX_TRIES = len(BACKOFF_SECONDS) + 1
-# A registry that asks for a longer pause is not tried again: the caller gets its Retry-After instead.
+#: A registry that asks for a longer pause is not tried again: the caller gets its Retry-After instead.
 MAX_PAUSE_SECONDS = 5
 MAX_REDIRECTS = 5
 MAX_TOKEN_BYTES = 64 * 1024

@@ -8,7 +8,7 @@ from typing import IO
 
 from pinfold.protocols.problems import Problem
 
-# Hooks are turned off: a mirrored agent can edit a project's tracked hooks, and the user's config may name those.
+#: Hooks are turned off: a mirrored agent can edit a project's tracked hooks, and the user's config may name those.
 _SETTINGS = ("core.hooksPath=/dev/null", "core.fsmonitor=false", "safe.bareRepository=explicit")
 
 

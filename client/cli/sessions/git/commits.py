@@ -22,12 +22,12 @@ from pinfold.protocols.api.repositories import (
 )
 from pinfold.protocols.problems import Problem, invalid
 
-# How many of the commits reported as known come from the checked-out branch, however old it is.
+#: How many of the commits reported as known come from the checked-out branch, however old it is.
 OWN_COMMITS = 500
 MAX_HEADER_LINE_BYTES = 4096
-# The index comes last, since git treats a pack as present once its index exists.
+#: The index comes last, since git treats a pack as present once its index exists.
 _PACK_FILES = (".pack", ".rev", ".idx")
-# The message written to the branch's reflog.
+#: The message written to the branch's reflog.
 _REASON = "pinfold session fetch"
 _UNSOUND = (
     "The branch was left alone, since git refuses the agent's commits. "

@@ -8,9 +8,9 @@ from pinfold.cli.sessions.git.history import History
 from pinfold.client import Client
 from pinfold.protocols.problems import Problem
 
-# Git adds a line to this file whenever HEAD moves. It does not exist until the agent first moves HEAD.
+#: Git adds a line to this file whenever HEAD moves. It does not exist until the agent first moves HEAD.
 _REFLOG = ".git/logs/HEAD"
-# The editor's turn does not end until its commits are fetched, so the fetch may be queued only this long.
+#: The editor's turn does not end until its commits are fetched, so the fetch may be queued only this long.
 QUEUE_SECONDS = 30
 
 

@@ -9,7 +9,7 @@ from typing import IO
 from pinfold.cli.sessions.git.command import Git, joined
 from pinfold.protocols.problems import invalid
 
-# These settings say how files on disk relate to committed ones. Without them, every file could look changed.
+#: These settings say how files on disk relate to committed ones. Without them, every file could look changed.
 _CARRIED = ("core.autocrlf", "core.eol", "core.filemode", "core.symlinks")
 _SUBMODULE = "160000"
 #: The copy is made without the user's config, which has already let git read the repository.
@@ -29,7 +29,7 @@ class History:
     def __init__(self, root: Path, depth: int | None = None) -> None:
         self._git = git = Git(root)
         self._depth = depth
-        # Notes to show the user once the history is sent.
+        #: Notes to show the user once the history is sent.
         self.notes: list[str] = []
         top = Path(git.run("rev-parse", "--show-toplevel", failure=f"--git needs a repository at {root}:"))
         if not top.samefile(root):

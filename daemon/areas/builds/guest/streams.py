@@ -14,7 +14,7 @@ import struct
 import threading
 from contextlib import suppress
 
-# The system call numbers of seccomp, chroot and pivot_root.
+#: The system call numbers of seccomp, chroot and pivot_root.
 _CALLS = {"x86_64": (317, 161, 155), "aarch64": (277, 51, 41), "riscv64": (277, 51, 41)}
 _LOAD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
 _ALLOW, _NOTIFY = 0x7FFF0000, 0x7FC00000

@@ -13,8 +13,8 @@ from typing import NoReturn
 WORK = Path("/work")
 ORDER = json.loads((WORK / "order.json").read_text())
 STORE = Path(ORDER["git_dir"])
-# Git settings. The first two turn off what would only get in the way, and the others keep git within the sandbox's
-# memory.
+#: Git settings. The first two turn off what would only get in the way, and the others keep git within the sandbox's
+#: memory.
 SETTINGS = (
     "core.fsmonitor=false",
     "core.hooksPath=/dev/null",
