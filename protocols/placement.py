@@ -7,7 +7,7 @@ LOCAL = "local"
 
 
 class Availability(StrEnum):
-    """Only a worker that is ready gets new work."""
+    """Whether a worker can take work. Only one that is ready gets new work."""
 
     READY = "ready"
     DRAINING = "draining"

@@ -66,7 +66,7 @@ class Scheduler:
         self._arrivals = itertools.count()
         self._reserved: _Reservation | None = None
         self._pauses: dict[str | None, Wait] = {}
-        #: By tenant, and then by worker.
+        #: The pauses that apply to one worker, by tenant and then by worker.
         self._worker_pauses: dict[str | None, dict[str, Wait]] = {}
 
     def set_policy(self, policy: Policy) -> None:

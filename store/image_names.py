@@ -32,9 +32,9 @@ def give(db: Db, tenant: str, reference: str, names: Sequence[Reference]) -> Non
 
 
 def settle(db: Db, image: str) -> None:
-    """Take this image's names from older images.
+    """Remove this image's names from older images.
 
-    It waits until this one is available, so a failed pull loses nothing.
+    It does nothing until this image is available, so a failed pull loses nothing.
     """
     db.run(
         "DELETE FROM image_names WHERE id IN (SELECT older.id FROM "

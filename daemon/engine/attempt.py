@@ -77,7 +77,7 @@ class Attempt:
         self.setback: BaseException | None = None
         #: Set if its worker could not start its guest. Another worker may be able to.
         self.refusal: BaseException | None = None
-        #: Its lease has run out.
+        #: True once the attempt's lease has run out.
         self.expired = False
         self._given_up, self._reaching = False, trio.CancelScope()
         self.leased_at = trio.current_time()

@@ -59,11 +59,11 @@ from pinfold.store.store import Store
 
 log = logging.getLogger(__name__)
 
-#: After the drain time, for killed attempts to write their outcomes.
+#: How long killed attempts have to write their outcomes, after the drain time.
 LAST_COMMIT_SECONDS = 5
-#: Of waiting runs that all end at once, so many share a turn.
+#: When many waiting runs end at once, this many share a turn.
 ENDINGS_PER_TURN = 10
-#: A new daemon learns from so many of the latest runs which worker has which images and caches.
+#: A new daemon learns from this many of the latest runs which worker has which images and caches.
 REMEMBERED_RUNS = 2000
 #: A run's rows take about this much, beside its spec.
 RUN_BYTES = 4096
@@ -78,7 +78,7 @@ _DAMAGED = Exit(Ending.FAILED_TO_START, detail=UnreadableRun("its kind or shape 
 
 @dataclass(slots=True)
 class Admission:
-    """A run that may be stored. Nothing is, until `Engine.add` commits."""
+    """A run that has been admitted. Nothing is stored until `Engine.add` commits."""
 
     run: RunRecord
     inputs: Sequence[Blob]
@@ -228,7 +228,7 @@ class Engine:
 
     @asynccontextmanager
     async def storing_inputs(self, admissions: Sequence[Admission]) -> AsyncIterator[None]:
-        """Around the write that calls `add` for one tenant's unsealed runs. It keeps that write short."""
+        """Store one tenant's unsealed runs' inputs ahead of the write that calls `add`, to keep that write short."""
         inputs = [(each.run.id, blob) for each in admissions for blob in each.inputs]
         async with self._files_ahead.inputs(admissions[0].run.tenant, inputs) as stored:
             for each in admissions:
@@ -285,7 +285,7 @@ class Engine:
                 self._leave(attempt)
 
     def _leave(self, attempt: Attempt) -> None:
-        """Of one whose worker does not answer. Until its deadline, only what has not started goes elsewhere."""
+        """Handle an attempt whose worker does not answer. Until its deadline, it moves only if it has not started."""
         worker = attempt.worker
         if worker.removed or attempt.expired:
             attempt.recall(_AWAY)
@@ -349,7 +349,7 @@ class Engine:
         await self._renewals.keep(expire)
 
     async def hand_over(self) -> None:
-        """Before another daemon takes over: give it the whole of each lease to start in."""
+        """Renew every lease before another daemon takes over, so that it has the whole of each to start in."""
         await self._renewals.renew_all()
 
     # Attempts
@@ -362,7 +362,7 @@ class Engine:
         await self._run(attempt, self._executor.start(attempt, await self._store.write_with_retry(lease)))
 
     async def _create_and_run(self, attempt: Attempt, run: RunRecord) -> None:
-        """It begins while the lease is being committed. If that fails, the attempt is let go."""
+        """Create the sandbox while the lease is being committed, and then run. If the commit fails, do not run."""
         await self._executor.create_ahead(attempt, run)
         if not attempt.settled.is_set():
             await attempt.settled.wait()
@@ -435,7 +435,7 @@ class Engine:
         self._end_waiting((ticket.tenant, ticket.run_id, exit) for ticket in tickets)
 
     def _end_waiting(self, endings: Iterable[tuple[str, str, Exit]]) -> None:
-        """Each is a tenant, a run of its that has left the queue, and how that ends. There may be very many."""
+        """Finish runs that have left the queue, each given as (tenant, run id, exit). There may be very many."""
         by_tenant = defaultdict(list)
         for tenant, run_id, exit in endings:
             by_tenant[tenant].append((run_id, exit))
@@ -500,7 +500,7 @@ class Engine:
         return await self._store.read(lambda db: runs.get(db, tenant, run_id))
 
     def cancel(self, db: Db, tenant: str, run_id: str) -> None:
-        """Inside the caller's transaction. The run never starts again; a finished one stays as it is."""
+        """Cancel a run, in the caller's transaction. It never starts again, and a finished run stays as it is."""
         runs.mark_cancelled(db, tenant, run_id)
         db.on_commit(partial(self._stop, runs.get(db, tenant, run_id, spec=False)))
 
@@ -520,7 +520,7 @@ class Engine:
         by_worker = defaultdict(list)
         for row in held:
             by_worker[row["worker"]].append(row["attempt"])
-        # First, since each lease runs on from the last daemon's last renewal.
+        # Do this first, since each lease has been running since the last daemon's last renewal.
         listings = {
             w.name: self._renewals.take_over(w, by_worker[w.name])
             for w in self._workers

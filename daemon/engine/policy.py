@@ -13,7 +13,7 @@ MAX_VCPU, MAX_MEMORY_MB = 2**16, 2**30
 
 
 def _local_pools(config: Config, policy: Policy, members: list[Member]) -> frozenset[str]:
-    """`default`, and each pool that has no workers of its own, unless the pool says otherwise."""
+    """Return the local worker's pools: by default, `default` and each pool that has no workers of its own."""
     staffed = {pool for member in members for pool in member.pools} - {"default"}
 
     def is_local(name: str) -> bool:
@@ -41,7 +41,7 @@ def fleet_policy(config: Config, workers: Iterable[Member]) -> Policy:
         _host(m, local if m.is_local else m.pools & known, settings.cpu_overcommit) for m in members
     )
     present = [host for host in hosts if host.pools and host.availability is not Availability.AWAY]
-    # Those that are away count too: the leases that they still hold must not crowd out the others'.
+    # Workers that are away count too: the leases that they still hold must not crowd out the others'.
     count = max(1, sum(bool(host.pools) for host in hosts))
     given, each = settings.model_fields_set, settings.max_leases_per_worker or settings.max_leases
     return replace(

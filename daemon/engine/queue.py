@@ -44,7 +44,7 @@ class RunQueue:
         self._on_image_failed = on_image_failed
         self._parked: defaultdict[str, dict[str, Ticket]] = defaultdict(dict)
         self._parked_by_tenant: Counter[str] = Counter()
-        #: Those that met a fault of the host, and sit out a pause. By run id.
+        #: The runs that met a fault of the host and are sitting out a pause, by run id.
         self._resting: dict[str, Failure] = {}
         #: Runs that have a place in their tenant's queue, and are not committed yet.
         self._arriving: Counter[str] = Counter()

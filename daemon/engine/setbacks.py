@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 FREE_DEATHS = 3
 #: A run that this many workers could not start is itself at fault.
 MAX_REFUSALS = 3
-#: In a row, for a worker to be set aside. After that, one is enough until a guest has run there.
+#: This many failures in a row set a worker aside. After that, one is enough until a guest has run there.
 MAX_STRIKES = 3
 FIRST_ASIDE_SECONDS, LONGEST_ASIDE_SECONDS = 30, 600
 #: A run keeps off a worker that failed it for so long. The others may be full for hours.
@@ -66,7 +66,7 @@ class Setbacks:
         self._workers = workers
         self._scheduler = scheduler
         self._tasks = tasks
-        #: Of unfinished runs, by id.
+        #: The history of unfinished runs, by id.
         self._runs: dict[str, _OfRun] = {}
         self._records: WeakKeyDictionary[Member, _OfWorker] = WeakKeyDictionary()
 
@@ -78,11 +78,11 @@ class Setbacks:
         return replace(ticket, avoid=self._runs[run.id].avoid) if run.id in self._runs else ticket
 
     def pause_seconds(self, run_id: str) -> float:
-        """Before a run whose attempt was excused is tried again."""
+        """Return how long to wait before retrying a run whose attempt was excused."""
         return self._runs[run_id].pause_seconds
 
     def turn_away(self, attempt: Attempt) -> bool:
-        """Keep its run off its worker, if another is ready that has not failed it. Gives whether one is."""
+        """Keep the run off this worker, if another is ready that has not failed it. Return whether there is one."""
         its = self._runs.setdefault(attempt.run.id, _OfRun())
         avoid = its.avoid | {attempt.worker.name}
         if not self._scheduler.could_take(replace(attempt.lease.ticket, avoid=avoid)) - avoid:
@@ -130,7 +130,7 @@ class Setbacks:
         return self._records.setdefault(worker, _OfWorker())
 
     def look_at(self, attempts: Iterable[Attempt]) -> None:
-        """For guests that run long. A launch may yet fail, so it takes two looks."""
+        """Notice guests that are still running. A launch may yet fail, so one counts only when it is seen twice."""
         for attempt in attempts if self._runs else ():
             its = self._runs.get(attempt.lease.ticket.run_id)
             if its and its.failures and attempt.launched and attempt.setback is None:

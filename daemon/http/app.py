@@ -159,9 +159,8 @@ class HttpApp(QuartTrio):
         with call.until_commit:
             if route.body is not None:
                 arguments["body"] = await self._body(call)
-                if (
-                    route.refresh is None
-                ):  # Such a route may run a program for any length of time, and never commit.
+                # A route without `refresh` may run a program for any length of time, and never commit.
+                if route.refresh is None:
                     call.until_commit.close()
             if call.key is None:
                 return await self._perform(call, arguments)

@@ -58,7 +58,7 @@ class Member:
     draining: bool = False
     #: Why it gets no work for now, if it keeps failing to start sandboxes.
     set_aside: str | None = None
-    #: It has left a renewal unanswered.
+    #: True if the worker has left a renewal unanswered.
     silent: bool = False
     removed: bool = False
 

@@ -46,7 +46,7 @@ static char *joined(const char *folder, const char *name)
     return path;
 }
 
-/* A copy, since the arguments cannot be written. */
+/* Return the path as an absolute one. It is a copy, since the arguments cannot be written. */
 static char *absolute(const char *path)
 {
     char folder[PATH_MAX];
@@ -57,7 +57,7 @@ static char *absolute(const char *path)
     return strcmp(path, ".") ? joined(folder, path) : strdup(folder);
 }
 
-/* Up to `most` bytes, or to the end if that is negative. Gives how many it copied. */
+/* Copy up to `most` bytes, or to the end if that is negative. Return how many were copied. */
 static long long copy(FILE *from, FILE *to, long long most, const char *path)
 {
     static char buffer[PIECE];
@@ -73,7 +73,7 @@ static long long copy(FILE *from, FILE *to, long long most, const char *path)
     return done;
 }
 
-/* A pipe or a device could block, or never end. */
+/* Open only a regular file. A pipe or a device could block, or never end. */
 static FILE *open_regular(const char *path, int flags)
 {
     struct stat status;
@@ -102,7 +102,7 @@ static FILE *create(char *path)
     return open_regular(path, O_WRONLY | O_CREAT | O_TRUNC);
 }
 
-/* From the guest's own table, or else the number. Neighbouring files mostly share it, so the last is kept. */
+/* Return an id's name in the guest's own table, or else its number. The last answer is cached for the next file. */
 static const char *name_of(unsigned id, bool of_group)
 {
     static struct { unsigned id; char name[64]; } known[2];
@@ -140,7 +140,7 @@ static void describe(const char *path)
     print_entry(path, &status);
 }
 
-/* In name order, and a folder before what it holds. What vanishes meanwhile is left out. */
+/* Visit each entry in name order, and a folder before what it holds. What vanishes meanwhile is left out. */
 static void walk(const char *folder, long depth, bool strict, void (*visit)(const char *, const struct stat *))
 {
     struct dirent **names;
@@ -281,7 +281,7 @@ static void pour(int from, int to)
                 return;
 }
 
-/* One byte on stdout says that it is connected. A server may listen on either loopback address. */
+/* Connect to a port on either loopback address, and write one byte to stdout once connected. */
 static void connect_to(const char *port)
 {
     struct sockaddr_in four = {AF_INET, htons(atoi(port)), {htonl(INADDR_LOOPBACK)}};

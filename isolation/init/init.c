@@ -73,7 +73,7 @@ static struct message recv_message(int fds[LAUNCH_FDS])
     return message;
 }
 
-/* The groups, the folder, argv, NULL, the environment, NULL. The caller frees it. */
+/* Split a launch's text into an array: groups, folder, argv, NULL, environment, NULL. The caller frees it. */
 static char **split_strings(char *text, size_t size, int argc)
 {
     size_t count = 0;
@@ -111,7 +111,7 @@ static bool set_users(uid_t real_and_effective, uid_t saved)
     return syscall(SYS_setresuid, real_and_effective, real_and_effective, saved) == 0 && prctl(PR_SET_DUMPABLE, 0) == 0;
 }
 
-/* Numbers with spaces between them. */
+/* Set the supplementary groups from numbers with spaces between them. */
 static bool set_groups(char *text)
 {
     gid_t groups[MAX_GROUPS];
@@ -258,7 +258,7 @@ static void reap(int options)
                 report_end(number, status, usage);
 }
 
-/* Gives a descriptor that is readable when a child has ended. */
+/* Reset the signals, and return a descriptor that is readable when a child has ended. */
 static int reset_signals(void)
 {
     /* Ignored signals survive exec. Python ignores two, and glibc two that its own wrapper will not reset. */

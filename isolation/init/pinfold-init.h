@@ -31,7 +31,7 @@ enum kind {
     STARTED,      /* init: value is the pid of a process, as the guest sees it */
 };
 
-/* Of a launch. The low bits are the umask. */
+/* The flags of a launch. The low bits are the umask. */
 enum {
     UMASK_BITS = 0777,
     KILL_OTHERS = 01000,
@@ -47,11 +47,11 @@ struct message {
     int32_t value;
     int32_t flags;
     /*
-     * Of a launch: the ids to take, or 0 to stay as the init is. Only an init that is the guest's root can do that.
+     * For LAUNCH: the ids to take, or 0 to stay as the init is. Only an init that is the guest's root can do that.
      * For such a process, KILL_OTHERS reaches only its own user's.
      */
     int32_t user, group;
-    /* Of ENDED. The last two cover every process that the init has reaped, or with `user` or LOGIN this one's own tree. */
+    /* For ENDED. The last two cover all that the init has reaped, or with `user` or LOGIN this process's own tree. */
     int64_t wall_ns, max_rss_kib, written_blocks;
 };
 

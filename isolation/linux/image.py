@@ -27,7 +27,7 @@ class Image:
     #: `NAME=value` entries.
     env: tuple[str, ...] = ()
     workdir: str = "/"
-    #: Its `USER`, unless that is root.
+    #: The image's `USER`, unless that is root.
     account: Account | None = None
     #: Each layer's stamp when the image was loaded.
     stamps: tuple[Stamp | None, ...] = ()

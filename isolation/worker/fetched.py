@@ -57,7 +57,7 @@ class FetchedBlobs(LocalBlobs):
         self._floor = floor
         self._bus = bus
         self._nursery = nursery
-        #: By digest, least recently used first.
+        #: The blobs' sizes by digest, least recently used first.
         self._sizes: dict[str, int] = {}
         self._total = 0
         self._holds = Counter[str]()
@@ -89,7 +89,7 @@ class FetchedBlobs(LocalBlobs):
                 self._nursery.start_soon(remove_all, trash)
 
     def _evict(self, size: int) -> list[Path]:
-        """Hide blobs that are not held, up to `size` bytes. Deleting is slow, so the caller does that."""
+        """Hide unheld blobs until `size` bytes are freed. Deleting is slow, so the caller does that."""
         digests = []
         for digest, each in self._sizes.items():
             if size <= 0:

@@ -275,7 +275,7 @@ class Conversation:
             if self._full():
                 return
             if not line.strip():
-                # Such lines are not worth recording, but a flood of them must still count against the limits.
+                # Blank lines are not worth recording, but a flood of them must still count against the limits.
                 self._events += 1
                 self._log_bytes += len(line)
                 continue

@@ -96,7 +96,7 @@ class Pins(Reply):
     model_wires: tuple[Dialect, ...] = ()
     route: str | None = None
     token_budget: int | None = None
-    #: Each is `SERVER/TOOL`.
+    #: The granted tools, each as `SERVER/TOOL`.
     grants: tuple[str, ...] = ()
 
     permissions: Permissions = Permissions.ASK

@@ -28,7 +28,10 @@ class NewAgent(Model):
     token_budget: TokenBudget | None = Field(
         default=None, description="The most model tokens that one session may spend."
     )
-    grants: Grants = Field(default=[], description="Each is `TOOL`, `SERVER/TOOL` or `SERVER/*`.")
+    grants: Grants = Field(
+        default=[],
+        description="The tools that the agent may call, each as `TOOL`, `SERVER/TOOL` or `SERVER/*`.",
+    )
     permissions: pins.Permissions = pins.Permissions.ASK
     idle_seconds: Seconds = pins.DEFAULT_IDLE_SECONDS
     turn_seconds: Seconds = pins.DEFAULT_TURN_SECONDS

@@ -258,7 +258,7 @@ class FileEntry(Reply):
     path: str
     kind: Open[FileKind]
     size_bytes: int
-    mode: int = Field(description="Its permission bits.")
+    mode: int = Field(description="The file's permission bits.")
     owner: str
     group: str
     modified_at: Time

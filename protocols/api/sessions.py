@@ -51,7 +51,10 @@ class NewSession(Model):
 
 
 class SessionQuery(PageQuery):
-    conversation: Id | None = Field(default=None, description="Only that session and those that resume it.")
+    conversation: Id | None = Field(
+        default=None,
+        description="Only the sessions of this conversation: the session with this id, and those that resume it.",
+    )
     person: Person | None = Field(default=None, description="Only sessions that this person opened.")
     label: Selectors = Field(
         default=[],

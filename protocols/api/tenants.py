@@ -48,7 +48,7 @@ class TenantRequest(TenantSettings):
 
 
 class TenantChange(TenantSettings):
-    """Only the fields that are given change."""
+    """A change to a tenant. Only the fields that are given change."""
 
     disabled: bool = False
 

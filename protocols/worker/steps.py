@@ -61,7 +61,7 @@ class Plan(Struct, frozen=True, tag=True):
     inputs: dict[str, bytes | StoredBlob]
     #: Each step's own variables override these. An interactor does not get them.
     env: dict[str, str]
-    #: For all the steps together.
+    #: The time limit for all the steps together.
     wall_seconds: float
     #: How much of each stream is in its result.
     head_bytes: int

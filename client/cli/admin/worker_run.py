@@ -1,4 +1,4 @@
-"""`pinfold worker run`, which makes this host a worker of a daemon on another."""
+"""`pinfold worker run`, which makes this host a worker for a daemon on another host."""
 
 import logging
 import os
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from pinfold.protocols.fleet.join import JoinToken
 
 DEFAULT_CACHE_MB = 20 * 1024
-#: A token takes about 2,000.
+#: A join token is about 2,000 bytes long.
 MAX_TOKEN_BYTES = 64 * 1024
 
 
@@ -36,19 +36,23 @@ def read_join_file(path: Path) -> "JoinToken":
 
 def run(
     join_file: Annotated[
-        Path, typer.Option(metavar="FILE", help="Holds the join token that `pinfold worker add` gave.")
+        Path, typer.Option(metavar="FILE", help="A file that holds the join token from `pinfold worker add`.")
     ],
     state_dir: StateFolder = None,
     config: ConfigFile = None,
     cache_mb: Annotated[
         int,
-        typer.Option(min=0, metavar="MB", help="Disk for unused content: half for blobs, half for layers."),
+        typer.Option(
+            min=0,
+            metavar="MB",
+            help="Disk space for caching content that is not in use: half for blobs, half for layers.",
+        ),
     ] = DEFAULT_CACHE_MB,
     as_json: Annotated[bool, typer.Option("--json", help="Report a bad token or config as JSON.")] = False,
 ) -> None:
-    """Run sandboxes here for a daemon on another host. SIGTERM stops it, and ends its guests.
+    """Run sandboxes here for a daemon on another host. SIGTERM stops the worker and ends its guests.
 
-    Of the config it reads only the sandbox section.
+    Only the sandbox section of the config file is read.
     """
     from pinfold.daemon.config import load
     from pinfold.daemon.state import CannotStart, StateDir

@@ -31,7 +31,7 @@ from pinfold.protocols.text import Unreadable, decode_text
 app = typer.Typer()
 
 Image = Annotated[str, typer.Argument(help="NAME:TAG, a pinned reference, a built-in image, or a digest.")]
-Registry = Annotated[str, typer.Argument(help="Its host, such as ghcr.io or docker.io.")]
+Registry = Annotated[str, typer.Argument(help="The registry's host, such as ghcr.io or docker.io.")]
 POLL_SECONDS = 0.5
 
 

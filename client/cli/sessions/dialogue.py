@@ -34,7 +34,7 @@ class Dialogue:
         self._client, self._session, self._screen, self._yes = client, session, screen, yes
         self._chat: Chat | None = None
         self._mode: str | None = None
-        #: None for a session that someone else opened.
+        #: The terms on which to resume the session. None for a session that someone else opened.
         self._terms: Terms | None = None
 
     def begin(self, terms: Terms, mode: str | None) -> None:

@@ -51,9 +51,8 @@ class E2bApp(HttpApp):
     async def authenticate(self, route: Route, request: Request) -> Token:
         headers = request.headers
         if route.refresh is None:
-            headers.remove(
-                "Idempotency-Key"
-            )  # Only a route with `refresh` can convert a stored reply to E2B's shape.
+            # Only a route with `refresh` can convert a stored reply to E2B's shape.
+            headers.remove("Idempotency-Key")
         if "/sandboxes" in route.path:
             if not (key := headers.get("X-API-Key", "").strip()):
                 raise Problem(401, "missing_token", "Set E2B_API_KEY to a Pinfold token.")

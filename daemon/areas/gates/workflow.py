@@ -71,7 +71,7 @@ class _Fault:
 
 @dataclass(frozen=True, slots=True)
 class _Wanted:
-    """One tree's dependencies."""
+    """The dependencies that one tree needs installed."""
 
     whose: str
     package: Package
@@ -125,7 +125,7 @@ class GateWorkflow(Workflow[GateSpec]):
         self._blobs = blobs
         self._cache = cache
         self._settings = settings
-        #: By runtime digest.
+        #: Each image's version of Node, by runtime digest.
         self._node_versions: dict[str, str] = {}
         self._default_registry: str | None = None
         #: By tenant, key and the worker that was found to lack it, so that gates which start together install once.

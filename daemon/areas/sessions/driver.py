@@ -190,9 +190,8 @@ class SessionDriver(Driver[SessionSpec]):
                         talk.close(trio.current_time(), STOPPING)
                     company.start_soon(self.run_script, live, pins, data)
                     exit = await live.converse(process)
-                    box.stop(
-                        Ending.CANCELLED, None
-                    )  # Stop whatever was started beside the agent since it died.
+                    # Stop whatever was started beside the agent since it died.
+                    box.stop(Ending.CANCELLED, None)
                     company.cancel_scope.deadline = trio.current_time() + LAST_WORD_SECONDS
                 await live.commit()
                 logger.cancel_scope.cancel()

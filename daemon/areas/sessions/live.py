@@ -60,7 +60,7 @@ class LiveSession:
         #: The conformance test that drives it, if one does.
         self.job = attempt.run.job
         self.box = inside.box
-        #: For those who work beside the agent.
+        #: The sandbox, as those who work beside the agent reach it.
         self.inside = inside
         #: Uses that are logged only once, such as one token's input to one process.
         self.noted: set[tuple[str | None, ...]] = set()

@@ -38,7 +38,7 @@ class Transfers:
     def __init__(self, folder: Path, disk: DiskSpace) -> None:
         self.folder = folder
         self.disk = disk
-        #: By tenant. Held while a workspace is read.
+        #: A semaphore for each tenant, held while a workspace is read.
         self.readers = ByKey[str, trio.Semaphore](lambda: trio.Semaphore(MAX_PARALLEL_READS))
         self._spools: defaultdict[str, WeakSet[IO[bytes]]] = defaultdict(WeakSet)
 
