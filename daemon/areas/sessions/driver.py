@@ -44,11 +44,11 @@ log = logging.getLogger(__name__)
 
 _MOUNTS = (Scratch(WORKSPACE), Scratch("/tmp", mode=0o1777), Scratch(HOME, mode=0o700), STREAMS)
 _LAUNCH_KEY = "launch"
-# The conversation enforces the session's time limit. The sandbox's own limit is this much later, as a backstop.
+#: The conversation enforces the session's time limit. The sandbox's own limit is this much later, as a backstop.
 BACKSTOP_SECONDS = 10
-# How long `run_script` has to read what a dead agent wrote last.
+#: How long `run_script` has to read what a dead agent wrote last.
 LAST_WORD_SECONDS = 1
-# The pause between tries at saving a workspace on a full disk.
+#: The pause between tries at saving a workspace on a full disk.
 RETRY_SECONDS = 1
 _BROKEN = End(Reason.LOST, "The session could not go on.", TurnOutcome.LOST)
 
