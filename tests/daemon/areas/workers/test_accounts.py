@@ -117,6 +117,25 @@ def test_a_worker_refuses_the_servers_of_another_fleet(cluster):
         asyncio.run(talk())
 
 
+def test_a_worker_sends_nothing_to_a_server_without_tls():
+    async def talk():
+        heard = asyncio.Future()
+
+        async def greet(reader, writer):
+            writer.write(b'INFO {"auth_required": true, "nonce": "n", "max_payload": 1024}\r\n')
+            heard.set_result(await reader.readline())
+            writer.close()
+
+        async with await asyncio.start_server(greet, "127.0.0.1", 0) as server:
+            address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+            with pytest.raises(nats.errors.Error):
+                async with connected(STRANGER.join_token("wrk_1", "lost", (address,))):
+                    pass
+            return await heard
+
+    assert asyncio.run(talk()) == b""
+
+
 def test_a_push_with_no_server_up_says_why():
     with pytest.raises(NotPushed, match="Connect call failed"):
         push_accounts(STRANGER.system_token(free_addresses(2)), [])
