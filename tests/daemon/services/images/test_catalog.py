@@ -107,9 +107,13 @@ def test_a_run_waits_for_its_image_without_a_lease_and_the_pull_shows_progress(d
     assert (run.state, run.waiting_for.code, run.attempts) == ("queued", "image", [])
     eventually(lambda: client.images.get(reference).progress.unpacked_bytes > 1 << 20)
     assert client.images.get(reference).state == "provisioning"
-    threading.Timer(3, go.set).start()
-    done = daemon.cli("image", "pull", reference, token=client.link.token)
-    assert (done.returncode, "% unpacked" in done.stderr) == (0, True)
+    command, env = [LAUNCHER, "image", "pull", reference], daemon.environment(client.link.token)
+    with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as pull:
+        shown = any("% unpacked" in line for line in pull.stderr)
+        go.set()
+        pull.communicate()
+    assert shown
+    assert pull.returncode == 0
     assert client.runs.get(run.id, wait=60).outcome.exit_code == 0
 
 
