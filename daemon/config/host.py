@@ -41,6 +41,8 @@ class SchedulerSettings(Model):
     lease_seconds: Number = Field(default=60, ge=1, le=86400)
     #: The time limit of each step around the program itself: preparing, filling and collecting a sandbox.
     step_seconds: Seconds = 600
+    #: How long a lost session or sandbox waits for its remote worker to come back with its files.
+    files_wait_seconds: Number = Field(default=1800, ge=0, le=7 * 86400)
     #: Whether a run may have exactly the size that it asks for, in place of a shape.
     exact_limits: bool = True
     max_command_seconds: Number = Field(default=3600, ge=SHORT_SECONDS, le=MAX_COMMAND_SECONDS)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import trio
 
@@ -31,6 +31,15 @@ _LOG_KEY = "log"
 
 class Recalled(Exception):
     """The setback of an attempt whose worker went away before its guest was launched."""
+
+
+class FilesWait(NamedTuple):
+    """How long a lost attempt waits for the remote worker that has its files."""
+
+    #: On trio's clock.
+    deadline: float
+    #: The same moment as a timestamp, to show.
+    until: str
 
 
 class Attempt:
@@ -79,6 +88,9 @@ class Attempt:
         self.refusal: BaseException | None = None
         #: True once the attempt's lease has run out.
         self.expired = False
+        #: False once its session or sandbox is being deleted.
+        self.files_wanted = True
+        self.files_wait: FilesWait | None = None
         self._given_up, self._reaching = False, trio.CancelScope()
         self.leased_at = trio.current_time()
         #: Cancel scopes around the driver's work, and around what is done ahead of the lease's commit.

@@ -122,7 +122,7 @@ class Engine:
         self._checkpoints = Checkpoints(store, events)
         self._setbacks = Setbacks(workers, self.scheduler, tasks)
         self._renewals = Renewals(workers, self.scheduler, store, tasks, lambda: self.policy.lease_seconds)
-        self._executor = Executor(images, self.drivers)
+        self._executor = Executor(images, self.drivers, lambda: settings().files_wait_seconds)
         self._transitions = Transitions(
             events, tenants, self._executor.report_without_attempt, self.finish_listeners
         )
@@ -197,7 +197,18 @@ class Engine:
         return self._queue.upcoming(tenant)
 
     def waiting_for(self, run: RunRecord) -> Failure | None:
-        return self._queue.waiting_for(run)
+        return self.waiting_for_files(run.id) or self._queue.waiting_for(run)
+
+    def waiting_for_files(self, run_id: str) -> Failure | None:
+        """Say so if the run's guest is lost, and its outcome waits for the worker that has its files."""
+        attempt = self.attempts.get(run_id)
+        if attempt is None or attempt.files_wait is None or attempt.worker.answers:
+            return None
+        detail = (
+            f"Its processes are lost, and its files are on the worker {attempt.worker.name!r}, which is away. "
+            f"They are saved if it is back by {attempt.files_wait.until}, unless the operator removes it."
+        )
+        return Failure(code="worker_files", detail=detail)
 
     def check_room(self, tenant: str, count: int = 1) -> None:
         self._readiness.check_accepting()
@@ -290,8 +301,9 @@ class Engine:
         if worker.removed or attempt.expired:
             attempt.recall(_AWAY)
             attempt.stop(Ending.LOST, _REMOVED if worker.removed else _SILENT, at_once=True)
-            # The daemon itself replaces the local worker, so the files there are worth waiting for.
-            if worker.removed or (worker.silent and not worker.is_local):
+            # The daemon itself replaces the local worker. Another is waited for only if it has files.
+            is_awaited = worker.is_local or self._executor.has_files(attempt)
+            if worker.removed or (worker.silent and not is_awaited):
                 attempt.give_up()
         elif not attempt.launched and self.scheduler.could_take(attempt.lease.ticket):
             attempt.recall(_AWAY)
@@ -503,6 +515,18 @@ class Engine:
         """Cancel a run, in the caller's transaction. It never starts again, and a finished run stays as it is."""
         runs.mark_cancelled(db, tenant, run_id)
         db.on_commit(partial(self._stop, runs.get(db, tenant, run_id, spec=False)))
+
+    def discard(self, db: Db, tenant: str, run_id: str) -> None:
+        """Cancel a run whose files are to be deleted, so that it does not wait for an absent worker to give them."""
+
+        def forgo_files() -> None:
+            if attempt := self.attempts.get(run_id):
+                attempt.files_wanted = False
+                if not attempt.worker.answers:
+                    self._leave(attempt)
+
+        self.cancel(db, tenant, run_id)
+        db.on_commit(forgo_files)
 
     def _stop(self, run: RunRecord) -> None:
         if attempt := self.attempts.get(run.id):

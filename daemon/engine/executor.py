@@ -4,12 +4,13 @@ import logging
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
 
 import trio
 
-from pinfold.daemon.engine.attempt import MAIN_PROCESS, Attempt
+from pinfold.daemon.engine.attempt import MAIN_PROCESS, Attempt, FilesWait
 from pinfold.daemon.engine.drivers import Driver, UnreadableRun
 from pinfold.daemon.engine.renewals import Listing
 from pinfold.daemon.services.images.catalog import Images
@@ -17,6 +18,7 @@ from pinfold.isolation.files.faults import blame_host
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.exception_groups import first_error
 from pinfold.protocols.limits import Kind
+from pinfold.protocols.model import timestamp
 from pinfold.protocols.problems import Problem
 from pinfold.protocols.worker.errors import HostFault, HostUnavailable, SandboxLost, StartError, WorkerError
 from pinfold.protocols.worker.interface import Sandbox
@@ -34,9 +36,12 @@ Work = Callable[[], Awaitable[Report]]
 
 
 class Executor:
-    def __init__(self, images: Images, drivers: Mapping[str, Driver[Any]]) -> None:
+    def __init__(
+        self, images: Images, drivers: Mapping[str, Driver[Any]], files_wait_seconds: Callable[[], float]
+    ) -> None:
         self._images = images
         self._drivers = drivers
+        self._files_wait_seconds = files_wait_seconds
 
     def _load(self, run: RunRecord) -> tuple[Driver[Any], Any]:
         if (driver := self._drivers.get(run.driver)) is None:
@@ -46,6 +51,11 @@ class Executor:
     def report_without_attempt(self, run: RunRecord, exit: Exit) -> Report:
         driver = self._drivers.get(run.driver)
         return driver.report_for_exit(exit) if driver else Report(exit)
+
+    def has_files(self, attempt: Attempt) -> bool:
+        """Whether its worker may hold files that are wanted, and that exist nowhere else."""
+        driver = self._drivers.get(attempt.run.driver) if attempt.launched else None
+        return bool(driver and driver.keeps_files and attempt.files_wanted)
 
     def start(self, attempt: Attempt, run: RunRecord) -> Work:
         attempt.begin(run, {})
@@ -161,6 +171,8 @@ class Executor:
         """The report of an attempt whose driver did not give one, or gave it too late."""
         attempt.kept.clear()
         attempt.allow(0)
+        if self.has_files(attempt) and not attempt.worker.is_local:
+            self._wait_for_files(attempt)
         report = None
         with attempt.reaching_worker():
             async with trio.open_nursery() as nursery:
@@ -175,12 +187,22 @@ class Executor:
                 nursery.cancel_scope.cancel()
         return _with_log(attempt, report or self.report_without_attempt(attempt.run, exit))
 
+    def _wait_for_files(self, attempt: Attempt) -> None:
+        """Give a remote worker time to come back. That time is given once, however often the worker comes and goes."""
+        if attempt.files_wait is None:
+            seconds = self._files_wait_seconds()
+            until = timestamp(datetime.now(UTC) + timedelta(seconds=seconds))
+            attempt.files_wait = FilesWait(trio.current_time() + seconds, until)
+        if not attempt.worker.answers:
+            attempt.deadline = attempt.files_wait.deadline
+
     async def _salvage(self, attempt: Attempt, exit: Exit) -> Report | None:
         try:
             driver, spec = self._load(attempt.run)
             for _ in range(SALVAGE_TRIES if driver.keeps_files else 0):
                 with suppress(SandboxLost):
                     box = await attempt.worker.client.attach(attempt.id)
+                    attempt.allow(0)
                     return await driver.salvage(attempt, box, spec, exit) if box else None
         except UnreadableRun:
             pass
@@ -191,8 +213,9 @@ class Executor:
 
 async def _cancel_at_deadline(attempt: Attempt, scope: trio.CancelScope) -> None:
     """Cancel the scope at the attempt's deadline, which a driver that is saving files moves as it goes."""
-    while trio.current_time() < attempt.deadline:
-        await trio.sleep_until(attempt.deadline)
+    earliest = attempt.files_wait.deadline if attempt.files_wait else 0
+    while trio.current_time() < (deadline := max(attempt.deadline, earliest)):
+        await trio.sleep_until(deadline)
     scope.cancel()
 
 

@@ -105,12 +105,14 @@ class Sandboxes:
 
     def view(self, record: SandboxRecord) -> Sandbox:
         spec, active = spec_of(record), record.state is State.ACTIVE
-        running = SandboxState.RUNNING if record.id in self._live else SandboxState.QUEUED
+        wait = self._engine.waiting_for_files(record.run) if active else None
+        running = SandboxState.RUNNING if record.id in self._live and not wait else SandboxState.QUEUED
         shape = spec.shape
         return Sandbox(
             id=record.id,
             state=running if active else SandboxState(record.state),
             reason=None if active else Failure(code=record.reason or "", detail=record.detail or ""),
+            waiting_for=wait,
             image=spec.image,
             runtime_digest=spec.runner,
             resources=Resources(
@@ -215,6 +217,8 @@ class Sandboxes:
         """
         async with self._resuming[sandbox_id]:
             record = await self.record(tenant, sandbox_id)
+            if record.state is State.ACTIVE and self._engine.waiting_for_files(record.run):
+                raise reasons.not_running(self.view(record))
             if self._is_stopping(record):
                 await self.show(tenant, sandbox_id, math.inf)
                 record = await self.record(tenant, sandbox_id)
@@ -263,7 +267,8 @@ class Sandboxes:
             return self.view(record)
         if record.state is State.ACTIVE:
             db.on_commit(partial(self._stop_calls, sandbox_id))
-            self._engine.cancel(db, tenant, record.run)
+            stop_run = self._engine.discard if action == "remove" else self._engine.cancel
+            stop_run(db, tenant, record.run)
         if action == "remove":
             return self.view(self._end(db, record, reason))
         return self.view(sandboxes.change(db, record, reason=reason.code, detail=reason.detail))

@@ -33,7 +33,7 @@ async def remove(call: Call, engine: Engine, session_id: str) -> Session:
         run_ids = parts(db)
         with people.unlimited(db):
             for run_id in (unfinished := runs.unfinished_among(db, tenant, run_ids)):
-                engine.cancel(db, tenant, run_id)
+                engine.discard(db, tenant, run_id)
         return unfinished
 
     def delete(db: Db) -> Session:

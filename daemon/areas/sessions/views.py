@@ -110,6 +110,8 @@ class Sessions:
         return events.end_of(attempt.stopped) if attempt and attempt.stopped else None
 
     def current(self, run: RunRecord, session: Session) -> Session:
+        if run.report is None and (wait := self._engine.waiting_for_files(run.id)):
+            session = session.model_copy(update={"waiting_for": wait})
         if run.report is not None or (live := self._live_sessions.get(run.id)) is None:
             if run.report is None and self._ending(run.id):
                 return session.model_copy(update={"state": "closing"})

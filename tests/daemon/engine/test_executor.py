@@ -49,7 +49,7 @@ async def test_a_guest_whose_worker_dies_as_the_daemon_attaches_is_lost_and_not_
     listing = Listing(sandboxes={attempt.id: status}, process=worker.described.id)
     listing.heard.set()
     worker.crash()
-    executor = Executor(None, {driver.name: driver})
+    executor = Executor(None, {driver.name: driver}, lambda: 0)
     report = await executor.perform(attempt, executor.take_over(attempt, RUN, {}, listing, listing.process))
     assert (report.exit.ending, attempt.setback, len(worker.spawned)) == ("lost", None, 1)
 
@@ -72,5 +72,5 @@ async def test_a_lost_runs_files_are_saved_for_as_long_as_that_makes_progress(
     attempt.begin(RUN, {})
     attempt.launched = True
     await worker.create(attempt.id, driver.sandbox(RUN, SPEC))
-    executor = Executor(None, {driver.name: driver})
+    executor = Executor(None, {driver.name: driver}, lambda: 0)
     assert (await executor.abandon(attempt, Exit(Ending.LOST))).data == data

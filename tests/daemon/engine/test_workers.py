@@ -204,22 +204,18 @@ async def test_a_run_on_a_silent_worker_can_be_cancelled(rig, autojump_clock):
     assert rig.get(run).report.exit.ending == "cancelled"
 
 
-@pytest.mark.parametrize("is_local", [True, False])
-async def test_only_the_local_workers_files_are_waited_for_past_the_deadline(
-    rig, autojump_clock, monkeypatch, is_local
-):
+async def test_the_local_workers_files_are_waited_for_past_the_deadline(rig, autojump_clock, monkeypatch):
     async def hang(*arguments):
         await trio.sleep_forever()
 
-    await rig.start("" if is_local else REMOTE)
-    worker = rig.worker if is_local else rig.enrol("a").worker
+    await rig.start("[scheduler]\nfiles_wait_seconds = 0")
     monkeypatch.setattr(rig.engine.drivers["command"], "keeps_files", True)
     run = await rig.running()
-    monkeypatch.setattr(worker, "renew", hang)
-    monkeypatch.setattr(worker, "attach", hang)
-    worker.crash()
+    monkeypatch.setattr(rig.worker, "renew", hang)
+    monkeypatch.setattr(rig.worker, "attach", hang)
+    rig.worker.crash()
     await trio.sleep(120)
-    assert rig.get(run).state == ("running" if is_local else "finished")
+    assert rig.get(run).state == "running"
 
 
 # Operating
