@@ -6,8 +6,11 @@ import subprocess
 import time
 from contextlib import suppress
 
+import msgspec
+
 from pinfold.daemon.workers.process import REFUSED, RemoteOptions, WorkerProcess
 from pinfold.protocols.fleet.join import JoinToken
+from pinfold.protocols.proxies import Proxy
 
 log = logging.getLogger(__name__)
 
@@ -18,10 +21,12 @@ SETTLED_SECONDS = 10
 _STOPS = {signal.SIGTERM, signal.SIGINT}
 
 
-def keep_worker(process: WorkerProcess, options: RemoteOptions, token: JoinToken) -> bool:
+def keep_worker(
+    process: WorkerProcess, options: RemoteOptions, token: JoinToken, proxy: Proxy | None
+) -> bool:
     """Keep a worker alive until SIGTERM or SIGINT, which end its guests. Return False if it is refused.
 
-    A worker that is refused has already printed why.
+    A worker that is refused has already printed why. `proxy` is this host's own, which takes the place of the daemon's.
     """
     awaited, pause = {*_STOPS, signal.SIGCHLD}, RETRY_SECONDS
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
@@ -30,7 +35,7 @@ def keep_worker(process: WorkerProcess, options: RemoteOptions, token: JoinToken
     process.stop()
     try:
         while True:
-            started, child = time.monotonic(), _start(process, options, token)
+            started, child = time.monotonic(), _start(process, options, token, proxy)
             while child.poll() is None:
                 if signal.sigwait(awaited) in _STOPS:
                     return True
@@ -46,10 +51,12 @@ def keep_worker(process: WorkerProcess, options: RemoteOptions, token: JoinToken
         process.stop()
 
 
-def _start(process: WorkerProcess, options: RemoteOptions, token: JoinToken) -> subprocess.Popen[bytes]:
+def _start(
+    process: WorkerProcess, options: RemoteOptions, token: JoinToken, proxy: Proxy | None
+) -> subprocess.Popen[bytes]:
     child = process.start_remote(options)
     assert child.stdin is not None
-    # The token is not passed as an argument, which every account could read.
+    # These secrets are not passed as arguments, which every account could read.
     with suppress(BrokenPipeError):
-        child.stdin.write(f"{token.encode()}\n".encode())
+        child.stdin.write(b"%s %s\n" % (token.encode().encode(), msgspec.json.encode(proxy)))
     return child

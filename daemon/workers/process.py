@@ -109,7 +109,7 @@ class WorkerProcess:
                 self._launch("pinfold.isolation.worker", given, lock, listener.fileno(), **streams)
 
     def start_remote(self, options: RemoteOptions) -> subprocess.Popen[bytes]:
-        """Start a remote worker. None may be running. It reads a join token from stdin, and stops when that closes."""
+        """Start a remote worker. None may be running. It reads its secrets from stdin, and stops when that closes."""
         with self._try_lock() as lock:
             assert lock is not None
             os.ftruncate(lock, 0)

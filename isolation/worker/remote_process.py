@@ -1,6 +1,7 @@
 """The process of a worker on a host of its own. `pinfold worker run` starts it, and hands it its lock.
 
-Its standard input gives the join token on one line. When that closes, whatever started it has gone, and it stops.
+Its standard input gives one line: the join token, a space, and this host's own proxy as JSON. When that input closes,
+whatever started it has gone, and it stops.
 """
 
 import gc
@@ -12,6 +13,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+import msgspec
 import trio
 
 from pinfold.isolation.files.space import DiskFloor
@@ -24,6 +26,7 @@ from pinfold.isolation.worker.worker import open_worker
 from pinfold.protocols.exception_groups import first_error
 from pinfold.protocols.fleet.join import JoinToken
 from pinfold.protocols.limits import MB
+from pinfold.protocols.proxies import Proxy
 from pinfold.protocols.worker import link
 
 
@@ -37,7 +40,9 @@ async def _stop_when_orphaned(scope: trio.CancelScope) -> None:
     scope.cancel()
 
 
-async def _serve(options: Namespace, host: bootstrap.HostEnvironment, token: JoinToken) -> None:
+async def _serve(
+    options: Namespace, host: bootstrap.HostEnvironment, token: JoinToken, proxy: Proxy | None
+) -> None:
     floor, half = DiskFloor(options.min_free_mb), options.cache_mb * MB // 2
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with (
@@ -47,7 +52,9 @@ async def _serve(options: Namespace, host: bootstrap.HostEnvironment, token: Joi
         ):
             blobs = FetchedBlobs(host.cache_dir / "fetched", half, floor, bulk, fetching)
             async with (
-                open_worker(host, options.runtime, blobs, floor, max_layer_bytes=half) as worker,
+                open_worker(
+                    host, options.runtime, blobs, floor, max_layer_bytes=half, own_proxy=proxy
+                ) as worker,
                 trio.open_nursery() as nursery,
             ):
                 gc.freeze()  # Modules live for ever, so no collection need walk them again.
@@ -72,9 +79,11 @@ def main() -> int:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     uplink.log.setLevel(logging.INFO)
     uplink.log.handlers, uplink.log.propagate = list(logging.getLogger().handlers), False
+    token, _, described = line.strip().partition(" ")
+    proxy = msgspec.json.decode(described or "null", type=Proxy | None)
     status = 0
     try:
-        trio.run(_serve, options, startup.enter(options), JoinToken.decode(line))
+        trio.run(_serve, options, startup.enter(options), JoinToken.decode(token), proxy)
     except* (UnsupportedHost, uplink.Refused) as group:
         print(first_error(group), file=sys.stderr)
         status = startup.REFUSED

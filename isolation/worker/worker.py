@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 import trio
+from msgspec import structs
 
 from pinfold.isolation.files.faults import file_faults
 from pinfold.isolation.files.space import DiskFloor
@@ -30,6 +31,7 @@ from pinfold.isolation.worker.records import read_records
 from pinfold.isolation.worker.sandbox import LiveSandbox, RecoveredSandbox
 from pinfold.protocols.endings import Ending
 from pinfold.protocols.ids import new_id
+from pinfold.protocols.proxies import Proxy
 from pinfold.protocols.worker.errors import BadImage, HostFault, HostUnavailable, SandboxLost, StartError
 from pinfold.protocols.worker.facts import LogRecord, SandboxStatus, Statistics, TreeSize, WorkerInfo
 from pinfold.protocols.worker.needs import Needs
@@ -66,6 +68,7 @@ class Worker:
         stamp: str,
         nursery: trio.Nursery,
         max_layer_bytes: int | None,
+        own_proxy: Proxy | None,
     ) -> None:
         host = containers.host
         self._info = WorkerInfo(
@@ -75,6 +78,8 @@ class Worker:
         self._blobs = storage.blobs
         self._logs = logs
         self._nursery = nursery
+        #: This host's own outbound proxy, which takes the place of the daemon's.
+        self._own_proxy = own_proxy
         self.settings = Settings()
         self._pool = Pool(containers, storage, nursery, lambda: self.settings)
         self._images = Images(host.cache_dir / "layers", storage.blobs, storage.floor, nursery)
@@ -100,7 +105,7 @@ class Worker:
         return self._pool.statistics()
 
     async def configure(self, settings: Settings) -> None:
-        self.settings = settings
+        self.settings = structs.replace(settings, proxy=self._own_proxy or settings.proxy)
         self._pool.keep_spares(settings.spares)
 
     async def logs(self) -> list[LogRecord]:
@@ -288,6 +293,7 @@ async def open_worker(
     stamp: str = "",
     *,
     max_layer_bytes: int | None = None,
+    own_proxy: Proxy | None = None,
 ) -> AsyncIterator[Worker]:
     """Start a worker, or raise UnsupportedHost. On exit every guest is killed, and its files go unless too many."""
     cache = FolderCache(host.cache_dir / "folders")
@@ -299,7 +305,7 @@ async def open_worker(
             async with trio.open_nursery() as nursery:
                 try:
                     storage = Storage(blobs, host.scratch_dir, floor)
-                    yield Worker(containers, storage, logs, stamp, nursery, max_layer_bytes)
+                    yield Worker(containers, storage, logs, stamp, nursery, max_layer_bytes, own_proxy)
                 finally:
                     containers.patience.run_out()
                 nursery.cancel_scope.cancel()

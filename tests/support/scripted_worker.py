@@ -37,9 +37,12 @@ class ScriptedWorker:
 
     async def called(self, method):
         """The id of the next such call."""
+        return (await self.next_call(method)).id
+
+    async def next_call(self, method):
         async for call in self._called:
             if call.method == method:
-                return call.id
+                return call
 
     async def want(self, blob, offset=0):
         self.bulk.publish(link.WANTS, wire.encode(link.Want(1, blob, offset)))

@@ -52,7 +52,7 @@ def run(
 ) -> None:
     """Run sandboxes here for a daemon on another host. SIGTERM stops the worker and ends its guests.
 
-    Only the sandbox section of the config file is read.
+    Of the config file, only the sandbox section and the network section's proxy and no_proxy are used.
     """
     from pinfold.daemon.config import load
     from pinfold.daemon.state import CannotStart, StateDir
@@ -63,7 +63,8 @@ def run(
     token = read_join_file(join_file)
     with refusals():
         hierarchy.take_over()
-        settings = load(config).sandbox
+        loaded = load(config)
+        settings = loaded.sandbox
         state = StateDir(state_folder(state_dir), settings.scratch_dir)
         # Or it would end the guests of a daemon that is restarting, and trim that daemon's layers.
         if os.path.exists(state.database):
@@ -74,5 +75,5 @@ def run(
         state.lock()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     options = RemoteOptions(state.cache, state.scratch, settings.runtime, settings.min_free_mb, cache_mb)
-    if not keep_worker(WorkerProcess(state.root), options, token):
+    if not keep_worker(WorkerProcess(state.root), options, token, loaded.network.upstream):
         raise typer.Exit(REFUSED)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 import trio
+from msgspec import structs
 
 from pinfold.daemon.engine.engine import Engine
 from pinfold.daemon.services.tasks import Tasks
@@ -38,6 +39,7 @@ NO_FLEET = "The daemon has no fleet. Set `listen` under [fleet] in its config, a
 @dataclass(frozen=True, slots=True)
 class _Linked:
     link: "RemoteWorker"
+    trusted: bool
     running: trio.CancelScope = field(default_factory=trio.CancelScope)
 
     async def run(self) -> None:
@@ -92,7 +94,14 @@ class Roster:
 
     def reconfigure(self) -> None:
         for linked in self._linked.values():
-            linked.link.configure(self._settings())
+            linked.link.configure(self._settings_for(linked.trusted))
+
+    def _settings_for(self, trusted: bool) -> Settings:
+        """The proxy's login is a secret, so only a trusted worker gets it."""
+        settings = self._settings()
+        if trusted or settings.proxy is None:
+            return settings
+        return structs.replace(settings, proxy=structs.replace(settings.proxy, login=None))
 
     async def farewell(self) -> None:
         """Wait until each worker has taken every `destroy` that was sent, since the server stops with the daemon."""
@@ -142,7 +151,8 @@ class Roster:
             self._registry.changed(record.name)
             self._changed.set()
 
-        linked = self._linked[record.id] = _Linked(self.network.link(record, self._settings(), on_change))
+        link = self.network.link(record, self._settings_for(record.trusted), on_change)
+        linked = self._linked[record.id] = _Linked(link, record.trusted)
         self._registry.add(record.name, linked.link, frozenset(record.pools), record.trusted, record.draining)
         self._tasks.spawn(linked.run, tenant=HOST)
 

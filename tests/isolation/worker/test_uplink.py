@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import subprocess
+import tempfile
 
 import pytest
 import trio
@@ -13,6 +14,7 @@ from pinfold.daemon.workers.remote import RemoteWorker
 from pinfold.daemon.workers.streams import download
 from pinfold.protocols.limits import MB
 from pinfold.protocols.oci.manifests import digest_of
+from pinfold.protocols.proxies import Proxy
 from pinfold.protocols.worker.errors import HostFault, StartError
 from pinfold.protocols.worker.specs import File, FileContent, Pipe, SecurityProfile, Settings, StoredBlob
 from pinfold.protocols.worker.steps import STREAMS, Plan, Step
@@ -20,6 +22,7 @@ from tests.support.daemon import LAUNCHER
 from tests.support.images import entry, pack, tar
 from tests.support.real_worker import FOREVER, busybox, create, finish, run, sandbox_spec, sh
 from tests.support.remote_worker import NatsWorker, WorkerHost
+from tests.support.tinyproxy import tinyproxy
 
 pytestmark = pytest.mark.slow
 
@@ -28,9 +31,18 @@ CACHE_MB = 16
 
 
 @pytest.fixture(scope="module")
-def real():
-    with NatsWorker("--cache-mb", CACHE_MB) as own:
+def proxy(tmp_path_factory):
+    with tinyproxy(tmp_path_factory.mktemp("proxy")) as own:
         yield own
+
+
+@pytest.fixture(scope="module")
+def real(proxy):
+    with tempfile.NamedTemporaryFile("w", buffering=1, suffix=".toml") as config:
+        os.chmod(config.name, 0o644)
+        config.write(f'[network]\nproxy = "{proxy.url}"\n')
+        with NatsWorker("--cache-mb", CACHE_MB, "--config", config.name) as own:
+            yield own
 
 
 def noise(seed, size):
@@ -100,6 +112,24 @@ async def test_old_layers_give_way_but_not_those_in_use_and_they_come_back(real,
     assert is_unpacked(new)
     for each, content in ((box, used), (await create(worker, image=images[1]), idle)):
         assert (await run(each, "sha256sum /data"))[:64].decode() == digest_of(content)[7:]
+
+
+# Egress
+
+
+async def test_a_workers_own_proxy_and_login_take_the_place_of_the_daemons(real, worker, proxy, nursery):
+    async def answer(stream):
+        await stream.receive_some()
+        await stream.send_all(b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\nhello")
+
+    [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
+    nursery.start_soon(trio.serve_listeners, answer, [listener])
+    site = f"127.0.0.1:{listener.socket.getsockname()[1]}"
+    without_login = Proxy("127.0.0.1", int(proxy.url.rpartition(":")[2]))
+    await worker.configure(Settings(FOREVER, proxy=without_login))
+    box = await create(worker)
+    assert await run(box, f"wget -qO- http://{site}/", env=await box.allow_egress([site], 0)) == b"hello"
+    assert proxy.asked() == [f"GET http://{site}/"]
 
 
 # What it survives

@@ -6,14 +6,18 @@ import subprocess
 from contextlib import closing
 
 import pytest
+import trio
 
 from pinfold.protocols.fleet.join import JoinToken
 from pinfold.protocols.problems import Problem
+from pinfold.protocols.proxies import Proxy, parse_proxy
 from pinfold.protocols.version import VERSION
+from pinfold.protocols.worker import wire
 from tests.support.daemon import LAUNCHER, Account, Daemon, eventually
 from tests.support.guests import output, request, running, shell
 from tests.support.nats import Node, free_addresses
 from tests.support.remote_worker import WorkerHost
+from tests.support.scripted_worker import scripted_worker
 
 pytestmark = pytest.mark.slow
 
@@ -108,6 +112,33 @@ def test_a_worker_that_cannot_be_added_is_refused_with_the_fix(operator, west, a
     problem = refusal(operator.workers.add, asked)
     assert problem.status == status
     assert said in problem.detail
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+async def test_only_a_trusted_worker_gets_the_proxys_login_at_first_and_after_a_reload(
+    fleet, operator, trusted
+):
+    async def configured(port):
+        url = f"http://me:hush@127.0.0.1:{port}"
+        assert await trio.to_thread.run_sync(fleet.reload, f'{CONFIG}[network]\nproxy = "{url}"')
+        return parse_proxy(url) if trusted else Proxy("127.0.0.1", port)
+
+    async def given():
+        call = await worker.next_call("configure")
+        worker.reply(call.id, None)
+        return wire.METHODS[wire.interface_of(())]["configure"].arguments.decode(call.arguments)[0].proxy
+
+    wanted = await configured(1)
+    join = operator.workers.add({"name": "curious", "pools": ["builders"], "trusted": trusted}).join
+    try:
+        async with scripted_worker(JoinToken.decode(join)) as worker:
+            del worker.answers["configure"]
+            assert await given() == wanted
+            await worker.called("logs")
+            assert await configured(2) == await given()
+    finally:
+        operator.workers.remove("curious")
+        assert fleet.reload(CONFIG)
 
 
 def test_a_daemon_with_no_fleet_has_no_workers_and_says_how_to_get_some(daemon):
