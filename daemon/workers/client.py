@@ -42,6 +42,9 @@ from pinfold.protocols.worker.steps import Plan
 
 #: A call that has seen this many workers die may be what kills them.
 MAX_TRIES = 3
+#: A download is written in large pieces. After this many small ones, each further one is followed by a pause.
+MAX_SMALL_PIECES = 100
+SMALL_BYTES, TRICKLE_PAUSE_SECONDS = 4096, 0.05
 
 
 class _Stream:
@@ -68,6 +71,19 @@ class _Stream:
 
     def close(self) -> None:
         self._connection.tell(self._number, "close")
+
+
+class _Download(_Stream):
+    _small_pieces = 0
+    _is_trickling = False
+
+    async def receive(self) -> bytes:
+        if self._is_trickling:
+            await trio.sleep(TRICKLE_PAUSE_SECONDS)
+        is_small = len(data := await super().receive()) < SMALL_BYTES
+        self._small_pieces += is_small
+        self._is_trickling = is_small and self._small_pieces > MAX_SMALL_PIECES
+        return data
 
 
 class _Remote:
@@ -149,7 +165,7 @@ class _Sandbox(_Remote):
 
     async def get(self, folder: str, export: Export, max_bytes: int) -> Stream:
         number = await self._call("get", folder, export, max_bytes)
-        return _Stream(self._connection, number, replies.max_download_bytes(export, max_bytes))
+        return _Download(self._connection, number, replies.max_download_bytes(export, max_bytes))
 
     async def save_cache(self, folder: str, path: str, key: CacheKey, limit: TreeSize | None) -> bool:
         return cast(bool, await self._call("save_cache", folder, path, key, limit))
@@ -159,7 +175,7 @@ class _Sandbox(_Remote):
         process.spawning = self._connection.begin(self._target, "spawn", process_id, spec)
         process.output_bytes = spec.output_bytes if isinstance(spec, ProcessSpec) else None
         # Awaited only if it may have blobs to fetch. Otherwise the first read goes to the worker together with it.
-        if process.spawning.id in self._connection.needs:
+        if process.spawning.id in self._connection.fetches:
             await self._connection.wait(process.spawning)
         return process
 

@@ -11,12 +11,13 @@ from typing import Any, Self
 import trio
 from msgspec import Raw
 
+from pinfold.daemon.workers.fetches import Fetch
 from pinfold.isolation.net.frames import Frames, FrameSocket
 from pinfold.protocols.worker import link, replies, wire
 from pinfold.protocols.worker.errors import ERRORS, SandboxLost, WorkerError
 from pinfold.protocols.worker.interface import Stream
 from pinfold.protocols.worker.link import BadMessage
-from pinfold.protocols.worker.needs import Needs, needs_of
+from pinfold.protocols.worker.needs import needs_of
 from pinfold.protocols.worker.wire import Call, Cancel, Hello, Method
 
 log = logging.getLogger(__name__)
@@ -60,7 +61,7 @@ class Connection:
         self._running = trio.CancelScope()
         self.ended = trio.Event()
         #: The blobs that each awaited call names, by the call's id.
-        self.needs: dict[int, Needs] = {}
+        self.fetches: dict[int, Fetch] = {}
         #: What the worker did, if that ended the connection.
         self.fault: BadMessage | None = None
 
@@ -110,7 +111,7 @@ class Connection:
     def close(self) -> None:
         self._running.cancel()
         self.ended.set()
-        self.needs.clear()
+        self.fetches.clear()
         while self._pending:
             self._pending.popitem()[1].answered.set()
 
@@ -136,7 +137,7 @@ class Connection:
             pending.result = link.decode(pending.method.result, reply.value)
             replies.check(pending.name, pending.arguments, pending.result)
         del self._pending[reply.id]
-        self.needs.pop(reply.id, None)
+        self.fetches.pop(reply.id, None)
         pending.has_reply, pending.arguments = True, ()
         pending.answered.set()
         if pending.abandoned:
@@ -158,7 +159,7 @@ class Connection:
         self._frames.send(wire.encode(Call(pending.id, target, method, Raw(wire.encode(arguments)))))
         self._pending[pending.id] = pending
         if (needs := needs_of(method, arguments)).blobs or needs.image:
-            self.needs[pending.id] = needs
+            self.fetches[pending.id] = Fetch(needs)
         return pending
 
     async def call(self, target: Target, method: str, *arguments: object) -> Any:
@@ -176,7 +177,7 @@ class Connection:
             if pending.answered.is_set():
                 self._discard(pending)
             else:
-                self.needs.pop(pending.id, None)
+                self.fetches.pop(pending.id, None)
                 self._frames.send(wire.encode(Cancel(pending.id)))
             raise
 

@@ -17,6 +17,7 @@ import trio
 from pinfold.daemon.workers.blob_server import BlobServer
 from pinfold.daemon.workers.client import WorkerClient
 from pinfold.daemon.workers.connection import Connection, WorkerGone, relay_logs
+from pinfold.daemon.workers.fetches import Fetch
 from pinfold.isolation.net.channel_frames import ChannelFrames
 from pinfold.isolation.net.nats_client import Bus, open_nats
 from pinfold.protocols.exception_groups import first_error
@@ -29,7 +30,6 @@ from pinfold.protocols.worker.channel import heartbeat_seconds
 from pinfold.protocols.worker.errors import WorkerError
 from pinfold.protocols.worker.facts import WorkerInfo
 from pinfold.protocols.worker.link import BadMessage, Closed, Offer, Packet, Probe, Refusal, Session
-from pinfold.protocols.worker.needs import Needs
 from pinfold.protocols.worker.specs import Settings
 
 log = logging.getLogger(__name__)
@@ -99,7 +99,7 @@ class RemoteWorker:
         self._epoch = epoch
         self._settings = settings
         self._on_change = on_change
-        self._blobs = BlobServer(blobs, images, self._needs, self._count_idle)
+        self._blobs = BlobServer(blobs, images, self._fetches, self._count_idle)
         self._session: _Session | None = None
         self._told: object = (None, False, None)
         self._idle_until = -math.inf
@@ -151,8 +151,8 @@ class RemoteWorker:
         channel = session.frames.channel
         return trio.current_time() - min(channel.heard_at, channel.waiting_since)
 
-    def _needs(self) -> Collection[Needs]:
-        return self._session.connection.needs.values() if self._session else ()
+    def _fetches(self) -> Collection[Fetch]:
+        return self._session.connection.fetches.values() if self._session else ()
 
     # What the worker sends
 

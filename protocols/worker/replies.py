@@ -44,6 +44,25 @@ def check(method: str, arguments: Sequence[Any], value: Any) -> None:
     """Raise BadMessage if an answer is too long or impossible. `value` already has the method's declared type."""
     if not (_is_within(method, arguments, value) and _is_possible(value)):
         raise BadMessage(f"an answer to `{method}` that is too long or cannot be true")
+    if not _has_news(method, arguments, value):
+        raise BadMessage(f"an answer to `{method}` with nothing new, where it was to wait")
+
+
+def _has_news(method: str, arguments: Sequence[Any], value: Any) -> bool:
+    """Whether a call that waits for news has some. Its caller asks again at once, so it would spin without."""
+    match method:
+        case "read":
+            return bool(value.data or value.exit)
+        case "follow":
+            end = arguments[0]
+            for piece in value.pieces:
+                if not 0 < len(piece.data) <= piece.end - end:
+                    return False
+                end = piece.end
+            return bool(value.pieces or value.exit)
+        case "refused":
+            return bool(value or not arguments[1])
+    return True
 
 
 def _is_within(method: str, arguments: Sequence[Any], value: Any) -> bool:

@@ -9,8 +9,9 @@ import pytest
 import trio
 from msgspec.structs import replace
 
+from pinfold.daemon.workers import blob_server, client
 from pinfold.daemon.workers import remote as remote_module
-from pinfold.daemon.workers.blob_server import NOT_NEEDED
+from pinfold.daemon.workers.blob_server import NOT_NEEDED, PAST_THE_END
 from pinfold.daemon.workers.remote import RemoteWorker
 from pinfold.daemon.workers.streams import download
 from pinfold.protocols.endings import Ending, Exit, Usage
@@ -19,7 +20,7 @@ from pinfold.protocols.oci.images import ARCHITECTURE
 from pinfold.protocols.oci.manifests import digest_of
 from pinfold.protocols.worker import link, replies, wire
 from pinfold.protocols.worker.errors import BadFiles, SandboxLost
-from pinfold.protocols.worker.facts import Chunk, LogRecord, SandboxStatus
+from pinfold.protocols.worker.facts import Chunk, LogRecord, Piece, Pieces, SandboxStatus
 from pinfold.protocols.worker.specs import File, FileContent, ImageBlob, Settings, StoredBlob, Tar
 from tests.support.images import entry, pack, tar
 from tests.support.nats import Nats
@@ -91,6 +92,7 @@ MISDEEDS = {
     "the wrong type": (lambda w, call: w.reply(call, "text"), "a malformed message"),
     "more than was asked": (lambda w, call: w.reply(call, Chunk(bytes(MB))), "too long"),
     "output past its limit": (lambda w, call: w.reply(call, Chunk(bytes(11))), "output than its limit"),
+    "no output and no end": (lambda w, call: w.reply(call, Chunk(b"")), "with nothing new"),
     "an impossible usage": (
         lambda w, call: w.reply(call, Chunk(b"", Exit(Ending.EXITED, 0, usage=Usage(2**63)))),
         "cannot be true",
@@ -137,6 +139,35 @@ async def test_a_worker_cannot_make_work_for_the_daemon_with_a_long_list(linked,
         nursery.start_soon(ask)
         assert f"`{method}` that is too long" in await when(lambda: remote.trouble)
         nursery.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize(
+    ("method", "answer"),
+    [
+        ("refused", []),
+        ("follow", Pieces([])),
+        ("follow", Pieces([Piece(6, False, b"")])),
+        ("follow", Pieces([Piece(5, False, b"again")])),
+        ("follow", Pieces([Piece(6, False, b"a"), Piece(6, False, b"a")])),
+    ],
+)
+async def test_a_worker_cannot_make_a_loop_spin_by_answering_at_once_with_no_news(linked, method, answer):
+    async with linked(**{method: answer}) as (remote, _):
+        box = await remote.client.attach("box")
+        process = await box.spawn("main", sh(""))
+        with pytest.raises(SandboxLost):
+            await (box.refused(0, True) if method == "refused" else process.follow(5))
+        assert f"`{method}` with nothing new" in await when(lambda: remote.trouble)
+
+
+async def test_a_download_that_comes_a_byte_at_a_time_is_asked_for_slowly(linked, monkeypatch):
+    monkeypatch.setattr(client, "TRICKLE_PAUSE_SECONDS", FOREVER)
+    async with linked(receive=b"x") as (remote, _):
+        stream = await (await remote.client.attach("box")).get("/tmp", Tar(), MB)
+        for _ in range(client.MAX_SMALL_PIECES + 1):
+            await stream.receive()
+        with pytest.raises(trio.TooSlowError), trio.fail_after(0.2):
+            await stream.receive()
 
 
 @pytest.mark.parametrize("fields", [{"vcpu": math.nan}, {"memory_mb": -1}, {"id": "a\nb"}])
@@ -195,6 +226,34 @@ async def test_a_blob_is_given_only_while_a_call_that_names_it_is_awaited(linked
                     assert await worker.want(blob) == link.Range(1, error=NOT_NEEDED)
                 worker.reply(call, None) if is_answered else nursery.cancel_scope.cancel()
             assert (await worker.want(named)).error == NOT_NEEDED
+
+
+async def test_a_range_is_sent_again_only_so_often_and_a_flood_of_wants_drops_the_worker(
+    linked, tmp_path, monkeypatch
+):
+    async def put():
+        with suppress(SandboxLost):
+            await (await remote.client.attach("box")).put([File("/tmp", "input", blob)])
+
+    def want(number, offset):
+        worker.bulk.publish(link.WANTS, wire.encode(link.Want(number, blob, offset)))
+
+    monkeypatch.setattr(blob_server, "REPEAT_BURST", 2.5)
+    monkeypatch.setattr(blob_server, "REPEAT_RATE", 1 / FOREVER)
+    monkeypatch.setattr(remote_module, "IDLE_BURST", 100)
+    monkeypatch.setattr(remote_module, "IDLE_RATE", 1 / FOREVER)
+    blob = StoredBlob(store(tmp_path, bytes(link.RANGE_BYTES + 1)))
+    async with linked() as (remote, worker), trio.open_nursery() as nursery:
+        nursery.start_soon(put)
+        await worker.called("put")
+        assert (await worker.want(blob, 2 * link.RANGE_BYTES)).error == PAST_THE_END
+        for number in range(10):
+            want(number, number)
+        want(10, link.RANGE_BYTES)
+        assert [link.A_RANGE.decode(await worker.bulk.receive()).id for _ in range(5)] == [0, 1, 2, 3, 10]
+        for number in range(100):
+            want(number, 0)
+        assert "messages a second" in await when(lambda: remote.trouble)
 
 
 async def test_a_sandbox_entitles_a_worker_to_its_image_and_to_no_other(linked, tmp_path):
