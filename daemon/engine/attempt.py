@@ -26,6 +26,8 @@ from pinfold.store.runs import RunRecord
 MAIN_PROCESS = "main"
 #: Small files go to the worker together, about this much at a time.
 PUT_BYTES = MB
+#: Each range that its worker fetches moves an attempt's deadline by only this much, so that a trickle cannot hold it.
+SECONDS_PER_RANGE = 30
 _LOG_KEY = "log"
 
 
@@ -112,6 +114,11 @@ class Attempt:
         """Set the deadline to `seconds` from now, plus one ordinary step. `spawn` does this for its process."""
         self.deadline = trio.current_time() + seconds + self._step_seconds()
 
+    def note_fetch(self) -> None:
+        """Move the deadline, to at most one step from now, because the worker has fetched more of what it needs."""
+        moved = min(self.deadline + SECONDS_PER_RANGE, trio.current_time() + self._step_seconds())
+        self.deadline = max(self.deadline, moved)
+
     async def blob(self, digest: str) -> Blob:
         """Get one of the run's inputs, sealed or not."""
         return self.inputs.get(digest) or await self._blobs.get(self.tenant, digest, sealed_too=True)
@@ -138,6 +145,7 @@ class Attempt:
         self.allow(spec.wall_seconds)
         self.launched = True
         self.process = await box.spawn(MAIN_PROCESS, spec)
+        self.allow(spec.wall_seconds)  # Its inputs may have taken long to fetch.
         return self.process
 
     async def follow(self, process: Process) -> Exit:

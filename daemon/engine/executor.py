@@ -14,6 +14,7 @@ from pinfold.daemon.engine.attempt import MAIN_PROCESS, Attempt, FilesWait
 from pinfold.daemon.engine.drivers import Driver, UnreadableRun
 from pinfold.daemon.engine.renewals import Listing
 from pinfold.daemon.services.images.catalog import Images
+from pinfold.daemon.workers.fetches import noting_progress
 from pinfold.isolation.files.faults import blame_host
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.exception_groups import first_error
@@ -64,7 +65,7 @@ class Executor:
     async def create_ahead(self, attempt: Attempt, run: RunRecord) -> None:
         """Create the sandbox while the lease is being committed. Only the guest must wait for that commit."""
         # A fault comes again when the attempt runs, and is reported then.
-        with attempt.ahead, suppress(Exception):
+        with attempt.ahead, noting_progress(attempt.note_fetch), suppress(Exception):
             await self._create(attempt, run, *self._load(run))
 
     async def _create(self, attempt: Attempt, run: RunRecord, driver: Driver[Any], spec: Any) -> Sandbox:
@@ -148,7 +149,7 @@ class Executor:
     async def perform(self, attempt: Attempt, work: Work) -> Report:
         """Do an attempt's work, and return its report. When this returns, the guest is dead."""
         try:
-            with attempt.scope:
+            with attempt.scope, noting_progress(attempt.note_fetch):
                 await trio.lowlevel.checkpoint_if_cancelled()
                 report = await work()
                 # A session has told its user of the failure by now.

@@ -66,6 +66,9 @@ class BlobServer:
             answer, served = await trio.to_thread.run_sync(
                 self._answer, want, list(self._fetches()), may_repeat, limiter=self._thread
             )
+            for fetch in served:
+                if fetch.on_progress:
+                    fetch.on_progress()
             if not served:
                 self._on_idle()
                 if answer and not answer.error:

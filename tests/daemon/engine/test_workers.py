@@ -7,6 +7,7 @@ import trio
 
 from pinfold.daemon.engine.renewals import PATIENCE_SECONDS
 from pinfold.daemon.engine.setbacks import AVOID_SECONDS, FIRST_ASIDE_SECONDS, MAX_REFUSALS, MAX_STRIKES
+from pinfold.daemon.workers.fetches import Fetch
 from pinfold.protocols.api.runs import CommandRequest
 from pinfold.protocols.problems import Problem
 from pinfold.protocols.worker.errors import (
@@ -16,9 +17,10 @@ from pinfold.protocols.worker.errors import (
     StartError,
     WorkerError,
 )
+from pinfold.protocols.worker.needs import NO_NEEDS
 from pinfold.store import leases
 from tests.support.engine_rig import TENANT
-from tests.support.fake_worker import FakeSandbox
+from tests.support.fake_worker import FakeSandbox, FakeWorker
 from tests.support.guests import request
 
 REMOTE = "[scheduler]\nlocal_worker = false\n"
@@ -127,6 +129,49 @@ async def test_a_shape_that_no_one_worker_holds_is_refused(rig, autojump_clock):
     rig.enrol("a", memory_mb=600), rig.enrol("b", memory_mb=600)
     with pytest.raises(Problem, match="the largest worker for it has 2 vCPU and 600 MB"):
         await rig.submit("exit 0")
+
+
+# A slow link
+
+
+def fetches_slowly(monkeypatch, kind, method, pause):
+    """The call takes 200 ranges, with a pause before each."""
+    plain = getattr(kind, method)
+
+    async def slow(*arguments):
+        fetch = Fetch(NO_NEEDS)
+        for _ in range(200):
+            await trio.sleep(pause)
+            fetch.on_progress()
+        return await plain(*arguments)
+
+    monkeypatch.setattr(kind, method, slow)
+
+
+@pytest.mark.parametrize("queued", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "method"), [(FakeWorker, "create"), (FakeSandbox, "put"), (FakeSandbox, "spawn")]
+)
+async def test_a_start_may_take_many_steps_while_its_fetch_goes_on(
+    rig, autojump_clock, monkeypatch, kind, method, queued
+):
+    await rig.start(REMOTE + "step_seconds = 60")
+    fetches_slowly(monkeypatch, kind, method, 5)
+    if not queued:
+        rig.enrol("a")
+    run = await rig.submit("sleep 500", files=[{"filename": "a", "text": "a"}])
+    if queued:
+        rig.enrol("a")
+    assert (await ran_on(rig, run), rig.events(run).count("started")) == ("a", 1)
+
+
+async def test_a_fetch_that_only_trickles_does_not_hold_an_attempt(rig, autojump_clock, monkeypatch):
+    await rig.start(REMOTE)
+    fetches_slowly(monkeypatch, FakeWorker, "create", 300)
+    rig.enrol("a")
+    run = await rig.submit("exit 0")
+    await trio.sleep(900)
+    assert rig.get(run).report.exit.ending == "lost"
 
 
 # Absence

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from pinfold.daemon.workers import blob_server, client
 from pinfold.daemon.workers import remote as remote_module
 from pinfold.daemon.workers.blob_server import NOT_NEEDED, PAST_THE_END
+from pinfold.daemon.workers.fetches import noting_progress
 from pinfold.daemon.workers.remote import RemoteWorker
 from pinfold.daemon.workers.streams import download
 from pinfold.protocols.endings import Ending, Exit, Usage
@@ -254,6 +255,23 @@ async def test_a_range_is_sent_again_only_so_often_and_a_flood_of_wants_drops_th
         for number in range(100):
             want(number, 0)
         assert "messages a second" in await when(lambda: remote.trouble)
+
+
+async def test_each_call_that_needs_a_range_hears_of_it_once(linked, tmp_path):
+    async def put(name, blob):
+        with noting_progress(lambda: heard.append(name)):
+            await box.put([File("/tmp", name, blob)])
+
+    heard, (shared, other) = [], (StoredBlob(store(tmp_path, content)) for content in (b"shared", b"other"))
+    async with linked() as (remote, worker), trio.open_nursery() as nursery:
+        box = await remote.client.attach("box")
+        for name, blob in {"first": shared, "second": shared, "third": other}.items():
+            nursery.start_soon(put, name, blob)
+            await worker.called("put")
+        for _ in range(2):
+            assert (await worker.want(shared)).data == b"shared"
+        assert heard == ["first", "second"]
+        nursery.cancel_scope.cancel()
 
 
 async def test_a_sandbox_entitles_a_worker_to_its_image_and_to_no_other(linked, tmp_path):
