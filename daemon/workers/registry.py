@@ -4,7 +4,9 @@ The one on the daemon's host is among them. The engine listens, and tells the sc
 """
 
 import logging
+import math
 from collections.abc import Awaitable, Callable, Container, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -21,8 +23,12 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-#: A sweep waits this long for a worker to trim its cache.
+#: A sweep waits this long for the local worker to trim its cache.
 TRIM_SECONDS = 120
+#: A remote worker that takes this long over a question to many is slow, and is waited for no longer than this.
+PROMPT_SECONDS = 0.5
+#: It stays slow for so long, or one prompt answer would buy it another long wait.
+SLOW_SECONDS = 3600
 
 
 class Link(Protocol):
@@ -60,6 +66,8 @@ class Member:
     set_aside: str | None = None
     #: True if the worker has left a renewal unanswered.
     silent: bool = False
+    #: Until then, on trio's clock, questions to many workers do not wait long for this one.
+    slow_until: float = -math.inf
     removed: bool = False
 
     @property
@@ -127,24 +135,48 @@ class Registry:
     async def ask_each(
         self, ask: Callable[[Worker], Awaitable[T]], seconds: float, among: Container[str] | None = None
     ) -> dict[str, T]:
-        """Ask every worker that is in contact, in parallel. Those that fail or take over `seconds` are left out."""
+        """Ask every worker that is in contact, in parallel. Those that fail or take over `seconds` are left out.
+
+        One that has lately been slow gets only `PROMPT_SECONDS`, unless no other is asked.
+        """
         answers: dict[str, T] = {}
+        asked = [member for member in self if member.answers and (among is None or member.name in among)]
+        began = trio.current_time()
 
         async def ask_one(member: Member) -> None:
-            try:
+            is_hurried = len(asked) > 1 and began < member.slow_until
+            patience = min(seconds, PROMPT_SECONDS) if is_hurried else seconds
+            with trio.move_on_after(patience), _logging_failure(member):
                 answers[member.name] = await ask(member.client)
-            except WorkerError as error:
-                log.warning("a worker failed a call: %s", error, extra={"fields": {"worker": member.name}})
+            if trio.current_time() >= began + PROMPT_SECONDS and not member.is_local:
+                member.slow_until = trio.current_time() + SLOW_SECONDS
 
-        with trio.move_on_after(seconds):
-            async with trio.open_nursery() as nursery:
-                for member in self:
-                    if member.answers and (among is None or member.name in among):
-                        nursery.start_soon(ask_one, member)
+        async with trio.open_nursery() as nursery:
+            for member in asked:
+                nursery.start_soon(ask_one, member)
         return answers
 
     async def trim_caches(self, group: str, limits: CacheLimits) -> None:
-        """Trim every worker's cache. Only the local worker is told what to keep, since that names every tenant."""
-        await self.ask_each(lambda worker: worker.trim_cache(group, limits), TRIM_SECONDS, {LOCAL})
-        others, unnamed = self._members.keys() - {LOCAL}, structs.replace(limits, keep=())
-        await self.ask_each(lambda worker: worker.trim_cache(group, unnamed), TRIM_SECONDS, others)
+        """Trim every worker's cache. Only the local worker is told what to keep, since that names every tenant.
+
+        The others are waited for only briefly: a trim that has begun goes on to its end.
+        """
+        unnamed = structs.replace(limits, keep=())
+
+        async def trim(member: Member) -> None:
+            seconds, its = (TRIM_SECONDS, limits) if member.is_local else (PROMPT_SECONDS, unnamed)
+            with trio.move_on_after(seconds), _logging_failure(member):
+                await member.client.trim_cache(group, its)
+
+        async with trio.open_nursery() as nursery:
+            for member in self:
+                if member.answers:
+                    nursery.start_soon(trim, member)
+
+
+@contextmanager
+def _logging_failure(member: Member) -> Iterator[None]:
+    try:
+        yield
+    except WorkerError as error:
+        log.warning("a worker failed a call: %s", error, extra={"fields": {"worker": member.name}})
