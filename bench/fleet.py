@@ -1,4 +1,5 @@
-"""Workers on other hosts: what the link adds to a run, how fast an image crosses, and mixed work under faults.
+"""Workers on other hosts: what the link adds to a run, where one daemon saturates, how fast an image crosses,
+and mixed work under faults.
 
 Anything lost, doubled or leaked stops the benchmark. PINFOLD_BENCH_SEED repeats a seed, and PINFOLD_BENCH_FAULTS
 sets the number of faults, each of which comes with 50 runs. All hosts are on this machine, and share its cores.
@@ -11,6 +12,7 @@ import sys
 import tarfile
 import time
 from collections import Counter
+from pathlib import Path
 
 import trio
 
@@ -50,7 +52,11 @@ def _latency(quick: bool) -> list[Row]:
                 seconds = caller.call(WAIT, request)
                 taken += [seconds] if turn >= 0 else []
         at_once = 2 * len(os.sched_getaffinity(0))
-        rates = [per_second(daemon, request, at_once, 2 if quick else 10) for daemon in (local, remote)]
+        seconds = 2 if quick else 10
+        near_rate = per_second(local, request, at_once, seconds)
+        began, spent = time.perf_counter(), _cpu_seconds(remote)
+        far_rate = per_second(remote, request, at_once, seconds)
+        cores = (_cpu_seconds(remote) - spent) / (time.perf_counter() - began)
     near, far = times.values()
     return [
         Row(
@@ -60,8 +66,21 @@ def _latency(quick: bool) -> list[Row]:
             at_most=5,
             detail=f"local {spread(near)}; remote {spread(far)}",
         ),
-        Row("Runs on one remote worker", rates[1], "a second", detail=f"{rates[0]:.0f} on the local one"),
+        Row("Runs on one remote worker", far_rate, "a second", detail=f"{near_rate:.0f} on the local one"),
+        Row(
+            "Remote runs at which one daemon saturates",
+            far_rate / cores,
+            "a second",
+            detail=f"derived, not reached: one core over the daemon's own CPU time for each remote run, which was "
+            f"{cores / far_rate * 1000:.1f} ms with {at_once} callers; NATS and the disk's waits are not counted",
+        ),
     ]
+
+
+def _cpu_seconds(daemon: Daemon) -> float:
+    """Of all the daemon's threads, and none of its children. Python lets those threads use about one core."""
+    fields = Path(f"/proc/{daemon.process.pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 async def _crossing(size_mb: int) -> Row:
