@@ -11,13 +11,20 @@ from tests.support.daemon import Daemon, eventually
 from tests.support.guests import output, request, running, shell
 from tests.support.images import entry, pack, tar
 from tests.support.nats import free_addresses
+from tests.support.providers import Provider
 from tests.support.remote_worker import WorkerHost
 from tests.support.repositories import Repository, round_of
-from tests.support.sandboxes import LIMITS, Box
+from tests.support.sandboxes import LIMITS, Box, refusal
 
 pytestmark = pytest.mark.system
 
 WORKERS = {"plain": {}, "trusted": {"trusted": True, "pools": ["default", "builders"]}}
+CALL_MODEL = """
+import urllib.request
+body = json.dumps({'model': 'any', 'messages': [{'role': 'user', 'content': 'hi'}]}).encode()
+headers = {'Authorization': 'Bearer ' + os.environ['OPENAI_API_KEY']}
+call = urllib.request.Request(os.environ['OPENAI_BASE_URL'] + '/chat/completions', body, headers)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +36,7 @@ def registry(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def client(registry):
+def fleet(registry):
     with ExitStack() as hosts, Daemon() as daemon:
         config = f"""
             [fleet]
@@ -44,11 +51,37 @@ def client(registry):
         """
         daemon.write("pinfold.toml", config)
         client = daemon.start().client()
-        for name, terms in WORKERS.items():
-            hosts.enter_context(WorkerHost(client.workers.add({"name": name, **terms}).join))
+        daemon.hosts = {
+            name: hosts.enter_context(WorkerHost(client.workers.add({"name": name, **terms}).join))
+            for name, terms in WORKERS.items()
+        }
         eventually(lambda: all(client.workers.get(name).state == "ready" for name in WORKERS), 120)
         client.secrets.set("key", "hush")
-        yield client
+        yield daemon
+
+
+@pytest.fixture(scope="module")
+def client(fleet):
+    return fleet.client()
+
+
+@pytest.fixture(scope="module")
+def profile(client):
+    return verified_profile(client, release_of(SCRIPTED_AGENT))
+
+
+@contextmanager
+def reconfigured(fleet, section, lines):
+    before = fleet.config.read_text()
+    assert fleet.reload(
+        before.replace(section, f"{section}\n{lines}")
+        if section in before
+        else f"{before}\n{section}\n{lines}"
+    )
+    try:
+        yield
+    finally:
+        assert fleet.reload(before)
 
 
 @contextmanager
@@ -114,8 +147,69 @@ def test_a_drained_workers_idle_sandbox_moves_with_its_files_and_its_runs_go_on(
     box.remove()
 
 
-def test_a_session_talks_through_a_remote_worker(client):
-    talk = Talk(client, published(client, verified_profile(client, release_of(SCRIPTED_AGENT))))
+def test_a_terminal_and_a_port_work_on_a_remote_worker(client):
+    box = Box(client)
+    server = """import os, socket
+listener = socket.create_server(("127.0.0.1", 8000)); print(input(), *os.get_terminal_size())
+peer = listener.accept()[0]; peer.sendall(peer.makefile("rb").read()[::-1])"""
+    process = box.start({"command": ["python3", "-c", server], "terminal": {"columns": 100, "rows": 30}}).id
+    box.resize(process, 50, 20)
+    box.input(process, b"size\n")
+    events, seen = box.events(process), ""
+    while "size 50 20" not in seen:
+        seen += next(events).data["text"]
+    connection, data = box.connect(8000).id, bytes(range(256)) * 4000
+    box.send(connection, data, close=True)
+    assert b"".join(box.receive(connection)) == data[::-1]
+    box.remove()
+
+
+def test_a_remote_session_reaches_its_model_and_the_key_stays_with_the_daemon(fleet, client, profile):
+    with Provider() as provider:
+        route = f"""
+            dialects = ["openai-chat"]
+            base_url = "{provider.base_url}"
+            model = "admitted"
+            api_key_file = "{fleet.write("key", "sk-of-the-provider")}"
+        """
+        with reconfigured(fleet, "[models.primary]", route):
+            talk = Talk(client, published(client, profile, model="primary"))
+            assert talk.value("urllib.request.urlopen(call).status", CALL_MODEL) == 200
+            assert "sk-of-the-provider" not in talk.value("str(os.environ)")
+            talk.close()
+    assert [each.headers["authorization"] for each in provider.requests] == ["Bearer sk-of-the-provider"]
+
+
+@pytest.mark.parametrize("end", ["stop", "kill"])
+def test_a_worker_that_is_down_for_more_than_a_lease_brings_back_its_files(fleet, client, profile, end):
+    host = fleet.hosts["plain"]
+    with without(client, "trusted"):
+        box, talk = Box(client), Talk(client, published(client, profile))
+    box.sh("echo kept > /mark")
+    talk.turn("open('work', 'w').write('done')")
+    try:
+        with reconfigured(fleet, "[scheduler]", "lease_seconds = 8"):
+            box.sh("true")  # This gives the worker time to have its leases renewed at that length.
+            getattr(host, end)()
+            eventually(lambda: client.workers.get("plain").used.leases == 0, 120)
+        views = [box.get(), client.sessions.get(talk.id)]
+        assert [(view.state, view.waiting_for.code) for view in views] == [
+            ("queued", "worker_files"),
+            ("closing", "worker_files"),
+        ]
+        assert refusal(box.resume) == (409, "sandbox_not_ready")
+    finally:
+        host.start()
+    assert box.sh("cat /mark") == "kept"
+    assert client.sessions.get(talk.id, wait=60).end.reason == "lost"
+    resumed = Talk(client, resume=talk.id)
+    assert resumed.value("open('work').read()") == "done"
+    resumed.close()
+    box.remove()
+
+
+def test_a_session_talks_through_a_remote_worker(client, profile):
+    talk = Talk(client, published(client, profile))
     talk.turn("open('work', 'w').write('done')")
     talk.close()
     run = client.runs.get(talk.id, wait=60)
