@@ -1,5 +1,6 @@
 """The enrolled workers. Each has a row, a link while the daemon lives, and a place in the engine's registry."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -182,16 +183,21 @@ class Roster:
 
     def views(self, records: Sequence[WorkerRecord]) -> list[Worker]:
         loads = self._engine.scheduler.statistics().workers if records else {}
-        return [self._view(record, loads.get(record.name)) for record in records]
+        attempts = self._engine.attempts.values() if records else ()
+        awaited = Counter(
+            each.worker.name for each in attempts if each.files_wait and not each.worker.answers
+        )
+        return [self._view(record, loads.get(record.name), awaited[record.name]) for record in records]
 
-    def _view(self, record: WorkerRecord, load: WorkerLoad | None) -> Worker:
+    def _view(self, record: WorkerRecord, load: WorkerLoad | None, awaited: int) -> Worker:
         stored, linked = _as_stored(record), self._linked.get(record.id)
         member = self._registry.get(record.name)
         if linked is None or member is None:
             return stored if self._network else stored.model_copy(update={"trouble": NO_FLEET})
+        files = f"Sessions or sandboxes that wait for their files on it: {awaited}." if awaited else None
         now = {
             "state": WorkerState.READY if member.availability is Availability.READY else stored.state,
-            "trouble": linked.link.trouble or member.set_aside or self._unknown_pool(record.pools),
+            "trouble": linked.link.trouble or files or member.set_aside or self._unknown_pool(record.pools),
             "contact": linked.contact() or record.contact,
             "used": Use.model_validate(load.used, from_attributes=True) if load else Use(),
         }

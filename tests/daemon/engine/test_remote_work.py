@@ -197,6 +197,7 @@ def test_a_worker_that_is_down_for_more_than_a_lease_brings_back_its_files(fleet
             ("queued", "worker_files"),
             ("closing", "worker_files"),
         ]
+        assert "wait for their files on it: 2." in client.workers.get("plain").trouble
         assert refusal(box.resume) == (409, "sandbox_not_ready")
     finally:
         host.start()
