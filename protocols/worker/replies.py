@@ -17,7 +17,8 @@ from pinfold.protocols.worker.wire import MAX_MESSAGE_BYTES
 USUAL_BYTES = 4 * MB
 #: The bytes that an answer takes beside its value.
 ENVELOPE_BYTES = 64
-HEADERS_BYTES = 2048 * MB
+#: An archive or a patch may be this many times the limit on its files, and have this much more for its headers.
+DOWNLOAD_FACTOR, HEADERS_BYTES = 4, 2048 * MB
 MAX_ERROR_CHARACTERS = 100_000
 MAX_LOG_RECORDS, MAX_LOG_CHARACTERS = 50, 8000
 #: The daemon does some work for each of these, so a worker must not be able to invent them without end.
@@ -37,7 +38,7 @@ def max_bytes(method: str, arguments: Sequence[Any]) -> int:
 
 def max_download_bytes(export: Export, max_bytes: int) -> int:
     """Return a download's size limit. For an archive or a patch, names and headers are allowed on top of the files."""
-    return max_bytes if isinstance(export, FileContent) else 4 * max_bytes + HEADERS_BYTES
+    return max_bytes if isinstance(export, FileContent) else DOWNLOAD_FACTOR * max_bytes + HEADERS_BYTES
 
 
 def check(method: str, arguments: Sequence[Any], value: Any) -> None:
