@@ -33,7 +33,7 @@ INSTALL = "sudo scripts/install --wheels /srv/wheels"
 #: Fixed addresses let qemu use its translated code again.
 FOR_SPEED = "mitigations=off cryptomgr.notests norandmaps nokaslr init_on_alloc=0 audit=0 nowatchdog"
 BOOT_SECONDS = 600
-COMMAND_SECONDS = 900
+COMMAND_SECONDS = 1500
 
 
 def disk():

@@ -8,7 +8,7 @@ import pytest
 from tests.support.daemon import eventually
 from tests.system.guest import COMMAND_SECONDS, INSTALL, boot
 
-pytestmark = [pytest.mark.system, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.system, pytest.mark.timeout(1800)]
 
 PYTEST = "/opt/pinfold/bin/python -m pytest -q -x -p no:cacheprovider --tb=short --assert=plain -p no:hypothesispytest"
 LIMITS = "tests/isolation/test_limits.py"

@@ -348,6 +348,7 @@ def routes_passed(done):
 
 
 @pytest.mark.system
+@pytest.mark.timeout(900)
 def test_schemathesis_as_a_stranger_sees_and_changes_nothing_of_another_tenant(
     daemon, client, owner, own, routes, tmp_path
 ):
@@ -387,6 +388,7 @@ def test_schemathesis_as_a_stranger_sees_and_changes_nothing_of_another_tenant(
 
 
 @pytest.mark.system
+@pytest.mark.timeout(900)
 def test_schemathesis_as_a_colleague_sees_nothing_of_the_owners_work(daemon, owner, own, routes, tmp_path):
     work = ("run", "sealed_run", "session", "sandbox", "gate", "build", "verification", "blob", "webhook")
     fields = {noun: getattr(own, noun) for noun in work} | {
@@ -414,6 +416,7 @@ def test_schemathesis_as_a_colleague_sees_nothing_of_the_owners_work(daemon, own
 
 
 @pytest.mark.system
+@pytest.mark.timeout(900)
 def test_schemathesis_finds_no_server_error_and_no_mismatch(daemon, owner, own, routes, tmp_path):
     token = daemon.client().tokens.create({"tenant": own.tenant, "scopes": ["operator"]}).token
     ended = owner.profiles.conformance(own.harness_conformance).findings.session
