@@ -160,6 +160,9 @@ def boot():
                 guest.receive(work / "srv")
                 yield guest
             finally:
+                if qemu.poll() is not None:
+                    console = (work / "console").read_text(errors="replace")
+                    print(f"qemu ended with status {qemu.returncode}:\n{console[-8000:]}", file=sys.stderr)
                 qemu.kill()
 
 

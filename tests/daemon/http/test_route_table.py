@@ -374,8 +374,12 @@ def test_schemathesis_as_a_stranger_sees_and_changes_nothing_of_another_tenant(
     def owners_view():
         http = daemon.http(owner.link.token)
         found = {r.path: call(http, r, own).content for r in reads if r.security and r.path != "/v1/status"}
-        # A lease is renewed meanwhile.
-        return found | {"/v1/leases": re.sub(rb'"expires_at":"[^"]*"', b"", found["/v1/leases"])}
+        # A lease is renewed meanwhile, and a delivery that an earlier test caused is tried again.
+        deliveries = "/v1/webhooks/{webhook_id}/deliveries"
+        return found | {
+            "/v1/leases": re.sub(rb'"expires_at":"[^"]*"', b"", found["/v1/leases"]),
+            deliveries: [delivery["id"] for delivery in json.loads(found[deliveries])["items"]],
+        }
 
     def drive(token, *options):
         return schemathesis(daemon, tmp_path, token, "no_other_tenants_data", *options, env=env)

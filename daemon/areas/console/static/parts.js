@@ -90,8 +90,14 @@ export function Growing({ as, children, ...attributes }) {
   return html`<${as} ref=${box} role="log" tabindex="0" onScroll=${onScroll} ...${attributes}>${children}<//>`;
 }
 
+const LOG_LINES = {
+  output: ({ text }) => text,
+  step: ({ index, name, ending, exit_code }) => `[${name ?? `Step ${index + 1}`}: ${ending === "exited" ? `exit ${exit_code}` : ending}]\n`,
+  lost: () => "\n[The attempt was lost. Another follows.]\n",
+};
+
 function addToLog(log, { id, type, data }) {
-  const text = type === "output" ? data.text : type === "lost" ? "\n[The attempt was lost. Another follows.]\n" : "";
+  const text = LOG_LINES[type]?.(data);
   if (!text) return;
   log.pieces.push(html`<span key=${id}>${text.replace(COLOURS, "")}</span>`);
   log.lengths.push(text.length);

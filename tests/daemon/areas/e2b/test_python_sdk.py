@@ -139,7 +139,7 @@ def test_files_are_described_moved_and_refused(sandbox):
     ]
     info = files.get_info("a/b/g")
     assert (info.size, info.permissions, info.owner) == (4, "-rw-r--r--", "user")
-    with pytest.raises(SandboxException, match="Choose another user"):
+    with pytest.raises(SandboxException, match="choose another user"):
         files.write("/etc/mine", "")
     assert files.write("/etc/mine", "", user="root").name == "mine"
     with pytest.raises(e2b.InvalidArgumentException):
