@@ -105,7 +105,8 @@ async def _crossing(size_mb: int) -> Row:
 
 
 def _faults(quick: bool) -> list[Row]:
-    wanted = int(os.environ.get("PINFOLD_BENCH_FAULTS", 4 if quick else 200))
+    if not (wanted := int(os.environ.get("PINFOLD_BENCH_FAULTS", 4 if quick else 200))):
+        return []
     seed, began = int(os.environ.get("PINFOLD_BENCH_SEED", secrets.randbelow(10**6))), time.monotonic()
     with FleetFaults(seed) as fleet:
         runs = fleet.prepare().work.runs
@@ -115,19 +116,22 @@ def _faults(quick: bool) -> list[Row]:
             print(f"fleet: seed {seed}, {progress}, {time.monotonic() - began:.0f} s", file=sys.stderr)
     attempts = [attempt for run in runs for attempt in run.attempts]
     lost = sum(attempt.ending == "lost" for attempt in attempts)
-    kinds, workers = Counter(str(run.kind) for run in runs), Counter(attempt.worker for attempt in attempts)
+    kinds = Counter("sandbox" if run.sandbox else "steps" if run.steps else str(run.kind) for run in runs)
+    workers, moves = Counter(attempt.worker for attempt in attempts), fleet.work.moves
     return [
         Row(
             "Faults with nothing lost, doubled or leaked",
             fleet.faults.total(),
             "faults",
-            detail=f"{_list(fleet.faults)}; seed {seed}",
+            detail=f"{_list(fleet.faults)}; {fleet.slow_starts} starts of the daemon were too slow to count as "
+            f"short; seed {seed}",
         ),
         Row(
             "Runs over three workers and three servers, each with one outcome",
             len(runs),
             "runs",
-            detail=f"{_list(kinds)}; attempts on {_list(workers)}; {lost:,} were lost with their worker",
+            detail=f"{_list(kinds)}; attempts on {_list(workers)}; {lost:,} were lost with their worker; "
+            f"{sum(moves):,} of {len(moves):,} resumed sandboxes changed worker",
         ),
     ]
 

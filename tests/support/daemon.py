@@ -21,6 +21,8 @@ from tests.support import prepared_state
 
 LAUNCHER = str(Path(sys.executable).with_name("pinfold"))
 ACCOUNT = "pinfold-test"
+#: For workers that stand for other hosts. Each has subordinate ids of its own.
+WORKER_ACCOUNTS = tuple(f"{ACCOUNT}-{number}" for number in (1, 2, 3))
 START_SECONDS = 120
 
 
@@ -36,16 +38,16 @@ def eventually(look, seconds=60):
 class Account:
     """Whom a process runs as. Root hands the unprivileged account a cgroup beneath the tests' own."""
 
-    def __init__(self, root=False):
+    def __init__(self, root=False, name=ACCOUNT):
         self.switch = os.geteuid() == 0 and not root
-        entry = pwd.getpwnam(ACCOUNT) if self.switch else pwd.getpwuid(os.geteuid())
+        entry = pwd.getpwnam(name) if self.switch else pwd.getpwuid(os.geteuid())
         self.uid, self.gid = entry.pw_uid, entry.pw_gid
         self.cgroups = []
         own = hierarchy.current()
         self.delegated = own.version == 2 and self.switch
         if own.version == 1 and os.geteuid() == 0:
-            name = f"pinfold-test-{secrets.token_hex(4)}"
-            self.cgroups = sorted({folder / name for folder in own.own.values()})
+            cgroup = f"pinfold-test-{secrets.token_hex(4)}"
+            self.cgroups = sorted({folder / cgroup for folder in own.own.values()})
             for folder in self.cgroups:
                 folder.mkdir()
                 for path in (folder, folder / "tasks", folder / "cgroup.procs"):

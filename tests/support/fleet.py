@@ -1,7 +1,7 @@
 """A daemon, three NATS servers and workers, as on hosts of their own.
 
 The daemon and the servers share one private network namespace, which has a bridge. Each worker has another, with a
-cable to that bridge. Nothing in them can reach this machine's network.
+cable to that bridge, and an account of its own. Nothing in them can reach this machine's network.
 """
 
 import os
@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tests.support import leaks
-from tests.support.daemon import Daemon, eventually
+from tests.support.daemon import WORKER_ACCOUNTS, Daemon, eventually
 from tests.support.nats import Node
 from tests.support.remote_worker import WorkerHost
 
@@ -108,7 +108,8 @@ class Fleet(Daemon):
             )
             own.ip(f"address add 192.0.2.{number}/24 dev cable", "link set dev cable up")
             join = self.operator.workers.add({"name": name, "trusted": True}).join
-            self.workers[name] = self._parts.enter_context(WorkerHost(join, prefix=[*own.enter, *prefix]))
+            host = WorkerHost(join, prefix=[*own.enter, *prefix], account=WORKER_ACCOUNTS[len(self.workers)])
+            self.workers[name] = self._parts.enter_context(host)
         self.await_workers()
         return self
 

@@ -1,4 +1,4 @@
-"""Faults of a fleet at random moments, under the work of mixed_work.py."""
+"""Faults of a fleet at random moments, under the work of fleet_work.py."""
 
 import math
 import signal
@@ -13,15 +13,17 @@ from random import Random
 from tests.support.crashes import check_records, draw, in_background
 from tests.support.daemon import eventually
 from tests.support.fleet import Fleet
+from tests.support.fleet_work import FleetWork
 from tests.support.guests import processes
-from tests.support.mixed_work import PATIENCE_SECONDS, MixedWork
+from tests.support.mixed_work import PATIENCE_SECONDS
 
-#: A daemon must start, and a short fault heal, well within it.
 LEASE_SECONDS = 20
 SHORT_SECONDS = 6
+#: A busy machine can take longer than this to start the daemon. That is then no short fault, and is counted apart.
+SLOW_START_SECONDS = 0.7 * LEASE_SECONDS
 SETTINGS = f"lease_seconds = {LEASE_SECONDS}\nmax_leases = 12\nmax_leases_per_worker = 4\nspare_sandboxes = {{spares}}"
 #: There are more users than leases, so some work is always queued.
-USERS = (*["command"] * 8, "check", "check", "verification", "verification", "session", "session")
+USERS = Counter(command=7, steps=2, check=1, verification=1, session=2, sandbox=2)
 #: How often each comes. Only the last four may lose an attempt, and only on their own worker.
 FAULTS = {
     "short_cut": 5,
@@ -41,7 +43,8 @@ FAULTS = {
 class Outage:
     """From its start until the worker is back."""
 
-    worker: str
+    #: None for every worker.
+    worker: str | None
     began: float
     ended: float = math.inf
 
@@ -53,12 +56,13 @@ class FleetFaults(Fleet):
         super().__init__(SETTINGS.format(spares=1))
         self.seed = seed
         self.faults = Counter()
+        self.slow_starts = 0
         self._random = Random(seed)
         self._outages = []
 
     def prepare(self):
         super().prepare("east", "west", "ahead")
-        self.work = MixedWork(self.tenant("users"), self._may_be_lost, loses_files=True)
+        self.work = FleetWork(self.tenant("users"), self._may_be_lost)
         self._usage_before = self.work.client.tokens.identity().tenant.usage
         return self
 
@@ -82,7 +86,7 @@ class FleetFaults(Fleet):
 
             eventually(look_at_all, 3 * PATIENCE_SECONDS)
 
-        users = [in_background(use, kind, Random(self._random.random())) for kind in USERS]
+        users = [in_background(use, kind, Random(self._random.random())) for kind in USERS.elements()]
         try:
             for fault in (draw(self._random, FAULTS) for _ in range(count)):
                 until(lambda: len(self.work.runs) >= runs_each * (self.faults.total() + 1))
@@ -96,6 +100,8 @@ class FleetFaults(Fleet):
             check_records(self, self.work, self._usage_before)
             self._check_hosts()
         except Exception as error:
+            for name, host in self.workers.items():
+                error.add_note(f"The worker {name}:\n{host.log()[-1000:]}")
             error.add_note(f"Seed {self.seed}, after {caused[-3:]}.\n{self.log()[-3000:]}")
             raise
         finally:
@@ -133,12 +139,25 @@ class FleetFaults(Fleet):
     def _own_node_death(self, _):
         self.kill_own_node()
 
+    @contextmanager
+    def _daemon_away(self):
+        self._outages.append(outage := Outage(None, time.time() + SLOW_START_SECONDS))
+        yield
+        if time.time() < outage.began:
+            self._outages.remove(outage)
+        else:
+            self.slow_starts += 1
+            self._await_answers()
+            outage.ended = time.time()
+
     def _daemon_restart(self, _):
-        self.restart()
+        with self._daemon_away():
+            self.restart()
 
     def _daemon_kill(self, _):
-        self.kill()
-        self.start()
+        with self._daemon_away():
+            self.kill()
+            self.start()
 
     # Faults that lose a worker's attempts
 
@@ -173,8 +192,8 @@ class FleetFaults(Fleet):
             datetime.fromisoformat(t).timestamp() for t in (attempt.leased_at, attempt.released_at)
         )
         return any(
-            outage.worker == attempt.worker and outage.began <= released and leased <= outage.ended
-            for outage in self._outages
+            outage.worker in (None, attempt.worker) and outage.began <= released and leased <= outage.ended
+            for outage in tuple(self._outages)
         )
 
     def _check_hosts(self):

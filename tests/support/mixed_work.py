@@ -106,9 +106,8 @@ def _check_lines(found, expected, whole):
 
 
 class MixedWork:
-    def __init__(self, client, may_be_lost, *, loses_files=False):
-        """`may_be_lost` says whether a kill explains the loss of an attempt. A remote worker `loses_files` with it."""
-        self._loses_files = loses_files
+    def __init__(self, client, may_be_lost):
+        """`may_be_lost` says whether a kill explains the loss of an attempt."""
         self.client = client
         #: An argument of every guest.
         self.marker = secrets.token_hex(8)
@@ -278,7 +277,7 @@ class MixedWork:
                 [d["permission"] for d in of_type(events, kind)], list(range(1, asked + 1)), not lost
             )
 
-        if of_type(events, "session.started") and not (lost and self._loses_files):
+        if of_type(events, "session.started"):
             with tarfile.open(fileobj=io.BytesIO(_download(self.client.sessions.workspace, run.id))) as tar:
                 files = {member.name: tar.extractfile(member).read() for member in tar if member.isfile()}
             assert files["seed"] == seed, run

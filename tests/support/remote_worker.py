@@ -14,20 +14,20 @@ import trio
 from pinfold.daemon.workers.remote import RemoteWorker
 from pinfold.protocols.oci.manifests import digest_of
 from pinfold.protocols.worker.specs import Settings
-from tests.support.daemon import LAUNCHER, Account
+from tests.support.daemon import LAUNCHER, WORKER_ACCOUNTS, Account
 from tests.support.nats import Nats
 from tests.support.real_worker import FOREVER, busybox, until
 
 
 class WorkerHost:
-    """Runs unprivileged. `prefix` goes before its command, while that is still root's."""
+    """Runs unprivileged, and not as the daemon's account. `prefix` goes before its command, while that is still root's."""
 
-    def __init__(self, join, *arguments, prefix=()):
+    def __init__(self, join, *arguments, prefix=(), account=WORKER_ACCOUNTS[0]):
         # Not /tmp, which may be memory.
         self.folder = Path(tempfile.mkdtemp(prefix="pinfold-test-", dir="/var/tmp"))
         self.folder.chmod(0o755)
         self.state_dir = self.folder / "state"
-        self.account = Account()
+        self.account = Account(name=account)
         self.state_dir.mkdir()
         self.account.give(self.state_dir)
         (self.folder / "join").write_text(join)
