@@ -2,7 +2,8 @@
 and mixed work under faults.
 
 Anything lost, doubled or leaked stops the benchmark. PINFOLD_BENCH_SEED repeats a seed, and PINFOLD_BENCH_FAULTS
-sets the number of faults, each of which comes with 50 runs. All hosts are on this machine, and share its cores.
+sets the number of faults, each of which comes with 50 runs; 0 leaves that part out. All hosts are on this machine, and
+share its cores.
 """
 
 import hashlib
@@ -22,6 +23,7 @@ from pinfold.protocols.limits import MB
 from pinfold.protocols.worker.facts import TreeSize
 from tests.support.daemon import Daemon
 from tests.support.fleet_faults import FleetFaults
+from tests.support.fleet_simulated import simulated_workers
 from tests.support.images import pack
 from tests.support.nats import free_addresses
 from tests.support.remote_worker import NatsWorker, WorkerHost
@@ -29,10 +31,12 @@ from tests.support.remote_worker import NatsWorker, WorkerHost
 RUNS_PER_FAULT = 50
 #: Each piece of work is checked as it ends. After this many faults all work ends, and leaks are looked for.
 FAULTS_PER_AUDIT = 20
+CALLERS = (4, 16, 64, 256)
 
 
 def measure(quick: bool) -> list[Row]:
-    return [*_latency(quick), trio.run(_crossing, 100 if quick else 1024), *_faults(quick)]
+    size_mb = 100 if quick else 1024
+    return [*_latency(quick), _saturation(quick), trio.run(_crossing, size_mb), *_faults(quick)]
 
 
 def _latency(quick: bool) -> list[Row]:
@@ -54,9 +58,7 @@ def _latency(quick: bool) -> list[Row]:
         at_once = 2 * len(os.sched_getaffinity(0))
         seconds = 2 if quick else 10
         near_rate = per_second(local, request, at_once, seconds)
-        began, spent = time.perf_counter(), _cpu_seconds(remote)
         far_rate = per_second(remote, request, at_once, seconds)
-        cores = (_cpu_seconds(remote) - spent) / (time.perf_counter() - began)
     near, far = times.values()
     return [
         Row(
@@ -67,14 +69,26 @@ def _latency(quick: bool) -> list[Row]:
             detail=f"local {spread(near)}; remote {spread(far)}",
         ),
         Row("Runs on one remote worker", far_rate, "a second", detail=f"{near_rate:.0f} on the local one"),
-        Row(
-            "Remote runs at which one daemon saturates",
-            far_rate / cores,
-            "a second",
-            detail=f"derived, not reached: one core over the daemon's own CPU time for each remote run, which was "
-            f"{cores / far_rate * 1000:.1f} ms with {at_once} callers; NATS and the disk's waits are not counted",
-        ),
     ]
+
+
+def _saturation(quick: bool) -> Row:
+    """More and more callers, past the point where the rate grows. Workers that run nothing leave the daemon a core."""
+    [address], most = free_addresses(1), max(CALLERS)
+    caps = f"max_leases = {most}\nmax_leases_per_runner = {most}"
+    config = f'[fleet]\nlisten = "{address}"\n[scheduler]\nlocal_worker = false\n{caps}'
+    rates, cores = {}, {}
+    with Daemon(config, tcp=True) as daemon, simulated_workers(operator := daemon.start().client(), 3):
+        image = operator.images.upload(pack(base="builtin:sh").archive()).image
+        request = {"kind": "command", "image": image, "command": ["true"]}
+        per_second(daemon, request, min(CALLERS), 1)
+        for callers in CALLERS:
+            began, spent = time.perf_counter(), _cpu_seconds(daemon)
+            rates[callers] = per_second(daemon, request, callers, 1 if quick else 10)
+            cores[callers] = (_cpu_seconds(daemon) - spent) / (time.perf_counter() - began)
+    steps = "; ".join(f"{n} callers {rates[n]:.0f}, on {cores[n]:.2f} of a core" for n in CALLERS)
+    detail = f"three simulated workers that answer at once; {steps}"
+    return Row("Remote runs at which one daemon saturates", max(rates.values()), "a second", detail=detail)
 
 
 def _cpu_seconds(daemon: Daemon) -> float:

@@ -74,7 +74,7 @@ class ScriptedWorker:
 
 
 @asynccontextmanager
-async def scripted_worker(token, offer=None):
+async def scripted_worker(token, offer=None, answers=()):
     async with (
         open_nats(token, link.TO_WORKER) as bus,
         open_nats(token, link.RANGES) as bulk,
@@ -83,6 +83,7 @@ async def scripted_worker(token, offer=None):
         for each in (bus, bulk):
             await each.wait_connected()
         worker = ScriptedWorker(bus, bulk, offer)
+        worker.answers.update(answers)
         nursery.start_soon(worker._listen, nursery)
         yield worker
         nursery.cancel_scope.cancel()
