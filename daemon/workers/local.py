@@ -9,18 +9,20 @@ import trio
 
 from pinfold.daemon.workers.client import WorkerClient
 from pinfold.daemon.workers.connection import Connection, WorkerGone, relay_logs
-from pinfold.daemon.workers.process import REFUSED, WorkerOptions, WorkerProcess
+from pinfold.daemon.workers.process import (
+    MAX_MISSED_PINGS,
+    PING_SECONDS,
+    REFUSED,
+    START_SECONDS,
+    WorkerOptions,
+    WorkerProcess,
+)
 from pinfold.protocols.worker.errors import WorkerError
 from pinfold.protocols.worker.facts import WorkerInfo
 from pinfold.protocols.worker.specs import Settings
 
 log = logging.getLogger(__name__)
 
-#: A start may first have to delete what a crash left.
-START_SECONDS = 300
-#: A worker that misses this many pings in a row is hung. Pings are counted, not timed, so that a paused daemon does not
-#: blame the worker.
-PING_SECONDS, MAX_MISSED_PINGS = 5, 12
 #: How many workers in a row may exit before they are ready.
 MAX_FAILED_STARTS = 3
 RETRY_SECONDS = 0.05

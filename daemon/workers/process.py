@@ -22,6 +22,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+#: A start may first have to delete what a crash left.
+START_SECONDS = 300
+#: A worker that misses this many pings in a row is hung. Pings are counted, not timed, so that the worker is not blamed
+#: for a pause of whatever pings it.
+PING_SECONDS, MAX_MISSED_PINGS = 5, 12
 #: How long a worker has to end its guests and remove their files. Then it is killed, and the next worker removes what
 #: is left.
 STOP_SECONDS = 30
@@ -109,12 +114,16 @@ class WorkerProcess:
                 self._launch("pinfold.isolation.worker", given, lock, listener.fileno(), **streams)
 
     def start_remote(self, options: RemoteOptions) -> subprocess.Popen[bytes]:
-        """Start a remote worker. None may be running. It reads its secrets from stdin, and stops when that closes."""
+        """Start a remote worker. None may be running.
+
+        It reads a line of secrets from stdin, copies the rest to stdout, and stops when stdin closes.
+        """
         with self._try_lock() as lock:
             assert lock is not None
             os.ftruncate(lock, 0)
             module = "pinfold.isolation.worker.remote_process"
-            return self._launch(module, asdict(options), lock, stdin=subprocess.PIPE, bufsize=0)
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+            return self._launch(module, asdict(options), lock, **pipes)
 
     def _launch(
         self, module: str, given: dict[str, Any], lock: int, *fds: int, **streams: Any

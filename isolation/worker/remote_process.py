@@ -1,7 +1,7 @@
 """The process of a worker on a host of its own. `pinfold worker run` starts it, and hands it its lock.
 
-Its standard input gives one line: the join token, a space, and this host's own proxy as JSON. When that input closes,
-whatever started it has gone, and it stops.
+Its standard input gives one line: the join token, a space, and this host's own proxy as JSON. Any further input is a
+ping, which it echoes. When that input closes, whatever started it has gone, and it stops.
 """
 
 import gc
@@ -11,6 +11,7 @@ import os
 import signal
 import sys
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -35,8 +36,13 @@ def _home(lock_fd: int) -> str:
     return hashlib.sha256(f"{boot} {lock.st_dev} {lock.st_ino}".encode()).hexdigest()[:16]
 
 
-async def _stop_when_orphaned(scope: trio.CancelScope) -> None:
-    await trio.lowlevel.wait_readable(sys.stdin)
+async def _answer_pings(scope: trio.CancelScope) -> None:
+    with suppress(BrokenPipeError):
+        while True:
+            await trio.lowlevel.wait_readable(sys.stdin)
+            if not (ping := os.read(sys.stdin.fileno(), 4096)):
+                break
+            os.write(sys.stdout.fileno(), ping)
     scope.cancel()
 
 
@@ -61,7 +67,7 @@ async def _serve(
                 nursery.start_soon(uplink.Uplink(worker, bus, _home(options.lock_fd)).serve)
                 for each in (bus, bulk):
                     nursery.start_soon(uplink.refuse_once_revoked, each)
-                nursery.start_soon(_stop_when_orphaned, nursery.cancel_scope)
+                nursery.start_soon(_answer_pings, nursery.cancel_scope)
                 await anext(signals)
                 nursery.cancel_scope.cancel()
             fetching.cancel_scope.cancel()

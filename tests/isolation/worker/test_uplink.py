@@ -5,6 +5,7 @@ import random
 import signal
 import subprocess
 import tempfile
+from pathlib import Path
 
 import pytest
 import trio
@@ -28,6 +29,12 @@ pytestmark = pytest.mark.slow
 
 #: Half is for blobs, and half for layers. Busybox's layer takes under 3 MB.
 CACHE_MB = 16
+QUICK_PINGS = """
+import sys
+if "--join-file" in sys.orig_argv:
+    from pinfold.daemon.workers import process
+    process.PING_SECONDS = 0.25
+"""
 
 
 @pytest.fixture(scope="module")
@@ -200,6 +207,22 @@ async def test_a_daemon_from_a_backup_is_refused_while_a_newer_ones_guest_runs(r
     assert "expired" in status.lost
     older.client.destroy("box")
     await older.client.info()
+
+
+@pytest.mark.system
+async def test_a_process_that_hangs_is_replaced(real, nursery):
+    enrolled = real.nats.enrol()
+    remote = RemoteWorker("w", enrolled.daemon, 1, Settings(), blobs=real.blobs, images=real.blobs)
+    nursery.start_soon(remote.run)
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        Path(folder, "sitecustomize.py").write_text(QUICK_PINGS)
+        with WorkerHost(enrolled.worker.encode(), prefix=["env", f"PYTHONPATH={folder}"]) as host:
+            hung = await real.until(remote.id)
+            host.signal(signal.SIGSTOP)
+            await real.until(lambda: remote.id() not in (None, hung))
+            assert "has stopped answering" in host.log()
+            assert await remote.client.renew([]) == []
 
 
 # Refusals
