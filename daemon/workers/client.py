@@ -138,6 +138,12 @@ class _Process(_Remote):
         return cast(Exit, await self._call("wait"))
 
 
+def drop_worker_of(process: Process, what_it_sent: str) -> WorkerGone:
+    """Drop the worker for what a process's output held. Return the error for the caller to raise."""
+    assert isinstance(process, _Process)
+    return process._connection.drop(what_it_sent)
+
+
 class _Sandbox(_Remote):
     async def put(self, files: Sequence[File]) -> None:
         await self._call("put", files)
@@ -165,7 +171,7 @@ class _Sandbox(_Remote):
 
     async def get(self, folder: str, export: Export, max_bytes: int) -> Stream:
         number = await self._call("get", folder, export, max_bytes)
-        return _Download(self._connection, number, replies.max_download_bytes(export, max_bytes))
+        return _Download(self._connection, number, replies.max_download_bytes(folder, export, max_bytes))
 
     async def save_cache(self, folder: str, path: str, key: CacheKey, limit: TreeSize | None) -> bool:
         return cast(bool, await self._call("save_cache", folder, path, key, limit))

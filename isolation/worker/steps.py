@@ -36,6 +36,7 @@ from pinfold.protocols.exception_groups import first_error
 from pinfold.protocols.limits import MB
 from pinfold.protocols.tokens import same_tokens
 from pinfold.protocols.worker.errors import StartError, WorkerError
+from pinfold.protocols.worker.replies import MAX_DETAIL_CHARACTERS
 from pinfold.protocols.worker.specs import ProcessSpec, SecurityProfile
 from pinfold.protocols.worker.steps import (
     INTERACTOR_FOLDER,
@@ -303,7 +304,7 @@ class Steps:
                 )
         status = (exit.exit_code, exit.signal) if ending.value == exit.ending.value else (None, None)
         streams = await self._keep(program.stdout), await self._keep(program.stderr)
-        return StepResult(ending, *status, detail, exit.usage, *streams)
+        return StepResult(ending, *status, detail and detail[:MAX_DETAIL_CHARACTERS], exit.usage, *streams)
 
     async def _keep(self, capture: Capture) -> Captured:
         if len(capture.head) < capture.size <= self._room:

@@ -7,7 +7,7 @@ packets of that session carry the messages of `wire.py`. Blobs go apart from the
 from typing import Annotated, Any, TypeVar
 
 import msgspec
-from msgspec import Meta, Struct, msgpack
+from msgspec import Meta, Struct, json, msgpack
 
 from pinfold.protocols.worker.specs import ImageBlob, StoredBlob
 from pinfold.protocols.worker.wire import VERSION
@@ -98,7 +98,7 @@ FOR_DAEMON: msgpack.Decoder[Any] = msgpack.Decoder(Offer | Packet | Closed)
 A_WANT, A_RANGE = msgpack.Decoder(Want), msgpack.Decoder(Range)
 
 
-def decode(decoder: msgpack.Decoder[T], data: bytes | msgspec.Raw) -> T:
+def decode(decoder: msgpack.Decoder[T] | json.Decoder[T], data: bytes | bytearray | msgspec.Raw) -> T:
     try:
         return decoder.decode(data)
     except (msgspec.MsgspecError, ValueError, RecursionError, OverflowError) as error:

@@ -1,6 +1,7 @@
 """A run's log, evidence and streams as replies. None is given while the run is sealed."""
 
 import tarfile
+from contextlib import suppress
 from pathlib import PurePosixPath
 
 from quart import Response
@@ -60,8 +61,12 @@ async def step_stream(
     archive = await blobs.get(call.tenant, report.streams)
 
     def find() -> int:
-        with blobs.open(archive) as file, tarfile.TarFile(fileobj=file) as tar:
-            return next(entry.offset_data for entry in tar if entry.name == member)
+        """The archive is as its worker sent it."""
+        with suppress(tarfile.TarError), blobs.open(archive) as file, tarfile.TarFile(fileobj=file) as tar:
+            for entry in tar:
+                if entry.name == member and entry.offset_data + stream.size_bytes <= archive.size:
+                    return entry.offset_data
+        raise Problem(410, "stream_not_kept", "The run's worker did not send this stream. Run it again.")
 
     start = await in_thread(find)
     response = streams.download(blobs.chunks(archive, start, stream.size_bytes), member)

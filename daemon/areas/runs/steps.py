@@ -13,19 +13,19 @@ from pinfold.daemon.engine.drivers import NewEvent
 from pinfold.daemon.engine.output import GATHER_SECONDS
 from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.events import event
+from pinfold.daemon.workers.plans import PlanReader
 from pinfold.daemon.workers.streams import download
 from pinfold.protocols.api.steps import MAX_STREAM_MB, StepResult, Stream
 from pinfold.protocols.endings import Exit
 from pinfold.protocols.limits import MB
 from pinfold.protocols.worker import steps
-from pinfold.protocols.worker.interface import CHUNK_BYTES, Process, Sandbox
-from pinfold.protocols.worker.specs import Output, Tar
+from pinfold.protocols.worker.interface import Process, Sandbox
+from pinfold.protocols.worker.specs import Tar
 
 #: The steps' results share `TEXT_BYTES` of text, but each stream gets between the minimum and the maximum.
 TEXT_BYTES, MIN_TEXT_BYTES, MAX_TEXT_BYTES = 256 * 1024, 256, 64 * 1024
 _PUBLISHED_KEY = "steps"
 _EVENT_FIELDS = {"name", "ending", "exit_code", "signal", "matched", "usage"}
-_DECODER = msgspec.json.Decoder(steps.StepResult)
 
 
 async def plan_of(attempt: Attempt, spec: CommandSpec) -> steps.Plan:
@@ -35,9 +35,13 @@ async def plan_of(attempt: Attempt, spec: CommandSpec) -> steps.Plan:
         inputs={digest: await attempt.source(digest) for digest in digests},
         env={"HOME": WORKSPACE} | spec.env,
         wall_seconds=spec.timeout_seconds,
-        head_bytes=min(max(MIN_TEXT_BYTES, TEXT_BYTES // (2 * len(spec.steps))), MAX_TEXT_BYTES),
+        head_bytes=_head_bytes(spec),
         kept_bytes=MAX_STREAM_MB * MB,
     )
+
+
+def _head_bytes(spec: CommandSpec) -> int:
+    return min(max(MIN_TEXT_BYTES, TEXT_BYTES // (2 * len(spec.steps))), MAX_TEXT_BYTES)
 
 
 def _planned(step: StepSpec) -> steps.Step:
@@ -60,24 +64,20 @@ def _planned(step: StepSpec) -> steps.Step:
 async def follow(
     attempt: Attempt, process: Process, spec: CommandSpec, checkpoint: Mapping[str, Any]
 ) -> tuple[Exit, list[StepResult]]:
-    """Read and publish the steps' results.
-
-    The worker holds every result to the end, so a new daemon reads them all and publishes only the new ones.
-    """
+    """Read and publish the steps' results. A new daemon reads them all, and publishes only the new ones."""
     attempt.resumed.set()
     results: list[StepResult] = []
-    published, offset, rest = checkpoint.get(_PUBLISHED_KEY, 0), 0, b""
+    published = checkpoint.get(_PUBLISHED_KEY, 0)
+    reader = PlanReader(process, tuple(map(_planned, spec.steps)), _head_bytes(spec), MAX_STREAM_MB * MB)
     while True:
-        chunk = await process.read(Output.STDOUT, offset, CHUNK_BYTES, 0, GATHER_SECONDS)
-        offset += len(chunk.data)
-        *lines, rest = (rest + chunk.data).split(b"\n")
-        for line in lines:
-            results.append(shown(line, spec.steps[len(results)].name))
+        arrived, exit = await reader.read(GATHER_SECONDS)
+        for result in arrived:
+            results.append(shown(result, spec.steps[len(results)].name))
         news = [_event(index, results[index]) for index in range(published, len(results))]
-        if chunk.exit:
+        if exit:
             attempt.last_events += news
             attempt.allow(0)
-            return chunk.exit, results
+            return exit, results
         if news:
             await attempt.save(news, {_PUBLISHED_KEY: (published := len(results))})
 
@@ -86,17 +86,13 @@ def _event(index: int, result: StepResult) -> NewEvent:
     return event("step", {"index": index} | result.model_dump(mode="json", include=_EVENT_FIELDS))
 
 
-def shown(line: bytes, name: str | None) -> StepResult:
-    """A line of a plan's output, as the API gives it."""
-    return _shown(_DECODER.decode(line), name)
-
-
-def _shown(result: steps.StepResult, name: str | None = None) -> StepResult:
+def shown(result: steps.StepResult, name: str | None = None) -> StepResult:
+    """A worker's result, as the API gives it."""
     changed = {
         "name": name,
         "stdout": _stream(result.stdout),
         "stderr": _stream(result.stderr),
-        "interactor": _shown(result.interactor) if result.interactor else None,
+        "interactor": shown(result.interactor) if result.interactor else None,
     }
     return StepResult.model_validate(msgspec.structs.asdict(result) | changed)
 

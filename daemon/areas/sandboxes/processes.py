@@ -13,6 +13,7 @@ from pinfold.daemon.areas.runs import steps
 from pinfold.daemon.areas.sandboxes.live import LiveSandbox, folder
 from pinfold.daemon.engine.attempt import MAIN_PROCESS
 from pinfold.daemon.services.blobs import Blob, source_of
+from pinfold.daemon.workers.plans import PlanReader
 from pinfold.protocols.api import sandboxes as api
 from pinfold.protocols.api.steps import MAX_LAUNCH_BYTES, TOO_LONG, StepResult, launch_bytes
 from pinfold.protocols.endings import Exit, StepEnding
@@ -22,7 +23,7 @@ from pinfold.protocols.problems import Problem, invalid, not_found
 from pinfold.protocols.worker.errors import WorkerError
 from pinfold.protocols.worker.facts import Piece, ProcessInfo
 from pinfold.protocols.worker.interface import CHUNK_BYTES, Process, Sandbox
-from pinfold.protocols.worker.specs import Output, Pipe, ProcessSpec, TerminalSize
+from pinfold.protocols.worker.specs import Pipe, ProcessSpec, TerminalSize
 from pinfold.protocols.worker.steps import Plan, Step
 
 #: An id's prefix says what a new daemon does with the process. Any other that it finds is ended.
@@ -90,16 +91,15 @@ async def execute(live: LiveSandbox, request: api.Exec, inputs: dict[str, Blob])
     sources = {key: source_of(blob) for key, blob in inputs.items()}
     with live.call():
         plan = Plan((step,), sources, dict(await live.environment()), math.inf, EXEC_TEXT_BYTES, 0)
-        process, line = await live.box.spawn(process_id := new_id(EXEC), plan), bytearray()
-        while True:
-            chunk = await process.read(Output.STDOUT, len(line), CHUNK_BYTES, len(line), math.inf)
-            line += chunk.data
-            if chunk.exit:
-                break
+        process = await live.box.spawn(process_id := new_id(EXEC), plan)
+        reader, results, exit = PlanReader(process, plan.steps, plan.head_bytes, plan.kept_bytes), [], None
+        while exit is None:
+            arrived, exit = await reader.read(math.inf)
+            results += arrived
         live.box.forget(process_id)
-    result = steps.shown(bytes(line), request.name)
+    result = steps.shown(results[0], request.name)
     if result.ending is StepEnding.SKIPPED:
-        return StepResult(name=request.name, ending=StepEnding(chunk.exit.ending), detail=chunk.exit.detail)
+        return StepResult(name=request.name, ending=StepEnding(exit.ending), detail=exit.detail)
     return result
 
 

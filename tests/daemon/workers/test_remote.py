@@ -13,6 +13,7 @@ from pinfold.daemon.workers import blob_server, client
 from pinfold.daemon.workers import remote as remote_module
 from pinfold.daemon.workers.blob_server import NOT_NEEDED, PAST_THE_END
 from pinfold.daemon.workers.fetches import noting_progress
+from pinfold.daemon.workers.plans import PlanReader
 from pinfold.daemon.workers.remote import RemoteWorker
 from pinfold.daemon.workers.streams import download
 from pinfold.protocols.endings import Ending, Exit, Usage
@@ -23,6 +24,7 @@ from pinfold.protocols.worker import link, replies, wire
 from pinfold.protocols.worker.errors import BadFiles, SandboxLost
 from pinfold.protocols.worker.facts import Chunk, LogRecord, Piece, Pieces, SandboxStatus
 from pinfold.protocols.worker.specs import File, FileContent, ImageBlob, Settings, StoredBlob, Tar
+from pinfold.protocols.worker.steps import STREAMS, Plan, Step
 from tests.support.images import entry, pack, tar
 from tests.support.nats import Nats
 from tests.support.real_worker import FOREVER, read, sandbox_spec, sh, until
@@ -118,12 +120,31 @@ async def test_a_worker_that_breaks_the_protocol_is_dropped_with_the_reason(link
         assert (remote.id(), remote.in_contact) == (None, False)
 
 
-@pytest.mark.parametrize("export", [FileContent("a"), Tar()])
-async def test_a_download_that_never_ends_is_cut_off(linked, monkeypatch, export):
-    monkeypatch.setattr(replies, "HEADERS_BYTES", 1000)
+async def test_a_worker_that_gives_step_results_without_end_is_dropped(linked):
+    plan = Plan((Step(("true",), "/", 64, 100),) * 3, {}, {}, FOREVER, 10, 0)
+    async with linked(read=Chunk(b'{"ending": "exited"}\n')) as (remote, _):
+        process = await (await remote.client.attach("box")).spawn("main", plan)
+        reader = PlanReader(process, plan.steps, plan.head_bytes, plan.kept_bytes)
+        for _ in plan.steps:
+            await reader.read(0)
+        with pytest.raises(SandboxLost):
+            await reader.read(0)
+        assert "more results than the plan has steps" in await when(lambda: remote.trouble)
+
+
+@pytest.mark.parametrize(
+    ("folder", "export", "headers"),
+    [
+        ("/tmp", FileContent("a"), "HEADERS_BYTES"),
+        ("/tmp", Tar(), "HEADERS_BYTES"),
+        (STREAMS.path, Tar(), "STREAM_HEADERS_BYTES"),
+    ],
+)
+async def test_a_download_that_never_ends_is_cut_off(linked, monkeypatch, folder, export, headers):
+    monkeypatch.setattr(replies, headers, 1000)
     async with linked(receive=bytes(600)) as (remote, _):
         with pytest.raises(BadFiles, match="larger than its limit"):
-            async with download(await remote.client.attach("box"), "/tmp", export, 1000) as chunks:
+            async with download(await remote.client.attach("box"), folder, export, 1000) as chunks:
                 [_ async for _ in chunks]
 
 

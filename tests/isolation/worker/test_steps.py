@@ -6,6 +6,7 @@ import pytest
 from pinfold.protocols.endings import Ending, StepEnding
 from pinfold.protocols.limits import MB
 from pinfold.protocols.worker.errors import WorkerError
+from pinfold.protocols.worker.replies import MAX_DETAIL_CHARACTERS
 from pinfold.protocols.worker.specs import GUEST_USER, SecurityProfile, StoredBlob
 from pinfold.protocols.worker.steps import STREAMS, Interactor, Plan, Step, StepResult, interactor_mount
 from tests.support.real_worker import FOREVER, RealWorker, create, finish, read, run
@@ -63,9 +64,10 @@ async def test_each_step_has_its_own_streams_and_result_and_they_share_files(wor
 
 
 async def test_after_a_required_step_fails_the_rest_are_skipped(worker):
-    missing = Step(("nothing",), "/tmp", 64, MB, required=True)
+    missing = Step(("nothing" * 1000,), "/tmp", 64, MB, required=True)
     results, exit = await judge(worker, step("false"), step("true", required=True), missing, step("true"))
     assert endings(results) == ["exited", "exited", "failed_to_start", "skipped"]
+    assert len(results[2].detail) == MAX_DETAIL_CHARACTERS
     assert exit.exit_code == 1
 
 

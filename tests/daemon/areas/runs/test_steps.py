@@ -2,11 +2,13 @@
 
 import gzip
 import os
+import secrets
 import signal
 
 import pytest
 
 from pinfold import Problem
+from pinfold.daemon.state import StateDir
 from tests.support.daemon import eventually
 from tests.support.guests import processes
 from tests.support.images import entry, tar
@@ -86,6 +88,24 @@ def test_every_byte_of_a_stream_can_be_had(client):
     for index, interactor in ((3, False), (-1, False), (0, True)):
         with pytest.raises(Problem, match="There is no"):
             client.runs.stdout(run.id, index, interactor=interactor)
+
+
+def _beginning(path):
+    with path.open("rb") as file:
+        return file.read(4096)
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 100])
+def test_an_archive_that_lacks_a_stream_is_blamed_on_the_worker(daemon, client, kept_bytes):
+    word = secrets.token_hex(8)
+    run = finish(client, step(f"echo {word}; seq 100000"))
+    # Only a worker that lies sends such an archive, so a true one is spoilt.
+    blobs = StateDir(daemon.state_dir, None).blobs.rglob("*")
+    [archive] = (path for path in blobs if path.is_file() and word.encode() in _beginning(path))
+    content = archive.read_bytes()
+    archive.write_bytes(content[:kept_bytes].ljust(len(content), b"\0"))
+    with pytest.raises(Problem, match="worker did not send this stream"):
+        client.runs.stdout(run.id, 0)
 
 
 @pytest.mark.slow
