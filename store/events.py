@@ -2,16 +2,21 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from typing import NamedTuple
+from functools import cache
+from itertools import chain, groupby
+from operator import attrgetter
+
+from msgspec import Struct
 
 from pinfold.store import people, seals
 from pinfold.store.db import Db
 
-#: Rows in one INSERT. Each statement hands the GIL over, so a burst should take few.
-_ROWS = 128
+#: Each INSERT hands the GIL over, so a burst should take few. Each size is compiled apart, so there are few sizes:
+#: those below the step, and its multiples up to the most.
+_MOST_ROWS, _STEP_ROWS = 512, 32
 
 
-class NewEvent(NamedTuple):
+class NewEvent(Struct, frozen=True, gc=False):
     type: str
     #: JSON text on one line.
     data: str
@@ -20,7 +25,7 @@ class NewEvent(NamedTuple):
     final: bool = False
 
 
-class StoredEvent(NamedTuple):
+class StoredEvent(Struct, frozen=True, gc=False):
     seq: int
     type: str
     at: str
@@ -29,15 +34,24 @@ class StoredEvent(NamedTuple):
     final: bool
 
 
+@cache
+def _insert(rows: int) -> str:
+    """Return SQL that takes what the rows share, and then each one's type and data."""
+    values = ", ".join(f"(?1, ?2 + {n}, ?3, ?4, ?5, ?6, ?, ?)" for n in range(rows))
+    return f"INSERT INTO events (stream, seq, tenant, at, seal, final, type, data) VALUES {values}"
+
+
 def append(db: Db, tenant: str, stream: str, events: Sequence[NewEvent]) -> list[StoredEvent]:
-    first = (db.value("SELECT max(seq) FROM events WHERE stream = ?", stream) or 0) + 1
-    for start in range(0, len(events), _ROWS):
-        some = events[start : start + _ROWS]
-        values: list[object] = []
-        for seq, event in enumerate(some, first + start):
-            values += (stream, seq, tenant, event.type, db.now, event.seal, event.final, event.data)
-        db.execute("INSERT INTO events VALUES " + ", ".join(["(?, ?, ?, ?, ?, ?, ?, ?)"] * len(some)), values)
-    return [StoredEvent(seq, e.type, db.now, e.data, e.final) for seq, e in enumerate(events, first)]
+    first = next_seq = (db.value("SELECT max(seq) FROM events WHERE stream = ?", stream) or 0) + 1
+    for (seal, final), alike in groupby(events, attrgetter("seal", "final")):
+        values = list(chain.from_iterable(map(attrgetter("type", "data"), alike)))
+        while left := len(values) // 2:
+            rows = min(left - left % _STEP_ROWS or left, _MOST_ROWS)
+            db.execute(_insert(rows), (stream, next_seq, tenant, db.now, seal, final, *values[: 2 * rows]))
+            del values[: 2 * rows]
+            next_seq += rows
+    now = db.now
+    return [StoredEvent(seq, e.type, now, e.data, e.final) for seq, e in enumerate(events, first)]
 
 
 def _own(db: Db) -> str:

@@ -65,8 +65,10 @@ def last_event(call: Call, query: AfterQuery) -> int:
 def _frames(batch: list[StoredEvent]) -> bytes:
     """Encode events as server-sent frames. This empties `batch`, so that a stalled reader does not hold it too."""
     # JSON holds line breaks only between its tokens, where a space does as well.
-    lines = ((e.seq, e.type, e.data.replace("\r", " ").replace("\n", " ")) for e in batch)
-    frames = "".join(f"id: {n}\nevent: {t}\ndata: {d}\n\n" for n, t, d in lines).encode()
+    lines = [e.data.replace("\r", " ").replace("\n", " ") for e in batch]
+    frames = "".join(
+        [f"id: {e.seq}\nevent: {e.type}\ndata: {line}\n\n" for e, line in zip(batch, lines, strict=True)]
+    ).encode()
     batch.clear()
     return frames or b":\n\n"
 

@@ -27,6 +27,10 @@ def event(type: str, data: object, *, seal: str | None = None, final: bool = Fal
     return NewEvent(type, json.dumps(data, separators=(",", ":")), seal, final)
 
 
+def _size(batch: Sequence[StoredEvent]) -> int:
+    return sum([len(e.data) for e in batch])
+
+
 class Follower:
     """One reader's place in one stream. Writers never wait for it."""
 
@@ -47,7 +51,7 @@ class Follower:
 
     def offer(self, batch: list[StoredEvent] | None) -> None:
         """Give the follower new events. None means that there are some, which it must read from the database."""
-        self._buffered_bytes += sum(len(e.data) for e in batch or ())
+        self._buffered_bytes += _size(batch or ())
         if batch is None or self._buffered_bytes > MAX_BUFFERED_BYTES:
             self._drain()
             self._behind = self._missed = True
@@ -73,7 +77,7 @@ class Follower:
                 self._missed = False
                 async with turn() if self._replaying else nullcontext():
                     batch, self._ended = await self._store.read(self._read)
-                self._replaying = len(batch) == READ_EVENTS or sum(len(e.data) for e in batch) >= PIECE_BYTES
+                self._replaying = len(batch) == READ_EVENTS or _size(batch) >= PIECE_BYTES
                 self._behind = self._missed or bool(batch)
             elif self._buffer:
                 self._ended = self._buffer[-1].final
@@ -118,7 +122,7 @@ class EventLog:
     def append(self, db: Db, tenant: str, stream: str, batch: Sequence[NewEvent]) -> list[StoredEvent]:
         """Append events in the caller's transaction, so that they are committed together with what they report."""
         stored = events.append(db, tenant, stream, batch)
-        public = all(e.seal is None for e in batch)
+        public = {e.seal for e in batch} <= {None}
 
         def deliver() -> None:
             for follower in self._followers.get(stream, ()):

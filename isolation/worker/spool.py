@@ -17,6 +17,9 @@ _READ_BYTES = 64 * 1024
 #: A flood is dropped in large steps: the pipe is made this large, and a nearly empty one is left to fill.
 _FLOOD_BYTES = MB
 _FLOOD_PAUSE_SECONDS = 0.0002
+#: After this many small writes that the reader has yet to take, further ones gather in the pipe. They wait there
+#: until the reader takes some, or for this long at most. Otherwise each would wake the worker.
+_SMALL_WRITES, _GATHER_SECONDS = 8, 0.005
 
 
 class Spool:
@@ -29,6 +32,7 @@ class Spool:
         self._data = bytearray()
         #: The offsets of `_data[0]`, and of the first byte that no reader has had.
         self._start = self._unread = 0
+        self._small_writes = 0
         self._changed = trio.Event()
         if pipe is not None:
             os.set_blocking(pipe, False)
@@ -61,9 +65,11 @@ class Spool:
     def take(self, offset: int, max_bytes: int) -> bytes:
         self.check(offset)
         data = bytes(self._data[offset - self._start : offset - self._start + max_bytes])
-        was_full = self._full()
+        was_paused = self._full() or self._small_writes >= _SMALL_WRITES
         self._unread = max(self._unread, offset + len(data))
-        if was_full:
+        if self._unread == self.end:
+            self._small_writes = 0
+        if was_paused:
             self.wake()
         return data
 
@@ -80,9 +86,14 @@ class Spool:
             while self.pipe is not None:
                 if self._full():
                     await self.changed()
-                else:
-                    await trio.lowlevel.wait_readable(self.pipe)
-                    self._read(_READ_BYTES)
+                    continue
+                await trio.lowlevel.wait_readable(self.pipe)
+                before = self.end
+                self._read(_READ_BYTES)
+                self._small_writes = self._small_writes + 1 if self.end - before < _READ_BYTES // 2 else 0
+                if self._small_writes >= _SMALL_WRITES and not self.closed:
+                    with trio.move_on_after(_GATHER_SECONDS):
+                        await self.changed()
         finally:
             if self.pipe is not None:
                 self._read(fcntl.fcntl(self.pipe, fcntl.F_GETPIPE_SZ))

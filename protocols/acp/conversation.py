@@ -274,6 +274,9 @@ class Conversation:
         for line in self._stdout.feed(data) if data else self._stdout.finish():
             if self._full():
                 return
+            if text := framing.plain_notification(line):
+                self.record(events.RECEIVED, text)
+                continue
             if not line.strip():
                 # Blank lines are not worth recording, but a flood of them must still count against the limits.
                 self._events += 1

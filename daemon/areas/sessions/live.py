@@ -6,7 +6,8 @@ output is accounted for, so the next daemon goes on with no line lost or repeate
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import starmap
 from typing import Any, TypeVar
 
 import trio
@@ -26,8 +27,10 @@ from pinfold.protocols.worker.specs import Output
 
 T = TypeVar("T")
 
-#: Each read is one transaction, so these bound how long a flood of short lines holds the writer.
-READ_BYTES = {Output.STDOUT: 32 * 1024, Output.STDERR: 8 * 1024}
+#: A read's events usually fit in what a follower holds, so that it need not fetch them from the database.
+READ_BYTES = {Output.STDOUT: 96 * 1024, Output.STDERR: 8 * 1024}
+#: The most lines in one transaction, so that a flood of short ones does not hold the writer.
+COMMIT_LINES = 1000
 WRITE_BYTES = 256 * 1024
 POSITION_KEY = "position"
 
@@ -42,6 +45,16 @@ class Position(Reply):
     stderr: int = 0
     #: Endpoints that the egress proxy refused.
     refusals: int = 0
+
+
+def _in_parts(data: bytes) -> Iterator[bytes]:
+    """Cut output into parts of at most `COMMIT_LINES` lines."""
+    while data.count(b"\n") > COMMIT_LINES:
+        rest = data.split(b"\n", COMMIT_LINES)[-1]
+        yield data[: len(data) - len(rest)]
+        data = rest
+    if data:
+        yield data
 
 
 class LiveSession:
@@ -158,7 +171,7 @@ class LiveSession:
         state, end = talk.snapshot(trio.current_time()), (talk.end, talk.kill)
         changes = {key: value for key, value in state.items() if value is not self._stored.get(key)}
         changes |= dict.fromkeys(self._stored.keys() - state.keys()) | {POSITION_KEY: dict(position)}
-        await self._save([NewEvent(*record) for record in records], changes, writes)
+        await self._save(list(starmap(NewEvent, records)), changes, writes)
         del self._writes[: len(writes)]
         self.position, self._stored, self._stored_end = position, state, end
 
@@ -181,13 +194,13 @@ class LiveSession:
         while True:
             logged = self.position.stdout if output is Output.STDOUT else self.position.stderr
             chunk = await process.read(output, self._read[output], READ_BYTES[output], logged, 0)
-            self._read[output] += len(chunk.data)
-            if chunk.data:
-                hear(chunk.data, trio.current_time())
+            for data in _in_parts(chunk.data):
+                self._read[output] += len(data)
+                hear(data, trio.current_time())
+                await self.commit()
             if chunk.exit:
                 hear(b"", trio.current_time())
-            await self.commit()
-            if chunk.exit:
+                await self.commit()
                 return chunk.exit
 
     async def _write(self, process: Process) -> None:

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pinfold.protocols.acp.framing import MAX_DEPTH, MAX_VALUES, Lines, Noise, parse
+from pinfold.protocols.acp.framing import MAX_DEPTH, MAX_VALUES, Lines, Noise, parse, plain_notification
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 values = st.recursive(
@@ -31,6 +31,32 @@ def test_a_message_keeps_its_own_text(params, escaped):
     text = json.dumps({"method": "x", "unknown": 1, "params": params}, ensure_ascii=escaped)
     message = parse(text.encode() + b"\r")
     assert (message.text, message.body["params"]) == (text, params)
+
+
+ODD_PARTS = [
+    b"1e999",
+    b"NaN",
+    b"9" * 5000,
+    b'"\\ud83d"',
+    b'"\xff"',
+    b"[" * MAX_DEPTH + b"]" * MAX_DEPTH,
+    b'1, "id": 2',
+]
+
+
+@settings(seeded, max_examples=300)
+@given(
+    values.map(json.dumps).map(str.encode) | st.sampled_from(ODD_PARTS),
+    st.integers(-3, 40),
+    st.sampled_from([b"", b" ", b"\r", b"\t", b"\x0c", b"\xef\xbb\xbf", b"\xc2\xa0"]) | st.binary(max_size=2),
+)
+def test_the_quick_check_of_a_notification_agrees_with_the_full_parse(params, place, damage):
+    line = b'{"jsonrpc": "2.0", "method": "x", "params": %s}\r' % params
+    line = line[:place] + damage.replace(b"\n", b"\r") + line[place:]
+    if (text := plain_notification(line)) is not None:
+        assert (parse(line).text, "id" in parse(line).body) == (text, False)
+    else:
+        assert damage or params in ODD_PARTS
 
 
 @seeded

@@ -1,0 +1,19 @@
+from pinfold.store import events
+from pinfold.store.events import NewEvent
+from pinfold.store.store import open_store
+
+
+async def test_a_burst_of_any_size_is_stored_in_order_with_each_seal_and_end(tmp_path):
+    sizes, seals = (1, 31, 32, 33, 600, 1100), (None, "seal") * 3
+    burst = [
+        NewEvent(f"type {n % 3}", f"[{n}]", seal)
+        for size, seal in zip(sizes, seals, strict=True)
+        for n in range(size)
+    ]
+    burst.append(NewEvent("last", "{}", final=True))
+    async with open_store(tmp_path / "db") as store:
+        told = await store.write(lambda db: events.append(db, "tenant", "stream", burst[:2]))
+        told += await store.write(lambda db: events.append(db, "tenant", "stream", burst[2:]))
+        rows = await store.read(lambda db: db.all("SELECT seq, type, data, seal, final FROM events"))
+        assert await store.read(lambda db: events.after(db, "tenant", "stream", 0, len(burst))) == told
+    assert list(map(tuple, rows)) == [(n, e.type, e.data, e.seal, e.final) for n, e in enumerate(burst, 1)]
