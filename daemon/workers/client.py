@@ -8,6 +8,7 @@ from typing import Any, cast
 import trio
 
 from pinfold.daemon.workers.connection import Connection, Pending, WorkerGone
+from pinfold.isolation.net.pairs import PairEnd
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.worker import replies
 from pinfold.protocols.worker.errors import BadFiles, SandboxLost
@@ -184,6 +185,11 @@ class _Sandbox(_Remote):
         if process.spawning.id in self._connection.fetches:
             await self._connection.wait(process.spawning)
         return process
+
+    async def stdio(self, process_id: str) -> Stream:
+        await self._connection.wait(pending := self._connection.begin(self._target, "stdio", process_id))
+        by_calls = _Stream(self._connection, pending.value())
+        return PairEnd(pending.enclosed, by_calls.close) if pending.enclosed else by_calls
 
     async def process(self, process_id: str) -> Process | None:
         exists = await self._call("process", process_id)

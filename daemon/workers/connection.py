@@ -42,6 +42,8 @@ class Pending:
     result: Any = None
     error: tuple[str, str] | None = None
     abandoned: bool = False
+    #: The socket behind a resulting stream, if the worker handed that over. The caller closes it.
+    enclosed: socket.socket | None = None
 
     def value(self) -> Any:
         """Return the result, or raise the error. Call this once the call is answered."""
@@ -136,6 +138,8 @@ class Connection:
         else:
             pending.result = link.decode(pending.method.result, reply.value)
             replies.check(pending.name, pending.arguments, pending.result)
+            if pending.method.gives is Stream:
+                pending.enclosed = self._frames.take_enclosed()
         del self._pending[reply.id]
         self.fetches.pop(reply.id, None)
         pending.has_reply, pending.arguments = True, ()
@@ -146,6 +150,8 @@ class Connection:
     def _discard(self, pending: Pending) -> None:
         if pending.method.gives is Stream and pending.has_reply and not pending.error:
             self.tell(pending.result, "close")
+        if pending.enclosed:
+            pending.enclosed.close()
 
     def tell(self, target: Target, method: str, *arguments: object) -> None:
         """Make a call that has no answer."""

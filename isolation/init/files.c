@@ -18,6 +18,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/inotify.h>
+#include <sys/sendfile.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -70,6 +71,21 @@ static long long copy(FILE *from, FILE *to, long long most, const char *path)
     }
     if (ferror(from))
         fail(path);
+    return done;
+}
+
+/* As `copy` to stdout, of a file from its start. The kernel lends the file's pages to the socket, where it can. */
+static long long send_file(FILE *file, long long most, const char *path)
+{
+    off_t done = 0;
+    check(fflush(stdout), path);
+    while (done != most) {
+        ssize_t size = sendfile(STDOUT_FILENO, fileno(file), &done, most < 0 ? INT_MAX : most - done);
+        if (size < 0 && !done)
+            return copy(file, stdout, most, path); /* It cannot for some files of /proc. */
+        if (!check(size, path))
+            break;
+    }
     return done;
 }
 
@@ -175,7 +191,10 @@ static void pack_entry(const char *path, const struct stat *status)
     FILE *file = S_ISREG(status->st_mode) ? open_regular(path, O_RDONLY) : NULL;
     print_entry(path, status);
     if (file) {
-        for (long long size = copy(file, stdout, status->st_size, path); size < status->st_size; size++)
+        /* Small files share a write. */
+        long long size = status->st_size < PIECE ? copy(file, stdout, status->st_size, path)
+                                                 : send_file(file, status->st_size, path);
+        for (; size < status->st_size; size++)
             putchar(0);
         fclose(file);
     }
@@ -307,7 +326,7 @@ _Noreturn void file_tool(char **arguments)
     char *operation = arguments[0], *path = absolute(arguments[1]), *more = arguments[2];
     struct stat status;
     if (!strcmp(operation, "read")) {
-        copy(open_regular(path, O_RDONLY), stdout, -1, path);
+        send_file(open_regular(path, O_RDONLY), -1, path);
     } else if (!strcmp(operation, "write")) {
         FILE *file = create(path);
         copy(stdin, file, -1, path);

@@ -1,6 +1,7 @@
 """A `Channel` at work: whole messages over NATS, as `FrameSocket` has them over a socket."""
 
 import math
+import socket
 from collections.abc import Callable
 
 import trio
@@ -19,10 +20,13 @@ class ChannelFrames:
         self._resting = trio.CancelScope()
         self._closed = False
 
-    def send(self, message: bytes) -> None:
+    def send(self, message: bytes, enclosing: socket.socket | None = None) -> None:
         """Queue a message. Messages that are sent together share a packet."""
         self.channel.send(message)
         self._resting.deadline = self.channel.due
+
+    def take_enclosed(self) -> None:
+        """Return None, since a socket cannot go to another host."""
 
     def flush(self) -> None:
         for packet in self.channel.packets(trio.current_time()):

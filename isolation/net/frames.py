@@ -2,6 +2,8 @@
 
 import socket
 import struct
+from collections import deque
+from contextlib import suppress
 from typing import Protocol
 
 import trio
@@ -10,6 +12,8 @@ from pinfold.protocols.worker.link import BadMessage
 
 _LENGTH = struct.Struct("!I")
 _READ_BYTES = 256 * 1024
+_DESCRIPTOR = struct.Struct("i")
+_ANCILLARY_BYTES = socket.CMSG_LEN(_DESCRIPTOR.size)
 
 
 class Frames(Protocol):
@@ -18,8 +22,11 @@ class Frames(Protocol):
     #: On trio's clock, a time before which the last message received was not written. None if it came at once.
     written_after: float | None
 
-    def send(self, message: bytes) -> None:
-        """Queue a message. This never waits."""
+    def send(self, message: bytes, enclosing: socket.socket | None = None) -> None:
+        """Queue a message. This never waits. The peer may get a copy of `enclosing` with it, or may not."""
+
+    def take_enclosed(self) -> socket.socket | None:
+        """Take the socket that came with the last message received, if one did."""
 
     async def keep_sending(self) -> None:
         """Send queued messages. This must be running for all of them to arrive."""
@@ -42,16 +49,30 @@ class FrameSocket:
         self._received = bytearray()
         self._unsent = bytearray()
         self._blocked = trio.Event()
+        #: How many bytes have been returned as messages, lengths included.
+        self._position = 0
+        #: Each socket that has come, with the position of a byte of its message.
+        self._enclosed: deque[tuple[int, socket.socket]] = deque()
 
-    def send(self, message: bytes) -> None:
+    def send(self, message: bytes, enclosing: socket.socket | None = None) -> None:
         """Queue a message. If the peer has gone, `receive` reports that."""
         if len(message) > self._max_bytes:
             raise ValueError(f"a message of {len(message)} bytes is over the limit of {self._max_bytes}")
         was_blocked = bool(self._unsent)
         self._unsent += _LENGTH.pack(len(message))
         self._unsent += message
-        if not was_blocked and not self._flush():
+        if was_blocked:
+            return
+        if enclosing is not None:
+            with suppress(OSError):
+                rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTOR.pack(enclosing.fileno())
+                del self._unsent[: self._socket.sendmsg([self._unsent], [rights], socket.MSG_NOSIGNAL)]
+        if self._unsent and not self._flush():
             self._blocked.set()
+
+    def take_enclosed(self) -> socket.socket | None:
+        is_due = self._enclosed and self._enclosed[0][0] < self._position
+        return self._enclosed.popleft()[1] if is_due else None
 
     def _flush(self) -> bool:
         try:
@@ -72,6 +93,8 @@ class FrameSocket:
 
     async def receive(self) -> bytes | None:
         """Return the next message, or None once the peer has gone. Raises BadMessage if one is too large."""
+        if unwanted := self.take_enclosed():
+            unwanted.close()
         received = self._received
         while True:
             if len(received) >= _LENGTH.size:
@@ -82,10 +105,13 @@ class FrameSocket:
                     with memoryview(received) as view:
                         message = bytes(view[_LENGTH.size : end])
                     del received[:end]
+                    self._position += end
                     return message
             await trio.lowlevel.wait_readable(self._socket)
             try:
-                data = self._socket.recv(_READ_BYTES)
+                data, ancillary, _, _ = self._socket.recvmsg(
+                    _READ_BYTES, _ANCILLARY_BYTES, socket.MSG_CMSG_CLOEXEC
+                )
             except BlockingIOError:
                 continue
             except ConnectionError:
@@ -93,3 +119,9 @@ class FrameSocket:
             if not data:
                 return None
             received += data
+            # A read that brings a descriptor ends within the bytes that were sent with it.
+            for _, _, descriptors in ancillary:
+                for (descriptor,) in _DESCRIPTOR.iter_unpack(descriptors):
+                    self._enclosed.append(
+                        (self._position + len(received) - 1, socket.socket(fileno=descriptor))
+                    )

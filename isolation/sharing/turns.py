@@ -10,7 +10,7 @@ import trio
 
 from pinfold.isolation.sharing import slices
 from pinfold.protocols.keyed import ByKey
-from pinfold.protocols.sharing import Pace, current_tenant
+from pinfold.protocols.sharing import SLICE_SECONDS, Pace, current_tenant
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -20,6 +20,8 @@ THREADS = 8
 BULK_THREADS = 2
 #: A turn that lasts longer is waiting for something, and the tenant's next begins beside it.
 TURN_SECONDS = 0.25
+#: A smaller piece of a transfer is not bulk work.
+BULK_PIECE_BYTES = 32 * 1024
 
 
 class _Line:
@@ -81,3 +83,22 @@ async def turn() -> AsyncIterator[None]:
         now = time.monotonic()
         _pace.charge(tenant, min(now - began, TURN_SECONDS), now)
         over.set()
+
+
+class Transfer:
+    """Bulk work that moves bytes between two peers. It takes no turns, since each step may wait for either of them.
+
+    It is charged for the event loop's CPU time between its pieces, which takes in the HTTP library's work on them.
+    """
+
+    def __init__(self) -> None:
+        self._cpu_before = time.thread_time()
+
+    async def moved(self, size: int) -> None:
+        """Call this after each piece. It rests while another tenant is active."""
+        if size >= BULK_PIECE_BYTES:
+            tenant, now = current_tenant.get(), time.monotonic()
+            _pace.charge(tenant, min(time.thread_time() - self._cpu_before, SLICE_SECONDS), now)
+            if seconds := _pace.rest(tenant, now):
+                await trio.sleep(seconds)
+            self._cpu_before = time.thread_time()

@@ -21,11 +21,12 @@ from pinfold.isolation.files.trees import Tree, TreeLimits
 from pinfold.isolation.linux.disk import BLOCK_BYTES, DiskQuota
 from pinfold.isolation.sharing.turns import in_bulk_thread, in_thread
 from pinfold.isolation.worker.blobs import LocalBlobs
-from pinfold.isolation.worker.streams import Connection, Download
+from pinfold.isolation.worker.streams import Download
 from pinfold.protocols.limits import MB
 from pinfold.protocols.sharing import HOST
 from pinfold.protocols.worker.errors import HostDiskFull, OverQuota, SandboxLost, StartError, WorkerError
 from pinfold.protocols.worker.facts import FileInfo, FileKind
+from pinfold.protocols.worker.interface import Stream
 from pinfold.protocols.worker.specs import CacheMount, Export, File, Scratch, Source, Upload
 from pinfold.protocols.workspace.globs import Glob
 
@@ -59,7 +60,7 @@ class SandboxFiles:
         self._uploads: dict[str, IO[bytes]] = {}
         #: Uploads that the thread at work may still be using.
         self._discarded = ExitStack()
-        self._streams: set[Connection] = set()
+        self._streams: set[Stream] = set()
         #: Set once a guest may be at work in the folders.
         self._quota: DiskQuota | None = None
         #: Held by the one thread at work in the folders, which their removal waits for.

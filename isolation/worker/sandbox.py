@@ -12,6 +12,7 @@ from pinfold.isolation.files.faults import HOST_ERRORS, file_faults, host_fault
 from pinfold.isolation.linux.bootstrap import SANDBOXES
 from pinfold.isolation.linux.disk import DiskQuota
 from pinfold.isolation.linux.posture import read_posture
+from pinfold.isolation.net.pairs import PairEnd
 from pinfold.isolation.worker.cache import FolderCache
 from pinfold.isolation.worker.container import Container
 from pinfold.isolation.worker.dev_guest import DevGuest
@@ -23,6 +24,7 @@ from pinfold.isolation.worker.records import Record, write_record
 from pinfold.isolation.worker.shared_guest import SessionGuest, SharedGuest
 from pinfold.isolation.worker.steps import Steps
 from pinfold.isolation.worker.streams import Connection
+from pinfold.isolation.worker.tool_process import ToolProcess
 from pinfold.protocols import authorities
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.worker.errors import BadFiles, SandboxLost, StartError, WorkerError
@@ -114,7 +116,15 @@ class LiveSandbox(SandboxFiles):
             self._nursery.start_soon(steps.run)
             return steps.process
         source = None if isinstance(spec.stdin, Pipe | None) else self._storage.blobs.open(spec.stdin)
-        return self.guest.spawn(spec, source)
+        process = self.guest.spawn(spec, source)
+        if isinstance(process, ToolProcess):
+            process.list_in(self._streams)
+        return process
+
+    async def stdio(self, process_id: str) -> PairEnd:
+        if not isinstance(process := self.processes.get(process_id), ToolProcess):
+            raise SandboxLost("The sandbox has no such run of the file tool.")
+        return process.stdio
 
     async def process(self, process_id: str) -> Process | None:
         return self.processes.get(process_id)
@@ -199,4 +209,6 @@ class RecoveredSandbox(SandboxFiles):
     async def _needs_guest(self, *arguments: object) -> NoReturn:
         raise SandboxLost("Only the sandbox's files are left.")
 
-    spawn = list_processes = listen = accept = allow_egress = refused = inspect = save_cache = _needs_guest
+    spawn = stdio = list_processes = listen = accept = allow_egress = refused = inspect = save_cache = (
+        _needs_guest
+    )

@@ -13,6 +13,7 @@ from msgspec import Raw
 
 from pinfold.isolation.files.faults import blame_host
 from pinfold.isolation.net.frames import Frames, FrameSocket
+from pinfold.isolation.net.pairs import PairEnd
 from pinfold.isolation.worker.worker import Worker, asked_at
 from pinfold.protocols.exception_groups import first_error
 from pinfold.protocols.sharing import HOST, activity, current_tenant
@@ -104,11 +105,14 @@ class _Calls:
     async def _answer(self, call: Call, method: Method, arguments: tuple[Any, ...], needs: Needs) -> None:
         assert call.id is not None
         reply = Reply(call.id, wire.NOTHING, (WorkerError.__name__, "The call was cancelled."))
+        enclosing = None
         try:
             with self._running[call.id]:
                 value = await self._fetch_and_invoke(call, arguments, needs)
                 if method.gives is Stream:
                     self._streams[number := next(self._stream_numbers)] = value
+                    # A daemon that gets it can use the stream without calls, and the worker copies nothing.
+                    enclosing = value.socket if isinstance(value, PairEnd) else None
                     value = number
                 elif method.gives:
                     value = value is not None
@@ -121,7 +125,7 @@ class _Calls:
         except Exception as error:
             reply = Reply(call.id, wire.NOTHING, _describe(first_error(error), call.method))
         del self._running[call.id]
-        self._frames.send(wire.encode(reply))
+        self._frames.send(wire.encode(reply), enclosing)
 
 
 def _describe(error: BaseException, method: str) -> tuple[str, str]:

@@ -19,6 +19,7 @@ from pinfold.isolation.worker.guest import Guest
 from pinfold.isolation.worker.journal import BackgroundProcess
 from pinfold.isolation.worker.launch import Launch, OwnLimits
 from pinfold.isolation.worker.process import PipedProcess, Process
+from pinfold.isolation.worker.tool_process import ToolProcess
 from pinfold.protocols.acp.pins import HOME
 from pinfold.protocols.endings import Exit
 from pinfold.protocols.worker.errors import StartError
@@ -27,6 +28,8 @@ from pinfold.protocols.worker.specs import ProcessSpec
 #: This many pipes of ended processes are still drained, for what those left running. Beyond that, the oldest breaks.
 MAX_DRAINED = 64
 DRAIN_BYTES, DRAIN_PAUSE_SECONDS = 64 * 1024, 0.005
+
+_Process = BackgroundProcess | PipedProcess | ToolProcess
 
 
 def at_home(spec: ProcessSpec, home: str, **env: str) -> ProcessSpec:
@@ -47,8 +50,10 @@ class SharedGuest(Guest):
         shape = self._container.spec.shape
         spec, own = self.as_user(spec, OwnLimits(self._container.spec.user, shape.memory_mb, shape.pids))
         account = own.account or self._container.account
-        process: BackgroundProcess | PipedProcess
-        if spec.journal:
+        process: _Process
+        if spec.file_tool:
+            process = ToolProcess(spec)
+        elif spec.journal:
             terminal = self._open_terminal() if spec.terminal else None
             process = BackgroundProcess(spec, terminal, host_id(account.user))
         else:
@@ -74,7 +79,7 @@ class SharedGuest(Guest):
         except OSError as error:
             raise StartError(f"The sandbox has no terminal to spare ({error.strerror}). Close one.") from None
 
-    async def _attend(self, launch: Launch, process: BackgroundProcess | PipedProcess) -> None:
+    async def _attend(self, launch: Launch, process: _Process) -> None:
         try:
             async with trio.open_nursery() as streams:
                 process.start_streams(streams)

@@ -13,13 +13,13 @@ from pinfold.isolation.files.faults import file_faults
 from pinfold.isolation.sharing.slices import sliced
 from pinfold.protocols.sharing import current_tenant
 from pinfold.protocols.worker.errors import SandboxLost, StreamBroken, WorkerError
-from pinfold.protocols.worker.interface import CHUNK_BYTES
+from pinfold.protocols.worker.interface import CHUNK_BYTES, Stream
 
 _GONE = (trio.BrokenResourceError, trio.ClosedResourceError)
 
 
 class Connection:
-    def __init__(self, stream: trio.SocketStream, open_streams: set["Connection"]) -> None:
+    def __init__(self, stream: trio.SocketStream, open_streams: set[Stream]) -> None:
         """The connection stays in `open_streams` until it is closed."""
         self._stream = stream
         self._open_streams = open_streams
@@ -67,7 +67,7 @@ class _Sender(io.RawIOBase):
 class Download(Connection):
     """A download that a thread writes as fast as it is read, so that none of it is held."""
 
-    def __init__(self, write: Callable[[IO[bytes]], None], open_streams: set[Connection]) -> None:
+    def __init__(self, write: Callable[[IO[bytes]], None], open_streams: set[Stream]) -> None:
         near, far = socket.socketpair()
         super().__init__(trio.SocketStream(trio.socket.from_stdlib_socket(near)), open_streams)
         self._error: Exception | None = WorkerError("The download broke off.")

@@ -1,7 +1,8 @@
 """The operations of the file tool, which runs inside a sandbox, and the records that pass to and from it.
 
 Its arguments are an operation, a path, and for some one more. A record is a fixed number of fields, each ended by
-a NUL. It exits with 0, or with an errno, and then stderr has the path at fault.
+a NUL. It exits with 0, or with an errno, and then stderr has the path at fault. Its stdin and stdout are one socket,
+which `Sandbox.stdio` gives.
 
     read PATH           gives the file's bytes
     write PATH          takes the bytes, makes missing folders, and gives an entry

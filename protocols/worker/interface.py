@@ -42,7 +42,7 @@ CHUNK_BYTES = 512 * 1024
 
 
 class Stream(Protocol):
-    """A guest's connection, or a download. It ends with its sandbox, and with the daemon that opened it."""
+    """A connection, a download or a tool's stdio. It ends with its sandbox, and with the daemon that opened it."""
 
     async def receive(self) -> bytes:
         """Wait for the next bytes. An empty result marks the end."""
@@ -123,6 +123,12 @@ class Sandbox(Protocol):
         """Start a process. A command that cannot run is reported as an ending, not raised.
 
         This need not wait for the worker, so the first call on the process may raise what this would have.
+        """
+
+    async def stdio(self, process_id: str) -> Stream:
+        """Reach the stdin and stdout of a run of the file tool, which its `write` and `read` do not.
+
+        `send` raises StreamBroken once the tool has ended. `forget` closes the stream too.
         """
 
     async def process(self, process_id: str) -> Process | None: ...

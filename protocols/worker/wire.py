@@ -17,7 +17,7 @@ from pinfold.protocols.worker.interface import Process, Sandbox, Stream, Worker
 
 #: Raise it with any change to this package, or to how a worker calls its helper programs. A daemon stops a
 #: local worker of another version and starts its own, and refuses a remote one.
-VERSION = 2
+VERSION = 3
 #: Room for the largest request that the API takes, which a command line and its inputs may fill.
 MAX_MESSAGE_BYTES = 64 * MB
 

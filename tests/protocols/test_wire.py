@@ -7,7 +7,7 @@ from pinfold.protocols.worker import link, wire
 from pinfold.protocols.worker.steps import StepResult
 
 #: For each version of the wire, a digest of its messages' forms.
-FORMS = {1: "10994d900393f534", 2: "2a2a76168b15c3e9"}
+FORMS = {1: "10994d900393f534", 2: "2a2a76168b15c3e9", 3: "a08ec5b42302b834"}
 
 
 def without_prose(schema):

@@ -42,13 +42,13 @@ async def unpack(live: LiveSandbox, path: str, user: str | None, tar: IO[bytes],
                         add(data)
         add(b"", flush=True)
 
-    with await Tool.start(live, user, "unpack", path.rstrip("/") or "/", stdin=True) as tool:
+    with await Tool.start(live, user, "unpack", path.rstrip("/") or "/") as tool:
         try:
             # A limiter of its own: a slow upload must not hold a thread that other work needs.
             await trio.to_thread.run_sync(convert, limiter=trio.CapacityLimiter(1))  # noqa: TID251
         except trees.BadTree as fault:
             raise Problem(422, "bad_archive", f"{fault} What came before that has been unpacked.") from None
-        await tool.process.close_stdin()
+        await tool.close_stdin()
         return files.view(await tool.result())
 
 

@@ -4,11 +4,11 @@ from collections.abc import AsyncIterable
 
 import trio
 
-from pinfold.daemon.areas.sandboxes import files, processes
+from pinfold.daemon.areas.sandboxes import files
 from pinfold.daemon.areas.sandboxes.live import LiveSandbox
 from pinfold.daemon.areas.sandboxes.tool import Tool
 from pinfold.daemon.services.tasks import Tasks
-from pinfold.protocols.problems import not_found
+from pinfold.protocols.problems import Problem, not_found
 
 #: A connection that nobody reads within this time is closed.
 CLAIM_SECONDS = 30
@@ -21,7 +21,7 @@ class Connections:
         self._unread: set[str] = set()
 
     async def open(self, live: LiveSandbox, port: int) -> str:
-        tool = await files.opened(await Tool.start(live, None, "connect", "/", str(port), stdin=True))
+        tool = await files.opened(await Tool.start(live, None, "connect", "/", str(port)))
         self._open[live.id, tool.id] = tool
         self._unread.add(tool.id)
         self._tasks.spawn(self._close_unless_read, live, tool.id)
@@ -45,9 +45,12 @@ class Connections:
     ) -> None:
         if (tool := self._open.get((live.id, connection_id))) is None:
             raise not_found("connection", connection_id)
-        await processes.feed(live, tool.id, tool.process, chunks)
-        if close:
-            await tool.process.close_stdin()
+        async with live.inputs[tool.id]:  # One request's bytes are never mixed with another's.
+            async for chunk in chunks:
+                if not await tool.offer(chunk):
+                    raise Problem(409, "input_closed", "The connection has ended, or its input was closed.")
+            if close:
+                await tool.close_stdin()
 
     def close(self, live: LiveSandbox, connection_id: str) -> None:
         self._unread.discard(connection_id)

@@ -100,10 +100,10 @@ async def opened(tool: Tool) -> Tool:
 
 
 async def write(live: LiveSandbox, user: str | None, path: str, chunks: AsyncIterable[bytes]) -> FileEntry:
-    with await Tool.start(live, user, "write", path, stdin=True) as tool:
+    with await Tool.start(live, user, "write", path) as tool:
         async for chunk in chunks:
             await tool.send(chunk)
-        await tool.process.close_stdin()
+        await tool.close_stdin()
         return view(await tool.result())
 
 

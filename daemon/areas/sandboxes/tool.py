@@ -3,16 +3,18 @@
 import errno
 import math
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Self
 
 from pinfold.daemon.areas.sandboxes.live import LiveSandbox, place
+from pinfold.isolation.sharing.turns import Transfer
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.ids import new_id
 from pinfold.protocols.problems import Problem
+from pinfold.protocols.worker.errors import SandboxLost, StreamBroken
 from pinfold.protocols.worker.file_tool import ENTRY_FIELDS, Entry
-from pinfold.protocols.worker.interface import CHUNK_BYTES, Process
-from pinfold.protocols.worker.specs import Output, Pipe, ProcessSpec
+from pinfold.protocols.worker.interface import CHUNK_BYTES, Process, Stream
+from pinfold.protocols.worker.specs import Output, ProcessSpec
 
 #: No field of a record is longer than a path.
 _MAX_FIELD_BYTES = 8192
@@ -47,33 +49,33 @@ _REFUSALS = {
 class Tool:
     """A run of the file tool. Always close it, which kills it if it still runs."""
 
-    def __init__(self, process_id: str, process: Process, exits: ExitStack) -> None:
+    def __init__(self, process_id: str, process: Process, stdio: Stream, exits: ExitStack) -> None:
         self.id = process_id
-        self.process = process
         self.close = exits.close
-        self._read = self._written = 0
+        self._process = process
+        self._stdio = stdio
+        self._transfer = Transfer()
         self._buffer = bytearray()
-        self._exit: Exit | None = None
+        self._last_size = 0
+        self._succeeded = False
 
     @classmethod
-    async def start(
-        cls, live: LiveSandbox, user: str | None, operation: str, path: str, *more: str, stdin: bool = False
-    ) -> Self:
+    async def start(cls, live: LiveSandbox, user: str | None, operation: str, path: str, *more: str) -> Self:
         cwd, path = place(path)
-        spec = ProcessSpec(
-            (operation, path, *more),
-            {},
-            cwd,
-            math.inf,
-            stdin=Pipe() if stdin else None,
-            separate_stderr=True,
-            user=user,
-            file_tool=True,
-        )
+        spec = ProcessSpec((operation, path, *more), {}, cwd, math.inf, user=user, file_tool=True)
         with ExitStack() as exits:
             exits.enter_context(live.call())
+            # The stream is closed after the kill, or the tool would take that for the end of its input.
+            last = exits.enter_context(ExitStack())
             exits.callback(live.box.forget, process_id := new_id("fil"))
-            return cls(process_id, await live.box.spawn(process_id, spec), exits.pop_all())
+            process = await live.box.spawn(process_id, spec)
+            try:
+                stdio = await live.box.stdio(process_id)
+            except SandboxLost:
+                await process.status()  # If the spawn failed, this raises the cause.
+                raise
+            last.callback(stdio.close)
+            return cls(process_id, process, stdio, exits.pop_all())
 
     def __enter__(self) -> Self:
         return self
@@ -81,24 +83,32 @@ class Tool:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    async def _next_piece(self) -> bytes:
+        """Wait for more output. An empty result marks the end. Raises Problem if the tool failed."""
+        if self._succeeded:
+            return b""
+        await self._transfer.moved(self._last_size)  # Not after the read, which a cancel would then lose.
+        if data := await self._stdio.receive():
+            self._last_size = len(data)
+            return data
+        if (exit := await self._process.wait()).exit_code != 0:
+            path = await self._process.read(Output.STDERR, 0, _MAX_FIELD_BYTES, 0, 0)
+            raise _refusal(exit, path.data.decode(errors="replace"))
+        self._succeeded = True
+        return b""
+
     async def fill(self) -> bool:
-        """Wait for more output. Return False at the end. Raises Problem if the tool failed."""
-        while self._exit is None:
-            chunk = await self.process.read(Output.STDOUT, self._read, CHUNK_BYTES, self._read, 0)
-            self._read += len(chunk.data)
-            self._buffer += chunk.data
-            self._exit = chunk.exit
-            if chunk.data:
-                return True
-        if self._exit.exit_code != 0:
-            path = await self.process.read(Output.STDERR, 0, _MAX_FIELD_BYTES, 0, 0)
-            raise _refusal(self._exit, path.data.decode(errors="replace"))
-        return False
+        """Wait for more output, and hold it. Return False at the end. Raises Problem if the tool failed."""
+        data = await self._next_piece()
+        self._buffer += data
+        return bool(data)
 
     async def receive(self, most: int = CHUNK_BYTES) -> bytes:
         """Return up to `most` bytes of output. An empty result marks the end."""
         if not self._buffer:
-            await self.fill()
+            if len(data := await self._next_piece()) <= most:
+                return data
+            self._buffer += data
         data = bytes(self._buffer[:most])
         del self._buffer[:most]
         return data
@@ -115,11 +125,24 @@ class Tool:
         fields = await self.record(ENTRY_FIELDS)
         return Entry.parse(fields) if fields else None
 
+    async def offer(self, data: bytes) -> bool:
+        """Write to the tool's input. Return False if it no longer reads that."""
+        try:
+            for start in range(0, len(data), CHUNK_BYTES):
+                await self._stdio.send(piece := data[start : start + CHUNK_BYTES])
+                await self._transfer.moved(len(piece))
+        except StreamBroken:
+            return False
+        return True
+
     async def send(self, data: bytes) -> None:
-        for start in range(0, len(data), CHUNK_BYTES):
-            if not await self.process.write(self._written, piece := data[start : start + CHUNK_BYTES]):
-                await self.result()
-            self._written += len(piece)
+        """Write to the tool's input. Raises Problem if the tool has failed."""
+        if not await self.offer(data):
+            await self.result()
+
+    async def close_stdin(self) -> None:
+        with suppress(StreamBroken):
+            await self._stdio.send_eof()
 
     async def result(self) -> Entry:
         """Wait for the tool to succeed, and return its one entry."""

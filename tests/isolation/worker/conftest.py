@@ -6,6 +6,7 @@ from tests.support.real_worker import RealWorker
 DAILY_OVER_NATS = {
     "test_a_stored_blob_is_fetched_by_its_digest",
     "test_a_large_file_is_given_whole",
+    "test_a_large_file_goes_in_and_out_whole_and_a_stream_ends_with_its_tool",
     "test_a_lease_that_runs_out_ends_the_guest",
     "test_a_call_in_flight_learns_that_the_worker_died",
 }

@@ -44,7 +44,10 @@ async def test_a_sandbox_outlives_its_processes_and_another_starts_from_its_laye
     stream.close()
     other = await create(worker, saved_root=real.add_blob(layer), login="user")
     reading = ProcessSpec(("read", "/etc/note"), {}, "/", math.inf, file_tool=True)
-    assert (await finish(await other.spawn("read", reading)))[0] == b"kept\n"
+    await other.spawn("read", reading)
+    stdio = await other.stdio("read")
+    assert [await stdio.receive(), await stdio.receive()] == [b"kept\n", b""]
+    stdio.close()
 
 
 async def test_a_sandbox_that_cannot_start_is_not_blamed_on_the_host(worker, real):
