@@ -4,9 +4,8 @@ import json
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field
 from typing import IO, Any, Generic, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
-import httpx
 from pydantic import BaseModel, ValidationError
 
 from pinfold.protocols.api.pages import Event
@@ -33,6 +32,15 @@ class Ask(Generic[T]):
     #: A value that is None is left out.
     query: Mapping[str, Any] = field(default_factory=dict)
     upload: bytes | IO[bytes] | None = None
+
+    def target(self) -> str:
+        """The path with its query."""
+        query = {
+            name: str(value).lower() if isinstance(value, bool) else value
+            for name, value in self.query.items()
+            if value is not None
+        }
+        return f"{self.path}?{urlencode(query, doseq=True)}".removesuffix("?")
 
     def content(self) -> bytes | None:
         if self.body is None:
@@ -78,13 +86,13 @@ def path(*steps: str) -> str:
     )
 
 
-def refusal(response: httpx.Response) -> Problem:
-    wait = response.headers.get("Retry-After", "")
+def refusal(status: int, wait: str, content: bytes) -> Problem:
+    """Read a reply that is not a success. `wait` is its Retry-After header, or empty."""
     try:
-        found = ProblemDocument.model_validate_json(response.content)
+        found = ProblemDocument.model_validate_json(content)
     except ValidationError:
-        detail = f"The server answered {response.status_code}, and not as Pinfold would. Check PINFOLD_URL."
-        return Problem(response.status_code, "bad_reply", detail)
+        detail = f"The server answered {status}, and not as Pinfold would. Check PINFOLD_URL."
+        return Problem(status, "bad_reply", detail)
     retry_after = float(wait) if wait.isdigit() else None
     return Problem(found.status, found.code, found.detail, errors=list(found.errors), retry_after=retry_after)
 

@@ -122,7 +122,7 @@ class Client(_Client[SyncWire]):
         return self._wire.exchange(run_all(programs, progress))
 
     def close(self) -> None:
-        self._wire.transport.close()
+        self._wire.close()
 
     def __enter__(self) -> Self:
         return self
@@ -148,7 +148,7 @@ class AsyncClient(_Client[AsyncWire]):
         return await self._wire.exchange(run_all(programs, progress))
 
     async def aclose(self) -> None:
-        await self._wire.transport.aclose()
+        await self._wire.aclose()
 
     async def __aenter__(self) -> Self:
         return self

@@ -1,30 +1,33 @@
 """Sends requests. `SyncWire` blocks and `AsyncWire` does not, and the two have the same methods."""
 
+import http.client
 import ssl
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
-from typing import IO, Any, TypeVar, cast
-
-import httpx
+from typing import IO, TYPE_CHECKING, Any, TypeVar, cast
+from urllib.parse import quote
 
 from pinfold.asks import Ask, EventReader, Exchange, refusal
+from pinfold.connections import CONNECT_SECONDS, Connections
 from pinfold.link import Link, Unreachable
 from pinfold.protocols.api.pages import Event
 
+if TYPE_CHECKING:
+    import httpx
+
 T = TypeVar("T")
 
-#: Nothing limits the wait for a reply: `wait`, an import or a backup may rightly take an hour.
-TIMEOUT = httpx.Timeout(None, connect=10)
-#: An event stream has a heartbeat, so a long silence means that the connection is dead.
-STREAM_TIMEOUT = httpx.Timeout(60, connect=10)
+#: An event stream has a heartbeat, so a long silence means that the connection is dead. Nothing limits the wait for any
+#: other reply: `wait`, an import or a backup may rightly take an hour.
+STREAM_SILENCE_SECONDS = 60
 #: A broken event stream is resumed for this long, which covers a restart of the daemon.
 RESUME_SECONDS = 60
 RESUME_PAUSE_SECONDS = 0.25
 CLEAN_UP_SECONDS = 30
 _UPLOAD_BYTES = 1 << 20
+_READ_BYTES = 1 << 16
 
 
 class _Wire:
@@ -32,28 +35,18 @@ class _Wire:
         self.link = link
         self.headers = {"Authorization": f"Bearer {link.token}"}
         self._base = "http://pinfold" if link.socket_path else link.url.rstrip("/")
-
-    def _transport_options(self) -> dict[str, Any]:
         # Load the CA certificates only for HTTPS, since that takes longer than a run does.
-        verify = self._base.startswith("https:") and ssl.create_default_context()
-        return {"uds": self.link.socket_path, "verify": verify, "limits": httpx.Limits(max_connections=None)}
+        self._tls = ssl.create_default_context() if self._base.startswith("https:") else None
 
-    def _request(self, ask: Ask[Any], upload: Any = None, timeout: httpx.Timeout = TIMEOUT) -> httpx.Request:
+    def _headers(self, ask: Ask[Any]) -> dict[str, str]:
         media_type = "application/json" if ask.upload is None else "application/octet-stream"
-        return httpx.Request(
-            ask.method,
-            self._base + ask.path,
-            params={name: value for name, value in ask.query.items() if value is not None},
-            headers=self.headers | {"Content-Type": media_type},
-            content=upload or ask.upload or ask.content(),
-            extensions={"timeout": timeout.as_dict()},
-        )
+        return self.headers | {"Content-Type": media_type}
 
     @contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _unreachable_on(self, *errors: type[Exception]) -> Iterator[None]:
         try:
             yield
-        except (httpx.TransportError, httpx.InvalidURL) as error:
+        except errors as error:
             cause = str(error).rstrip(".") or type(error).__name__
             detail = f"The daemon at {self.link.url} did not answer: {cause}. Check that it is running."
             raise Unreachable(detail) from error
@@ -87,21 +80,66 @@ class _Resumption:
 class SyncWire(_Wire):
     def __init__(self, link: Link) -> None:
         super().__init__(link)
-        self.transport = httpx.HTTPTransport(**self._transport_options())
+        authority, slash, folder = self._base.partition("://")[2].partition("/")
+        self._prefix = quote(slash + folder, safe="/%:@")
+        self._connections = Connections(link, authority.rpartition("@")[2], self._tls)
 
-    def chunks(self, ask: Ask[Any], timeout: httpx.Timeout = TIMEOUT) -> Iterator[bytes]:
-        # httpx would take a pipe's size, which is 0, for its length.
-        file = None if isinstance(ask.upload, bytes) else ask.upload
-        upload = file and iter(partial(file.read, _UPLOAD_BYTES), b"")
+    def close(self) -> None:
+        self._connections.close()
+
+    def _reaching(self) -> AbstractContextManager[None]:
+        # An address or a header that cannot be sent is a ValueError.
+        return self._unreachable_on(OSError, http.client.HTTPException, ValueError)
+
+    def _write(self, connection: http.client.HTTPConnection, ask: Ask[Any]) -> bool:
+        """Send the request. False if the daemon stopped reading, as it may after it has written a refusal."""
+        headers = {name: value.encode() for name, value in self._headers(ask).items()}
+        upload, target = ask.upload, self._prefix + ask.target()
+        file, content = (
+            (None, upload or ask.content()) if isinstance(upload, bytes | None) else (upload, None)
+        )
+        if file is not None:
+            headers["Transfer-Encoding"] = b"chunked"  # A pipe has no size.
+        try:
+            with self._reaching():
+                connection.request(ask.method, target, content, headers)
+            while file is not None:
+                chunk = file.read(_UPLOAD_BYTES)
+                with self._reaching():
+                    connection.send(b"%x\r\n%s\r\n" % (len(chunk), chunk))
+                if not chunk:
+                    break
+        except Unreachable as error:
+            if isinstance(error.__cause__, ConnectionError | ssl.SSLError):
+                return False
+            raise
+        return True
+
+    def _body(self, response: http.client.HTTPResponse) -> Iterator[bytes]:
+        size, promised = 0, response.getheader("Content-Length", "")
         with self._reaching():
-            response = self.transport.handle_request(self._request(ask, upload, timeout))
-            try:
-                if not response.is_success:
-                    response.read()
-                    raise refusal(response)
-                yield from response.iter_raw()
-            finally:
-                response.close()
+            while chunk := response.read1(_READ_BYTES):
+                size += len(chunk)
+                yield chunk
+            if promised.isdigit() and size < int(promised):
+                raise ConnectionError(f"its reply broke off after {size} of {promised} bytes")
+
+    def chunks(self, ask: Ask[Any], silence_seconds: float | None = None) -> Iterator[bytes]:
+        with ExitStack() as stack:
+            with self._reaching():
+                connection = stack.enter_context(self._connections.lend())
+                if connection.sock is None:
+                    connection.connect()
+                connection.sock.settimeout(silence_seconds)
+            if not self._write(connection, ask):
+                stack.callback(connection.close)
+            with self._reaching():
+                response = stack.enter_context(connection.getresponse())
+            if 200 <= response.status < 300:
+                yield from self._body(response)
+                return
+            content = b"".join(self._body(response))
+        raise refusal(response.status, response.getheader("Retry-After", ""), content)
 
     def send(self, ask: Ask[T]) -> T:
         return ask.read(b"".join(self.chunks(ask)))
@@ -128,7 +166,7 @@ class SyncWire(_Wire):
         place = _Resumption(ask)
         while True:
             try:
-                for chunk in self.chunks(place.ask, STREAM_TIMEOUT):
+                for chunk in self.chunks(place.ask, STREAM_SILENCE_SECONDS):
                     yield from place.feed(chunk)
                 return
             except Unreachable:
@@ -141,20 +179,42 @@ class AsyncWire(_Wire):
     """Sends requests under trio or asyncio."""
 
     def __init__(self, link: Link) -> None:
-        super().__init__(link)
-        self.transport = httpx.AsyncHTTPTransport(**self._transport_options())
+        import httpx
 
-    async def _open(self, ask: Ask[Any], timeout: httpx.Timeout = TIMEOUT) -> httpx.Response:
-        upload = None if ask.upload is None or isinstance(ask.upload, bytes) else _read(ask.upload)
-        response = await self.transport.handle_async_request(self._request(ask, upload, timeout))
+        super().__init__(link)
+        self._transport = httpx.AsyncHTTPTransport(
+            uds=link.socket_path, verify=self._tls or False, limits=httpx.Limits(max_connections=None)
+        )
+
+    async def aclose(self) -> None:
+        await self._transport.aclose()
+
+    def _reaching(self) -> AbstractContextManager[None]:
+        import httpx
+
+        return self._unreachable_on(httpx.TransportError, httpx.InvalidURL)
+
+    async def _open(self, ask: Ask[Any], silence_seconds: float | None = None) -> "httpx.Response":
+        import httpx
+
+        upload = ask.upload if isinstance(ask.upload, bytes | None) else _read(ask.upload)
+        request = httpx.Request(
+            ask.method,
+            self._base + ask.target(),
+            headers=self._headers(ask),
+            content=upload or ask.content(),
+            extensions={"timeout": httpx.Timeout(silence_seconds, connect=CONNECT_SECONDS).as_dict()},
+        )
+        response = await self._transport.handle_async_request(request)
         if not response.is_success:
-            await response.aread()
-            raise refusal(response)
+            raise refusal(
+                response.status_code, response.headers.get("Retry-After", ""), await response.aread()
+            )
         return response
 
-    async def chunks(self, ask: Ask[Any], timeout: httpx.Timeout = TIMEOUT) -> AsyncIterator[bytes]:
+    async def chunks(self, ask: Ask[Any], silence_seconds: float | None = None) -> AsyncIterator[bytes]:
         with self._reaching():
-            response = await self._open(ask, timeout)
+            response = await self._open(ask, silence_seconds)
             try:
                 async for chunk in response.aiter_raw():
                     yield chunk
@@ -190,7 +250,7 @@ class AsyncWire(_Wire):
         place = _Resumption(ask)
         while True:
             try:
-                async for chunk in self.chunks(place.ask, STREAM_TIMEOUT):
+                async for chunk in self.chunks(place.ask, STREAM_SILENCE_SECONDS):
                     for event in place.feed(chunk):
                         yield event
                 return
