@@ -320,9 +320,9 @@ class App:
             session_access.routes(
                 sessions,
                 [
-                    access.process_routes(sessions.reach, blobs, tasks, event_streams),
-                    access.file_routes(sessions.reach, event_streams),
-                    access.port_routes(sessions.reach, Connections(tasks)),
+                    access.process_routes(session_access.reach, blobs, tasks, event_streams),
+                    access.file_routes(session_access.reach, event_streams),
+                    access.port_routes(session_access.reach, Connections(tasks)),
                 ],
             ),
             workspace_routes.routes(engine, blobs, sessions, live_sessions, transfers),

@@ -2,7 +2,6 @@
 
 import trio
 
-from pinfold.daemon.areas.sandboxes.live import LiveSandbox
 from pinfold.daemon.areas.sessions.driver import SessionDriver, end_of
 from pinfold.daemon.areas.sessions.live import LiveSession
 from pinfold.daemon.areas.sessions.registry import LiveSessions
@@ -97,12 +96,6 @@ class Sessions:
         if end := end_of(run.report) if run.report else end:
             raise events.ended(end.detail)
         raise not_ready()
-
-    async def reach(self, tenant: str, session_id: str) -> LiveSandbox:
-        """Return a running session's sandbox, for work beside the agent."""
-        if (live := await self.open_one(tenant, session_id)).talk.end:
-            raise events.ended(live.talk.end.detail)
-        return live.inside
 
     def _ending(self, session_id: str) -> events.End | None:
         """Return the end of a session that is being stopped. One found lost is never live while its files are saved."""
