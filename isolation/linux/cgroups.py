@@ -5,7 +5,7 @@ import os
 import signal
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,7 +61,18 @@ class _Files(Controller):  # type: ignore[misc]
             os.close(fd)
 
 
+class _Counts(BaseFileInterface):  # type: ignore[misc]
+    """A long file of names and numbers, of which few are wanted. `DictFile` would convert them all."""
+
+    readonly = True
+
+    def sanitize_get(self, value: str) -> Callable[[str], int]:
+        words = value.split()
+        return lambda name: int(words[words.index(name) + 1])
+
+
 class _Memory(_Files, MemoryController):  # type: ignore[misc]
+    stat = _Counts("memory.stat")
     event_control = BaseFileInterface("cgroup.event_control", writeonly=True)
     kernel_bytes = IntegerFile("memory.kmem.usage_in_bytes", readonly=True)
 
@@ -82,7 +93,7 @@ class _Unified(_Files):
     memory_swap_max = IntegerFile("memory.swap.max")
     memory_peak = IntegerFile("memory.peak", readonly=True)
     memory_events = DictFile("memory.events", readonly=True)
-    memory_stat = DictFile("memory.stat", readonly=True)
+    memory_stat = _Counts("memory.stat")
     cpu_max = BaseFileInterface("cpu.max")
     cpu_weight = IntegerFile("cpu.weight")
     cpu_stat = DictFile("cpu.stat", readonly=True)
@@ -144,11 +155,15 @@ class Cgroup(ABC):
         """Whether the cgroup has no process. A dead one counts until it is reaped."""
         return not _Pids(self.folders["pids"]).current
 
-    def open_join_files(self, owner: int) -> Iterator[int]:
-        """Descriptors through which a process of `owner` can join it. The caller closes each."""
+    def let_join(self, owner: int) -> None:
+        """Let a process of `owner` join it, given the descriptors of `open_join_files`."""
         for folder in self._distinct:
-            os.chown(path := f"{folder}/{self._JOIN_FILE}", owner, owner)
-            yield os.open(path, os.O_PATH)
+            os.chown(f"{folder}/{self._JOIN_FILE}", owner, owner)
+
+    def open_join_files(self) -> Iterator[int]:
+        """The caller closes each descriptor."""
+        for folder in self._distinct:
+            yield os.open(f"{folder}/{self._JOIN_FILE}", os.O_PATH)
 
     @abstractmethod
     def child(self, name: str) -> "Cgroup": ...
@@ -203,14 +218,17 @@ class CgroupV1(Cgroup):
         self._parent_ooms_before = 0
 
     def child(self, name: str) -> Cgroup:
-        return CgroupV1({controller: f"{folder}/{name}" for controller, folder in self.folders.items()}, self)
+        return CgroupV1(self._beneath(name), self)
+
+    def _beneath(self, name: str) -> dict[str, str]:
+        return {controller: f"{folder}/{name}" for controller, folder in self.folders.items()}
 
     def divide(self, init_pid: int, owner: int) -> Cgroup:
         """Do nothing, since on v1 a cgroup may hold both processes and children."""
         return self
 
     def part(self, name: str) -> Cgroup:
-        return CgroupV1(self.child(name).folders, self._parent)
+        return CgroupV1(self._beneath(name), self._parent)
 
     def create(self) -> None:
         super().create()
@@ -264,13 +282,13 @@ class CgroupV1(Cgroup):
 
     def held_bytes(self) -> int:
         stat = self._memory.stat
-        return int(stat["rss"] + stat["shmem"])
+        return int(stat("rss") + stat("shmem"))
 
     def read(self) -> CgroupStats:
         kills = self._memory.oom_control["oom_kill"]
         own = bool(kills) and self._ooms_heard() > self._ancestors_ooms() - self._parent_ooms_before
         stat = self._memory.stat
-        cache = stat["cache"] - stat["shmem"]
+        cache = stat("cache") - stat("shmem")
         with suppress(FileNotFoundError):  # A kernel may be built not to count its own.
             cache += self._memory.kernel_bytes
         return CgroupStats(self.cpu_ns(), self._memory.max_usage_in_bytes, kills, own, cache)
@@ -285,7 +303,7 @@ class CgroupV2(Cgroup):
         self._leaf = leaf
         self._files: Any = _Unified(folder)
         self._sandbox = sandbox
-        self._sandbox_ooms_before = self._sandbox_ooms()
+        self._sandbox_ooms_before = 0
 
     def _sandbox_ooms(self) -> int:
         return self._sandbox._files.memory_events["oom"] if self._sandbox else 0
@@ -328,6 +346,7 @@ class CgroupV2(Cgroup):
                 raise
         self.throttle(vcpu)
         self._files.pids_max = pids
+        self._sandbox_ooms_before = self._sandbox_ooms()
 
     def throttle(self, vcpu: float | None) -> None:
         self._files.cpu_max = "max" if vcpu is None else f"{_quota(vcpu)} {PERIOD_US}"
@@ -339,7 +358,7 @@ class CgroupV2(Cgroup):
 
     def held_bytes(self) -> int:
         stat = self._files.memory_stat
-        return int(stat["anon"] + stat["shmem"])
+        return int(stat("anon") + stat("shmem"))
 
     def read(self) -> CgroupStats:
         events, stat = self._files.memory_events, self._files.memory_stat
@@ -348,11 +367,11 @@ class CgroupV2(Cgroup):
         except FileNotFoundError:
             peak = None
         own = events["oom"] > 0 or self._sandbox_ooms() > self._sandbox_ooms_before
-        cache = stat["file"] - stat["shmem"] + stat["slab"]
+        cache = stat("file") - stat("shmem") + stat("slab")
         return CgroupStats(self.cpu_ns(), peak, events["oom_kill"], own, cache)
 
 
-def _subfolders(folder: str) -> Iterable[str]:
+def _subfolders(folder: str) -> list[str]:
     try:
         with os.scandir(folder) as listing:
             return [item.path for item in listing if item.is_dir()]
@@ -382,9 +401,10 @@ def destroy(folder: str) -> None:
         except OSError as error:
             if error.errno != errno.EBUSY or time.monotonic() > deadline:
                 raise
-        for child in _subfolders(folder):
+        for child in (children := _subfolders(folder)):
             destroy(child)
         for pid in _pids(folder):
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
-        time.sleep(0.005)
+        if not children:
+            time.sleep(0.005)

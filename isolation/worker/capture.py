@@ -4,7 +4,6 @@ import fcntl
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from pathlib import Path
 
 import trio
 
@@ -19,7 +18,7 @@ PIECE_BYTES = 64 * 1024
 
 
 class Capture:
-    def __init__(self, pipe: int, path: Path, max_bytes: int, head_bytes: int, floor: DiskFloor) -> None:
+    def __init__(self, pipe: int, path: str, max_bytes: int, head_bytes: int, floor: DiskFloor) -> None:
         """The caller closes the pipe's reading end afterwards."""
         self.path = path
         self.head = b""
@@ -67,9 +66,9 @@ class Capture:
         """Write the buffer out, so that the file has the whole stream."""
 
         def write() -> None:
-            if self._floor.reached(self.path.parent):
+            if self._floor.reached(os.path.dirname(self.path)):
                 raise HostDiskFull(f"less than sandbox.min_free_mb, {self._floor.mb} MB, is free")
-            with self.path.open("ab") as file:
+            with open(self.path, "ab") as file:
                 file.write(self._buffer)
             self._buffer.clear()
 
@@ -78,11 +77,11 @@ class Capture:
     def pieces(self) -> Iterator[bytes]:
         """Yield the captured bytes in pieces. This blocks if there is a file."""
         if self.size > len(self._buffer):
-            with self.path.open("rb") as file:
+            with open(self.path, "rb") as file:
                 yield from iter(lambda: file.read(PIECE_BYTES), b"")
         for start in range(0, len(self._buffer), PIECE_BYTES):
             yield bytes(self._buffer[start : start + PIECE_BYTES])
 
     async def discard(self) -> None:
         if self.size > len(self._buffer):
-            await in_thread(self.path.unlink)
+            await in_thread(os.unlink, self.path)

@@ -4,7 +4,6 @@ A limit is kept and an ending recorded whether or not the daemon is there. The t
 worker that is late to look changes no result.
 """
 
-import itertools
 import os
 import signal
 from collections.abc import Awaitable, Callable, Sequence
@@ -26,9 +25,9 @@ from pinfold.isolation.worker import endings
 from pinfold.isolation.worker.container import Container
 from pinfold.isolation.worker.control import MAX_PROCESSES, Flag, Kind, Message
 from pinfold.isolation.worker.launch import Launch, OwnLimits
+from pinfold.isolation.worker.parts import Parts
 from pinfold.isolation.worker.process import PipedProcess, Process
 from pinfold.protocols.endings import Ending, Exit
-from pinfold.protocols.limits import MB
 from pinfold.protocols.worker.errors import StartError, WorkerError
 from pinfold.protocols.worker.specs import DEFAULT_ENV, ProcessSpec, SecurityProfile
 
@@ -64,7 +63,7 @@ class Guest:
         #: The cgroup's counts before any process, until the first is spawned.
         self._unused: CgroupStats | None = container.cgroup.read()
         self._stopped: Exit | None = None
-        self._part_numbers = itertools.count(1)
+        self._parts = Parts(container)
         self._busy = False
         self._watching = trio.CancelScope()
         #: Set once the init and every other process has died, or the sandbox is being removed.
@@ -99,6 +98,7 @@ class Guest:
             await self._container.wait_for_init()
         finally:
             self.dead.set()
+            self._parts.close()
         self._watching.cancel()
         for launch in self._running.values():
             launch.reported.set()
@@ -150,7 +150,7 @@ class Guest:
         if number is None:
             raise StartError(f"A sandbox runs at most {MAX_PROCESSES} commands at once.")
         if own:
-            launch = Launch(spec, number, self._make_cgroup(own), _NOTHING_USED, own)
+            launch = Launch(spec, number, self._parts.take(own), _NOTHING_USED, own)
         else:
             launch = Launch(spec, number, container.cgroup, self._unused or container.cgroup.read())
         try:
@@ -186,16 +186,10 @@ class Guest:
     def release(self, launch: Launch, pipes: Sequence[int]) -> None:
         """A hook called after `wait`, before the caller closes these reading ends of the process's output."""
 
-    def _make_cgroup(self, own: OwnLimits) -> cgroups.Cgroup:
-        part = self._container.cgroup.part(f"step-{next(self._part_numbers)}")
-        try:
-            part.create()
-            # The sandbox's quota holds already. Runtimes such as Java's look only at their own cgroup's.
-            part.limit(self._container.vcpu, own.memory_mb * MB, own.pids)
-        except OSError:
-            part.close()
-            raise
-        return part
+    def prepare_next(self) -> None:
+        """Make the next process's cgroup now. Call this while one runs, when the worker would only wait."""
+        if self.alive:
+            self._parts.prepare_next()
 
     def _environment(self, spec: ProcessSpec) -> dict[str, str]:
         counts = dict.fromkeys(_CPU_VARIABLES, str(self._container.cpus))
@@ -216,7 +210,7 @@ class Guest:
             flags |= flag.value if wanted else 0
         join_files: list[int] = []
         try:
-            join_files.extend(launch.cgroup.open_join_files(container.init_owner) if own else ())
+            join_files.extend(launch.cgroup.open_join_files() if own else ())
             container.control.launch(
                 launch.number,
                 spec.argv,
@@ -245,8 +239,7 @@ class Guest:
             if not launch.cgroup.is_empty():
                 await self._await_stragglers(launch)
             exit = await self._conclude(launch)
-            if self.alive:
-                launch.cgroup.remove()
+            self._parts.give_back(launch.cgroup)
             return exit
         finally:
             launch.cgroup.close()

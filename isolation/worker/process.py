@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 import trio
 
-from pinfold.isolation.worker.spool import MAX_UNREAD_BYTES, Spool
+from pinfold.isolation.worker.spool import Spool
 from pinfold.isolation.worker.stdin import Stdin
 from pinfold.protocols.endings import Exit
 from pinfold.protocols.worker.errors import WorkerError
@@ -122,8 +122,7 @@ class PipedProcess(Process):
             on_error.callback(stdin.close)
             if spec.stdin is None:
                 self.guest_ends.append(os.open(os.devnull, os.O_RDONLY))
-            max_unread = CHUNK_BYTES if spec.file_tool else MAX_UNREAD_BYTES
-            stdout = Spool(self._pipe(guest_reads=False), spec.output_bytes, max_unread)
+            stdout = Spool(self._pipe(guest_reads=False), spec.output_bytes)
             on_error.callback(stdout.close)
             stderr = Spool(self._pipe(guest_reads=False) if spec.separate_stderr else None, spec.output_bytes)
             if not spec.separate_stderr:

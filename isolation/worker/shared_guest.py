@@ -96,6 +96,7 @@ class SharedGuest(Guest):
 
     async def wait(self, launch: Launch) -> Exit:
         try:
+            self.prepare_next()
             await self._keep_limits(launch)
             if (launch.killed or launch.spec.file_tool) and not launch.cgroup.is_empty():
                 await self._await_stragglers(launch)
@@ -110,7 +111,7 @@ class SharedGuest(Guest):
         for cgroup in list(self._left) if self.alive else ():
             with suppress(OSError):
                 if cgroup.is_empty():
-                    cgroup.remove()
+                    self._parts.give_back(cgroup)
                     self._left.remove(cgroup)
 
     def release(self, launch: Launch, pipes: Sequence[int]) -> None:

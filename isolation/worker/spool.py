@@ -23,12 +23,11 @@ _SMALL_WRITES, _GATHER_SECONDS = 8, 0.005
 
 
 class Spool:
-    def __init__(self, pipe: int | None, max_bytes: int | None, max_unread: int = MAX_UNREAD_BYTES) -> None:
+    def __init__(self, pipe: int | None, max_bytes: int | None) -> None:
         """This takes ownership of the pipe's reading end. What follows the first `max_bytes` is dropped."""
         self.truncated = False
         self.pipe = pipe
         self._max_bytes = max_bytes
-        self._max_unread = max_unread
         self._data = bytearray()
         #: The offsets of `_data[0]`, and of the first byte that no reader has had.
         self._start = self._unread = 0
@@ -78,7 +77,7 @@ class Spool:
             raise WorkerError(f"The output is held from {self._start} to {self.end}, and not at {offset}.")
 
     def _full(self) -> bool:
-        return self._max_bytes is None and self.end - self._unread >= self._max_unread
+        return self._max_bytes is None and self.end - self._unread >= MAX_UNREAD_BYTES
 
     async def fill(self) -> None:
         """Read until the pipe ends. If cancelled, take what the pipe holds at that moment."""

@@ -54,6 +54,8 @@ T = TypeVar("T")
 
 #: An interactor has this much longer than its step, to see the end of its input and give its verdict.
 INTERACTOR_GRACE_SECONDS = 5
+#: An input up to this size is given from the worker's memory. It is small, since a guest can hold on to it.
+MEMORY_INPUT_BYTES = 4096
 
 
 class _Pipe:
@@ -90,7 +92,7 @@ class Steps:
         self._container = container
         self._guest = guest
         self._storage = storage
-        self._streams = Path(container.folders[STREAMS.path])
+        self._streams = container.folders[STREAMS.path]
         self._room = plan.kept_bytes
         self._began = time.monotonic()
         self._reported = self._cpu_ms = self._peak_bytes = self._failed = 0
@@ -178,6 +180,8 @@ class Steps:
         stdin = await self._open_stdin(step.stdin, files)
         program = self._start(step, spec, limits, stdin, _Pipe(files), files)
         self.process.send_signal = partial(self._guest.signal, program.launch)
+        if self._reported + 1 < len(self._plan.steps):
+            self._guest.prepare_next()
         await self._follow(program, [program.stdout, program.stderr])
         self._guest.release(program.launch, [program.stdout.pipe, program.stderr.pipe])
         return [program]
@@ -231,10 +235,11 @@ class Steps:
         content = b"" if key is None else self._plan.inputs[key]
 
         def copy() -> int:
-            with (
-                open(os.open(self._streams, os.O_TMPFILE | os.O_WRONLY), "wb") as file,
-                self._storage.blobs.open(content) as source,
-            ):
+            if isinstance(content, bytes) and len(content) <= MEMORY_INPUT_BYTES:
+                unnamed = os.memfd_create("stdin")
+            else:
+                unnamed = os.open(self._streams, os.O_TMPFILE | os.O_WRONLY)
+            with open(unnamed, "wb") as file, self._storage.blobs.open(content) as source:
                 shutil.copyfileobj(source, file)
                 os.fchmod(file.fileno(), 0o444)
                 return os.open(f"/proc/self/fd/{file.fileno()}", os.O_RDONLY)
@@ -246,9 +251,7 @@ class Steps:
         self, step: Step, spec: ProcessSpec, limits: OwnLimits, stdin: int, stdout: _Pipe, files: ExitStack
     ) -> _Program:
         def capture(stream: str, pipe: _Pipe) -> Capture:
-            path = self._streams / (
-                self._prefix + stream_name(self._reported, stream, of_interactor=is_interactor)
-            )
+            path = f"{self._streams}/{self._prefix}{stream_name(self._reported, stream, of_interactor=is_interactor)}"
             return Capture(pipe.reading, path, step.output_bytes, self._plan.head_bytes, self._storage.floor)
 
         is_interactor, stderr = limits.user != self._container.spec.user, _Pipe(files)

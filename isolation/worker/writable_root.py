@@ -31,14 +31,24 @@ class WritableRoot:
         self._upper = Path(upper)
         self._work = work
         self._spec = spec
+        self._image_login: tuple[str | None, Login | None] | None = None
         #: The device that the guest sees its new files on.
         self.device = 0
 
     def login(self, named: str | None) -> Login | None:
         """Look a user up in the guest's own passwd and group files, as they are now."""
+        named = named or self._spec.login
+        if os.path.lexists(f"{self._upper}/etc"):
+            return self._look_up(named)
+        # The guest has changed nothing there, so the last answer holds.
+        if self._image_login is None or self._image_login[0] != named:
+            self._image_login = named, self._look_up(named)
+        return self._image_login[1]
+
+    def _look_up(self, named: str | None) -> Login | None:
         own = self._root.key.image.account
         passwd, group = map(_head, self._tables())
-        if not (named := named or self._spec.login) and own:
+        if not named and own:
             found = accounts.login(str(own.user), passwd, group)
             return found and Login(own, found.name, found.home)
         return accounts.login(named or "0", passwd, group)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import astuple
 from typing import Any
 
 import msgspec
@@ -100,7 +99,8 @@ def _is_possible(value: object) -> bool:
             return _is_possible(exit)
         case Exit() | StepResult():
             codes = (value.exit_code or 0, value.signal or 0)
-            return all(0 <= n < 256 for n in codes) and all(abs(n) < MAX_USAGE for n in astuple(value.usage))
+            used = (value.usage.wall_ms, value.usage.cpu_ms, value.usage.peak_memory_bytes)
+            return all(0 <= n < 256 for n in codes) and max(map(abs, used)) < MAX_USAGE
         case ProcessStatus():
             return math.isfinite(value.seconds_since_start) and not math.isnan(value.seconds_left)
         case WorkerInfo():

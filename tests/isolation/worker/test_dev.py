@@ -50,6 +50,13 @@ async def test_a_sandbox_outlives_its_processes_and_another_starts_from_its_laye
     stdio.close()
 
 
+async def test_a_user_is_looked_up_anew_once_the_guest_has_changed_its_tables(worker):
+    box = await create(worker)
+    assert [await run(box, "id -u", user=user) for user in (None, "7", None)] == [b"0\n", b"7\n", b"0\n"]
+    await run(box, "echo root:x:0:0::/tmp:/bin/sh > /etc/passwd")
+    assert await run(box, "echo $HOME") == b"/tmp\n"
+
+
 async def test_a_sandbox_that_cannot_start_is_not_blamed_on_the_host(worker, real):
     with pytest.raises(StartError, match="not a valid tar"):
         await create(worker, saved_root=real.add_blob(b"damaged" * 1000))

@@ -144,8 +144,22 @@ async def test_stdin_is_a_file_that_cannot_be_changed_and_takes_none_of_the_disk
         "stat -Lc '%F %s' /dev/stdin; (echo x > /dev/stdin) 2>/dev/null || echo refused; sleep 0.3; tail -c 3"
     )
     large = StoredBlob(real.add_blob(bytes(70 * MB) + b"end"))
-    [result], exit = await judge(worker, step(script, stdin="large"), inputs={"large": large})
-    assert (result.stdout.head, exit.exit_code) == (b"regular file %d\nrefused\nend" % (70 * MB + 3), 0)
+    inputs = {"large": large, "small": b"the end"}
+    results, exit = await judge(worker, *(step(script, stdin=key) for key in inputs), inputs=inputs)
+    assert [result.stdout.head for result in results] == [
+        b"regular file %d\nrefused\nend" % size for size in (70 * MB + 3, 7)
+    ]
+    assert exit.exit_code == 0
+
+
+async def test_each_step_gets_a_cgroup_that_was_never_used_and_they_do_not_pile_up(worker):
+    names = "grep -o 'step-[0-9]*' | sort -u"
+    show = f"cat /proc/self/cgroup | {names}; find /sys/fs/cgroup -type d | {names}"
+    results, _ = await judge(worker, *[step(show)] * 6)
+    seen = [result.stdout.head.split() for result in results]
+    assert len({own for own, *_ in seen}) == 6
+    # Beside its own, a step may see the last one's and the next one's.
+    assert all(own in there and len(there) <= 3 for own, *there in seen)
 
 
 async def test_long_streams_are_compared_whole_and_kept_while_there_is_room(worker, real):

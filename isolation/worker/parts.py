@@ -1,0 +1,57 @@
+"""The cgroups within a sandbox's own. Each process that has limits of its own gets one that was never used.
+
+To make and remove one takes about as long as a short program runs, so both are done while another process runs.
+"""
+
+import itertools
+from contextlib import suppress
+
+from pinfold.isolation.linux.cgroups import Cgroup
+from pinfold.isolation.worker.container import Container
+from pinfold.isolation.worker.launch import OwnLimits
+from pinfold.protocols.limits import MB
+
+
+class Parts:
+    def __init__(self, container: Container) -> None:
+        self._container = container
+        self._numbers = itertools.count(1)
+        self._next: Cgroup | None = None
+        self._used: list[Cgroup] = []
+
+    def take(self, own: OwnLimits) -> Cgroup:
+        """Return a new cgroup with these limits, which the caller closes. Raises OSError."""
+        part, self._next = self._next or self._make(), None
+        try:
+            # The sandbox's quota holds already. Runtimes such as Java's look only at their own cgroup's.
+            part.limit(self._container.vcpu, own.memory_mb * MB, own.pids)
+        except OSError:
+            part.close()
+            raise
+        return part
+
+    def give_back(self, part: Cgroup) -> None:
+        """Take a cgroup that has no process left. `prepare_next` removes it, or else the sandbox's removal does."""
+        self._used.append(part)
+
+    def prepare_next(self) -> None:
+        # If the host is short of something, `take` tries again and reports it.
+        with suppress(OSError):
+            while self._used:
+                self._used.pop().remove()
+            self._next = self._next or self._make()
+
+    def close(self) -> None:
+        if self._next:
+            self._next.close()
+            self._next = None
+
+    def _make(self) -> Cgroup:
+        part = self._container.cgroup.part(f"step-{next(self._numbers)}")
+        try:
+            part.create()
+            part.let_join(self._container.init_owner)
+        except OSError:
+            part.close()
+            raise
+        return part
