@@ -44,7 +44,9 @@ class Mount:
     writable: bool = False
 
 
-def configuration(root: str, spec: SandboxSpec, account: Account, mounts: Sequence[Mount]) -> str:
+def configuration(
+    root: str, spec: SandboxSpec, account: Account, mounts: Sequence[Mount], *, takes_compiled_filter: bool
+) -> str:
     """The text of config.json."""
     by_controller = any(mount.path.startswith(f"{cgroups.MOUNT}/") for mount in mounts)
     own = {
@@ -53,7 +55,7 @@ def configuration(root: str, spec: SandboxSpec, account: Account, mounts: Sequen
         "root": {"path": root, "readonly": spec.profile is not SecurityProfile.DEV},
         "mounts": [*_kernel_mounts(spec.profile, spec.shape, by_controller), *map(_bind, mounts)],
     }
-    return f"{json.dumps(own)[:-1]}, {_confinement(spec.profile, account)[1:]}"
+    return f"{json.dumps(own)[:-1]}, {_confinement(spec.profile, account, takes_compiled_filter)[1:]}"
 
 
 def _process(profile: SecurityProfile, account: Account) -> dict[str, Any]:
@@ -106,8 +108,9 @@ def _bind(mount: Mount) -> dict[str, Any]:
 
 
 @lru_cache
-def _confinement(profile: SecurityProfile, account: Account) -> str:
+def _confinement(profile: SecurityProfile, account: Account, takes_compiled_filter: bool) -> str:
     """The larger part of the configuration, which many sandboxes share."""
+    program = seccomp.compiled(profile) if takes_compiled_filter else None
     ids = [{"containerID": 0, "hostID": FIRST_GUEST_ID, "size": GUEST_IDS}]
     linux = {
         "namespaces": [{"type": kind} for kind in _NAMESPACES],
@@ -115,10 +118,9 @@ def _confinement(profile: SecurityProfile, account: Account) -> str:
         "gidMappings": ids,
         "maskedPaths": [path for path in _MASKED if os.path.exists(path)],
         "readonlyPaths": ["/proc/sys"],
-        # Always given: runc ignores the annotation below, and would otherwise run with no filter.
-        "seccomp": seccomp.document(profile),
+        # The rules are long to parse. Without them it refuses every call, in case the compiled filter is ignored.
+        "seccomp": seccomp.document(profile) | ({"syscalls": []} if program else {}),
     }
-    program = seccomp.compiled(profile)
     annotations = {"run.oci.seccomp_bpf_data": program} if program else {}
     shared = {"process": _process(profile, account), "linux": linux, "annotations": annotations}
     return json.dumps(shared, separators=(",", ":"))

@@ -23,6 +23,8 @@ MAX_BUILD_NAMESPACES = 256
 class Runtime(ABC):
     def __init__(self, path: str) -> None:
         self.path = path
+        #: Other runtimes may take crun's options, but none takes its compiled seccomp filter.
+        self.takes_compiled_filter = os.path.basename(path).startswith("crun")
         self._lock = threading.Lock()
         self._copy: int | None = None
         self._copied: tuple[int, int] | None = None

@@ -170,8 +170,10 @@ class Container:
         mounts += [Mount(source, path) for path, source in self.cgroup.guest_mounts().items()]
         self._root = self._maker.roots.hold(key)
         root = self._mount_writable(self._root) if spec.profile is SecurityProfile.DEV else self._root.path
+        compiled = self._maker.runtime.takes_compiled_filter
+        text = configuration(str(root), spec, self.account, mounts, takes_compiled_filter=compiled)
         with open(f"{self._bundle}/config.json", "xb", buffering=0) as file:
-            file.write(configuration(str(root), spec, self.account, mounts).encode())
+            file.write(text.encode())
         self._spawn(control_fd)
 
     def _mount_writable(self, root: Root) -> Path:
