@@ -19,7 +19,7 @@ from quart_trio import QuartTrio
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
 from pinfold.daemon.http.call import Call
-from pinfold.daemon.http.connection import Connection
+from pinfold.daemon.http.connection import Connection, body_of
 from pinfold.daemon.http.readers import Readers
 from pinfold.daemon.http.routes import PUBLIC, Route
 from pinfold.daemon.http.storing import Storing
@@ -154,6 +154,8 @@ class HttpApp(QuartTrio):
 
     async def _reply(self, call: Call, arguments: dict[str, Any]) -> Any:
         route, request = call.route, call.request
+        if route.body is None and route.upload is None:
+            body_of(request).close()
         if "query" in route.types:
             arguments["query"] = _query(route.types["query"], request)
         with call.until_commit:

@@ -101,14 +101,14 @@ class Call:
 
     async def chunks(self, max_bytes: int, advice: str = "Send less.") -> AsyncIterator[bytes]:
         """Yield the raw body, reading no faster than it is taken. It stops if the token is no longer valid."""
-        if (self.request.content_length or 0) > max_bytes:
+        if ((declared := self.request.content_length) or 0) > max_bytes:
             raise too_large(max_bytes, advice)
         size, body = 0, body_of(self.request)
-        while size != self.request.content_length:
+        while size != declared:
             try:
                 with trio.fail_after(BODY_IDLE_SECONDS):
-                    chunk = await body.receive()
-            except trio.EndOfChannel:
+                    chunk = await anext(body)
+            except StopAsyncIteration:
                 break
             except trio.TooSlowError:
                 detail = f"No part of the body came for {BODY_IDLE_SECONDS} seconds. Send it again."

@@ -12,7 +12,7 @@ from hypercorn.trio.tcp_server import TCPServer
 from quart import Response
 from quart_trio import QuartTrio
 
-from pinfold.daemon.http.connection import Connection, exits_of
+from pinfold.daemon.http.connection import Connection, body_of, exits_of
 from pinfold.daemon.http.server import IDLE_SECONDS, SEND_SECONDS, Server
 
 
@@ -23,10 +23,14 @@ class App(QuartTrio):
         super().__init__("test")
         self.ended = trio.Event()
         self.go_on = trio.Event()
+        self.heard = None
 
     async def handle_request(self, request):
         exits_of(request).callback(self.ended.set)
         bodies = {"/": b"whole", "/large": b"x" * 32_000_000}
+        if request.path == "/listen":
+            self.heard = b"".join([piece async for piece in body_of(request)])
+            await self.go_on.wait()
         if request.path == "/document":
             return Response(b'"whole"', content_type="application/json")
         return Response(bodies.get(request.path) or self._slowly())
@@ -101,6 +105,38 @@ async def test_a_peer_that_leaves_ends_its_request(app):
         assert not app.ended.is_set()
         await stream.aclose()
         await app.ended.wait()
+
+
+@pytest.mark.parametrize(
+    ("rest", "heard"),
+    [
+        (b"\r\n", b""),
+        (b"Content-Length: 4\r\n\r\nbody", b"body"),
+        (b"Transfer-Encoding: chunked\r\n\r\n2\r\nbo\r\n2\r\ndy\r\n0\r\n\r\n", b"body"),
+        (b"Content-Length: 4\r\n\r\nbo", None),
+        (b"Transfer-Encoding: chunked\r\n\r\n2\r\nbo\r\n", None),
+    ],
+)
+async def test_a_peer_that_leaves_before_the_reply_ends_its_request_and_half_a_body_is_not_whole(
+    app, rest, heard
+):
+    async with connected(app) as (_, stream):
+        await stream.send_all(b"POST /listen HTTP/1.1\r\nHost: h\r\n" + rest)
+        await trio.testing.wait_all_tasks_blocked(0.05)
+        assert not app.ended.is_set()
+        await stream.aclose()
+        await app.ended.wait()
+    assert app.heard == heard
+
+
+async def test_a_body_that_nobody_reads_does_not_hold_up_the_next_request(app):
+    async with connected(app) as (_, stream):
+        pieces = b"1\r\nx\r\n" * 100 + b"0\r\n\r\n"
+        await stream.send_all(b"POST / HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: chunked\r\n\r\n" + pieces)
+        await read_until(stream, b"whole")
+        app.ended = trio.Event()
+        await get(stream)
+        assert app.ended.is_set()
 
 
 @pytest.fixture
