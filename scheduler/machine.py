@@ -26,20 +26,16 @@ from pinfold.protocols.limits import Kind, Shape
 from pinfold.protocols.placement import LOCAL, Availability
 from pinfold.protocols.problems import Problem
 from pinfold.scheduler.fairness import Fairness
-from pinfold.scheduler.fleet import Fleet, Place, Route
+from pinfold.scheduler.fleet import Fleet, Place
 from pinfold.scheduler.leases import Lease, Ticket, Wait
 from pinfold.scheduler.ledger import Ledger, Room
+from pinfold.scheduler.obstacles import Obstacles
 from pinfold.scheduler.policy import Policy, Share
 from pinfold.scheduler.queue import MAX_LANES, Entry, Queue
 from pinfold.scheduler.statistics import Load, Statistics, WorkerLoad
 
 #: How long smaller tickets may pass one that does not fit before a worker makes room for it.
 PATIENCE_SECONDS = 2.0
-
-_LONG_LIVED_SHARE = Wait(
-    "long_lived_share",
-    "Sessions, sandboxes, builds and long commands hold all that they may; the rest is kept for short runs.",
-)
 
 
 class _Candidate(NamedTuple):
@@ -58,6 +54,7 @@ class Scheduler:
         self._ledger = Ledger(policy)
         self._fleet = Fleet(policy)
         self._fairness = Fairness(self._ledger)
+        self._obstacles = Obstacles(self._ledger, self._fleet, self._fairness)
         self._entries: dict[str, Entry] = {}
         self._queues: dict[str, Queue] = {}
         self._queued_by_runner: Counter[str] = Counter()
@@ -65,9 +62,6 @@ class Scheduler:
         self._granted_at: dict[str, float] = {}
         self._arrivals = itertools.count()
         self._reserved: _Reservation | None = None
-        self._pauses: dict[str | None, Wait] = {}
-        #: The pauses that apply to one worker, by tenant and then by worker.
-        self._worker_pauses: dict[str | None, dict[str, Wait]] = {}
 
     def set_policy(self, policy: Policy) -> None:
         if policy == (before := self._ledger.policy):
@@ -86,18 +80,10 @@ class Scheduler:
 
         With a `worker`, the others still take the work.
         """
-        if worker is None:
-            if why:
-                self._pauses[tenant] = why
-            else:
-                self._pauses.pop(tenant, None)
-        elif why:
-            self._worker_pauses.setdefault(tenant, {})[worker] = why
-        elif (pauses := self._worker_pauses.get(tenant)) and pauses.pop(worker, None) and not pauses:
-            del self._worker_pauses[tenant]
+        self._obstacles.pause(tenant, why, worker)
 
     def check_fits(self, shape: Shape) -> None:
-        if wait := self._too_large(shape, self._fleet.serving):
+        if wait := self._obstacles.too_large(shape, self._fleet.serving):
             raise Problem(422, wait.code, wait.detail)
 
     def largest(self, tenant: str, kind: Kind, pool: str | None = None) -> Room | None:
@@ -110,7 +96,7 @@ class Scheduler:
 
     def could_take(self, ticket: Ticket) -> set[str]:
         """Return the workers that are ready, and would take the ticket if they had room."""
-        workers = self._fleet.could_take(ticket, self._route(ticket))
+        workers = self._fleet.could_take(ticket, self._obstacles.route(ticket))
         return {name for name, place in self._fleet.places.items() if place.bit & workers}
 
     def enqueue(self, ticket: Ticket, now: float) -> None:
@@ -121,7 +107,7 @@ class Scheduler:
         arrival = next(self._arrivals) - (sys.maxsize if ticket.avoid else 0)
         entry = self._entries[ticket.run_id] = Entry(ticket, (-ticket.priority, arrival))
         if ticket.tenant not in self._queues:
-            self._queues[ticket.tenant] = Queue(lambda ticket: self._stranded(ticket) is None)
+            self._queues[ticket.tenant] = Queue(lambda ticket: self._obstacles.stranded(ticket) is None)
         self._queues[ticket.tenant].add(entry)
         self._queued_by_runner[ticket.runner] += 1
         self._queued_interactive += ticket.interactive
@@ -210,11 +196,11 @@ class Scheduler:
         if entry is None:
             return None
         ticket = entry.ticket
-        allowed = self._stranded(ticket) or self._allowed(ticket)
+        allowed = self._obstacles.stranded(ticket) or self._obstacles.allowed(ticket)
         if isinstance(allowed, Wait):
             return allowed
         if not (fitting := self._fitting(ticket, allowed)):
-            return self._crowded(ticket, allowed)
+            return self._obstacles.crowded(ticket, allowed)
         if not self._not_held_back(entry, fitting):
             return Wait("reservation", "The host is making room for a larger run that has waited its turn.")
         if self._queues[ticket.tenant].behind_another_size(entry, self._ledger.runner_has_room):
@@ -241,7 +227,7 @@ class Scheduler:
         by_pool = Counter({pool.name: 0 for pool in self._ledger.policy.pools})
         for queue in self._queues.values():
             for lane in queue.lanes.values():
-                if pools := self._route(lane.sample).pools:
+                if pools := self._obstacles.route(lane.sample).pools:
                     by_pool[pools[0][0].name] += lane.length
         return Statistics(
             capacity=_capacity(self._ledger),
@@ -316,7 +302,7 @@ class Scheduler:
             lanes = self._queues[tenant].open_lanes.values()
             firsts = (entry for lane in lanes if (entry := lane.first(self._ledger.runner_has_room)))
             for entry in sorted(firsts, key=lambda entry: entry.rank):
-                if not isinstance(allowed := self._allowed(entry.ticket), Wait):
+                if not isinstance(allowed := self._obstacles.allowed(entry.ticket), Wait):
                     candidates.append(_Candidate(entry, allowed))
         return candidates
 
@@ -337,7 +323,7 @@ class Scheduler:
         if self._reserved is None:
             return None
         entry, worker = self._reserved
-        allowed = self._stranded(entry.ticket) or self._allowed(entry.ticket)
+        allowed = self._obstacles.stranded(entry.ticket) or self._obstacles.allowed(entry.ticket)
         if not isinstance(allowed, Wait) and self._clearable(entry.ticket, allowed) & self._fleet.bit(worker):
             return _Candidate(entry, allowed)
         self._reserved = None
@@ -362,7 +348,7 @@ class Scheduler:
     def _place(self, ticket: Ticket, fitting: int, allowed: int) -> tuple[str, Place]:
         pool, workers = next(
             (pool, workers)
-            for pool, workers in self._route(ticket).pools
+            for pool, workers in self._obstacles.route(ticket).pools
             if workers & fitting and self._ledger.pool_has_room(ticket, pool)
         )
         return pool.name, self._fleet.best(ticket, workers & fitting, workers & allowed)
@@ -387,108 +373,6 @@ class Scheduler:
 
     def _advance(self, now: float) -> None:
         self._fairness.advance(now, (tenant for tenant, queue in self._queues.items() if queue.open_lanes))
-
-    # Reasons to wait, from the most lasting to the least
-
-    def _route(self, ticket: Ticket) -> Route:
-        return self._fleet.route(ticket.tenant, ticket.kind, ticket.pool)
-
-    def _too_large(self, shape: Shape, among: int) -> Wait | None:
-        """Return a wait if the shape is too large for all these workers.
-
-        A worker of unknown size may be large enough.
-        """
-        fleet = self._fleet
-        if not among or among & (fleet.large_enough(shape) | fleet.unmeasured):
-            return None
-        capacity = fleet.largest(among)
-        which = "this host" if among == fleet.bit(LOCAL) else "the largest worker for it"
-        return Wait(
-            "shape_too_large",
-            f"Shape {shape.name} needs {shape.vcpu:g} vCPU and {shape.memory_mb} MB of memory, and {which} "
-            f"has {capacity.vcpu:g} vCPU and {capacity.memory_mb} MB in all. Ask for less.",
-        )
-
-    def _stranded(self, ticket: Ticket) -> Wait | None:
-        """Return a reason to wait that only the operator can remove, if there is one."""
-        pools, workers = self._route(ticket)
-        if not pools:
-            which = "No pool" if ticket.pool is None else f"No pool named {ticket.pool!r}"
-            return Wait(
-                "no_pool",
-                f"{which} takes {ticket.kind} runs from this tenant. The run starts once the operator "
-                f'adds one with kinds = ["{ticket.kind}"] and reloads the daemon.',
-            )
-        if not workers:
-            name = pools[0][0].name
-            detail = (
-                f"The pool {name!r} has no worker. The run starts once the operator adds one, with "
-                f"`pinfold worker add NAME --pool {name}`."
-            )
-            return Wait("no_worker", detail)
-        if ticket.needs_trust and not (workers := workers & self._fleet.trusted):
-            detail = (
-                "The run has sealed inputs, secrets or git credentials, which go only to trusted workers, and "
-                "its pool has none. It starts once the operator adds one, with `pinfold worker add --trusted`."
-            )
-            return Wait("trusted_worker", detail)
-        return self._too_large(ticket.shape, workers)
-
-    def _allowed(self, ticket: Ticket) -> int | Wait:
-        """Return the workers where no cap or pause stops the ticket, or if there are none, the reason."""
-        if pause := self._pauses.get(None) or self._pauses.get(ticket.tenant):
-            return pause
-        ledger, route = self._ledger, self._route(ticket)
-        if not (workers := self._fleet.could_take(ticket, route)):
-            return self._none_ready(ticket, route)
-        for tenant in (None, ticket.tenant) if self._worker_pauses else ():
-            for name, pause in self._worker_pauses.get(tenant, {}).items():
-                if not (workers := workers & ~self._fleet.bit(name)):
-                    return pause
-        cap = self._fairness.accounts[ticket.tenant].share.max_leases
-        if cap is not None and ledger.held.of(ticket.tenant).leases >= cap:
-            return Wait("tenant_leases", f"This tenant is at its limit of {cap} leases.")
-        allowed = 0
-        for pool, its in route.pools:
-            if ledger.pool_has_room(ticket, pool):
-                allowed |= its & workers
-        if not allowed:
-            return Wait("pool_leases", f"Every pool open to this run is at its limit for {ticket.kind} runs.")
-        if not ledger.runner_has_room(ticket):
-            return Wait("runner_leases", f"This image's runner is at its limit for {ticket.kind} runs.")
-        if not ledger.has_interactive_room(ticket):
-            most = ledger.policy.max_interactive_leases
-            return Wait("interactive_leases", f"The host is at its limit of {most} sessions and sandboxes.")
-        if ticket.long_lived:
-            wanted = ledger.charge_for(ticket)
-            if wanted.leases and ledger.long_lived_room().leases < 1:
-                return _LONG_LIVED_SHARE
-            return allowed & self._fleet.long_lived.covering(wanted) or _LONG_LIVED_SHARE
-        return allowed
-
-    def _none_ready(self, ticket: Ticket, route: Route) -> Wait:
-        rest = "is ready: each is away, draining or set aside. The run starts when one is."
-        if ticket.needs_trust and route.workers & ~self._fleet.trusted:
-            detail = (
-                f"The run has sealed inputs, secrets or git credentials, and no trusted worker for it {rest}"
-            )
-            return Wait("trusted_worker", detail)
-        return Wait("no_worker", f"No worker that could take the run {rest}")
-
-    def _crowded(self, ticket: Ticket, allowed: int) -> Wait:
-        wanted, free = self._ledger.charge_for(ticket), self._fleet.free
-        if wanted.leases:
-            if self._ledger.free().leases < 1:
-                return Wait(
-                    "host_leases", f"The host is at its limit of {self._ledger.capacity.leases} leases."
-                )
-            if not (with_lease := allowed & free.leases.at_least(1)):
-                most = self._fleet.first(allowed).ledger.capacity.leases
-                return Wait("worker_leases", f"Each worker for this run is at its limit of {most} leases.")
-            allowed = with_lease
-        if not allowed & free.memory.at_least(wanted.memory_mb):
-            return Wait("memory", f"The run waits for {ticket.shape.memory_mb} MB of free memory.")
-        return Wait("cpu", f"The run waits for {ticket.shape.vcpu:g} free vCPU.")
 
 
 def _layout(policy: Policy) -> object:
