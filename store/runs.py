@@ -3,10 +3,11 @@
 import json
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from typing import Any
 
+from msgspec import Struct, structs
 from pydantic import TypeAdapter, ValidationError
 
 from pinfold.protocols.api.runs import AttemptSummary, Evidence, MissingOutput, RunState, Verdict
@@ -36,8 +37,7 @@ class Report:
     streams: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class RunRecord:
+class RunRecord(Struct, frozen=True):
     """A run as stored, sealed or not. Users get `daemon.areas.runs.views.show` of it, never this."""
 
     id: str
@@ -66,7 +66,7 @@ class RunRecord:
     finished_at: str | None = None
     report: Report | None = None
     spec_version: int = 1
-    labels: Mapping[str, str] = field(default_factory=dict)
+    labels: Mapping[str, str] = {}
     #: This is only for display.
     command: Sequence[str] | None = None
     #: Where the run may go, as in its ticket. Each attempt names the worker that it did go to.
@@ -151,7 +151,7 @@ def add(db: Db, run: RunRecord) -> RunRecord:
     """Store a new run. The tenant is charged for its spec now, and for its log, labels and outcome at the end."""
     # A kept sandbox stays its opener's, whoever resumes it.
     kept = run.kind is Kind.SANDBOX and db.one("SELECT token, person FROM sandboxes WHERE id = ?", run.step)
-    run = replace(run, opened_by=people.fields(kept)["opened_by"] if kept else people.opener(db))
+    run = structs.replace(run, opened_by=people.fields(kept)["opened_by"] if kept else people.opener(db))
     given = {column: getattr(run, column) for column in (*_GIVEN, "job", "step", "seal", "state", "spec")}
     command = run.command and json.dumps(run.command, ensure_ascii=False)
     db.insert("runs", **given, **people.columns(run.opened_by), shape=_shape_text(run.shape), command=command)
@@ -290,7 +290,7 @@ def as_finished(
         return get(db, run.tenant, run.id)
     [(cancelled, withheld)] = db.all(f"SELECT cancelled, {seals.withheld()} FROM runs WHERE id = ?", run.id)
     released = {"released_at": db.now, "ending": attempt_ending}
-    return replace(
+    return structs.replace(
         run,
         state=RunState.FINISHED,
         finished_at=db.now,

@@ -10,17 +10,18 @@ import sqlite3
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
-from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
 import trio
+from msgspec.structs import replace
 
 from pinfold.daemon.config.host import SchedulerSettings
+from pinfold.daemon.engine.admission import Admission, check_limits, check_pool, record_of
 from pinfold.daemon.engine.attempt import Attempt, Recalled
+from pinfold.daemon.engine.backlog import read_backlog, read_placements
 from pinfold.daemon.engine.checkpoints import Checkpoints
-from pinfold.daemon.engine.drivers import Driver, NewRun, UnreadableRun
+from pinfold.daemon.engine.drivers import Driver, NewRun
 from pinfold.daemon.engine.executor import INTERRUPTED, Executor, Work
 from pinfold.daemon.engine.files_ahead import FilesAhead
 from pinfold.daemon.engine.pauses import HOST, Pauses
@@ -42,19 +43,16 @@ from pinfold.protocols.api.runs import Failure, RunState
 from pinfold.protocols.api.tenants import Tenant
 from pinfold.protocols.endings import Ending, Exit
 from pinfold.protocols.ids import new_id
-from pinfold.protocols.limits import EXACT, Kind
-from pinfold.protocols.model import timestamp
 from pinfold.protocols.people import is_limited, working_for
 from pinfold.protocols.placement import LOCAL
-from pinfold.protocols.problems import Problem, invalid
+from pinfold.protocols.problems import Problem
 from pinfold.protocols.worker.errors import HostUnavailable
 from pinfold.scheduler.leases import Lease, Ticket
 from pinfold.scheduler.machine import Scheduler
 from pinfold.scheduler.policy import Policy, Share
 from pinfold.store import leases, leftovers, runs
-from pinfold.store.blobs import Blob
 from pinfold.store.db import Db
-from pinfold.store.runs import UNREADABLE_SHAPE, Report, RunRecord
+from pinfold.store.runs import Report, RunRecord
 from pinfold.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -63,8 +61,6 @@ log = logging.getLogger(__name__)
 LAST_COMMIT_SECONDS = 5
 #: When many waiting runs end at once, this many share a turn.
 ENDINGS_PER_TURN = 10
-#: A new daemon learns from this many of the latest runs which worker has which images and caches.
-REMEMBERED_RUNS = 2000
 #: A run's rows take about this much, beside its spec.
 RUN_BYTES = 4096
 _EXPIRED = Exit(
@@ -73,19 +69,6 @@ _EXPIRED = Exit(
 _SILENT = "The lease expired: its worker did not answer in time."
 _REMOVED = "Its worker was removed."
 _AWAY = "Its worker went away before it had started."
-_DAMAGED = Exit(Ending.FAILED_TO_START, detail=UnreadableRun("its kind or shape is damaged").detail)
-
-
-@dataclass(slots=True)
-class Admission:
-    """A run that has been admitted. Nothing is stored until `Engine.add` commits."""
-
-    run: RunRecord
-    inputs: Sequence[Blob]
-    #: Set by `Engine.reserve_or_lease` if a lease was free.
-    attempt: Attempt | None = None
-    #: Set by `Engine.storing_inputs` if it has stored them.
-    inputs_stored: bool = False
 
 
 class Engine:
@@ -140,55 +123,11 @@ class Engine:
     ) -> Admission:
         if job is None:
             self.check_room(tenant)
-        self._check_allowed(new)
+        check_limits(new, self._settings())
         self.scheduler.check_fits(new.shape)
-        kind = new.driver.kind
-        pools = [pool.name for pool in self.policy.pools if pool.takes(tenant, kind)]
-        if kind is Kind.SANDBOX and not pools:
-            detail = (
-                'No pool takes sandboxes from this tenant. The operator must add "sandbox" to the kinds of a '
-                "pool that is open to it, under [pools] in the config, and reload the daemon."
-            )
-            raise Problem(422, "no_pool", detail)
-        if job is None and new.pool not in (None, *pools):  # A job, such as a build, may wait for its pool.
-            raise invalid("pool", f"no pool {new.pool!r} takes your {kind} runs; use one of {pools}, or none")
-        run = RunRecord(
-            id=new_id(new.id_prefix),
-            tenant=tenant,
-            kind=kind,
-            driver=new.driver.name,
-            image=new.image,
-            runner=new.runner or await self._images.admit(tenant, new.image),
-            shape=new.shape,
-            spec=new.spec.model_dump_json(),
-            created_at=timestamp(datetime.now(UTC)),
-            timeout_seconds=new.timeout_seconds,
-            priority=new.priority,
-            pool=new.pool,
-            max_attempts=new.max_attempts,
-            job=job,
-            step=new.step if job is None else step,
-            seal=new.seal,
-            spec_version=new.driver.version,
-            labels=new.labels,
-            command=new.command,
-            needs_trust=new.seal is not None or new.driver.needs_trust(new.spec),
-            worker=new.worker,
-            pinned=new.pinned,
-        )
-        return Admission(run, new.blobs)
-
-    def _check_allowed(self, new: NewRun) -> None:
-        settings = self._settings()
-        if new.shape.name == EXACT and not settings.exact_limits:
-            detail = "the operator has turned off scheduler.exact_limits. Leave it out, to get a shape."
-            raise invalid("limits.exact", detail, "exact_forbidden")
-        if new.driver.kind is Kind.COMMAND and (new.timeout_seconds or 0) > settings.max_command_seconds:
-            raise invalid(
-                "limits.timeout_seconds",
-                f"must be at most {settings.max_command_seconds:g}, unless the operator raises "
-                "scheduler.max_command_seconds",
-            )
+        check_pool(tenant, new, self.policy, job)
+        runner = new.runner or await self._images.admit(tenant, new.image)
+        return Admission(record_of(tenant, new, runner, job, step), new.blobs)
 
     def queued(self, tenant: str) -> int:
         return self._queue.length(tenant)
@@ -551,8 +490,10 @@ class Engine:
             if w.name in by_worker
         }
         # Read before any attempt can end, and so add its run to the queue.
-        waiting = await self._store.read(lambda db: list(runs.queued(db)))
-        await self._remember_placements()
+        backlog = await self._store.read(read_backlog)
+        if any(not worker.is_local for worker in self._workers):
+            for placement in await self._store.read(read_placements):
+                self.scheduler.remember(*placement)
         work: dict[Attempt, Work] = {}
 
         async def take_over(row: sqlite3.Row) -> None:
@@ -568,7 +509,8 @@ class Engine:
                 if row["worker"] in listings:
                     nursery.start_soon(take_over, row)
         self._renewals.begin()
-        self._queue_again(waiting)
+        self._queue.add_all(backlog.tickets)
+        self._end_waiting(backlog.endings)
         for row in held:
             if row["worker"] not in listings:
                 ending = row["tenant"], row["run"], row["attempt"], Exit(Ending.LOST, detail=_REMOVED)
@@ -581,24 +523,6 @@ class Engine:
         for attempt in work:
             with trio.move_on_at(math.inf if attempt.worker.is_local else patience):
                 await attempt.resumed.wait()
-
-    async def _remember_placements(self) -> None:
-        if any(not worker.is_local for worker in self._workers):
-            for row in await self._store.read(lambda db: leases.latest_placements(db, REMEMBERED_RUNS)):
-                kind, shape = runs.parse_kind_and_shape(row["kind"], row["shape"])
-                self.scheduler.remember(
-                    Ticket(row["id"], row["tenant"], kind, row["runner"], shape), row["worker"]
-                )
-
-    def _queue_again(self, waiting: Iterable[sqlite3.Row]) -> None:
-        endings = []
-        for run_id, tenant, stored_kind, runner, stored_shape, cancelled, *rest in waiting:
-            kind, shape = runs.parse_kind_and_shape(stored_kind, stored_shape)
-            if cancelled or shape is UNREADABLE_SHAPE:
-                endings.append((tenant, run_id, Exit(Ending.CANCELLED) if cancelled else _DAMAGED))
-            else:
-                self._queue.add(Ticket(run_id, tenant, kind, runner, shape, *rest))
-        self._end_waiting(endings)
 
     async def drain(self, seconds: float) -> None:
         await self._until_idle(seconds)

@@ -1,7 +1,7 @@
 """Runs that wait: parked until their image is ready or a pause is over, and then in the scheduler's queue."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 
@@ -71,12 +71,18 @@ class RunQueue:
             self._arriving[tenant] -= count
 
     def add(self, ticket: Ticket) -> None:
-        if self._images.get(ticket.runner) is not None:
-            return self._scheduler.enqueue(ticket, trio.current_time())
-        if ticket.runner not in self._parked:
-            self._tasks.spawn(self._await_image, ticket.runner)
-        self._parked[ticket.runner][ticket.run_id] = ticket
-        self._parked_by_tenant[ticket.tenant] += 1
+        self.add_all([ticket])
+
+    def add_all(self, tickets: Iterable[Ticket]) -> None:
+        now = trio.current_time()
+        for ticket in tickets:
+            if self._images.get(ticket.runner) is not None:
+                self._scheduler.enqueue(ticket, now)
+                continue
+            if ticket.runner not in self._parked:
+                self._tasks.spawn(self._await_image, ticket.runner)
+            self._parked[ticket.runner][ticket.run_id] = ticket
+            self._parked_by_tenant[ticket.tenant] += 1
 
     def add_later(self, ticket: Ticket, seconds: float, why: Failure) -> None:
         async def wake() -> None:

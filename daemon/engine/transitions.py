@@ -6,8 +6,9 @@ gets one outcome.
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from pinfold.daemon.services.events import EventLog, event
 from pinfold.daemon.services.tenants import Tenants

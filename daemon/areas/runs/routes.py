@@ -10,7 +10,8 @@ from quart import Response
 from pinfold.daemon.areas.runs import outputs
 from pinfold.daemon.areas.runs.uploads import Uploads
 from pinfold.daemon.areas.runs.views import show
-from pinfold.daemon.engine.engine import Admission, Engine
+from pinfold.daemon.engine.admission import Admission
+from pinfold.daemon.engine.engine import Engine
 from pinfold.daemon.http import streams
 from pinfold.daemon.http.call import Call
 from pinfold.daemon.http.readers import LongList

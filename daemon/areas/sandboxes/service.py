@@ -20,8 +20,9 @@ from pinfold.daemon.areas.sandboxes.live import LiveSandbox, LiveSandboxes
 from pinfold.daemon.areas.sandboxes.reasons import Reason
 from pinfold.daemon.areas.sandboxes.specs import KeptSpec, StretchSpec
 from pinfold.daemon.config.host import RetentionSettings
+from pinfold.daemon.engine.admission import Admission
 from pinfold.daemon.engine.drivers import NewRun
-from pinfold.daemon.engine.engine import Admission, Engine
+from pinfold.daemon.engine.engine import Engine
 from pinfold.daemon.services.readiness import Readiness
 from pinfold.daemon.services.retention import cutoff
 from pinfold.daemon.services.tasks import Tasks

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 from pydantic import ValidationError
 
 from pinfold import Problem
@@ -27,7 +28,7 @@ async def test_the_default_pool_runs_it_and_it_is_shown_as_a_session_with_its_sa
     await rig.start()
     admission = await admit(rig)
     run = await rig.finished(await rig.store.write(lambda db: rig.engine.add(db, admission)))
-    shown = show(replace(run, runner=f"sha256:{0:064}"))
+    shown = show(structs.replace(run, runner=f"sha256:{0:064}"))
     assert (run.kind, run.step) == (Kind.SANDBOX, "sbx_1")
     assert (shown.kind, shown.sandbox, shown.step, shown.job) == ("session", "sbx_1", None, None)
 
