@@ -188,6 +188,10 @@ class Cgroup(ABC):
     def limit(self, vcpu: float, memory_bytes: int, pids: int) -> None: ...
 
     @abstractmethod
+    def forget_ooms(self) -> None:
+        """Count no OOM so far as its own. `limit` does this too."""
+
+    @abstractmethod
     def throttle(self, vcpu: float | None) -> None:
         """Set the CPU quota and any low weight, or lift both with None."""
 
@@ -270,6 +274,9 @@ class CgroupV1(Cgroup):
         self._memory.max_usage_in_bytes = 0
         self.throttle(vcpu)
         _Pids(self.folders["pids"]).max = pids
+        self.forget_ooms()
+
+    def forget_ooms(self) -> None:
         self._parent_ooms_before = self._ancestors_ooms() - self._ooms_heard()
 
     def throttle(self, vcpu: float | None) -> None:
@@ -346,6 +353,9 @@ class CgroupV2(Cgroup):
                 raise
         self.throttle(vcpu)
         self._files.pids_max = pids
+        self.forget_ooms()
+
+    def forget_ooms(self) -> None:
         self._sandbox_ooms_before = self._sandbox_ooms()
 
     def throttle(self, vcpu: float | None) -> None:

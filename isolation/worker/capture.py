@@ -46,8 +46,13 @@ class Capture:
                 elif len(self._buffer) >= BUFFER_BYTES:
                     await self.flush()
         finally:
-            if self._open:
-                self._read(fcntl.fcntl(self.pipe, fcntl.F_GETPIPE_SZ))
+            self.take_rest()
+
+    def take_rest(self) -> None:
+        """Take what the pipe holds at this moment."""
+        if self._open:
+            os.set_blocking(self.pipe, False)
+            self._read(fcntl.fcntl(self.pipe, fcntl.F_GETPIPE_SZ))
 
     def _read(self, size: int) -> int:
         try:

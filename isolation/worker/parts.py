@@ -16,15 +16,19 @@ class Parts:
     def __init__(self, container: Container) -> None:
         self._container = container
         self._numbers = itertools.count(1)
+        #: The memory and pids of the last process. The next will probably have the same.
+        self._limits = 0, 0
         self._next: Cgroup | None = None
         self._used: list[Cgroup] = []
 
     def take(self, own: OwnLimits) -> Cgroup:
         """Return a new cgroup with these limits, which the caller closes. Raises OSError."""
+        if self._limits != (own.memory_mb, own.pids):
+            self.close()
+            self._limits = own.memory_mb, own.pids
         part, self._next = self._next or self._make(), None
         try:
-            # The sandbox's quota holds already. Runtimes such as Java's look only at their own cgroup's.
-            part.limit(self._container.vcpu, own.memory_mb * MB, own.pids)
+            part.forget_ooms()
         except OSError:
             part.close()
             raise
@@ -42,14 +46,19 @@ class Parts:
             self._next = self._next or self._make()
 
     def close(self) -> None:
+        """Give up the cgroup that was made ahead."""
         if self._next:
             self._next.close()
+            self.give_back(self._next)
             self._next = None
 
     def _make(self) -> Cgroup:
         part = self._container.cgroup.part(f"step-{next(self._numbers)}")
+        memory_mb, pids = self._limits
         try:
             part.create()
+            # The sandbox's quota holds already. Runtimes such as Java's look only at their own cgroup's.
+            part.limit(self._container.vcpu, memory_mb * MB, pids)
             part.let_join(self._container.init_owner)
         except OSError:
             part.close()

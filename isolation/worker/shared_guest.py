@@ -71,6 +71,12 @@ class SharedGuest(Guest):
         self._nursery.start_soon(self._attend, launch, process)
         return process
 
+    def launch(self, spec: ProcessSpec, stdio: Sequence[int], own: OwnLimits | None = None) -> Launch:
+        launch = super().launch(spec, stdio, own)
+        if own:
+            self.prepare_next()
+        return launch
+
     def _open_terminal(self) -> int:
         """Open a new terminal in the sandbox. Each step of its path is a mount, which no guest can replace."""
         try:
@@ -96,7 +102,6 @@ class SharedGuest(Guest):
 
     async def wait(self, launch: Launch) -> Exit:
         try:
-            self.prepare_next()
             await self._keep_limits(launch)
             if (launch.killed or launch.spec.file_tool) and not launch.cgroup.is_empty():
                 await self._await_stragglers(launch)

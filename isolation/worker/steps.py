@@ -54,6 +54,8 @@ T = TypeVar("T")
 
 #: An interactor has this much longer than its step, to see the end of its input and give its verdict.
 INTERACTOR_GRACE_SECONDS = 5
+#: A step's output waits in its pipes for this long. Many steps have ended by then, and need no tasks to read it.
+BRIEF_SECONDS = 0.003
 #: An input up to this size is given from the worker's memory. It is small, since a guest can hold on to it.
 MEMORY_INPUT_BYTES = 4096
 
@@ -93,6 +95,8 @@ class Steps:
         self._guest = guest
         self._storage = storage
         self._streams = container.folders[STREAMS.path]
+        self._held = ExitStack()
+        self._shared_memory: int | None = None
         self._room = plan.kept_bytes
         self._began = time.monotonic()
         self._reported = self._cpu_ms = self._peak_bytes = self._failed = 0
@@ -100,7 +104,7 @@ class Steps:
     async def run(self) -> None:
         exit = None
         try:
-            with file_faults():
+            with file_faults(), self._held:
                 exit = await self._run_all()
         except* StartError as group:
             exit = Exit(Ending.FAILED_TO_START, detail=str(first_error(group)))
@@ -147,17 +151,16 @@ class Steps:
 
     async def _empty_shared_memory(self) -> None:
         """Empty /dev/shm, whose files would count against the next step's memory. The init removes System V's."""
-        try:
-            folder = self._container.open_shared_memory()
-        except (FileNotFoundError, ProcessLookupError):
-            return  # The sandbox has ended.
-        try:
-            with os.scandir(folder) as listing:
-                used = any(listing)
-            if used:
-                await in_thread(safe_paths.empty, f"/proc/self/fd/{folder}/.")
-        finally:
-            os.close(folder)
+        if self._shared_memory is None:
+            try:
+                self._shared_memory = self._container.open_shared_memory()
+            except (FileNotFoundError, ProcessLookupError):
+                return  # The sandbox has ended.
+            self._held.callback(os.close, self._shared_memory)
+        with os.scandir(self._shared_memory) as listing:
+            used = any(listing)
+        if used:
+            await in_thread(safe_paths.empty, f"/proc/self/fd/{self._shared_memory}/.")
 
     def _report(self, result: StepResult) -> None:
         self._reported += 1
@@ -182,7 +185,14 @@ class Steps:
         self.process.send_signal = partial(self._guest.signal, program.launch)
         if self._reported + 1 < len(self._plan.steps):
             self._guest.prepare_next()
-        await self._follow(program, [program.stdout, program.stderr])
+        with trio.move_on_after(BRIEF_SECONDS):
+            await program.launch.reported.wait()
+        if program.launch.reported.is_set():
+            program.exit = await self._guest.wait(program.launch)
+            program.stdout.take_rest()
+            program.stderr.take_rest()
+        else:
+            await self._follow(program, [program.stdout, program.stderr])
         self._guest.release(program.launch, [program.stdout.pipe, program.stderr.pipe])
         return [program]
 
