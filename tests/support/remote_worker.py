@@ -20,7 +20,7 @@ from tests.support.real_worker import FOREVER, busybox, until
 
 
 class WorkerHost:
-    """Runs as an unprivileged account of its own. `prefix` goes before its command, while that is still root's."""
+    """Runs unprivileged, as `account`. `prefix` goes before its command, while that is still root's."""
 
     def __init__(self, join, *arguments, prefix=(), account=WORKER_ACCOUNTS[0]):
         # Not /tmp, which may be memory.

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import npm
 from tests.support.agents import SCRIPTED_AGENT, Talk, published, release_of, verified_profile
-from tests.support.daemon import Daemon, eventually
+from tests.support.daemon import WORKER_ACCOUNTS, Daemon, eventually
 from tests.support.guests import output, request, running, shell
 from tests.support.images import entry, pack, tar
 from tests.support.nats import free_addresses
@@ -52,8 +52,10 @@ def fleet(registry):
         daemon.write("pinfold.toml", config)
         client = daemon.start().client()
         daemon.hosts = {
-            name: hosts.enter_context(WorkerHost(client.workers.add({"name": name, **terms}).join))
-            for name, terms in WORKERS.items()
+            name: hosts.enter_context(
+                WorkerHost(client.workers.add({"name": name, **terms}).join, account=account)
+            )
+            for (name, terms), account in zip(WORKERS.items(), WORKER_ACCOUNTS, strict=False)
         }
         eventually(lambda: all(client.workers.get(name).state == "ready" for name in WORKERS), 120)
         client.secrets.set("key", "hush")
