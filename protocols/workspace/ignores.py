@@ -5,15 +5,19 @@ that can backtrack for hours with the interpreter locked. Here each name is matc
 """
 
 import fnmatch
-import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+
+from pinfold.protocols.decoding import decode_names
 
 MAX_FILE_BYTES = 1024 * 1024
 #: The most rules from all the files that apply to one folder. Later rules are dropped.
 MAX_RULES = 5000
 MAX_PATTERN_CHARACTERS = 512
+
+#: Not the CRs of `Icon\r\r\n` and `Icon[\r]`, the usual rules for a file that macOS makes.
+_CR_LINE_END = re.compile(r"(?<!\r)\r++(?![\n\]])")
 
 _Step = Callable[[str], object] | None  # None is `**`
 
@@ -62,7 +66,10 @@ def _rule(line: str, depth: int) -> _Rule | None:
 
 
 def text_of(data: bytes) -> str:
-    return os.fsdecode(data[:MAX_FILE_BYTES]).removeprefix("\ufeff")
+    """Unlike git, read UTF-16 and CR line ends too. To ignore nothing would upload the user's private files."""
+    # PowerShell's `>>` appends UTF-16 to a file of any encoding. No name holds a NUL.
+    text = decode_names(data[:MAX_FILE_BYTES]).replace("\0", "")
+    return _CR_LINE_END.sub("\n", text)
 
 
 class Ignores:

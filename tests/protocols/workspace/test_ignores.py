@@ -1,7 +1,9 @@
 import random
 import subprocess
 
-from pinfold.protocols.workspace.ignores import Ignores
+import pytest
+
+from pinfold.protocols.workspace.ignores import Ignores, text_of
 
 NAMES = ["a", "b", "ab", "a.c", "#a", "!a", "a b", "*"]
 STEPS = ["a", "b", "*", "**", "a*", "*.c", "?", "[ab]", "[^a]", "[!b]b", "\\#a", "\\!a", "a\\ b", "\\*"]
@@ -42,3 +44,27 @@ def test_random_rules_ignore_what_git_ignores(tmp_path):
 def test_a_pattern_made_to_backtrack_is_answered():
     ignored = Ignores(lambda _: "*a" * 100 + "b\n" + "**/a*/" * 50 + "b")
     assert not ignored("/".join(["a" * 200] * 60), False)
+
+
+RULES = "# Private\n.env\n\n\nclé*\n!clé.pub\n"
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        *(RULES.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32")),
+        RULES.replace("\n", "\r").encode(),
+        RULES.replace("\n", "\r\n").encode("utf-16"),
+        "clé*\n!clé.pub\n".encode() + ".env\r\n".encode("utf-16-le"),
+    ],
+)
+def test_rules_hold_however_their_file_was_saved(saved):
+    ignored = Ignores(lambda _: text_of(saved))
+    assert [name for name in (".env", "clé", "clé.pub", "a.py") if ignored(name, False)] == [".env", "clé"]
+
+
+@pytest.mark.parametrize("saved", [b"Icon\r\r\n", b"Icon[\r]\n"])
+def test_a_cr_that_is_part_of_a_name_ends_no_line(saved):
+    ignored = Ignores(lambda _: text_of(saved))
+    assert ignored("Icon\r", False)
+    assert not ignored("Icon", True)
