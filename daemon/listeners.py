@@ -1,6 +1,8 @@
 """The sockets that the daemon listens on, and their TLS."""
 
+import codecs
 import ipaddress
+import re
 import socket
 import ssl
 from pathlib import Path
@@ -55,6 +57,23 @@ def _bind_unix(path: Path) -> socket.socket:
     return listener
 
 
+def _fault_of(path: Path) -> str | None:
+    """Name the faults of a file for which OpenSSL says only "PEM lib", or does not say which file it means."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        return f"cannot be read: {error.strerror}. Give a file that the daemon's account can read"
+    if b"-----BEGIN" not in data.replace(b"\0", b""):
+        return "is not PEM. If it is DER or PKCS #12, convert it with openssl"
+    if b"\0" in data:
+        return "is in UTF-16 or UTF-32. Save it as ASCII"
+    if re.search(rb"-----\r[^\n]", data):
+        return "ends its lines with CR alone. Save it with LF line ends"
+    if data.startswith(codecs.BOM_UTF8):
+        return "begins with a byte order mark. Save it as ASCII"
+    return None
+
+
 def tls_context(settings: ServerSettings, listeners: list[socket.socket]) -> ssl.SSLContext | None:
     if settings.tls_certificate is None:
         if exposed := [url(listener) for listener in listeners if not is_local(listener.getsockname())]:
@@ -67,6 +86,9 @@ def tls_context(settings: ServerSettings, listeners: list[socket.socket]) -> ssl
     try:
         context.load_cert_chain(settings.tls_certificate, settings.tls_key, password="")
     except OSError as error:
+        for key, path in (("tls_certificate", settings.tls_certificate), ("tls_key", settings.tls_key)):
+            if path and (fault := _fault_of(path)):
+                raise CannotStart(f"server.{key}: {path} {fault}.") from None
         raise CannotStart(
             f"server.tls_certificate and server.tls_key cannot be loaded: {error}. "
             "Give PEM files that the daemon's account can read, the key without a password."

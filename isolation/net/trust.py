@@ -41,7 +41,13 @@ def bundle_context(path: Path | None, added: bytes = b"") -> ssl.SSLContext:
 
 @functools.lru_cache(maxsize=4)
 def _load(path: Path | None, modified: int, added: bytes) -> ssl.SSLContext:
-    context = ssl.create_default_context(cafile=path)
+    try:
+        context = ssl.create_default_context(cafile=path)
+    except ssl.SSLError:
+        # OpenSSL reads neither UTF-16 nor CR line ends.
+        if path is None or not (found := read_bundle(path)):
+            raise
+        context = ssl.create_default_context(cadata=found.decode())
     if added:
         context.load_verify_locations(cadata=added.decode())
     return context

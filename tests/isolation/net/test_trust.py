@@ -55,3 +55,11 @@ def test_the_operators_bundle_comes_first_then_the_hosts_then_the_public_one(tmp
     hosts.touch()
     assert trust.bundle(None) == hosts
     assert trust.bundle(tmp_path / "own.pem") == tmp_path / "own.pem"
+
+
+@pytest.mark.parametrize(("encoding", "line_end"), [("utf-16", "\r\n"), ("utf-8", "\r")])
+async def test_a_bundle_is_trusted_however_it_was_saved(get, tmp_path, encoding, line_end):
+    (bundle := tmp_path / "bundle.pem").write_text(
+        (tmp_path / "server.pem").read_text(), encoding, newline=line_end
+    )
+    assert await get(trust.bundle_context(bundle)) == 204
