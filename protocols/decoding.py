@@ -1,6 +1,8 @@
-"""The one way from a user's bytes to text. Guests use it too, so it needs only the standard library."""
+"""From a user's bytes to text and JSON. Guests use it too, so it needs only the standard library."""
 
 import json
+import math
+from typing import Any
 
 
 class Unreadable(ValueError):
@@ -23,3 +25,28 @@ def decode_names(data: bytes) -> str:
         return decode_text(data)
     except Unreadable:
         return data.decode("utf-8-sig", "surrogateescape")
+
+
+def _unique_members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A hook for `json` that refuses a repeated key, since readers disagree on which value counts."""
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in members:
+            raise Unreadable(f"has the key {key[:80]!r} twice in one object; keep one")
+        members[key] = value
+    return members
+
+
+def finite_number(literal: str) -> float:
+    """A hook for `json` that refuses NaN and infinities, which JSON cannot hold."""
+    if not math.isfinite(number := float(literal)):
+        raise Unreadable(f"holds {literal[:20]}, which is not a finite number")
+    return number
+
+
+#: Keyword arguments for `json.load` and `json.loads`.
+STRICT_JSON: dict[str, Any] = {
+    "object_pairs_hook": _unique_members,
+    "parse_constant": finite_number,
+    "parse_float": finite_number,
+}

@@ -1,12 +1,12 @@
 """Text and JSON as people save them: with a BOM, in UTF-16, or broken in a way worth naming."""
 
 import json
-import math
 import re
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from pinfold.protocols.decoding import STRICT_JSON
 from pinfold.protocols.decoding import Unreadable as Unreadable
 from pinfold.protocols.decoding import decode_text as decode_text
 from pinfold.protocols.problems import FieldError, Problem
@@ -18,21 +18,8 @@ MAX_FOUND_ERRORS = 1000
 MAX_LISTED_ERRORS = 20
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in members:
-            raise Unreadable(f"has the key {key!r} twice in one object; keep one")
-        members[key] = value
-    return members
-
-
-def _finite(literal: str) -> float:
-    if not math.isfinite(number := float(literal)):
-        raise Unreadable(f"holds {literal[:20]}, which is not a finite number")
-    return number
+#: The form that the patterns of names share. It captures the punctuation, and the length after the first character.
+_NAME_PATTERN = re.compile(r"\^\[A-Za-z0-9\]\[A-Za-z0-9([^]]+)\]\{0,(\d+)\}\$")
 
 
 def _too_deep(max_depth: int) -> Unreadable:
@@ -60,7 +47,7 @@ def parse_json(data: bytes | str, max_depth: int = MAX_JSON_DEPTH) -> Any:
     """Parse JSON that every reader would take the same way, and that can be stored again."""
     text = data if isinstance(data, str) else decode_text(data)
     try:
-        document = json.loads(text, object_pairs_hook=_unique, parse_constant=_finite, parse_float=_finite)
+        document = json.loads(text, **STRICT_JSON)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
         raise Unreadable(f"is not valid JSON at {place}: {error.msg.removesuffix(' at')}") from None
@@ -99,6 +86,11 @@ def field_errors(error: ValidationError, document: Any = None) -> list[FieldErro
             message = "is not a known key; check its spelling or remove it"
         elif item["type"] == "missing":
             message = "is required"
+        elif item["type"] == "string_pattern_mismatch" and (
+            name := _NAME_PATTERN.fullmatch(item["ctx"]["pattern"])
+        ):
+            most, marks = int(name[2]) + 1, " ".join(name[1])
+            message = f"must be up to {most} letters, digits and {marks} with a letter or digit first"
         elif item["type"] == "union_tag_not_found":
             place, message = f"{place}.kind", "is required"
         elif item["type"] == "union_tag_invalid":

@@ -1,12 +1,13 @@
 """ACP's framing: one JSON-RPC message per line. A message keeps its original text, so it is never serialised again."""
 
 import json
-import math
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
 import msgspec
+
+from pinfold.protocols.decoding import finite_number
 
 #: Room for a prompt or a diff with a few images in it.
 MAX_LINE_BYTES = 16 * 1024 * 1024
@@ -78,13 +79,7 @@ class Noise(ValueError):
     """A line is not a JSON-RPC message. The exception's text says why."""
 
 
-def _finite(literal: str) -> float:
-    if not math.isfinite(number := float(literal)):
-        raise ValueError
-    return number
-
-
-_decode = json.JSONDecoder(parse_constant=_finite, parse_float=_finite).decode
+_decode = json.JSONDecoder(parse_constant=finite_number, parse_float=finite_number).decode
 
 
 def too_many_values(line: bytes) -> bool:

@@ -32,6 +32,7 @@ MAX_IDLE_SECONDS = 7 * 86_400
 _GROUP = "builtins"
 _MODULES = (
     PACKAGE,
+    "pinfold.protocols.decoding",
     "pinfold.protocols.schema_patterns",
     "pinfold.protocols.schemas",
     "pinfold.protocols.tfp.dimacs",

@@ -9,6 +9,7 @@ from pinfold.protocols.api.pages import Page, PageQuery
 from pinfold.protocols.api.secrets import Secret, SecretRequest
 from pinfold.protocols.model import Name
 from pinfold.protocols.problems import invalid
+from pinfold.protocols.text import field_errors
 
 _NAME = TypeAdapter[str](Name)
 
@@ -22,9 +23,8 @@ def routes(secrets: Secrets) -> Routes:
         """Set a secret, or replace its value. No route gives the value back."""
         try:
             _NAME.validate_python(name)
-        except ValidationError:
-            rule = "must be up to 64 letters, digits, dots, hyphens and underscores, with a letter or digit first"
-            raise invalid("name", rule) from None
+        except ValidationError as error:
+            raise invalid("name", field_errors(error)[0].message) from None
         value = body.inline() or b""
         return await call.commit(lambda db: secrets.set(db, call.tenant, name, value))
 
