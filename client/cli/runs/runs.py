@@ -119,6 +119,10 @@ def list_runs(
     kind: Kind | None = None,
     state: RunState | None = None,
     ending: Ending | None = None,
+    result: Annotated[str | None, typer.Option(help="passed, failed, or a verdict such as refuted.")] = None,
+    search: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Part of a command, label, image or id.")
+    ] = None,
     label: Label = None,
     person: labels.Person = None,
     job: Annotated[
@@ -140,6 +144,8 @@ def list_runs(
                 kind=kind,
                 state=state,
                 ending=ending,
+                result=result,
+                search=search,
                 labels=labels.parse(label),
                 person=person,
                 job=job,

@@ -99,6 +99,7 @@ def test_the_command_line_labels_lists_and_cancels(daemon, client):
         "runs", "list", "--label", "team=a=b", "--ending", "exited", "--since", "1h"
     ).stdout.splitlines()
     assert "echo '\\x1b[2J x'  team=a=b" in row
+    assert pinfold("runs", "list", "--search", "ECHO", "--result", "passed").stdout.splitlines()[1:] == [row]
     assert json.loads(pinfold("runs", "cancel", "--label", "team=c", "--json").stdout) == {"count": 1}
     assert "sh -c 'echo started; sleep 600'" in pinfold("runs", "show", sleeper.id).stdout
     for bad in ((), (sleeper.id, "--label", "team=c"), ("--label", "team")):
