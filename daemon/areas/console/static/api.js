@@ -1,34 +1,14 @@
 // The daemon's API. The token lives in this tab alone, and travels only in a header.
 
-const KEY = "pinfold.token";
+import { Refusal } from "./refusal.js";
 
-/** The API words these for a program or a command line. */
-const FOR_A_PERSON = {
-  forbidden: "Your token may not do that. Ask the operator for one that may.",
-  queue_full: "Your queue is full. Try again once some of its runs have started.",
-  rate_limited: "You have made too many requests. Wait a moment, and try again.",
-  session_not_ready: "The agent is still starting. Try again in a moment.",
-  turn_in_progress: "The agent is still at work. Wait for it, or stop the turn.",
-  already_answered: "Someone has answered that already.",
-};
+const KEY = "pinfold.token";
 
 export const token = {
   get: () => sessionStorage.getItem(KEY),
   set: (value) => sessionStorage.setItem(KEY, value),
   forget: () => sessionStorage.removeItem(KEY),
 };
-
-export class Refusal extends Error {
-  constructor(status, { code, detail }) {
-    super(FOR_A_PERSON[code] ?? detail);
-    this.status = status;
-  }
-
-  /** The same request may succeed later. */
-  get passing() {
-    return [0, 429, 502, 503, 504].includes(this.status);
-  }
-}
 
 /** A template tag for a path under /v1. Whatever a value holds, it stays one step. */
 export const v1 = (parts, ...values) => `v1/${String.raw(parts, ...values.map(encodeURIComponent))}`;

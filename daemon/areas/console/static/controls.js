@@ -31,7 +31,7 @@ export function useRights() {
 function useAction() {
   const working = useRef(false);
   const [{ busy, error }, setState] = useState({});
-  const perform = async (action) => {
+  const perform = async (action, form) => {
     if (working.current) return;
     working.current = true;
     setState({ busy: true });
@@ -40,6 +40,7 @@ function useAction() {
     try {
       await action();
     } catch (refusal) {
+      refusal.word?.(form);
       error = refusal;
     }
     refresh();
@@ -58,7 +59,7 @@ export function Button({ action, warning, children, ...attributes }) {
   const [asking, setAsking] = useState(false);
   const press = () => perform(warning ? () => setAsking(!asking) : action);
   return html`
-    <button type="button" aria-disabled=${busy} onClick=${press} ...${attributes}>${asking ? "Keep it" : children}</button>
+    <button type="button" aria-disabled=${busy} onClick=${press} ...${attributes}>${asking ? "Never mind" : children}</button>
     ${asking && html`
       <span class="warning">
         ${warning} <${Button} class="danger" action=${async () => (await action(), setAsking(false))}>Yes, ${children.toLowerCase()}<//>
@@ -75,7 +76,7 @@ export function Form({ action, submit, keep, children, beside, ...attributes }) 
     perform(async () => {
       await action(Object.fromEntries(new FormData(form)));
       if (!keep) form.reset();
-    });
+    }, form);
   };
   return html`
     <form onSubmit=${onSubmit} ...${attributes}>
@@ -151,5 +152,11 @@ export function Views({ views }) {
 }
 
 /** A secret that the daemon shows only once. */
-export const Once = ({ what, text }) => text && html`
-  <p role="status">Copy ${what} now. It is not shown again.<br /><code class="once">${text}</code></p>`;
+export function Once({ what, text, children }) {
+  const [copied, setCopied] = useState();
+  const copy = async () => (await navigator.clipboard.writeText(text), setCopied(text));
+  return text && html`
+    <p role="status">Copy ${what} now. It is not shown again. ${children}</p>
+    <pre class="once" tabindex="0">${text}</pre>
+    <div class="controls"><${Button} action=${copy}>${copied === text ? "Copied" : "Copy"}<//></div>`;
+}

@@ -2,8 +2,9 @@
 //
 // A browser has only six connections for all of its tabs, so nothing here holds one. It asks again instead.
 
-import { Refusal, events, get, withQuery } from "./api.js";
+import { events, get, withQuery } from "./api.js";
 import { useEffect, useRef, useState } from "./html.js";
+import { Refusal } from "./refusal.js";
 
 const POLL_MS = 1000;
 /** While a stream has news, it is read this often. */

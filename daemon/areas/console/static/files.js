@@ -3,7 +3,7 @@
 import { beginning, download, get, remove, request, withQuery } from "./api.js";
 import { Button, Field, Form } from "./controls.js";
 import { useLoaded } from "./data.js";
-import { html, useState } from "./html.js";
+import { html, useEffect, useRef, useState } from "./html.js";
 import { Card, block, dim, loaded, size, table, time } from "./parts.js";
 import { changed, current } from "./place.js";
 
@@ -22,7 +22,10 @@ function Content({ path, name }) {
   const content = useLoaded(path, (signal) => beginning(path, SHOWN_CHARACTERS, signal), { once: true });
   const draw = ({ text, cut }) =>
     text.includes("\0") ? dim("It is not text. Download it.") : [block(text), cut && dim("Only its start is shown.")];
-  return html`<${Card} title=${name}>${loaded(content, draw)}<//>`;
+  // Its link may be far down a long list.
+  const card = useRef();
+  useEffect(() => void card.current.scrollIntoView({ block: "nearest" }), [content.value, content.error]);
+  return html`<div ref=${card}><${Card} title=${name}>${loaded(content, draw)}<//></div>`;
 }
 
 /** `at` is the path of the sandbox or the session. */
@@ -34,16 +37,18 @@ export function Files({ at }) {
   const listing = useLoaded(`${version} ${folder}`, (signal) => get(url(folder, "files/list"), signal), { once: true });
   const upload = async ({ chosen }) => (await request(url(`${folder}/${chosen.name}`), { method: "PUT", body: chosen }), readAgain());
   const isFolder = (entry) => (entry.target_kind ?? entry.kind) === "folder";
+  const isFile = (entry) => (entry.target_kind ?? entry.kind) === "file";
+  const name = (entry) => {
+    if (isFolder(entry)) return html`<a href=${changed({ folder: entry.path, file: "" })}>${nameOf(entry.path)}/</a>`;
+    return isFile(entry) ? html`<a href=${changed({ file: entry.path })}>${nameOf(entry.path)}</a>` : nameOf(entry.path);
+  };
   const columns = {
-    Name: (entry) => html`
-      <a href=${changed(isFolder(entry) ? { folder: entry.path, file: "" } : { file: entry.path })}>
-        ${nameOf(entry.path)}${isFolder(entry) && "/"}
-      </a>`,
+    Name: (entry) => [name(entry), entry.target && dim(` → ${entry.target}`)],
     Size: (entry) => entry.kind === "file" && size(entry.size_bytes),
     Changed: (entry) => time(entry.modified_at),
     Actions: (entry) => html`
       <div class="actions">
-        ${!isFolder(entry) && html`<${Button} action=${() => download(url(entry.path), nameOf(entry.path))}>Download<//>`}
+        ${isFile(entry) && html`<${Button} action=${() => download(url(entry.path), nameOf(entry.path))}>Download<//>`}
         <${Button} warning="It cannot be brought back." action=${async () => (await remove(url(entry.path)), readAgain())}>Delete<//>
       </div>`,
   };
@@ -57,7 +62,7 @@ export function Files({ at }) {
       ${trail(folder)}
       ${loaded(listing, draw)}
       <${Form} action=${upload} submit="Upload" beside=${html`<${Button} action=${readAgain}>Refresh<//>`}>
-        <${Field} label="A file to put in this folder" name="chosen" type="file" required />
+        <${Field} label="A file to put in this folder. It replaces one of the same name." name="chosen" type="file" required />
       <//>
     <//>`;
 }

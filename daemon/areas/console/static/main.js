@@ -17,6 +17,7 @@ import { Tenant, Tenants } from "./pages/tenants.js";
 import { Usage } from "./pages/usage.js";
 import { Workers } from "./pages/workers.js";
 import { usePlace } from "./place.js";
+import { capital } from "./refusal.js";
 import { render } from "./vendor/preact.js";
 
 /** Each has a view of all, a view of one, or both. One that is `under` another is not in the menu. */
@@ -38,8 +39,6 @@ const PAGES = new Map(Object.entries({
   tenants: { all: Tenants, one: Tenant, operator: true },
 }));
 
-const capital = (word) => word[0].toUpperCase() + word.slice(1);
-
 const Frame = ({ menu, children }) => html`
   <header><span class="brand"><img src="console/icon.svg" alt="" width="22" height="22" />Pinfold</span>${menu}</header>
   ${useCutOff() && html`<p id="trouble" role="alert">The daemon does not answer. The page goes on by itself when it is back.</p>`}
@@ -54,7 +53,7 @@ function SignIn({ refusal, signIn }) {
       <h1>Sign in</h1>
       <label><span>Token</span><input ref=${input} type="password" autocomplete="off" required /></label>
       ${refusal && html`<p class="bad" role="alert">${refusal}</p>`}
-      <p class="dim">The first is in admin.token, in the daemon's state directory. It stays in this tab.</p>
+      <p class="dim">Ask the operator for one. The operator's own is in admin.token, in the daemon's state directory. The token is kept only in this tab.</p>
       <button type="submit">Sign in</button>
     </form></section></main><//>`;
 }

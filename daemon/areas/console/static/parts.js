@@ -13,6 +13,7 @@ const TONES = {
 /** The page keeps this much of a log's end. */
 const LOG_CHARACTERS = 1_000_000;
 const COLOURS = /\x1b\[[0-9;]*m/g;
+const DIFF_HEADING = /^(diff |@@|(new|deleted) file |(--- "?a|\+\+\+ "?b)\/|(---|\+\+\+) \/dev\/null)/;
 
 const isShown = (value) => value !== null && value !== undefined && value !== false && value !== "";
 
@@ -27,6 +28,10 @@ export const brief = (text, most) => (text?.length > most ? `${text.slice(0, mos
 const word = (text) => (/^[\w./=:-]+$/.test(text) ? text : JSON.stringify(text));
 export const commandLine = (words) => words?.map(word).join(" ");
 export const labels = (given) => Object.entries(given).map(([key, value]) => `${key}=${word(value)}`).join(" ");
+/** A token that was given no person stands for itself, which tells a reader nothing. */
+export const openedBy = ({ opened_by: by }) => by?.person !== by?.token && by.person;
+/** The API gives a kept sandbox's runs and leases the kind `session`. */
+export const kindOf = (work) => (work.sandbox ? "sandbox" : work.kind);
 export const resources = ({ vcpu, memory_mb, disk_mb }) => `${vcpu} vCPU, ${memory_mb} MB of memory, ${disk_mb} MB of disk`;
 
 export function size(bytes) {
@@ -120,6 +125,6 @@ export function Log({ path, children }) {
 
 /** The lines of a diff, coloured by their first character. */
 export function diff(lines) {
-  const tone = (line) => (/^(diff |index |--- |\+\+\+ |@@)/.test(line) ? "dim" : { "+": "good", "-": "bad" }[line[0]]);
-  return block(lines.map((line) => html`<span class=${tone(line)}>${line}${"\n"}</span>`));
+  const tone = (line) => (DIFF_HEADING.test(line) ? "dim" : { "+": "good", "-": "bad" }[line[0]]);
+  return block(lines.filter((line) => !line.startsWith("index ")).map((line) => html`<span class=${tone(line)}>${line}${"\n"}</span>`));
 }

@@ -1,11 +1,12 @@
 // A shell in a sandbox or a session. Its process's id is in the address, so a reload finds the same shell.
 
-import { Refusal, events, get, post, request, withQuery } from "./api.js";
+import { events, get, post, request, withQuery } from "./api.js";
 import { Button } from "./controls.js";
 import { useListener, useLoop } from "./data.js";
 import { html, useEffect, useRef, useState } from "./html.js";
 import { Card } from "./parts.js";
 import { changed, current, go } from "./place.js";
+import { Refusal } from "./refusal.js";
 
 const SHELL = ["sh", "-c", "if command -v bash >/dev/null; then exec bash; else exec sh; fi"];
 const RETRY_MS = 1000;
@@ -67,10 +68,12 @@ function Screen({ path, again }) {
   });
   const over = ended || (error instanceof Refusal && error.status === 404);
   const hint = live ? "Shift+Tab leaves the terminal." : "Paused while another tab's terminal is in use. Click it to go on.";
+  // A phone's keyboard has no Ctrl.
+  const interrupt = html`<${Button} action=${() => request(`${path}/input`, { method: "POST", body: "\x03" })}>Send Ctrl-C<//>`;
   return html`
     <div class="terminal" ref=${element} onFocusIn=${take} onPointerDown=${take} />
     <div class="controls">
-      ${over ? html`<span role="status">The shell has ended.</span>${again}` : html`<span class="dim">${error?.message ?? hint}</span>`}
+      ${over ? html`<span role="status">The shell has ended.</span>${again}` : html`${interrupt}<span class="dim">${error?.message ?? hint}</span>`}
     </div>`;
 }
 

@@ -27,8 +27,11 @@ function aside({ type, data }) {
   if (type === "session.accessed" && (data.command || data.path || data.port)) {
     return join("Someone worked inside:", commandLine(data.command) ?? `${data.method} ${data.path ?? `port ${data.port}`}`);
   }
-  if (type === "turn.ended") return join("Turn ended:", data.stop_reason ?? data.outcome, data.detail);
-  if (type === "session.ended") return join("Session ended:", data.detail);
+  if (type === "turn.ended") {
+    const how = text(data.stop_reason ?? data.outcome).replaceAll("_", " ");
+    return data.detail ?? (how === "end turn" ? "The turn ended." : `The turn ended: ${how}.`);
+  }
+  if (type === "session.ended") return data.detail;
 }
 
 export function addEvent(transcript, event) {

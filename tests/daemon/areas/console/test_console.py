@@ -11,6 +11,7 @@ from tests.support.agents import Talk
 from tests.support.daemon import Daemon
 from tests.support.guests import LITE, request, running
 from tests.support.nats import free_addresses
+from tests.support.people import colleague
 from tests.support.populated_tenant import CONFIG, HOSTILE, LABELS, furnish, gate_request
 
 SHOWN = HOSTILE.partition("\x1b")[0]
@@ -114,7 +115,7 @@ def tab_to(page, target):
 
 @pytest.mark.slow
 def test_a_wrong_token_is_refused_with_the_cause_and_signing_out_forgets_the_right_one(daemon, visit):
-    expect(visit("pf_wrong").get_by_role("alert")).to_contain_text("does not know that token")
+    expect(visit("pf_wrong").get_by_role("alert")).to_contain_text("Check that you copied")
     page = visit(daemon.token)
     page.get_by_role("button", name="Sign out").click()
     page.reload()
@@ -158,7 +159,7 @@ def test_the_overview_shows_leases_and_why_the_queue_waits_and_only_an_operator_
     photograph(page, "overview")
     urgent = client.runs.submit(request("true", priority=5, limits=LITE))
     operator = visit(daemon.token)
-    expect(region(operator, "Running")).to_contain_text("research")
+    expect(region(operator, "Running")).to_contain_text(re.compile("researchsandbox.*local"))
     rows = region(operator, "Queue").locator("tbody tr")
     expect(rows).to_contain_text([urgent.id, waiting.id])
     expect(rows.first).to_contain_text("contest")
@@ -172,6 +173,9 @@ def test_the_overview_shows_leases_and_why_the_queue_waits_and_only_an_operator_
 def test_a_run_is_found_by_filter_and_keyboard_and_what_its_guest_wrote_stays_text(owner, own, visit):
     page = visit(owner.link.token, "runs")
     expect(page.get_by_role("link", name=own.session)).to_be_visible()
+    expect(
+        page.locator("tr", has_text=own.sealed_run).get_by_role("link", name="verification")
+    ).to_have_attribute("href", f"#verifications/{own.verification}")
     photograph(page, "runs")
     page.get_by_label("Kind").select_option("check")
     expect(page.get_by_role("link", name=own.session)).to_have_count(0)
@@ -226,7 +230,7 @@ def test_a_session_is_prompted_and_its_question_answered_by_keyboard(owner, own,
     page.keyboard.press("Shift+Tab")
     page.keyboard.press("Enter")
     expect(page.get_by_role("log")).to_contain_text("got reject")
-    expect(page.get_by_role("log")).to_contain_text("Turn ended: end_turn")
+    expect(page.get_by_role("log")).to_contain_text("The turn ended.")
     expect(page.get_by_role("alert")).to_have_count(0)
     expect(page.locator(".said.user")).to_have_count(1)
     page.get_by_role("button", name="Close the session").click()
@@ -324,7 +328,7 @@ def test_a_request_shows_what_would_be_written_with_its_buttons_in_view_and_a_to
     talk = Talk(owner, own.agent)
     page = visit(owner.link.token, f"sessions/{talk.id}")
     talk.start("""
-change = {"type": "diff", "path": "a.py", "oldText": "same\\nold", "newText": "same\\n" + "new\\n" * 500}
+change = {"type": "diff", "path": "a.py", "oldText": "same\\n-- old", "newText": "same\\n" + "new\\n" * 500}
 update("tool_call", toolCallId="t", title="Edit a.py", content=[change])
 ask(title="cat \\u202etxt.exe\\x1b", rawInput={"content": "written"})
 done = {"type": "content", "content": {"type": "text", "text": "3 lines changed"}}
@@ -333,7 +337,8 @@ ask("second", title="Another")
 """)
     asking = region(page, "The agent asks for permission")
     expect(asking.get_by_role("status")).to_have_text(r"cat \u{202E}txt.exe\u{1B}")
-    expect(asking.locator("pre")).to_contain_text([re.compile(r"a.py\n-old\n\+new"), "written"])
+    expect(asking.locator("pre")).to_contain_text([re.compile(r"a.py\n--- old\n\+new"), "written"])
+    expect(asking.locator(".bad")).to_have_text("--- old\n")
     expect(button(page, "allow")).to_be_in_viewport()
     photograph(page, "permission")
     button(page, "allow").dblclick(delay=300)
@@ -354,6 +359,10 @@ def test_a_session_is_resumed_its_changes_are_read_and_it_is_deleted(owner, own,
     page.get_by_role("link", name="Changes").click()
     expect(region(page, "Changes").locator(".good")).to_have_text("+a new line\n")
     photograph(page, "changes")
+    page.get_by_role("link", name=talk.id).click()
+    button(page, "Resume").click()
+    expect(page.locator(".warning")).to_contain_text("A later session")
+    page.go_back()
     button(page, "Close the session").click()
     confirm(page, "Delete")
     expect(page.get_by_role("heading", level=1)).to_have_text("Sessions")
@@ -368,6 +377,12 @@ def test_commands_are_run_as_steps_and_a_refusal_clears_with_the_next_try(client
     )
     expect(page.get_by_role("alert")).to_contain_text("KEY=VALUE")
     photograph(page, "new-run")
+    page.get_by_label("Labels for the run").fill("é=1")
+    page.get_by_label("Memory in MB").fill("999999")
+    button(page, "Run").click()
+    expect(page.get_by_role("alert")).to_contain_text("Memory in MB: must be at most 12288.")
+    expect(page.get_by_role("alert")).to_contain_text("Labels for the run: a key must be up to 63 letters")
+    page.get_by_label("Memory in MB").fill("")
     page.get_by_label("Labels for the run").fill("from=console")
     button(page, "Run").click()
     expect(region(page, "Steps").locator("tbody tr")).to_contain_text(
@@ -378,6 +393,8 @@ def test_commands_are_run_as_steps_and_a_refusal_clears_with_the_next_try(client
     go(page, "usage")
     expect(region(page, "Runs")).to_contain_text("1 in 30 days")
     photograph(page, "usage")
+    go(page, f"runs/{client.runs.submit(request('true', outputs=['report.txt']), wait=60).id}")
+    expect(region(page, "Outputs that were not kept")).to_contain_text("report.txt")
 
 
 @pytest.mark.slow
@@ -390,7 +407,11 @@ def test_a_sandbox_has_a_terminal_that_outlasts_a_reload_and_files(client, visit
     expect(page.locator(".xterm-rows")).to_contain_text("h3ron")
     page.reload()
     expect(page.locator(".xterm-rows")).to_contain_text("h3ron")
-    page.keyboard.type("echo still $word; exit\n")
+    page.keyboard.type("touch $(seq 60); ln -s gone link; sh -c 'echo a$0; exec sleep 600' sleep\n")
+    expect(page.locator(".xterm-rows")).to_contain_text("asleep")
+    button(page, "Send Ctrl-C").click()
+    expect(page.locator(".xterm-rows")).to_contain_text("^C")
+    page.get_by_label("Terminal input").press_sequentially("echo still $word; exit\n")
     expect(page.locator(".xterm-rows")).to_contain_text("still h3ron")
     expect(page.get_by_role("status")).to_have_text("The shell has ended.")
     photograph(page, "terminal")
@@ -398,6 +419,8 @@ def test_a_sandbox_has_a_terminal_that_outlasts_a_reload_and_files(client, visit
     page.get_by_role("link", name="Files").click()
     page.get_by_role("link", name="note").click()
     expect(region(page, "/workspace/note")).to_contain_text("h3ron")
+    expect(region(page, "/workspace/note")).to_be_in_viewport()
+    expect(page.locator("tr", has_text="link → gone").get_by_role("button")).to_have_text(["Delete"])
     (chosen := tmp_path / "my file #1.txt").write_text("uploaded")
     page.locator("[type=file]").set_input_files(chosen)
     button(page, "Upload").click()
@@ -426,6 +449,12 @@ def test_an_operator_manages_tenants_tokens_and_workers_and_a_reader_is_offered_
     writer = visit(page.locator(".once").text_content(), "secrets")
     fill_in(writer, "Set a secret", "Set it", name="key", value="private")
     expect(writer.locator("tbody")).to_contain_text("key")
+    alice = colleague(daemon, daemon.client(page.locator(".once").text_content()), "alice")
+    alice.secrets.set("hers", "private")
+    limited = visit(alice.link.token, "secrets")
+    expect(limited.locator("tr", has_text="hers").get_by_role("button")).to_have_text("Remove")
+    expect(limited.locator("tr", has_text="key").get_by_role("button")).to_have_count(0)
+    expect(region(page, "What operators did")).to_contain_text("name=acme")
     photograph(page, "tenants")
     page.get_by_role("link", name="acme").click()
     fill_in(page, "Change its share and quotas", "Save", max_leases="3")
@@ -443,6 +472,10 @@ def test_an_operator_manages_tenants_tokens_and_workers_and_a_reader_is_offered_
 
     go(page, "workers")
     fill_in(page, "Add a worker", "Add it", name="second")
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    button(page, "Copy").click()
+    expect(button(page, "Copied")).to_be_visible()
+    assert page.evaluate("navigator.clipboard.readText()").startswith("pinfold-join-")
     button(page, "Drain").click()
     expect(button(page, "Take work again")).to_be_visible()
     photograph(page, "workers")

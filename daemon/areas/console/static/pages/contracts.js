@@ -10,7 +10,7 @@ const late = (score) => score.after_label_release && html`${badge("late")} sent 
 const hasSeal = (contract) => contract.stages.some((stage) => stage.sealed);
 const labelState = (contract) => (contract.labels_released_at ? ["released ", time(contract.labels_released_at)] : hasSeal(contract) && badge("sealed"));
 
-function Ranking({ contract, title, order }) {
+function Ranking({ contract, order }) {
   const columns = {
     Rank: (score) => score.rank,
     Participant: (score) => score.participant ?? "the organiser",
@@ -18,7 +18,7 @@ function Ranking({ contract, title, order }) {
     Submitted: (score) => link("verifications", score.id, time(score.created_at)),
   };
   const path = v1`contracts/${contract.id}/ranking`;
-  return html`<${List} title=${title} name=${contract.name} path=${path} filters=${{ order }} columns=${columns} empty="Nothing is verified yet." />`;
+  return html`<${List} title="Ranking" name="ranking" path=${path} filters=${{ order }} columns=${columns} empty="Nothing is verified yet." />`;
 }
 
 export function Contracts() {
@@ -56,14 +56,14 @@ export function Contract({ id, query }) {
         Revision: contract.revision,
         Labels: labelState(contract),
         Best: contract.result_kind === "score" && html`
-          The ${order} score. <a href=${changed({ order: other, [contract.name]: "" })}>Rank the ${other} first.</a>`,
+          The ${order} score. <a href=${changed({ order: other, ranking: "" })}>Rank the ${other} first.</a>`,
       })}
       ${changeShared && hasSeal(contract) && !contract.labels_released_at && html`
         <div class="controls">
           <${Button} warning="Sealed logs and evidence become readable, for good." action=${release}>Release the labels<//>
         </div>`}
     <//>
-    <${Ranking} contract=${contract} title="Ranking" order=${order} />
+    <${Ranking} contract=${contract} order=${order} />
     <${List} title="Submissions" path=${v1`verifications`} filters=${{ contract: id }} columns=${submissions} />
     <${Card} title="Checkers">${table(contract.implementations, checkers)}<//>`;
   return html`<${Loaded} path=${v1`contracts/${id}`}>${draw}<//>`;
@@ -107,7 +107,7 @@ export function Verification({ id }) {
       ${facts({
         Result: badge(found.result ?? found.state),
         Score: (found.score !== null || found.after_label_release) && html`${found.score} ${late(found)}`,
-        Contract: link("contracts", found.contract_id),
+        Contract: html`<${Loaded} once path=${v1`contracts/${found.contract_id}`}>${({ name }) => link("contracts", name, name)}<//>`,
         Participant: found.participant,
         Summary: found.summary_md,
       })}

@@ -4,21 +4,22 @@ import { get, v1 } from "../api.js";
 import { useRights } from "../controls.js";
 import { useLoaded } from "../data.js";
 import { html, useState } from "../html.js";
-import { Card, code, dim, gauge, link, loaded, size, table } from "../parts.js";
+import { Card, code, dim, gauge, kindOf, link, loaded, size, table } from "../parts.js";
 import { address } from "../place.js";
 
 const WINDOW_MS = 60_000;
-const KINDS = ["command", "check", "session", "gate", "build"];
+const KINDS = ["command", "check", "session", "sandbox", "gate", "build"];
 const LANE = 14;
 
 /** By attempt. Runs give the tenant's own exactly; others' leases, which an operator sees, are sampled. */
 function remember(spans, { leases, recent, now }) {
-  for (const { attempt, run, kind, tenant, leased_at } of leases) {
-    spans.set(attempt, { id: attempt, label: `${run} (${tenant})`, kind, from: Date.parse(leased_at), to: now });
+  for (const lease of leases) {
+    const { attempt, run, tenant, leased_at } = lease;
+    spans.set(attempt, { id: attempt, label: `${run} (${tenant})`, kind: kindOf(lease), from: Date.parse(leased_at), to: now });
   }
   for (const run of recent) {
     for (const { id, leased_at, released_at } of run.attempts.filter((attempt) => attempt.released_at)) {
-      spans.set(id, { id, label: run.id, kind: run.kind, from: Date.parse(leased_at), to: Date.parse(released_at) });
+      spans.set(id, { id, label: run.id, kind: kindOf(run), from: Date.parse(leased_at), to: Date.parse(released_at) });
     }
   }
   for (const [id, span] of spans) if (span.to < now - WINDOW_MS) spans.delete(id);
@@ -36,7 +37,7 @@ function timeline(spans, now) {
     return html`<rect key=${span.id} ...${place} height=${LANE - 3} rx="2" class=${span.kind}><title>${span.label}</title></rect>`;
   });
   const height = Math.max(3, ends.length) * LANE;
-  const ticks = [0, 25, 50, 75, 100].map((percent) => {
+  const ticks = [0, 50, 100].map((percent) => {
     const [x, anchor] = [`${percent}%`, { 0: "start", 100: "end" }[percent] ?? "middle"];
     const label = percent === 100 ? "now" : `${((100 - percent) * WINDOW_MS) / 100_000} s ago`;
     return html`<line x1=${x} x2=${x} y1="0" y2=${height} /><text x=${x} y=${height + 13} text-anchor=${anchor}>${label}</text>`;
@@ -64,10 +65,11 @@ export function Overview() {
     const work = {
       Run: (each) => (each.tenant === tenant ? link("runs", each.run) : code(each.run)),
       Tenant: operator && ((each) => each.tenant),
-      Kind: (each) => each.kind,
+      Kind: kindOf,
       Shape: (each) => each.shape,
     };
     const queueColumns = { ...work, For: (each) => age(each.created_at), "Waits for": (each) => each.waiting_for.detail };
+    const leaseColumns = { ...work, Pool: (lease) => lease.pool, Worker: (lease) => lease.worker, For: (lease) => age(lease.leased_at) };
     return html`
       <div class="columns">
         ${gauge("Leases", status.used.leases, status.capacity.leases)}
@@ -87,10 +89,10 @@ export function Overview() {
       <${Card} title="Queue">
         ${table(queue, queueColumns, operator ? "Nothing waits." : "Nothing of yours waits.")}
         ${queue.length > 0 && html`<p class="dim">
-          The next to start comes first. Of runs that are alike, only the first is shown.${" "}
+          The next to start comes first. Of a tenant's runs that are alike, only the first is shown.${" "}
           <a href=${address("runs", null, { state: "queued" })}>See all of yours.</a>
         </p>`}
       <//>
-      <${Card} title="Running">${table(leases, { ...work, Pool: (lease) => lease.pool, For: (lease) => age(lease.leased_at) })}<//>`;
+      <${Card} title="Running">${table(leases, leaseColumns)}<//>`;
   });
 }

@@ -7,11 +7,11 @@ import * as parts from "../parts.js";
 import { address, go } from "../place.js";
 import { ImageField } from "./images.js";
 
-const { Card, Loaded, Log, badge, block, brief, code, commandLine, dim, facts, gauge, json, labels, link, seconds, size, table, time } = parts;
+const { Card, Loaded, Log, badge, block, brief, code, commandLine, dim, facts, gauge, json, kindOf, labels, link, seconds, size, table, time } = parts;
 
 const FILTERS = {
   search: { label: "Search", hint: "Part of a command, label or id" },
-  label: { label: "Labels", hint: "KEY=VALUE" },
+  label: { label: "Labels", hint: "Labels, as KEY=VALUE" },
   result: { label: "Result", choices: ["failed", "passed", "verified", "refuted", "inconclusive", "error"] },
   ending: { label: "Ending", choices: ["exited", "signaled", "timeout", "out_of_memory", "out_of_disk", "failed_to_start", "lost", "cancelled"] },
   kind: { label: "Kind", choices: ["command", "check", "session", "gate", "build"] },
@@ -37,7 +37,7 @@ function partOf({ id, kind, job, step, sandbox }) {
   if (sandbox) return link("sandboxes", sandbox, "sandbox");
   if (!job) return kind === "session" && link("sessions", id, "session");
   const [noun, page] = JOBS[job.split("_")[0]] ?? ["job"];
-  return html`<a href=${page ? address(page, job) : address("runs", null, { job })}>${noun}</a> ${dim(step)}`;
+  return html`<a href=${page ? address(page, job) : address("runs", null, { job })}>${noun}</a> ${step !== noun && dim(step)}`;
 }
 
 function NewRun() {
@@ -53,11 +53,11 @@ function NewRun() {
   return html`
     <${New} title="Run a command">
       <${Form} action=${action} submit="Run">
-        <${Field} label="Commands for sh. Each line is a step." name="commands" as="textarea" rows="3" required />
+        <${Field} label="Commands" placeholder="For sh. Each line is a step." name="commands" as="textarea" rows="3" required />
         <${Field} label="Standard input" name="stdin" as="textarea" />
         <${ImageField} />
         <${Field} label="Memory in MB" name="memory_mb" type="number" min="1" />
-        <${Field} label="Seconds" name="timeout_seconds" type="number" min="1" />
+        <${Field} label="Time limit in seconds" name="timeout_seconds" type="number" min="1" />
         <${Field} label="Labels for the run" name="labels" placeholder="KEY=VALUE" />
       <//>
     <//>`;
@@ -67,7 +67,7 @@ export function Runs({ query }) {
   const filters = { ...Object.fromEntries(Object.keys(FILTERS).map((name) => [name, query[name]])), label: wordsOf(query.label), job: query.job };
   const columns = {
     Run: (run) => link("runs", run.id),
-    Work: (run) => [code(brief(commandLine(run.command), 100)) ?? (run.sandbox ? "sandbox" : run.kind), html`<br />`, dim(labels(run.labels))],
+    Work: (run) => [code(brief(commandLine(run.command), 100)) ?? kindOf(run), html`<br />`, dim(labels(run.labels))],
     "Part of": partOf,
     Result: (run) => html`${result(run)} ${run.sealed && badge("sealed")}`,
     Why: (run) => brief(why(run), 120),
@@ -98,7 +98,7 @@ function streams(path, step, whose = "") {
 const steps = (run) => table(run.steps, {
   Step: stepName,
   Result: (step) => html`${stepResult(step)} ${step.interactor && ["interactor: ", stepResult(step.interactor)]} ${step.detail ?? signal(step)}`,
-  Used: ({ usage }) => html`<time>${seconds(usage.wall_ms)}, ${seconds(usage.cpu_ms)} CPU, ${size(usage.peak_memory_bytes)}</time>`,
+  Used: ({ ending, usage }) => ending !== "skipped" && html`<time>${seconds(usage.wall_ms)}, ${seconds(usage.cpu_ms)} CPU, ${size(usage.peak_memory_bytes)}</time>`,
   Output: (step, index) => {
     const path = v1`runs/${run.id}/steps/${index}`;
     return [...streams(path, step), step.interactor && streams(`${path}/interactor`, step.interactor, "interactor's ")];
@@ -113,6 +113,7 @@ export function Run({ id }) {
     Size: (file) => size(file.size_bytes),
     Hash: (file) => code(file.content_hash),
   };
+  const missing = { File: (file) => file.path, Why: (file) => file.detail };
   const draw = (run) => html`
     <${Card}>
       ${facts({
@@ -120,14 +121,15 @@ export function Run({ id }) {
         Score: run.verdict?.score,
         [run.waiting_for ? "Waits for" : "Reason"]: why(run),
         Sealed: run.sealed && "This stage read sealed inputs. All but its result and score is withheld until label release.",
-        Kind: run.kind,
+        Kind: kindOf(run),
         "Part of": partOf(run),
         Image: code(run.image),
         Command: !run.steps.length && code(commandLine(run.command)),
         Labels: labels(run.labels),
         Shape: `${run.shape}: ${parts.resources(run.resources)}`,
-        Attempts: run.attempts.map(({ ending, worker }) => `${ending ?? "running"}${worker ? ` on ${worker}` : ""}`).join(", "),
+        Attempts: run.attempts.map(({ ending, worker }) => `${ending?.replaceAll("_", " ") ?? "running"}${worker ? ` on ${worker}` : ""}`).join(", "),
         Log: run.outcome?.log_truncated && "Only its start was kept.",
+        "Opened by": parts.openedBy(run),
         Created: time(run.created_at),
       })}
       ${write && run.state !== "finished" && html`
@@ -137,6 +139,7 @@ export function Run({ id }) {
     ${run.steps.length > 0 && html`<${Card} title="Steps">${steps(run)}<//>`}
     ${run.verdict?.findings.length > 0 && html`<${Card} title="Findings">${json(run.verdict.findings)}<//>`}
     ${run.evidence.length > 0 && html`<${Card} title="Evidence">${table(run.evidence, evidence)}<//>`}
+    ${run.missing_outputs.length > 0 && html`<${Card} title="Outputs that were not kept">${table(run.missing_outputs, missing)}<//>`}
     ${!run.sealed && run.kind !== "session" && !run.steps.length && html`<${Log} key="log" path=${v1`runs/${id}/events`} />`}`;
   return html`<${Loaded} path=${v1`runs/${id}`}>${draw}<//>`;
 }

@@ -4,13 +4,13 @@ import { post, remove, v1 } from "../api.js";
 import { Button, Field, Filters, Form, List, New, Views, labelsOf, numberOf, useRights, wordsOf } from "../controls.js";
 import { Files } from "../files.js";
 import { html } from "../html.js";
-import { Card, Loaded, badge, code, facts, labels, link, resources, time } from "../parts.js";
+import { Card, Loaded, badge, code, facts, labels, link, openedBy, resources, time } from "../parts.js";
 import { address, go } from "../place.js";
 import { Terminal } from "../terminal.js";
 import { ImageField } from "./images.js";
 
 const FILTERS = {
-  label: { label: "Labels", hint: "KEY=VALUE" },
+  label: { label: "Labels", hint: "Labels, as KEY=VALUE" },
   state: { label: "State", choices: ["running", "paused", "ended"] },
 };
 
@@ -25,7 +25,7 @@ export function Sandboxes({ query }) {
     State: (box) => badge(box.state),
     Image: (box) => code(box.image),
     Labels: (box) => labels(box.labels),
-    "Opened by": (box) => box.opened_by?.person,
+    "Opened by": openedBy,
     Created: (box) => time(box.created_at),
   };
   return html`
@@ -53,7 +53,7 @@ export function Sandbox({ id }) {
         Size: resources(box.resources),
         Labels: labels(box.labels),
         Secrets: labels(box.secrets),
-        "Opened by": box.opened_by?.person,
+        "Opened by": openedBy(box),
         "When idle": `It is ${box.on_idle}d after ${box.idle_seconds} s.`,
         Expires: time(box.expires_at),
       })}

@@ -5,13 +5,14 @@ import { Button, Field, Filters, Form, List, Views, useRights, wordsOf } from ".
 import { useEvents, useLoaded } from "../data.js";
 import { Files } from "../files.js";
 import { html, useLayoutEffect, useRef } from "../html.js";
-import { Card, Growing, Loaded, badge, diff, dim, facts, labels, link, loaded, time } from "../parts.js";
+import { Card, Growing, Loaded, badge, diff, dim, facts, labels, link, loaded, openedBy, time } from "../parts.js";
 import { address, go } from "../place.js";
 import { Terminal } from "../terminal.js";
 import { addEvent, emptyTranscript, entry, request } from "../transcript.js";
 
 const DIFF_CHARACTERS = 500_000;
 const MEMORY = { restored: "The agent remembers it.", lost: "The files came back, but the agent's memory did not." };
+const RESUMED = "A later session goes on from this one. Another would start without that one's work.";
 
 const state = (session) => badge(session.end?.reason ?? session.state);
 const open = (body) => async () => go(address("sessions", (await post(v1`sessions`, body)).id));
@@ -31,12 +32,12 @@ export function Sessions({ query }) {
     State: state,
     Turns: (session) => session.turns,
     Labels: (session) => labels(session.labels),
-    "Opened by": (session) => session.opened_by?.person,
+    "Opened by": openedBy,
     Created: (session) => time(session.created_at),
   };
   return html`
-    <${List} title="Agents" name="agents" path=${v1`agents`} columns=${agents} />
-    <${Filters} fields=${{ label: { label: "Labels", hint: "KEY=VALUE" } }} />
+    <${List} title="Agents" name="agents" path=${v1`agents`} columns=${agents} empty="There is none. Make one with pinfold agent create." />
+    <${Filters} fields=${{ label: { label: "Labels", hint: "Labels, as KEY=VALUE" } }} />
     <${List} title="Sessions" path=${v1`sessions`} filters=${{ label: wordsOf(query.label) }} columns=${sessions} />`;
 }
 
@@ -109,14 +110,14 @@ export function Session({ id }) {
           Agent: session.agent,
           Model: session.model && `${session.model}: ${usage.input_tokens} tokens in, ${usage.output_tokens} out`,
           Labels: labels(session.labels),
-          "Opened by": session.opened_by?.person,
+          "Opened by": openedBy(session),
           Resumes: session.resumed_from && html`${link("sessions", session.resumed_from)} ${MEMORY[session.memory]}`,
           "Goes on in": link("sessions", session.resumed_by),
         })}
         ${mine && html`
           <div class="controls">
             ${!ended && html`<${Button} key="close" action=${() => post(`${at}/close`)}>Close the session<//>`}
-            ${ended && html`<${Button} key="resume" action=${open({ resume: id })}>Resume<//>`}
+            ${ended && html`<${Button} key="resume" warning=${session.resumed_by && RESUMED} action=${open({ resume: id })}>Resume<//>`}
             ${ended && html`
               <${Button} key="delete" warning="Its log and files go too." action=${async () => (await remove(at), go("#sessions"))}>Delete<//>`}
           </div>`}

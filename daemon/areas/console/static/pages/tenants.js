@@ -3,7 +3,7 @@
 import { post, send, v1 } from "../api.js";
 import { Button, Field, Form, Identity, List, New, Once, numberOf, useRights } from "../controls.js";
 import { html, useContext, useState } from "../html.js";
-import { Card, Loaded, badge, code, facts, link, size, time } from "../parts.js";
+import { Card, Loaded, badge, code, dim, facts, link, size, time } from "../parts.js";
 import { Usage } from "./usage.js";
 
 /** One that is left empty follows the daemon's config. */
@@ -16,6 +16,7 @@ const QUOTAS = {
 const SCOPES = { "Read and write": ["read", "write"], Read: ["read"], Operator: ["operator"] };
 
 const state = (tenant) => (tenant.disabled ? badge("disabled") : "enabled");
+const tokenState = ({ revoked_at, expires_at }) => (revoked_at ? "revoked" : Date.parse(expires_at) < Date.now() ? "expired" : "active");
 
 export function Tenants() {
   const [made, setMade] = useState();
@@ -27,7 +28,12 @@ export function Tenants() {
     "CPU seconds": ({ usage }) => Math.round(usage.cpu_seconds),
     Stored: ({ usage }) => size(usage.stored_bytes),
   };
-  const audit = { When: (entry) => time(entry.at), Who: (entry) => code(entry.actor), Did: (entry) => entry.action, To: (entry) => entry.target };
+  const audit = {
+    When: (entry) => time(entry.at),
+    Who: (entry) => code(entry.actor),
+    Did: (entry) => entry.action.replaceAll("_", " "),
+    To: ({ target, detail }) => [target.replace("/v1/", ""), " ", dim(Object.entries(detail).map(([key, value]) => `${key}=${value}`).join(" "))],
+  };
   return html`
     <${New} title="Add a tenant">
       <${Form} action=${async ({ name }) => setMade(await post(v1`tenants`, { name: name.trim() }))} submit="Add it">
@@ -52,10 +58,11 @@ function Tokens({ tenant }) {
   const columns = {
     Token: (token) => code(token.id),
     Name: (token) => token.name,
-    Person: (token) => token.person ?? token.subject,
+    Person: (token) => token.person !== token.id && token.person,
     May: (token) => `${token.scopes.join(", ")}${token.own_only ? "; only its own" : ""}`,
     Expires: (token) => time(token.expires_at),
-    State: (token) => (token.revoked_at ? badge("revoked") : revoke(token)),
+    State: (token) => badge(tokenState(token)),
+    Actions: (token) => tokenState(token) === "active" && revoke(token),
   };
   return html`
     <${New} title="Make a token">
@@ -63,7 +70,7 @@ function Tokens({ tenant }) {
         <${Field} label="Name" name="name" />
         <${Field} label="Person" name="person" />
         <${Field} label="It may" name="scopes" as="select">${Object.keys(SCOPES).map((name) => html`<option>${name}</option>`)}<//>
-        <${Field} label="Days until it expires" name="days" type="number" min="1" />
+        <${Field} label="Days until it expires" name="days" type="number" min="1" max="36500" />
         <${Field} label="It sees only that person's own work" name="own_only" type="checkbox" />
       <//>
       <${Once} what="the token" text=${made?.token} />

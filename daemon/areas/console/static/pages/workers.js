@@ -37,7 +37,9 @@ export function Workers() {
         <${Field} label="Pools" name="pools" value="default" required />
         <${Field} label="Trusted with sealed inputs, secrets and git credentials" name="trusted" type="checkbox" />
       <//>
-      <${Once} what="the join token of ${added?.name}" text=${added?.join} />
+      <${Once} what="the join token of ${added?.name}" text=${added?.join}>
+        Save it as a file on the new host, and there run <code>sudo scripts/install --worker --join-file FILE</code>.
+      <//>
     <//>
-    <${List} path=${v1`workers`} columns=${columns} empty="There is none, so everything runs on the daemon's own host." />`;
+    <${List} path=${v1`workers`} columns=${columns} empty="There is none apart from the daemon's own host." />`;
 }
