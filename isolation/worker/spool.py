@@ -19,7 +19,7 @@ _FLOOD_BYTES = MB
 _FLOOD_PAUSE_SECONDS = 0.0002
 #: After this many small writes that the reader has yet to take, further ones gather in the pipe. They wait there
 #: until the reader takes some, or for this long at most. Otherwise each would wake the worker.
-_SMALL_WRITES, _GATHER_SECONDS = 8, 0.005
+_SMALL_WRITES, _GATHER_SECONDS = 4, 0.005
 
 
 class Spool:

@@ -31,6 +31,8 @@ T = TypeVar("T")
 READ_BYTES = {Output.STDOUT: 96 * 1024, Output.STDERR: 8 * 1024}
 #: The most lines in one transaction, so that a flood of short ones does not hold the writer.
 COMMIT_LINES = 1000
+#: After a read of this many lines, the next waits this long for more to gather, since most of a commit's cost is fixed.
+BURST_LINES, GATHER_SECONDS = 32, 0.02
 WRITE_BYTES = 256 * 1024
 POSITION_KEY = "position"
 
@@ -191,9 +193,11 @@ class LiveSession:
         return exit
 
     async def _listen(self, process: Process, output: Output, hear: Callable[[bytes, float], None]) -> Exit:
+        gather = 0.0
         while True:
             logged = self.position.stdout if output is Output.STDOUT else self.position.stderr
-            chunk = await process.read(output, self._read[output], READ_BYTES[output], logged, 0)
+            chunk = await process.read(output, self._read[output], READ_BYTES[output], logged, gather)
+            gather = GATHER_SECONDS if chunk.data.count(b"\n") >= BURST_LINES else 0
             for data in _in_parts(chunk.data):
                 self._read[output] += len(data)
                 hear(data, trio.current_time())

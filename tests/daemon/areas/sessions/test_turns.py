@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from pinfold.daemon.areas.sessions.live import COMMIT_LINES
 from pinfold.protocols.acp.framing import MAX_LINE_BYTES
 from pinfold.protocols.problems import Problem
 from tests.support.agents import Talk, of_type, said, updates
@@ -86,6 +87,13 @@ def test_noise_and_stderr_are_recorded_and_the_session_goes_on(stage):
         "\ufffd",
     ]
     assert of_type(talk.log(), "agent.stderr") == [{"text": "oops"}]
+
+
+def test_more_short_lines_than_one_write_takes_are_all_recorded_in_order(stage):
+    numbers, talk = list(map(str, range(2 * COMMIT_LINES + 1))), stage.talk()
+    talk.turn(rf"raw(b''.join(b'%d\n' % n for n in range({len(numbers)})))")
+    talk.close()
+    assert [noise["text"] for noise in of_type(talk.log(), "agent.noise")] == numbers
 
 
 def test_updates_outside_a_turn_and_unknown_fields_are_kept_in_order(stage):
