@@ -9,7 +9,7 @@ import math
 import os
 import socket
 import ssl
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, cast
 
@@ -25,6 +25,7 @@ from hypercorn.typing import H11SendableEvent
 from quart_trio import QuartTrio
 
 from pinfold.daemon.http.refusals import Http1
+from pinfold.daemon.http.width import STATE_KEY, WIDE_BYTES, Width
 from pinfold.daemon.listeners import is_local
 
 log = logging.getLogger(__name__)
@@ -42,11 +43,16 @@ MAX_HEAD_BYTES = 16 * 1024
 class _Peer:
     """A stream whose sends time out. Hypercorn shields sends from cancellation, so a stalled peer would hold one."""
 
-    def __init__(self, stream: trio.abc.Stream) -> None:
+    def __init__(self, stream: trio.abc.Stream, width: Width) -> None:
         self._stream = stream
+        self._width = width
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
+
+    def receive_some(self, max_bytes: int) -> Awaitable[bytes | bytearray]:
+        """Hypercorn has no setting for the size of its reads, but takes more than it asked for."""
+        return self._stream.receive_some(WIDE_BYTES if self._width.is_wide else max_bytes)
 
     async def send_all(self, data: bytes | memoryview) -> None:
         if isinstance(self._stream, trio.SocketStream):
@@ -115,11 +121,13 @@ class Server:
         self._tls = tls
         self._context = WorkerContext(None)
         self._streams: dict[trio.SocketStream, _IdleTimer] = {}
+        self._wide: set[Width] = set()
         self._accepting = trio.CancelScope()
         self._config = Config()
         self._config.errorlog = log
         self._config.include_server_header = False
         self._config.keep_alive_max_requests = 2**31
+        self._config.max_app_queue_size = 3  # Room for a small body, its end, and the peer's leaving.
         self._config.h11_max_incomplete_size = MAX_HEAD_BYTES
 
     async def serve(self, sockets: list[socket.socket]) -> None:
@@ -135,7 +143,9 @@ class Server:
             stream: trio.abc.Stream = plain
             if self._tls is not None and not is_local(plain.socket.getsockname()):
                 stream = trio.SSLStream(plain, self._tls, server_side=True, https_compatible=True)
-            conversation = _Conversation(self._app, self._config, self._context, {}, cast(Any, _Peer(stream)))
+            width = Width(plain, self._wide)
+            peer = cast(Any, _Peer(stream, width))
+            conversation = _Conversation(self._app, self._config, self._context, {STATE_KEY: width}, peer)
             conversation.idle_task = cast(Any, timer)
             with timer.scope:
                 await conversation.run()

@@ -25,7 +25,7 @@ from pinfold.protocols.worker.facts import (
     TreeSize,
     WorkerInfo,
 )
-from pinfold.protocols.worker.interface import Process, Sandbox, Stream
+from pinfold.protocols.worker.interface import CHUNK_BYTES, Process, Sandbox, Stream
 from pinfold.protocols.worker.specs import (
     CacheKey,
     CacheLimits,
@@ -65,7 +65,8 @@ class _Stream:
         return data
 
     async def send(self, data: bytes) -> None:
-        await self._connection.call(self._number, "send", data)
+        for start in range(0, len(data), CHUNK_BYTES):
+            await self._connection.call(self._number, "send", data[start : start + CHUNK_BYTES])
 
     async def send_eof(self) -> None:
         await self._connection.call(self._number, "send_eof")

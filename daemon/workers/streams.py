@@ -37,8 +37,7 @@ class GuestStream(trio.abc.HalfCloseableStream):
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         with _as_broken():
-            for start in range(0, len(data), CHUNK_BYTES):
-                await self._stream.send(bytes(data[start : start + CHUNK_BYTES]))
+            await self._stream.send(bytes(data))
 
     async def wait_send_all_might_not_block(self) -> None:
         await trio.lowlevel.checkpoint()

@@ -14,10 +14,10 @@ from pinfold.protocols.worker.interface import CHUNK_BYTES
 
 
 def large_pair() -> tuple[socket.socket, socket.socket]:
-    """Make a pair that holds a chunk in each direction, or as much of one as the host allows."""
+    """Make a pair that holds two chunks in each direction, or as much as the host allows."""
     pair = socket.socketpair()
     for end in pair:
-        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, CHUNK_BYTES // 2)  # The kernel doubles it.
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, CHUNK_BYTES)  # The kernel doubles it.
     return pair
 
 

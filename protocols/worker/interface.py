@@ -37,7 +37,7 @@ from pinfold.protocols.worker.specs import (
 )
 from pinfold.protocols.worker.steps import Plan
 
-#: The most that one `Stream.receive`, `Process.read`, `Stream.send` or `Sandbox.upload` carries.
+#: The most that one `Stream.receive`, `Process.read` or `Sandbox.upload` carries, and one message of a `Stream.send`.
 CHUNK_BYTES = 512 * 1024
 
 

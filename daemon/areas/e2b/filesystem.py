@@ -14,6 +14,7 @@ from pinfold.daemon.areas.sandboxes.access import received
 from pinfold.daemon.http import streams
 from pinfold.daemon.http.call import Call
 from pinfold.daemon.http.routes import WRITE, Routes
+from pinfold.daemon.http.width import widen
 from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.api.sandboxes import MAX_DEPTH, MAX_LISTED, FileEntry, ListQuery
 from pinfold.protocols.limits import MB
@@ -67,6 +68,7 @@ def routes(inside: Inside) -> Routes:
     @api.get("/files", scopes=WRITE, download=streams.OCTET_STREAM)
     async def read(call: Call, query: Path) -> Response:
         at = place(call, query.path)
+        widen(call.request)
         tool = await files.read(await inside.enter(call), at.user, at.path)
         call.afterwards(tool.close)
         return streams.download(streams.or_cut_short(received(tool)), posixpath.basename(at.path))
@@ -93,6 +95,7 @@ def routes(inside: Inside) -> Routes:
             while (filename := await form.next_filename()) is not None:
                 await put(query.path or filename, form.content())
         else:
+            widen(request)
             await put(query.path, chunks)
         return reply(written)
 

@@ -21,6 +21,7 @@ from pinfold.daemon.http import streams
 from pinfold.daemon.http.call import Call
 from pinfold.daemon.http.routes import WRITE, Routes
 from pinfold.daemon.http.streams import HEARTBEAT_SECONDS, EventStreams, Frame
+from pinfold.daemon.http.width import widen
 from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.images.chunk_file import as_file
 from pinfold.daemon.services.tasks import Tasks
@@ -166,6 +167,7 @@ def file_routes(reach: Reach, event_streams: EventStreams) -> Routes:
     @api.get(f"{_AT}/files", scopes=WRITE, download=streams.OCTET_STREAM)
     async def read_sandbox_file(call: Call, sandbox_id: str, query: FileQuery) -> Response:
         """Download a file."""
+        widen(call.request)
         tool = await files.read(await inside(call, sandbox_id), query.user, query.path)
         call.afterwards(tool.close)
         return streams.download(streams.or_cut_short(received(tool)), posixpath.basename(query.path))
@@ -173,6 +175,7 @@ def file_routes(reach: Reach, event_streams: EventStreams) -> Routes:
     @api.put(f"{_AT}/files", upload=streams.OCTET_STREAM)
     async def write_sandbox_file(call: Call, sandbox_id: str, query: FileQuery) -> FileEntry:
         """Write a file, and make the folders that it lacks."""
+        widen(call.request)
         live = await inside(call, sandbox_id)
         return await files.write(
             live, query.user, query.path, call.chunks(live.shape.disk_mb * MB, _DISK_ADVICE)
@@ -206,6 +209,7 @@ def file_routes(reach: Reach, event_streams: EventStreams) -> Routes:
     @api.get(f"{_AT}/files/tar", scopes=WRITE, download="application/x-tar")
     async def pack_sandbox_folder(call: Call, sandbox_id: str, query: FileQuery) -> Response:
         """Download what a folder holds, as a tar."""
+        widen(call.request)
         tool = await archives.pack(await inside(call, sandbox_id), query.user, query.path)
         call.afterwards(tool.close)
         return streams.download(streams.or_cut_short(archives.as_tar(tool)), "files.tar", "application/x-tar")
@@ -213,6 +217,7 @@ def file_routes(reach: Reach, event_streams: EventStreams) -> Routes:
     @api.put(f"{_AT}/files/tar", upload="application/x-tar")
     async def unpack_in_sandbox(call: Call, sandbox_id: str, query: FileQuery) -> FileEntry:
         """Unpack a tar, plain or gzipped, over a folder."""
+        widen(call.request)
         live = await inside(call, sandbox_id)
         chunks = call.chunks(2 * (most := live.shape.disk_mb * MB), _DISK_ADVICE)
         return await archives.unpack(live, query.path, query.user, as_file(chunks), most)

@@ -128,11 +128,10 @@ class Tool:
     async def offer(self, data: bytes) -> bool:
         """Write to the tool's input. Return False if it no longer reads that."""
         try:
-            for start in range(0, len(data), CHUNK_BYTES):
-                await self._stdio.send(piece := data[start : start + CHUNK_BYTES])
-                await self._transfer.moved(len(piece))
+            await self._stdio.send(data)
         except StreamBroken:
             return False
+        await self._transfer.moved(len(data))
         return True
 
     async def send(self, data: bytes) -> None:

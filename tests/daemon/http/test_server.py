@@ -1,6 +1,7 @@
 """The server reaches into Hypercorn. Each test here fails if the part that it relies on moves."""
 
 import json
+import os
 import socket
 from contextlib import asynccontextmanager
 
@@ -8,12 +9,14 @@ import pytest
 import trio
 import trio.testing
 from hypercorn.events import RawData
-from hypercorn.trio.tcp_server import TCPServer
+from hypercorn.trio.tcp_server import MAX_RECV, TCPServer
 from quart import Response
 from quart_trio import QuartTrio
 
+from pinfold.daemon.http import width
 from pinfold.daemon.http.connection import Connection, body_of, exits_of
 from pinfold.daemon.http.server import IDLE_SECONDS, SEND_SECONDS, Server
+from pinfold.daemon.http.width import widen
 
 
 class App(QuartTrio):
@@ -31,6 +34,10 @@ class App(QuartTrio):
         if request.path == "/listen":
             self.heard = b"".join([piece async for piece in body_of(request)])
             await self.go_on.wait()
+        if request.path == "/wide":
+            widen(request)
+            self.pieces = [piece async for piece in body_of(request)]
+            return Response(b"whole")
         if request.path == "/document":
             return Response(b'"whole"', content_type="application/json")
         return Response(bodies.get(request.path) or self._slowly())
@@ -137,6 +144,19 @@ async def test_a_body_that_nobody_reads_does_not_hold_up_the_next_request(app):
         app.ended = trio.Event()
         await get(stream)
         assert app.ended.is_set()
+
+
+async def test_only_so_many_requests_read_large_pieces_and_each_gives_its_place_back(app, monkeypatch):
+    body = os.urandom(8 << 20)
+    async with connected(app) as (_, stream):
+        for places, is_wide in ((1, True), (0, False), (1, True)):
+            monkeypatch.setattr(width, "MAX_WIDE", places)
+            await stream.send_all(b"PUT /wide HTTP/1.1\r\nHost: h\r\nContent-Length: %d\r\n\r\n" % len(body))
+            stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, len(body))
+            await stream.send_all(body)
+            await read_until(stream, b"whole")
+            # The first read began before the request did.
+            assert (b"".join(app.pieces) == body, max(map(len, app.pieces[1:])) > MAX_RECV) == (True, is_wide)
 
 
 @pytest.fixture

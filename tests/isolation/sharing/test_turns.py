@@ -1,13 +1,15 @@
 import io
+import itertools
 import threading
+import time
 
 import trio
 import trio.testing
 
 from pinfold.isolation.files import trees
-from pinfold.isolation.sharing import slices
+from pinfold.isolation.sharing import slices, turns
 from pinfold.isolation.sharing.turns import BULK_THREADS, THREADS, in_bulk_thread, in_thread, turn
-from pinfold.protocols.sharing import current_tenant
+from pinfold.protocols.sharing import Activity, Pace, current_tenant
 from tests.support.images import entry, tar
 
 
@@ -73,3 +75,20 @@ async def test_reading_an_archive_rests_between_entries_but_only_in_a_bulk_threa
     assert asked == []
     await as_tenant("busy", in_bulk_thread, check)
     assert (len(asked) >= 50, set(asked)) == (True, {"busy"})
+
+
+async def test_a_transfer_rests_only_after_large_pieces_and_while_another_tenant_is_active(
+    monkeypatch, autojump_clock
+):
+    monkeypatch.setattr(turns, "_pace", Pace(others := Activity()))
+    monkeypatch.setattr(time, "thread_time", itertools.count().__next__)
+    monkeypatch.setattr(time, "monotonic", trio.current_time)
+
+    async def rests(size):
+        began = trio.current_time()
+        await as_tenant("busy", turns.Transfer().moved, size)
+        return trio.current_time() > began
+
+    assert not await rests(turns.BULK_PIECE_BYTES)
+    others.note("other", trio.current_time())
+    assert (await rests(turns.BULK_PIECE_BYTES - 1), await rests(turns.BULK_PIECE_BYTES)) == (False, True)
