@@ -1,87 +1,68 @@
 """The blocking client's connections to the daemon.
 
-They are the standard library's. httpx imports trio and rich wherever those are installed, which takes as long as all
-the rest of a command.
+They are urllib3's. httpx imports trio and rich wherever those are installed, which takes as long as all the rest of a
+command.
 """
 
-import http.client
-import select
 import socket
 import ssl
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
+from typing import Any
 
-from pinfold.link import Link
+from urllib3 import HTTPConnectionPool, HTTPResponse, connection_from_url
+from urllib3.connection import HTTPConnection, HTTPSConnection
 
 CONNECT_SECONDS = 10
-#: A connection is not used after it was idle for this long, since something on the way may have forgotten it.
+#: A connection is not used again this long after its last reply began. Something on the way may have forgotten it, or
+#: the daemon may be about to close it.
 IDLE_SECONDS = 5
+MAX_IDLE_CONNECTIONS = 100
 
 
-class _UnixConnection(http.client.HTTPConnection):
-    def __init__(self, path: str) -> None:
-        super().__init__("pinfold")
-        self._path = path
+class _Plain(HTTPConnection):
+    _answered_at = 0.0
+
+    def connect(self) -> None:
+        # urllib3's own limit on connecting also applies to sending, and an upload may rightly be held up for long.
+        self.timeout = CONNECT_SECONDS
+        super().connect()
+        assert self.sock is not None
+        self.timeout = None
+        self.sock.settimeout(None)
+
+    def getresponse(self) -> HTTPResponse:  # type: ignore[override]
+        response = super().getresponse()
+        self._answered_at = time.monotonic()
+        return response
+
+    @property
+    def is_connected(self) -> bool:
+        return time.monotonic() - self._answered_at < IDLE_SECONDS and super().is_connected
+
+
+class _Tls(_Plain, HTTPSConnection):
+    def request(self, *arguments: Any, **options: Any) -> None:
+        # The daemon may refuse an upload and hang up. Without TLS, urllib3 goes on to read that reply by itself.
+        with suppress(ssl.SSLEOFError):
+            super().request(*arguments, **options)
+
+
+class _Unix(_Plain):
+    def __init__(self, *arguments: Any, socket_path: str, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._socket_path = socket_path
 
     def connect(self) -> None:
         self.sock = socket.socket(socket.AF_UNIX)
-        self.sock.settimeout(CONNECT_SECONDS)
-        self.sock.connect(self._path)
+        self.sock.connect(self._socket_path)
 
 
-def _was_closed(connection: http.client.HTTPConnection) -> bool:
-    """An idle connection has nothing to read but its end."""
-    poll = select.poll()
-    poll.register(connection.sock, select.POLLIN)
-    return bool(poll.poll(0))
-
-
-class Connections:
-    """Lends each request a connection, and keeps it for the next. Threads may share it."""
-
-    def __init__(self, link: Link, address: str, tls: ssl.SSLContext | None) -> None:
-        self._socket_path, self._address, self._tls = link.socket_path, address, tls
-        self._lock = threading.Lock()
-        #: Each with the time at which it became idle, oldest first.
-        self._idle: list[tuple[float, http.client.HTTPConnection]] = []
-
-    def _new(self) -> http.client.HTTPConnection:
-        if self._socket_path is not None:
-            return _UnixConnection(self._socket_path)
-        if self._tls:
-            return http.client.HTTPSConnection(self._address, timeout=CONNECT_SECONDS, context=self._tls)
-        return http.client.HTTPConnection(self._address, timeout=CONNECT_SECONDS)
-
-    def _take(self) -> http.client.HTTPConnection:
-        with self._lock:
-            while self._idle and self._idle[0][0] < time.monotonic() - IDLE_SECONDS:
-                self._idle.pop(0)[1].close()
-            while self._idle:
-                if not _was_closed(connection := self._idle.pop()[1]):
-                    return connection
-                connection.close()
-        return self._new()
-
-    @contextmanager
-    def lend(self) -> Iterator[http.client.HTTPConnection]:
-        """Lend one, which may not be connected yet. The block must read its whole reply, or raise."""
-        idle, connection = self._idle, self._take()
-        try:
-            yield connection
-        except BaseException:
-            connection.close()
-            raise
-        with self._lock:
-            if connection.sock is not None and idle is self._idle:
-                idle.append((time.monotonic(), connection))
-            else:
-                connection.close()
-
-    def close(self) -> None:
-        """Close the idle ones now, and each that is lent when it comes back. A later request opens a new one."""
-        with self._lock:
-            idle, self._idle = self._idle, []
-        for _, connection in idle:
-            connection.close()
+def open_pool(url: str, socket_path: str | None, tls: ssl.SSLContext | None) -> HTTPConnectionPool:
+    """Make a pool that threads may share. It connects at the first request."""
+    options: dict[str, Any] = (
+        {"ssl_context": tls} if tls else {"socket_path": socket_path} if socket_path else {}
+    )
+    pool = connection_from_url(url, maxsize=MAX_IDLE_CONNECTIONS, retries=False, **options)
+    pool.ConnectionCls = _Tls if tls else _Unix if socket_path else _Plain
+    return pool

@@ -1,16 +1,18 @@
 """Sends requests. `SyncWire` blocks and `AsyncWire` does not, and the two have the same methods."""
 
-import http.client
 import ssl
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import cache, partial
 from typing import IO, TYPE_CHECKING, Any, TypeVar, cast
-from urllib.parse import quote
+from urllib.parse import urlsplit
+
+import urllib3
 
 from pinfold.asks import Ask, EventReader, Exchange, refusal
-from pinfold.connections import CONNECT_SECONDS, Connections
+from pinfold.connections import CONNECT_SECONDS, open_pool
 from pinfold.link import Link, Unreachable
 from pinfold.protocols.api.pages import Event
 
@@ -47,7 +49,9 @@ class _Wire:
         try:
             yield
         except errors as error:
-            cause = str(error).rstrip(".") or type(error).__name__
+            # The libraries' own errors wrap the one that says what happened.
+            wrapped = (each for each in (*error.args, error.__cause__) if isinstance(each, Exception))
+            cause = str(next(wrapped, error)).rstrip(".") or type(error).__name__
             detail = f"The daemon at {self.link.url} did not answer: {cause}. Check that it is running."
             raise Unreachable(detail) from error
 
@@ -77,69 +81,54 @@ class _Resumption:
         return time.monotonic() < self._give_up_at
 
 
+class _Unreadable(Exception):
+    """Carries a file's error through urllib3, which would take it for the connection's."""
+
+
+def _pieces(file: IO[bytes]) -> Iterator[bytes]:
+    try:
+        yield from iter(partial(file.read, _UPLOAD_BYTES), b"")
+    except (OSError, ValueError) as error:
+        raise _Unreadable(error) from None
+
+
 class SyncWire(_Wire):
     def __init__(self, link: Link) -> None:
         super().__init__(link)
-        authority, slash, folder = self._base.partition("://")[2].partition("/")
-        self._prefix = quote(slash + folder, safe="/%:@")
-        self._connections = Connections(link, authority.rpartition("@")[2], self._tls)
+        #: Gives the pool, which is made at the first request. A copy of this wire shares it.
+        self._pool = cache(partial(open_pool, self._base, link.socket_path, self._tls))
 
     def close(self) -> None:
-        self._connections.close()
-
-    def _reaching(self) -> AbstractContextManager[None]:
-        # An address or a header that cannot be sent is a ValueError.
-        return self._unreachable_on(OSError, http.client.HTTPException, ValueError)
-
-    def _write(self, connection: http.client.HTTPConnection, ask: Ask[Any]) -> bool:
-        """Send the request. False if the daemon stopped reading, as it may after it has written a refusal."""
-        headers = {name: value.encode() for name, value in self._headers(ask).items()}
-        upload, target = ask.upload, self._prefix + ask.target()
-        file, content = (
-            (None, upload or ask.content()) if isinstance(upload, bytes | None) else (upload, None)
-        )
-        if file is not None:
-            headers["Transfer-Encoding"] = b"chunked"  # A pipe has no size.
-        try:
-            with self._reaching():
-                connection.request(ask.method, target, content, headers)
-            while file is not None:
-                chunk = file.read(_UPLOAD_BYTES)
-                with self._reaching():
-                    connection.send(b"%x\r\n%s\r\n" % (len(chunk), chunk))
-                if not chunk:
-                    break
-        except Unreachable as error:
-            if isinstance(error.__cause__, ConnectionError | ssl.SSLError):
-                return False
-            raise
-        return True
-
-    def _body(self, response: http.client.HTTPResponse) -> Iterator[bytes]:
-        size, promised = 0, response.getheader("Content-Length", "")
-        with self._reaching():
-            while chunk := response.read1(_READ_BYTES):
-                size += len(chunk)
-                yield chunk
-            if promised.isdigit() and size < int(promised):
-                raise ConnectionError(f"its reply broke off after {size} of {promised} bytes")
+        """Close the connections. A later request opens a new one."""
+        if self._pool.cache_info().currsize:
+            pool = self._pool()
+            self._pool.cache_clear()
+            pool.close()
 
     def chunks(self, ask: Ask[Any], silence_seconds: float | None = None) -> Iterator[bytes]:
-        with ExitStack() as stack:
-            with self._reaching():
-                connection = stack.enter_context(self._connections.lend())
-                if connection.sock is None:
-                    connection.connect()
-                connection.sock.settimeout(silence_seconds)
-            if not self._write(connection, ask):
-                stack.callback(connection.close)
-            with self._reaching():
-                response = stack.enter_context(connection.getresponse())
-            if 200 <= response.status < 300:
-                yield from self._body(response)
-                return
-            content = b"".join(self._body(response))
-        raise refusal(response.status, response.getheader("Retry-After", ""), content)
+        upload = ask.upload if isinstance(ask.upload, bytes | None) else _pieces(ask.upload)
+        body = upload or ask.content()
+        try:
+            # A header that cannot be sent is a ValueError.
+            with self._unreachable_on(urllib3.exceptions.HTTPError, ValueError):
+                response = self._pool().urlopen(
+                    ask.method,
+                    urlsplit(self._base).path + ask.target(),
+                    body,
+                    self._headers(ask),
+                    redirect=False,
+                    timeout=urllib3.Timeout(connect=None, read=silence_seconds),
+                    preload_content=False,
+                    decode_content=False,
+                )
+                with response:
+                    if not 200 <= response.status < 300:
+                        raise refusal(
+                            response.status, response.headers.get("Retry-After", ""), response.read()
+                        )
+                    yield from iter(partial(response.read1, _READ_BYTES), b"")
+        except _Unreadable as unreadable:
+            raise unreadable.args[0] from None
 
     def send(self, ask: Ask[T]) -> T:
         return ask.read(b"".join(self.chunks(ask)))

@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import pytest
 
@@ -25,15 +25,16 @@ def serving(*replies_by_connection, prefix=""):
     heads, hung_up = [], threading.Semaphore(0)
 
     def answer(connection, replies):
-        with connection, connection.makefile("rb") as lines:
+        with suppress(ConnectionError), connection, connection.makefile("rb") as lines:
             for reply in replies:
                 heads.append(b"".join(iter(lambda: lines.readline().strip(b"\r\n"), b"")))
                 connection.sendall(reply)
         hung_up.release()
 
     def accept():
-        for replies in replies_by_connection:
-            threading.Thread(target=answer, args=(server.accept()[0], replies), daemon=True).start()
+        with suppress(OSError):  # The test may be over before this is reached.
+            for replies in replies_by_connection:
+                threading.Thread(target=answer, args=(server.accept()[0], replies), daemon=True).start()
 
     with socket.create_server(("127.0.0.1", 0)) as server:
         threading.Thread(target=accept, daemon=True).start()
@@ -85,6 +86,29 @@ def test_a_refusal_is_read_though_the_upload_was_cut(form):
     with serving([head + REFUSAL]) as (wire, _, _), pytest.raises(Problem) as caught:
         wire.send(Ask("POST", "/v1/blobs", bytes, upload=form(bytes(32 << 20))))
     assert (caught.value.code, caught.value.retry_after) == ("too_large", 3)
+
+
+def test_an_upload_may_be_held_up_for_longer_than_connecting_may_take(monkeypatch):
+    monkeypatch.setattr(connections, "CONNECT_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+
+        def answer():
+            with server.accept()[0] as connection, connection.makefile("rb") as request:
+                while request.readline().strip():
+                    pass
+                request.read(32 << 20)
+                connection.sendall(OK)
+
+        threading.Timer(0.5, answer).start()
+        with closing(SyncWire(Link(f"http://127.0.0.1:{server.getsockname()[1]}", "token"))) as wire:
+            assert wire.send(Ask("POST", "/v1/blobs", bytes, upload=bytes(32 << 20))) == b"ok"
+
+
+def test_a_closed_client_connects_again():
+    with serving([OK], [OK]) as (wire, _, _):
+        assert wire.send(ASK) == b"ok"
+        wire.close()
+        assert wire.send(ASK) == b"ok"
 
 
 def test_a_file_that_cannot_be_read_is_not_blamed_on_the_daemon(tmp_path):

@@ -116,6 +116,7 @@ def test_a_user_with_sudo_runs_the_demo_and_then_the_command_that_it_suggests(pl
         rule.parent,
     ]
     options = outside(home, HOME=str(home), XDG_CACHE_HOME=str(home), PINFOLD_VENV=str(home / "venv"))
+    options["env"]["PIP_COMPILE"] = "0"  # Most modules are never imported.
 
     # The answer is for a host with AppArmor.
     demo = account.command("sh", "-c", "echo y | checkout/scripts/demo 2>&1")
@@ -140,6 +141,8 @@ def test_it_works_with_every_dependency_at_its_floor(wheel, place):
     # pytest and its plugins are borrowed. They come last on the path, so the floors win.
     [packages] = venv.glob("lib/*/site-packages")
     (packages / "tools.pth").write_text(f"{Path(pytest.__file__).parents[1]}\n")
+    # The daemons' account cannot write bytecode here, so each would compile all that it imports.
+    call(venv / "bin/python", "-c", "import pinfold.daemon.serve", **outside(place.folder))
     options = ["-x", "-Wignore", "-pno:cacheprovider", "-m", "not system"]
     call(venv / "bin/python", "-m", "pytest", *options, *SMOKE, **outside(CHECKOUT))
 
