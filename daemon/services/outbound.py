@@ -7,7 +7,7 @@ import httpx
 
 from pinfold.daemon.config.network import NetworkSettings
 from pinfold.isolation.net import trust
-from pinfold.isolation.net.dialer import CheckedTransport
+from pinfold.isolation.net.transport import CheckedTransport
 from pinfold.isolation.net.upstream import proxy_failure_reason
 from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.addresses import AllowList, AnyEndpoint

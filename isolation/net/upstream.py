@@ -4,7 +4,6 @@ from collections.abc import Awaitable, Callable, Iterable
 from http import HTTPStatus
 
 import h11
-import httpcore
 import trio
 
 from pinfold.isolation.net.http_peer import MAX_HEAD_BYTES
@@ -45,8 +44,12 @@ async def ask_for_tunnel(
     send: Callable[[bytes], Awaitable[None]],
     receive: Callable[[int], Awaitable[bytes | bytearray]],
     close: Callable[[], Awaitable[None]],
+    broken: type[Exception] = trio.BrokenResourceError,
 ) -> None:
-    """Ask the proxy for a tunnel to `host`, over a new connection. If that fails, the connection is closed."""
+    """Ask the proxy for a tunnel to `host`, over a new connection. If that fails, the connection is closed.
+
+    `broken` is what `send` and `receive` raise when the connection breaks.
+    """
     target = join_endpoint(host, port).encode()
     http = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEAD_BYTES)
     try:
@@ -57,7 +60,7 @@ async def ask_for_tunnel(
                 if reply is h11.NEED_DATA:
                     # A byte at a time: what follows the head is the server's, if it speaks first.
                     http.receive_data(bytes(await receive(1)))
-        except (h11.ProtocolError, trio.BrokenResourceError, httpcore.NetworkError):
+        except (h11.ProtocolError, broken):
             raise ProxyError("the operator's proxy gave no HTTP answer (see [network] proxy)") from None
         if not 200 <= reply.status_code < 300:
             raise refusal(reply.status_code)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pinfold.daemon.config.builds import BuildSettings
 from pinfold.daemon.services.outbound import Outbound
 from pinfold.isolation.net import trust
-from pinfold.isolation.net.dialer import CheckedTransport
+from pinfold.isolation.net.transport import CheckedTransport
 from pinfold.protocols.addresses import AllowList
 from pinfold.protocols.problems import Problem
 

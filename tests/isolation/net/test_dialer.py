@@ -5,7 +5,8 @@ import httpx
 import pytest
 import trio
 
-from pinfold.isolation.net.dialer import CheckedTransport, PrivateAddress, dial
+from pinfold.isolation.net.dialer import PrivateAddress, dial
+from pinfold.isolation.net.transport import CheckedTransport
 from pinfold.protocols.addresses import AllowList
 
 

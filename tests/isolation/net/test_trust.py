@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from pinfold.isolation.net import trust
-from pinfold.isolation.net.dialer import CheckedTransport
+from pinfold.isolation.net.transport import CheckedTransport
 from pinfold.protocols.addresses import AllowList
 from tests.support.git_host import certify
 

@@ -7,8 +7,9 @@ import httpx
 import pytest
 import trio
 
-from pinfold.isolation.net.dialer import CheckedTransport, PrivateAddress, dial
+from pinfold.isolation.net.dialer import PrivateAddress, dial
 from pinfold.isolation.net.proxy import serve_proxy
+from pinfold.isolation.net.transport import CheckedTransport
 from pinfold.isolation.net.upstream import ProxyError, proxy_failure_reason
 from pinfold.protocols.addresses import AllowList
 from pinfold.protocols.proxies import parse_proxy
