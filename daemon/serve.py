@@ -43,9 +43,6 @@ log = logging.getLogger(__name__)
 
 #: SQLite gives up the GIL at each step. At the default 5 ms, a busy event loop would stall every commit.
 GIL_SWITCH_SECONDS = 0.0002
-#: Allocations between garbage collections. At the default 700, a burst of events or a long queue spends much of its
-#: time collecting.
-GC_ALLOCATIONS = 10_000
 #: Signals are not handled while the config is read, so a file on a dead mount must not block for ever.
 READ_CONFIG_SECONDS = 10
 #: Not 2, which says that the daemon cannot start, and so tells systemd not to try again.
@@ -129,7 +126,6 @@ async def _live(
             ):
                 server, e2b_server = Server(app.http, tls), Server(app.e2b, tls)
                 gc.freeze()  # Modules and schemas live for ever, so no collection need walk them again.
-                gc.set_threshold(GC_ALLOCATIONS)
                 nursery.start_soon(server.serve, sockets)
                 for listener in e2b:
                     nursery.start_soon(e2b_server.serve, [listener])

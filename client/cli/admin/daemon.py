@@ -1,5 +1,6 @@
 """The commands that act on this host itself, and so import the daemon."""
 
+import gc
 import os
 import signal
 from collections.abc import Iterator
@@ -14,6 +15,10 @@ from pinfold.cli import terminal
 from pinfold.cli.terminal import Json
 from pinfold.protocols.places import default_state_dir
 from pinfold.protocols.problems import Problem
+
+#: Allocations between the daemon's garbage collections. At the default 700, its start, a burst of events or a long
+#: queue spends much of its time collecting.
+GC_ALLOCATIONS = 10_000
 
 ConfigFile = Annotated[
     Path | None, typer.Option("--config", metavar="FILE", help="The daemon's TOML config file. Optional.")
@@ -62,6 +67,7 @@ def serve(
     """Run the daemon. SIGTERM drains it, SIGHUP reloads the config, and SIGUSR2 restarts it."""
     # Block SIGHUP until the daemon has started. Its default action would kill the process.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    gc.set_threshold(GC_ALLOCATIONS)
     from pinfold.daemon import supervisor
     from pinfold.isolation.linux import hierarchy
 
