@@ -28,10 +28,12 @@ START_SECONDS = 120
 
 def eventually(look, seconds=60):
     """The first true value that `look` gives."""
-    deadline = time.monotonic() + seconds
+    start = time.monotonic()
     while not (found := look()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        waited = time.monotonic() - start
+        assert waited < seconds, "it never happened"
+        # A look may cost as much as a request, which would slow down what is waited for.
+        time.sleep(min(max(0.02, waited / 20), 0.2))
     return found
 
 

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -311,6 +312,8 @@ def schemathesis_config(own, routes, ended_session, removals=False):
         'include-operation-id = "register_image"',
         'parameters = { "body.image" = "127.0.0.1:9/a:b" }',
     ]
+    # It goes through every table for every request, so routes with the same aims share one.
+    aimed = defaultdict(list)
     for route in routes:
         # What would take a thing from the other routes gets only generated names, unless `removals`.
         removes = route.method == "delete" or route.path.endswith(("close", "revoke"))
@@ -321,11 +324,13 @@ def schemathesis_config(own, routes, ended_session, removals=False):
             if route.path.endswith("files/events"):
                 values["sandbox_id"] = "none"  # A watch never ends.
             given = ", ".join(f'"path.{name}" = "{value}"' for name, value in values.items())
-            lines += [
-                "[[operations]]",
-                f'include-operation-id = "{route.operationId}"',
-                f"parameters = {{ {given} }}",
-            ]
+            aimed[given].append(route.operationId)
+    for given, names in aimed.items():
+        lines += [
+            "[[operations]]",
+            f"include-operation-id = {json.dumps(names)}",
+            f"parameters = {{ {given} }}",
+        ]
     return "\n".join(lines)
 
 
@@ -337,7 +342,9 @@ def schemathesis(daemon, folder, token, checks, *options, env=None):
         f"--checks=not_a_server_error,{checks}",
         f"-HAuthorization: Bearer {token}",
     ]
-    program = [sys.executable, "-c", "from schemathesis.cli import schemathesis; schemathesis()"]
+    # By default it spends a tenth of its time collecting garbage.
+    start = "import gc; gc.set_threshold(100_000); from schemathesis.cli import schemathesis; schemathesis()"
+    program = [sys.executable, "-c", start]
     argv = daemon.beside(*program, "run", "http://127.0.0.1:7420/openapi.json", *fixed, *options)
     return subprocess.run(argv, cwd=folder, capture_output=True, text=True, env=os.environ | (env or {}))
 
