@@ -7,23 +7,10 @@ import json
 import ssl
 import subprocess
 import tarfile
-import tempfile
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 from urllib.parse import unquote
-
-
-def fetch(package, sha512):
-    """A package's tarball, through the machine's own npm settings. None of it runs."""
-    with tempfile.TemporaryDirectory() as folder:
-        command = ["npm", "pack", "--prefer-offline", "--ignore-scripts", "--loglevel=error", package]
-        subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
-        [archive] = Path(folder).glob("*.tgz")
-        tarball = archive.read_bytes()
-    assert hashlib.sha512(tarball).digest() == base64.b64decode(sha512)
-    return tarball
 
 
 class Registry(ThreadingHTTPServer):
@@ -49,17 +36,19 @@ class Registry(ThreadingHTTPServer):
         self.url = f"https://localhost:{self.server_port}/"
         return certificate
 
-    def add(self, name, version, tarball):
+    def add(self, name, version, tarball, manifest=None):
         """Serve a tarball, and return its record for a lockfile."""
         path = f"{name}/-/{name.split('/')[-1]}-{version}.tgz"
         integrity = "sha512-" + base64.b64encode(hashlib.sha512(tarball).digest()).decode()
         release = {
+            **(manifest or {}),
             "name": name,
             "version": version,
             "dist": {"tarball": self.url + path, "integrity": integrity},
         }
         self.documents[path] = tarball
-        self.documents[name] = json.dumps({"name": name, "versions": {version: release}}).encode()
+        versions = json.loads(self.documents.get(name, "{}")).get("versions", {}) | {version: release}
+        self.documents[name] = json.dumps({"name": name, "versions": versions}).encode()
         return {"version": version, "integrity": integrity}
 
     def publish(self, name, files, **manifest):
@@ -76,15 +65,29 @@ class Registry(ThreadingHTTPServer):
     def mirror(self, lockfile, folder):
         """Serve what a lockfile installs on this machine, fetched through the machine's own npm settings."""
         arch = subprocess.check_output(["node", "-p", "process.arch"], text=True).strip()
-        wanted = [
-            f"{path.rpartition('node_modules/')[2]}@{record['version']}"
+        host = {"os": "linux", "cpu": arch, "libc": "glibc"}
+        wanted = {
+            f"{record.get('name', path.rpartition('node_modules/')[2])}@{record['version']}": record
             for path, record in json.loads(lockfile.read_text())["packages"].items()
-            if path and "linux" in record.get("os", ["linux"]) and arch in record.get("cpu", [arch])
-        ]
+            if path and all(value in record.get(key, [value]) for key, value in host.items())
+        }
         command = ["npm", "pack", "--json", "--prefer-offline", "--ignore-scripts", *wanted]
         for packed in json.loads(subprocess.check_output(command, cwd=folder)):
-            filename = packed["filename"].lstrip("@").replace("/", "-")
-            self.add(packed["name"], packed["version"], (folder / filename).read_bytes())
+            tarball = (folder / packed["filename"].lstrip("@").replace("/", "-")).read_bytes()
+            self.add(packed["name"], packed["version"], tarball, wanted[packed["id"]])
+
+    def mirror_package(self, package, folder):
+        """Serve a package and all that it needs. None of it runs."""
+        (folder / "package.json").write_text("{}")
+        options = [
+            "--package-lock-only",
+            "--prefer-offline",
+            "--ignore-scripts",
+            "--no-audit",
+            "--loglevel=error",
+        ]
+        subprocess.run(["npm", "install", *options, package], cwd=folder, check=True)
+        self.mirror(folder / "package-lock.json", folder)
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -1,4 +1,4 @@
-# Any image with Node.js 20 or later, npm and git will do. Add the tools that your projects need.
+# Any image with Node.js 22.15 or later, npm and git will do. Add the tools that your projects need.
 ARG BASE=docker.io/library/node:22-bookworm
 FROM $BASE
 RUN npm install --global --prefix /usr/local --no-audit --no-fund --cache /tmp/npm \

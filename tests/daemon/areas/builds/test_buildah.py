@@ -4,8 +4,8 @@ import pytest
 
 from tests.daemon.areas.builds.conftest import POOL
 from tests.daemon.areas.builds.test_workflow import build, built, log
+from tests.support import conda
 from tests.support.images import output
-from tests.system.wheels import CACHE, call
 
 pytestmark = pytest.mark.system
 
@@ -29,12 +29,7 @@ RUN echo $((6 * 7)) > /dev/stderr
 @pytest.fixture
 def newer():
     """Debian's newer builds need a newer C library than Debian 12 has."""
-    folder = CACHE / f"buildah-{VERSION}"
-    if not (folder / "complete").exists():
-        options = ("--yes", "--always-copy", "--override-channels", "--channel=conda-forge")
-        call("micromamba", "create", *options, f"--prefix={folder}", f"buildah={VERSION}")
-        (folder / "complete").touch()
-    return folder / "bin/buildah"
+    return conda.prefix("buildah", VERSION) / "bin/buildah"
 
 
 def test_a_newer_buildah_builds_here_documents_and_linked_copies(start_daemon, newer):
