@@ -1,7 +1,8 @@
 """A Debian 13 machine under qemu, with what most users have and CI hosts may lack: systemd and cgroup v2.
 
 It has no network but an ssh port on the host's loopback, so each command runs in a real login session.
-Its disk is built once and cached; each boot starts from that disk and leaves it unchanged.
+Its disk is built once and cached; each boot starts from that disk and leaves it unchanged. Its processor is
+emulated and very slow, so the host does whatever it can: it installs the dependencies, and compiles the bytecode.
 
     python -m tests.system.guest 'COMMAND'
 
@@ -18,26 +19,37 @@ import sys
 import tempfile
 import time
 import tomllib
+import zipfile
 from pathlib import Path
 
 from tests.system.wheels import CACHE, CHECKOUT, CONSTRAINTS, build_wheel, call, pip, setup_step
 
 SUITE, PYTHON = "trixie", "3.13"
 PACKAGES = (
-    "systemd-sysv,udev,dbus-user-session,libpam-systemd,linux-image-cloud-amd64,tiny-initramfs,"
-    "openssh-server,sudo,apparmor,procps,curl,crun,runc,uidmap,libseccomp2,git,python3-venv,busybox-static"
+    "systemd-sysv,dbus-user-session,libpam-systemd,linux-image-cloud-amd64,tiny-initramfs,"
+    "openssh-server,sudo,apparmor,procps,curl,crun,runc,uidmap,libseccomp2,git,python3-venv,busybox-static,"
+    "nats-server"
 )
 TEST_TOOLS = ["hypothesis", "pytest", "pytest-timeout", "pytest-trio"]
 ROOT_SCRIPT = Path(__file__).with_name("guest_root.sh")
 INSTALL = "sudo scripts/install --wheels /srv/wheels"
 #: Fixed addresses let qemu use its translated code again.
-FOR_SPEED = "mitigations=off cryptomgr.notests norandmaps nokaslr init_on_alloc=0 audit=0 nowatchdog"
+FOR_SPEED = (
+    "norandmaps nokaslr mitigations=off cryptomgr.notests init_on_alloc=0 audit=0 nowatchdog preempt=none "
+    "hardened_usercopy=off randomize_kstack_offset=off"
+)
+#: On a busy host, systemd's own services may need more than its 90 s.
+PATIENCE = "systemd.default_timeout_start_sec=600"
+#: The tests that run inside, and what they import.
+COMPILED_TESTS = ("conftest.py", "support", "isolation/worker")
+#: Without a journal, and with no tables left for the guest's kernel to fill in.
+EXT4 = ("-t", "ext4", "-O", "^has_journal", "-N", "200000", "-E", "lazy_itable_init=0")
 BOOT_SECONDS = 600
 COMMAND_SECONDS = 1500
 
 
 def disk():
-    """The folder that holds the guest's disk, kernel and initrd, built anew when its recipe changes."""
+    """The folder that holds the guest's disk, kernel, initrd and /usr, built anew when its recipe changes."""
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
     requirements = project["dependencies"] + TEST_TOOLS
     recipe = repr((SUITE, PACKAGES, requirements, ROOT_SCRIPT.read_text(), CONSTRAINTS.read_text()))
@@ -61,6 +73,7 @@ def build_disk(work, requirements):
     call(
         *("unshare", "--mount", "--propagation=private", "mmdebstrap", "--mode=root", "--variant=apt"),
         *("--dpkgopt=force-unsafe-io", f"--include={PACKAGES}"),
+        *(f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("doc", "info", "locale", "man")),
         f"--customize-hook=copy-in {shlex.quote(str(wheels))} {shlex.quote(str(ROOT_SCRIPT))} /srv",
         f'--customize-hook=env -i PATH=/usr/sbin:/usr/bin chroot "$1" sh /srv/{ROOT_SCRIPT.name}',
         *(SUITE, root),
@@ -70,7 +83,8 @@ def build_disk(work, requirements):
     shutil.copy(built / "key.pub", root / "etc/ssh/authorized_keys")
     shutil.copy(root / "boot/initrd", built)
     shutil.copy(next(root.glob("boot/vmlinuz-*")), built / "kernel")
-    call("mke2fs", "-q", "-t", "ext4", "-d", root, built / "disk", "32G")
+    call("mke2fs", "-q", *EXT4, "-d", root, built / "disk", "32G")
+    (root / "usr").rename(built / "usr")
     return built
 
 
@@ -81,6 +95,7 @@ def free_port():
 
 class Guest:
     def __init__(self, key, port, work):
+        self.work = work
         options = [
             "BatchMode=yes",
             "StrictHostKeyChecking=no",
@@ -119,17 +134,47 @@ class Guest:
             timeout=COMMAND_SECONDS,
         )
 
+    def forward(self, outside, inside):
+        """Make the host's address lead to the guest's. Each is host:port, or a Unix socket's path."""
+        call(*self.ssh, "-O", "forward", "-L", f"{outside}:{inside}", "tester@127.0.0.1")
+
+    def url(self, address):
+        """Where the host reaches an HTTP server of the guest."""
+        path = self.work / Path(address).name.replace(":", "-")
+        if not path.exists():
+            self.forward(path, address)
+        return f"unix:{path}"
+
     def receive(self, folder):
-        """Copy a folder's contents into /srv."""
-        call("bash", "-c", 'tar -C "$0" -c . | "$@"', folder, *self.login("sudo tar -C /srv -x"))
+        """Copy a folder's contents into the user's home."""
+        call("bash", "-c", 'tar -C "$0" -c . | "$@"', folder, *self.login("tar -C ~ -x"))
 
 
-def pack_checkout(folder):
-    """Lay out what the guest needs of this checkout: its files, and its wheel."""
-    (folder / "wheels").mkdir(parents=True)
+def compile_for_guest(built, *paths):
+    """Write bytecode beside the sources, with the guest's own Python running on the host's processor."""
+    libraries = built / "usr/lib/x86_64-linux-gnu"
+    python = [libraries / "ld-linux-x86-64.so.2", "--library-path", libraries, built / f"usr/bin/python{PYTHON}"]
+    call(*python, "-I", "-m", "compileall", "-q", "--invalidation-mode=checked-hash", *paths)
+
+
+def add_bytecode(built, wheel):
+    """The guest's pip compiles nothing, and installs these files like any other."""
+    with tempfile.TemporaryDirectory() as work, zipfile.ZipFile(wheel, "a") as archive:
+        archive.extractall(work)
+        compile_for_guest(built, work)
+        for file in Path(work).rglob("*.pyc"):
+            archive.write(file, file.relative_to(work))
+
+
+def pack_checkout(built, image):
+    """Make the disk that the guest mounts on /srv. It holds this checkout's files, and its wheel."""
     with tempfile.TemporaryDirectory() as work:
-        shutil.move(build_wheel(Path(work)), folder / "wheels")
-    setup_step("copy_source", folder / "checkout")
+        folder = Path(work, "srv")
+        (folder / "wheels").mkdir(parents=True)
+        add_bytecode(built, shutil.move(build_wheel(Path(work)), folder / "wheels"))
+        setup_step("copy_source", folder / "checkout")
+        compile_for_guest(built, *(folder / "checkout/tests" / name for name in COMPILED_TESTS))
+        call("mke2fs", "-q", *EXT4, "-d", folder, image, "1G")
 
 
 @contextlib.contextmanager
@@ -138,26 +183,28 @@ def boot():
     built, port = disk(), free_port()
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
+        pack_checkout(built, work / "srv")
         command = [
             # With a plain share of the processors, it would go on long after the tests beside it.
             *("nice", "-n", "-2"),
             *("setpriv", "--pdeathsig=KILL", "qemu-system-x86_64", "-nodefaults", "-display", "none"),
-            *("-accel", "tcg", "-smp", "2", "-m", "6G", "-no-reboot", "-serial", f"file:{work}/console"),
+            *("-accel", "tcg", "-smp", "1", "-m", "4G", "-no-reboot", "-serial", f"file:{work}/console"),
             *("-kernel", built / "kernel", "-initrd", built / "initrd", "-device", "virtio-rng-pci"),
-            *("-append", f"root=/dev/vda rw console=ttyS0 quiet panic=-1 {FOR_SPEED}"),
+            *("-append", f"root=/dev/vda rw console=ttyS0 quiet panic=-1 {PATIENCE} {FOR_SPEED}"),
             *("-drive", f"file={built}/disk,format=raw,if=virtio,snapshot=on"),
+            *("-drive", f"file={work}/srv,format=raw,if=virtio,snapshot=on"),
             *("-nic", f"user,model=virtio-net-pci,restrict=on,hostfwd=tcp:127.0.0.1:{port}-:22"),
         ]
-        with subprocess.Popen(command, stdin=subprocess.DEVNULL) as qemu:
+        # Where the kernel shares the processors out by session, `nice` counts only within one.
+        with subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True) as qemu:
             try:
-                pack_checkout(work / "srv")
                 guest = Guest(built / "key", port, work)
                 deadline = time.monotonic() + BOOT_SECONDS
                 while guest.attempt("true").returncode:
                     alive = qemu.poll() is None and time.monotonic() < deadline
                     assert alive, f"the guest did not boot:\n{(work / 'console').read_text(errors='replace')}"
                     time.sleep(1)
-                guest.receive(work / "srv")
+                guest.run("sudo mount /dev/vdb /srv")
                 yield guest
             finally:
                 if qemu.poll() is not None:
