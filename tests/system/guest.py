@@ -153,7 +153,12 @@ class Guest:
 def compile_for_guest(built, *paths):
     """Write bytecode beside the sources, with the guest's own Python running on the host's processor."""
     libraries = built / "usr/lib/x86_64-linux-gnu"
-    python = [libraries / "ld-linux-x86-64.so.2", "--library-path", libraries, built / f"usr/bin/python{PYTHON}"]
+    python = [
+        libraries / "ld-linux-x86-64.so.2",
+        "--library-path",
+        libraries,
+        built / f"usr/bin/python{PYTHON}",
+    ]
     call(*python, "-I", "-m", "compileall", "-q", "--invalidation-mode=checked-hash", *paths)
 
 

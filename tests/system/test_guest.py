@@ -206,7 +206,9 @@ def assert_the_worker_runs_a_command(hub):
     assert [attempt.worker for attempt in run.attempts] == ["west"]
 
 
-def test_a_worker_installed_with_a_join_token_joins_through_the_nats_unit_and_runs_a_command(guest, hub, tmp_path):
+def test_a_worker_installed_with_a_join_token_joins_through_the_nats_unit_and_runs_a_command(
+    guest, hub, tmp_path
+):
     assert hub.cli("fleet", "config", tmp_path / "fleet").returncode == 0
     (tmp_path / "west.join").write_text(hub.cli("worker", "add", "west", check=True).stdout)
     guest.receive(tmp_path)

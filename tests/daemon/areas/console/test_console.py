@@ -265,7 +265,9 @@ def test_every_other_page_shows_its_records(owner, own, visit):
 @pytest.mark.slow
 def test_a_page_and_its_filter_survive_back_and_reload_and_a_failed_run_is_found_among_many(daemon, visit):
     client = daemon.tenant(max_leases=1)
-    failed = client.runs.submit(request(f"echo needle {'x' * 99}; kill -SEGV $$", labels={"team": "red"}), wait=60)
+    failed = client.runs.submit(
+        request(f"echo needle {'x' * 99}; kill -SEGV $$", labels={"team": "red"}), wait=60
+    )
     passed = client.runs.submit(request("true", labels={"team": "red"}), wait=60)
     holder = running(client)
     queued = client.runs.submit_batch([request(f"echo {n}", labels={"n": "x"}) for n in range(200)]).runs
