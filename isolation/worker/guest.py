@@ -239,7 +239,8 @@ class Guest:
             if not launch.cgroup.is_empty():
                 await self._await_stragglers(launch)
             exit = await self._conclude(launch)
-            self._parts.give_back(launch.cgroup)
+            if self.alive:  # Otherwise it may hold a process that would not die.
+                self._parts.give_back(launch.cgroup)
             return exit
         finally:
             launch.cgroup.close()

@@ -30,29 +30,31 @@ class Parts:
         try:
             part.forget_ooms()
         except OSError:
-            part.close()
+            self.give_back(part)
             raise
         return part
 
     def give_back(self, part: Cgroup) -> None:
-        """Take a cgroup that has no process left. `prepare_next` removes it, or else the sandbox's removal does."""
+        """Take a cgroup that has no process left. It is removed when another is made, or with the sandbox."""
+        part.close()
         self._used.append(part)
 
     def prepare_next(self) -> None:
         # If the host is short of something, `take` tries again and reports it.
         with suppress(OSError):
-            while self._used:
-                self._used.pop().remove()
             self._next = self._next or self._make()
 
     def close(self) -> None:
         """Give up the cgroup that was made ahead."""
         if self._next:
-            self._next.close()
             self.give_back(self._next)
             self._next = None
 
     def _make(self) -> Cgroup:
+        # Each holds kernel memory that counts against the sandbox, and a host has room for only so many.
+        while self._used:
+            with suppress(OSError):
+                self._used.pop().remove()
         part = self._container.cgroup.part(f"step-{next(self._numbers)}")
         memory_mb, pids = self._limits
         try:
@@ -61,6 +63,6 @@ class Parts:
             part.limit(self._container.vcpu, memory_mb * MB, pids)
             part.let_join(self._container.init_owner)
         except OSError:
-            part.close()
+            self.give_back(part)
             raise
         return part

@@ -152,13 +152,15 @@ async def test_stdin_is_a_file_that_cannot_be_changed_and_takes_none_of_the_disk
     assert exit.exit_code == 0
 
 
-async def test_each_step_gets_a_cgroup_that_was_never_used_and_they_do_not_pile_up(worker):
+@pytest.mark.parametrize("is_interactive", [False, True])
+async def test_each_step_gets_a_cgroup_that_was_never_used_and_they_do_not_pile_up(worker, is_interactive):
     names = "grep -o 'step-[0-9]*' | sort -u"
     show = f"cat /proc/self/cgroup | {names}; find /sys/fs/cgroup -type d | {names}"
-    results, _ = await judge(worker, *[step(show)] * 6)
-    seen = [result.stdout.head.split() for result in results]
+    each = step(f"({show}) >&2", interactor=interactor("cat") if is_interactive else None, memory_mb=32)
+    results, _ = await judge(worker, *[each] * 6)
+    seen = [result.stderr.head.split() for result in results]
     assert len({own for own, *_ in seen}) == 6
-    # Beside its own, a step may see the last one's and the next one's.
+    # Beside its own, a step may see the last one's and the next one's, or its interactor's.
     assert all(own in there and len(there) <= 3 for own, *there in seen)
 
 
