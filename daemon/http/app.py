@@ -154,7 +154,9 @@ class HttpApp(QuartTrio):
 
     async def _reply(self, call: Call, arguments: dict[str, Any]) -> Any:
         route, request = call.route, call.request
-        if route.body is None and route.upload is None:
+        if route.upload is not None:
+            body_of(request).read_ahead()
+        elif route.body is None:
             body_of(request).close()
         if "query" in route.types:
             arguments["query"] = _query(route.types["query"], request)

@@ -4,7 +4,7 @@ Quart reads a body as fast as it arrives and buffers all of it. Here the handler
 upload of any size takes a few chunks of memory, and a refused one is never held at all.
 """
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, Self, cast
 from urllib.parse import urlsplit
 
@@ -17,6 +17,8 @@ from werkzeug.datastructures import Headers
 #: After an early refusal, the rest of the body is read and dropped for this long. Closing a socket
 #: that has unread data resets it, and the client would never see the refusal.
 LINGER_SECONDS = 2
+#: Enough for a small body and its end.
+_PIECES_AHEAD = 2
 _BODY = "pinfold.body"
 _EXITS = "pinfold.exits"
 
@@ -34,6 +36,7 @@ class Body:
         self._left = size
         self._request = request
         self._closed = False
+        self._ahead: trio.MemoryReceiveChannel[bytes] | None = None
         #: Set once the server has read all of it.
         self.arrived = trio.Event()
         if size == 0:
@@ -43,6 +46,28 @@ class Body:
         return self
 
     async def __anext__(self) -> bytes:
+        if self._ahead is not None:
+            with suppress(trio.EndOfChannel):
+                return await self._ahead.receive()
+            self._ahead = None
+        if piece := await self._read():
+            return piece
+        raise StopAsyncIteration
+
+    def read_ahead(self) -> None:
+        """Call this for a handler that may wait before it reads. A client's leaving is heard only after its body."""
+
+        async def read() -> None:
+            with feed:
+                for _ in range(_PIECES_AHEAD):
+                    if piece := await self._read():
+                        feed.send_nowait(piece)
+
+        feed, self._ahead = trio.open_memory_channel[bytes](_PIECES_AHEAD)
+        self._request.start_soon(read)
+
+    async def _read(self) -> bytes:
+        """Return the next piece. An empty one marks the end."""
         while not self._closed:
             piece = await self._next_piece()
             if self._left is not None:
@@ -51,7 +76,7 @@ class Body:
                 self.close()
             if piece:
                 return piece
-        raise StopAsyncIteration
+        return b""
 
     async def _next_piece(self) -> bytes:
         message = await self._receive()

@@ -4,12 +4,13 @@ import os
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 from pinfold import Unreachable
 from tests.support.daemon import eventually
 from tests.support.images import entry, tar
-from tests.support.sandboxes import Box, refusal
+from tests.support.sandboxes import LIMITS, Box, refusal
 
 
 def test_files_go_in_and_out_and_are_listed_moved_and_removed(box):
@@ -101,6 +102,19 @@ def test_a_download_that_fails_midway_breaks_off(box):
     box.sh("seq 300000 > a; echo > b; chmod 600 b")
     with pytest.raises(Unreachable):
         list(box.read_tar(user="1000"))
+
+
+def test_an_upload_that_was_given_up_while_the_sandbox_was_queued_is_not_carried_out(daemon):
+    client = daemon.tenant(max_leases=1)
+    first = Box(client)
+    queued = client.sandboxes.create({"limits": LIMITS}).id
+    with daemon.http(client.link.token) as http:
+        for content in (b"old", iter([b"old"])):
+            with pytest.raises(httpx.ReadTimeout):
+                http.put(f"/v1/sandboxes/{queued}/files?path=late", content=content, timeout=0.2)
+    first.remove()
+    assert client.sandboxes.exec(queued, {"command": ["sh", "-c", "sleep 0.1; ls"]}).stdout.text == ""
+    client.sandboxes.remove(queued)
 
 
 def test_changes_in_a_folder_are_followed(box):
