@@ -65,8 +65,6 @@ class Tool:
         spec = ProcessSpec((operation, path, *more), {}, cwd, math.inf, user=user, file_tool=True)
         with ExitStack() as exits:
             exits.enter_context(live.call())
-            # The stream is closed after the kill, or the tool would take that for the end of its input.
-            last = exits.enter_context(ExitStack())
             exits.callback(live.box.forget, process_id := new_id("fil"))
             process = await live.box.spawn(process_id, spec)
             try:
@@ -74,7 +72,7 @@ class Tool:
             except SandboxLost:
                 await process.status()  # If the spawn failed, this raises the cause.
                 raise
-            last.callback(stdio.close)
+            exits.callback(stdio.close)
             return cls(process_id, process, stdio, exits.pop_all())
 
     def __enter__(self) -> Self:
