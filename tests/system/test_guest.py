@@ -161,12 +161,12 @@ def test_after_kill_9_of_the_main_process_systemd_restarts_all_and_the_interrupt
 
 def test_an_instance_is_started_by_its_socket_and_takes_its_capacity_from_its_own_cgroup(guest):
     status = guest.run("""sudo touch /etc/pinfold/small.toml
-        sudo systemctl set-property pinfold@small MemoryMax=1536M CPUQuota=150%
+        sudo systemctl set-property pinfold@small MemoryMax=1536M CPUQuota=75%
         sudo systemctl start pinfold@small.socket
         curl -fsS -o /dev/null --unix-socket /run/pinfold/small.sock http://pinfold/healthz
         token=$(sudo cat /var/lib/pinfold-small/admin.token)
         curl -sS --unix-socket /run/pinfold/small.sock -H "Authorization: Bearer $token" http://pinfold/v1/status""")
-    assert json.loads(status)["capacity"] == {"leases": 16, "vcpu": 1.5, "memory_mb": 1536}
+    assert json.loads(status)["capacity"] == {"leases": 16, "vcpu": 0.75, "memory_mb": 1536}
 
 
 def test_an_upgrade_replaces_only_the_daemon_unless_the_unit_is_newer_than_the_service(guest):
