@@ -1,4 +1,4 @@
-// The daemon's API. The token lives in this tab alone, and travels only in a header.
+// The daemon's API. The token lives in this tab's session storage, and travels only in a header.
 
 import { Refusal } from "./refusal.js";
 

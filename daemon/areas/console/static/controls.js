@@ -68,7 +68,7 @@ export function Button({ action, warning, children, ...attributes }) {
 }
 
 /** `action` gets the fields by name. They are the browser's own, so no redraw disturbs what is being typed. */
-export function Form({ action, submit, keep, children, beside, ...attributes }) {
+export function Form({ action, submit, keep, children, beside, formRef, ...attributes }) {
   const { busy, perform, refusal } = useAction();
   const onSubmit = (event) => {
     const form = event.target;
@@ -79,7 +79,7 @@ export function Form({ action, submit, keep, children, beside, ...attributes }) 
     }, form);
   };
   return html`
-    <form onSubmit=${onSubmit} ...${attributes}>
+    <form ref=${formRef} onSubmit=${onSubmit} ...${attributes}>
       ${children}
       <div class="controls"><button type="submit" aria-disabled=${busy}>${submit}</button>${beside}${refusal}</div>
     </form>`;
@@ -131,9 +131,15 @@ const showing = (value) => (input) => {
 export function List({ title, path, filters = {}, name = "page", columns, empty }) {
   const cursors = current().query[name]?.split(",") ?? [];
   const data = useData(withQuery(path, { ...filters, limit: PAGE_ROWS, cursor: cursors.at(-1) }));
-  const turn = (to) => () => data.stale || go(changed({ [name]: to.join(",") }));
+  const rows = useRef();
+  const turn = (to) => () => {
+    if (data.stale) return;
+    go(changed({ [name]: to.join(",") }));
+    // The buttons are below the list, and the next page is read from its top.
+    if (rows.current.getBoundingClientRect().top < 0) rows.current.scrollIntoView();
+  };
   const draw = ({ items, next_cursor }) => html`
-    <div aria-busy=${data.stale}>${table(items, columns, empty)}</div>
+    <div ref=${rows} aria-busy=${data.stale}>${table(items, columns, empty)}</div>
     ${(cursors.length > 0 || next_cursor) && html`
       <div class="controls">
         ${cursors.length > 0 && html`<${Button} key="newer" action=${turn(cursors.slice(0, -1))}>Newer<//>`}

@@ -3,6 +3,7 @@
 import { token, v1 } from "./api.js";
 import { Identity, useRights } from "./controls.js";
 import { useCutOff, useData, useListener } from "./data.js";
+import { hearOtherTabs, signOutOthers } from "./handover.js";
 import { html, useEffect, useLayoutEffect, useRef, useState } from "./html.js";
 import { Contract, Contracts, Implementation, Verification } from "./pages/contracts.js";
 import { Gate, Gates } from "./pages/gates.js";
@@ -53,7 +54,7 @@ function SignIn({ refusal, signIn }) {
       <h1>Sign in</h1>
       <label><span>Token</span><input ref=${input} type="password" autocomplete="off" required /></label>
       ${refusal && html`<p class="bad" role="alert">${refusal}</p>`}
-      <p class="dim">Ask the operator for one. The operator's own is in admin.token, in the daemon's state directory. The token is kept only in this tab.</p>
+      <p class="dim">Ask the operator for a token. The operator's own is in admin.token, in the daemon's state directory. The token is kept only in this tab, and in those that you open from it.</p>
       <button type="submit">Sign in</button>
     </form></section></main><//>`;
 }
@@ -71,7 +72,7 @@ function Page({ signOut }) {
   const entry = ([key, each]) => !each.under && html`<a href="#${key}" aria-current=${key === under ? "page" : null}>${capital(key)}</a>`;
   const menu = html`
     <nav aria-label="Pages">${[...offered].map(entry)}</nav>
-    <span id="account">${rights.tenant}<button type="button" onClick=${() => signOut()}>Sign out</button></span>`;
+    <span id="account">${rights.tenant}<button type="button" onClick=${() => (signOutOthers(), signOut())}>Sign out</button></span>`;
   return html`
     <${Frame} menu=${menu}>
       <main ref=${main} tabindex="-1"><h1>${title}</h1><${(id && one) || all} key="${name}/${id}" id=${id} query=${query} /></main>
@@ -92,6 +93,7 @@ function Console() {
   const [{ refusal }, setState] = useState({});
   const signOut = (refusal) => (token.forget(), setState({ refusal }));
   useListener("refused", ({ detail }) => token.get() && signOut(detail.message));
+  useEffect(() => hearOtherTabs(() => setState({})), []);
   if (token.get()) return html`<${SignedIn} signOut=${signOut} />`;
   return html`<${SignIn} refusal=${refusal} signIn=${(text) => (token.set(text), setState({}))} />`;
 }

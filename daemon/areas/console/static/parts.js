@@ -7,7 +7,7 @@ import { address } from "./place.js";
 const TONES = {
   good: /^(verified|exit 0|passed|pass|succeeded|available|conformance_passed|idle|ready|completed|restored)$/,
   bad: /^(refuted|error|lost|fail|exit \d+|signaled|wrong_output|unresponsive|away|.*failed.*)$/,
-  warn: /^(inconclusive|(total_)?timeout|out_of_.*|.*_limit|awaiting_result|sealed|draining|late|disabled)$/,
+  warn: /^(inconclusive|(total_)?timeout|out_of_.*|.*_limit|awaiting_result|waits_for_an_answer|sealed|draining|late|disabled)$/,
   busy: /^(running|busy|starting|provisioning|closing|conformance_pending|in_progress)$/,
 };
 /** The page keeps this much of a log's end. */
@@ -43,6 +43,9 @@ export function badge(name) {
   const tone = Object.keys(TONES).find((each) => TONES[each].test(name)) ?? "";
   return name && html`<span class="badge ${tone}">${name.replaceAll("_", " ")}</span>`;
 }
+
+/** The API reports a cancelled job as one with an error. */
+export const jobState = ({ state, error }) => (!error ? state : error.code === "cancelled" ? "cancelled" : "error");
 
 export const Card = ({ title, children }) => html`<section aria-label=${title}>${title && html`<h2>${title}</h2>`}${children}</section>`;
 

@@ -86,6 +86,9 @@ function content(call, most) {
   return list(call.content).map((part) => (part?.type === "diff" ? change(part) : block(brief(words(part?.content), most))));
 }
 
+/** In full. The API's list of open requests cuts it short, which could hide the end of a command. */
+export const title = (call) => text(call.title);
+
 /** All that a tool is about to do. Nothing is cut, since the user is asked to allow it. */
 export const request = (call) => [content(call, Infinity), fields(call.rawInput, Infinity)];
 

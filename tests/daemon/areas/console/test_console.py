@@ -248,7 +248,7 @@ def test_every_other_page_shows_its_records(owner, own, visit):
         "sessions": own.session,
         "secrets": own.secret,
         f"checkers/{own.implementation}": "one missing",
-        f"verifications/{own.verification}": "sealed",
+        f"verifications/{own.verification}": re.compile(r"predictions: p\.json.*sealed", re.DOTALL),
         "harnesses": own.profile,
         f"harnesses/{own.harness_conformance}": "Posture",
         "builds": own.build,
@@ -278,6 +278,7 @@ def test_a_page_and_its_filter_survive_back_and_reload_and_a_failed_run_is_found
         expect(page.locator("[aria-busy=true], [aria-disabled=true]")).to_have_count(0)
         button(page, "Older").dblclick(delay=100)
         expect(page.get_by_text(f"Page {number}")).to_be_visible()
+        expect(rows.first).to_be_in_viewport()
     newest_first = sorted(queued, key=lambda run: (run.created_at, run.id), reverse=True)
     page.get_by_role("link", name=newest_first[100].id).click()
     expect(page.locator("dl")).to_contain_text("Waits for")
@@ -314,14 +315,18 @@ def test_a_selection_and_the_elements_under_the_pointer_outlast_updates(client, 
 
 
 @pytest.mark.slow
-def test_more_tabs_than_the_browser_has_connections_all_stay_live(client, visit):
-    run = running(client)
-    pages = [visit(client.link.token, f"runs/{run.id}") for _ in range(7)]
-    for page in pages:
-        expect(page.get_by_role("log")).to_contain_text("started")
+def test_links_in_more_tabs_than_the_browser_has_connections_arrive_signed_in_and_stay_live(client, visit):
+    run, first, pages = running(client), visit(client.link.token, "runs"), []
+    for how in [{"button": "middle"}] + [{"modifiers": ["Control"]}] * 5:
+        with first.context.expect_page() as opened:
+            first.get_by_role("link", name=run.id).click(**how)
+        pages.append(opened.value)
+        expect(pages[-1].get_by_role("log")).to_contain_text("started")
     button(pages[0], "Cancel").click()
     for page in pages:
         expect(page.locator("dl")).to_contain_text("cancelled")
+    button(first, "Sign out").click()
+    expect(pages[-1].get_by_label("Token")).to_be_visible()
 
 
 @pytest.mark.slow
@@ -336,7 +341,7 @@ update("tool_call", toolCallId="t", title="Edit a.py", content=[change])
 ask(title="cat \\u202etxt.exe\\x1b", rawInput={"content": "written"})
 done = {"type": "content", "content": {"type": "text", "text": "3 lines changed"}}
 update("tool_call_update", toolCallId="t", status="completed", content=[done])
-ask("second", title="Another")
+ask("second", title="Another" + " " * 5000 + "; its end")
 """)
     asking = region(page, "The agent asks for permission")
     expect(asking.get_by_role("status")).to_have_text(r"cat \u{202E}txt.exe\u{1B}")
@@ -346,21 +351,28 @@ ask("second", title="Another")
     photograph(page, "permission")
     button(page, "allow").dblclick(delay=300)
     expect(page.locator(".tool")).to_have_text(re.compile("Edit a.py completed.*3 lines changed"))
-    expect(asking).to_contain_text("Another")
+    expect(asking).to_contain_text("Another ; its end")
     expect(page.get_by_role("alert")).to_have_count(0)
+    page.get_by_label("Prompt").fill("Half a thought")
+    page.get_by_role("link", name="Changes").click()
+    expect(region(page, "Changes")).to_be_visible()
+    expect(page.locator("dl")).to_contain_text("waits for an answer")
+    page.go_back()
+    expect(page.get_by_label("Prompt")).to_have_value("Half a thought")
     talk.close()
 
 
 @pytest.mark.slow
 def test_a_session_is_resumed_its_changes_are_read_and_it_is_deleted(owner, own, visit):
     talk = Talk(owner, own.agent)
-    talk.turn("open('notes.txt', 'w').write('a new line')")
+    talk.turn("open('notes.txt', 'w').write('a new line'); open('a.bin', 'wb').write(bytes(99))")
     talk.close()
     page = visit(owner.link.token, f"sessions/{talk.id}")
     button(page, "Resume").click()
     expect(page.locator("dl")).to_contain_text("the agent's memory did not")
     page.get_by_role("link", name="Changes").click()
     expect(region(page, "Changes").locator(".good")).to_have_text("+a new line\n")
+    expect(region(page, "Changes")).to_contain_text(re.compile(r"a.bin\n.*\nIt is not text.\ndiff"))
     photograph(page, "changes")
     page.get_by_role("link", name=talk.id).click()
     button(page, "Resume").click()
@@ -391,6 +403,7 @@ def test_commands_are_run_as_steps_and_a_refusal_clears_with_the_next_try(client
     expect(region(page, "Steps").locator("tbody tr")).to_contain_text(
         [re.compile("exit 0.*given"), re.compile("exit 3.*oh no")]
     )
+    expect(page.locator("dl")).to_contain_text("Step “echo oh no >&2; exit 3” did not pass: exit 3.")
     expect(page.get_by_role("alert")).to_have_count(0)
     photograph(page, "steps")
     go(page, "usage")
@@ -509,11 +522,11 @@ def test_releasing_labels_opens_a_sealed_log_and_a_later_score_is_marked_in_its_
     submit(own.contract, "reference/labels.json")
     rows = region(page, "Ranking").locator("tbody tr")
     expect(rows).to_have_text(
-        [re.compile(r"^1the organiser0\.\d+ (?!late)"), re.compile("^the organiser1 late")]
+        [re.compile(r"^1the organiser0\.5(?! late)"), re.compile("^the organiser1 late")]
     )
     photograph(page, "ranking")
     go(page, "contracts/other")
-    expect(rows).to_have_text([re.compile("^1the organiser1 (?!late)")])
+    expect(rows).to_have_text([re.compile("^1the organiser1(?! late)")])
 
 
 @pytest.mark.slow

@@ -3,10 +3,10 @@
 import { post, v1 } from "../api.js";
 import { Button, List, useRights } from "../controls.js";
 import { html } from "../html.js";
-import { Card, Loaded, badge, code, facts, link, table, time } from "../parts.js";
+import { Card, Loaded, badge, code, facts, link, size, table, time } from "../parts.js";
 import { changed } from "../place.js";
 
-const late = (score) => score.after_label_release && html`${badge("late")} sent after the labels were released`;
+const late = (score) => score.after_label_release && html`${" "}${badge("late")} sent after the labels were released`;
 const hasSeal = (contract) => contract.stages.some((stage) => stage.sealed);
 const labelState = (contract) => (contract.labels_released_at ? ["released ", time(contract.labels_released_at)] : hasSeal(contract) && badge("sealed"));
 
@@ -14,7 +14,7 @@ function Ranking({ contract, order }) {
   const columns = {
     Rank: (score) => score.rank,
     Participant: (score) => score.participant ?? "the organiser",
-    Score: (score) => html`${score.score ?? badge(score.result)} ${late(score)}`,
+    Score: (score) => html`${score.score ?? badge(score.result)}${late(score)}`,
     Submitted: (score) => link("verifications", score.id, time(score.created_at)),
   };
   const path = v1`contracts/${contract.id}/ranking`;
@@ -44,7 +44,7 @@ export function Contract({ id, query }) {
     Verification: (score) => link("verifications", score.id),
     Participant: (score) => score.participant,
     Result: (score) => badge(score.result ?? score.state),
-    Score: (score) => html`${score.score} ${late(score)}`,
+    Score: (score) => [score.score, late(score)],
     Created: (score) => time(score.created_at),
   };
   const [order, other] = query.order === "lowest" ? ["lowest", "highest"] : ["highest", "lowest"];
@@ -95,25 +95,27 @@ export function Implementation({ id }) {
 
 export function Verification({ id }) {
   const { write } = useRights();
-  const stages = {
+  const stages = (found) => ({
     Stage: (stage) => stage.stage_key,
-    Result: (stage) => html`${badge(stage.result)} ${stage.sealed && badge("sealed")}`,
+    Result: (stage) => html`${badge(stage.result ?? found.state)} ${stage.sealed && badge("sealed")}`,
     Score: (stage) => stage.score,
     Reason: (stage) => stage.reason,
     Run: (stage) => link("runs", stage.run_id),
-  };
+  });
   const draw = (found) => html`
     <${Card}>
       ${facts({
         Result: badge(found.result ?? found.state),
-        Score: (found.score !== null || found.after_label_release) && html`${found.score} ${late(found)}`,
+        Score: (found.score !== null || found.after_label_release) && html`${found.score}${late(found)}`,
         Contract: html`<${Loaded} once path=${v1`contracts/${found.contract_id}`}>${({ name }) => link("contracts", name, name)}<//>`,
         Participant: found.participant,
+        Submitted: time(found.created_at),
+        Files: found.artifacts.map((file) => `${file.role}: ${file.filename}, ${size(file.size_bytes)}`).join("\n"),
         Summary: found.summary_md,
       })}
       ${write && ["running", "awaiting_result"].includes(found.state) && html`
         <div class="controls"><${Button} action=${() => post(v1`verifications/${id}/cancel`)}>Cancel<//></div>`}
     <//>
-    <${Card} title="Stages">${table(found.stages, stages)}<//>`;
+    <${Card} title="Stages">${table(found.stages, stages(found))}<//>`;
   return html`<${Loaded} path=${v1`verifications/${id}`}>${draw}<//>`;
 }

@@ -3,10 +3,10 @@
 import { download, post, v1 } from "../api.js";
 import { Button, List, useRights } from "../controls.js";
 import { html } from "../html.js";
-import { Card, Loaded, badge, code, facts, link, table, time } from "../parts.js";
+import { Card, Loaded, badge, code, facts, jobState, link, table, time } from "../parts.js";
 import { result as runResult, why } from "./runs.js";
 
-const result = ({ outcome, error, state }) => badge(outcome?.result ?? (!error ? state : error.code === "cancelled" ? "cancelled" : "error"));
+const result = (gate) => badge(gate.outcome?.result ?? jobState(gate));
 
 export function Gates() {
   const columns = {

@@ -1,9 +1,9 @@
 // Harness profiles and their conformance.
 
-import { v1 } from "../api.js";
-import { List } from "../controls.js";
+import { post, v1 } from "../api.js";
+import { Button, List, useRights } from "../controls.js";
 import { html } from "../html.js";
-import { Card, Loaded, badge, code, facts, json, link, table, time } from "../parts.js";
+import { Card, Loaded, badge, code, facts, jobState, json, link, table, time } from "../parts.js";
 
 const yes = (is) => (is ? "yes" : "no");
 
@@ -17,7 +17,7 @@ export function Harnesses() {
   const tests = {
     Conformance: (found) => link("harnesses", found.id),
     Of: ({ subject }) => subject.name ?? code(subject.contract.image),
-    State: (found) => badge(found.state),
+    State: (found) => badge(jobState(found)),
     Created: (found) => time(found.created_at),
   };
   return html`
@@ -26,6 +26,7 @@ export function Harnesses() {
 }
 
 export function Conformance({ id }) {
+  const [{ write }, at] = [useRights(), v1`harness-conformances/${id}`];
   const rules = { Rule: (rule) => rule.name, Result: (rule) => badge(rule.passed ? "passed" : "failed"), Detail: (rule) => rule.detail };
   const capabilities = {
     Capability: (found) => found.name,
@@ -36,16 +37,17 @@ export function Conformance({ id }) {
   const draw = ({ state, subject, error, findings }) => html`
     <${Card}>
       ${facts({
-        State: badge(state),
+        State: badge(jobState({ state, error })),
         Reason: error?.detail,
         Harness: subject.name,
         Image: code(subject.contract.image),
         Session: link("sessions", findings?.session),
       })}
+      ${write && state === "running" && html`<div class="controls"><${Button} action=${() => post(`${at}/cancel`)}>Cancel<//></div>`}
     <//>
     ${findings && html`
       <${Card} title="Rules">${table(findings.rules, rules)}<//>
       <${Card} title="Capabilities">${table(findings.capabilities, capabilities)}<//>
       <${Card} title="Posture, seen from outside">${json(findings.posture)}<//>`}`;
-  return html`<${Loaded} path=${v1`harness-conformances/${id}`}>${draw}<//>`;
+  return html`<${Loaded} path=${at}>${draw}<//>`;
 }

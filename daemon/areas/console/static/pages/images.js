@@ -45,7 +45,6 @@ export function Build({ id }) {
         State: badge(build.state),
         "Waits for": build.waiting_for?.detail,
         Reason: build.failure?.detail,
-        Step: build.failure?.step,
         Repository: build.repository,
         Commit: code(build.commit),
         Image: build.image,

@@ -10,6 +10,8 @@ import { address } from "../place.js";
 const WINDOW_MS = 60_000;
 const KINDS = ["command", "check", "session", "sandbox", "gate", "build"];
 const LANE = 14;
+/** With more lanes than fit in this height, each is thinner. */
+const MAX_HEIGHT = 280;
 
 /** By attempt. Runs give the tenant's own exactly; others' leases, which an operator sees, are sampled. */
 function remember(spans, { leases, recent, now }) {
@@ -28,15 +30,19 @@ function remember(spans, { leases, recent, now }) {
 function timeline(spans, now) {
   const share = (ms) => (100 * ms) / WINDOW_MS;
   const ends = [];
-  const bars = [...spans.values()].sort((a, b) => a.from - b.from).map((span) => {
+  const placed = [...spans.values()].sort((a, b) => a.from - b.from).map((span) => {
     const free = ends.findIndex((end) => end <= span.from);
     const lane = free < 0 ? ends.length : free;
-    const from = Math.max(span.from, now - WINDOW_MS);
     ends[lane] = span.to;
-    const place = { x: `${100 - share(now - from)}%`, width: `${Math.max(0.3, share(span.to - from) - 0.1)}%`, y: lane * LANE };
-    return html`<rect key=${span.id} ...${place} height=${LANE - 3} rx="2" class=${span.kind}><title>${span.label}</title></rect>`;
+    return [span, lane];
   });
-  const height = Math.max(3, ends.length) * LANE;
+  const pitch = Math.min(LANE, MAX_HEIGHT / ends.length);
+  const bars = placed.map(([span, lane]) => {
+    const from = Math.max(span.from, now - WINDOW_MS);
+    const place = { x: `${100 - share(now - from)}%`, width: `${Math.max(0.3, share(span.to - from) - 0.1)}%`, y: lane * pitch };
+    return html`<rect key=${span.id} ...${place} height=${pitch * 0.8} rx="2" class=${span.kind}><title>${span.label}</title></rect>`;
+  });
+  const height = Math.max(3, ends.length) * pitch;
   const ticks = [0, 50, 100].map((percent) => {
     const [x, anchor] = [`${percent}%`, { 0: "start", 100: "end" }[percent] ?? "middle"];
     const label = percent === 100 ? "now" : `${((100 - percent) * WINDOW_MS) / 100_000} s ago`;
@@ -77,6 +83,14 @@ export function Overview() {
         ${gauge("Memory", status.used.memory_mb, status.capacity.memory_mb, (mb) => size(mb * 2 ** 20))}
       </div>
       <${Card} title="Timeline">${timeline(spans, now)}<//>
+      <${Card} title="Queue">
+        ${table(queue, queueColumns, operator ? "Nothing waits." : "Nothing of yours waits.")}
+        ${queue.length > 0 && html`<p class="dim">
+          The next to start comes first. Of a tenant's runs that are alike, only the first is shown.${" "}
+          <a href=${address("runs", null, { state: "queued" })}>See all of yours.</a>
+        </p>`}
+      <//>
+      <${Card} title="Running">${table(leases, leaseColumns)}<//>
       <div class="columns">
         <${Card} title="Pools">
           ${table(status.pools, { Pool: (p) => p.name, Leases: (p) => p.leases, Cap: (p) => p.max_leases ?? dim("none") })}
@@ -85,14 +99,6 @@ export function Overview() {
         <${Card} title="Tenants">
           ${table(tenants, { Tenant: (name) => name, Leases: (name) => held("tenant", name), Queued: (name) => status.queued[name] })}
         <//>
-      </div>
-      <${Card} title="Queue">
-        ${table(queue, queueColumns, operator ? "Nothing waits." : "Nothing of yours waits.")}
-        ${queue.length > 0 && html`<p class="dim">
-          The next to start comes first. Of a tenant's runs that are alike, only the first is shown.${" "}
-          <a href=${address("runs", null, { state: "queued" })}>See all of yours.</a>
-        </p>`}
-      <//>
-      <${Card} title="Running">${table(leases, leaseColumns)}<//>`;
+      </div>`;
   });
 }

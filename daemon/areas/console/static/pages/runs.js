@@ -27,10 +27,14 @@ const passed = (step) => step.exit_code === 0 && step.matched !== false && (!ste
 const stepName = (step, index) => step.name ?? `Step ${index + 1}`;
 const signal = (end) => end.signal && `It was killed by signal ${end.signal}.`;
 
+function whyOfStep(step, index) {
+  const how = step.exit_code !== 0 ? ending(step).replaceAll("_", " ") : step.matched === false ? "wrong output" : "its interactor failed";
+  return `Step ${step.name ? `“${step.name}”` : index + 1} did not pass${step.detail ? `. ${step.detail}` : `: ${how}.`}`;
+}
+
 export function why({ verdict, outcome, steps, waiting_for }) {
   const failed = steps.findIndex((step) => !passed(step));
-  const ofStep = failed >= 0 && `${stepName(steps[failed], failed)} did not pass. ${steps[failed].detail ?? ""}`;
-  return waiting_for?.detail || verdict?.reason || outcome?.detail || ofStep || (outcome && signal(outcome));
+  return waiting_for?.detail || verdict?.reason || outcome?.detail || (failed >= 0 && whyOfStep(steps[failed], failed)) || (outcome && signal(outcome));
 }
 
 function partOf({ id, kind, job, step, sandbox }) {
@@ -56,8 +60,8 @@ function NewRun() {
         <${Field} label="Commands" placeholder="For sh. Each line is a step." name="commands" as="textarea" rows="3" required />
         <${Field} label="Standard input" name="stdin" as="textarea" />
         <${ImageField} />
-        <${Field} label="Memory in MB" name="memory_mb" type="number" min="1" />
-        <${Field} label="Time limit in seconds" name="timeout_seconds" type="number" min="1" />
+        <${Field} label="Memory in MB" name="memory_mb" type="number" min="1" placeholder="Rounded up to a shape" />
+        <${Field} label="Time limit in seconds" name="timeout_seconds" type="number" min="1" placeholder="120" />
         <${Field} label="Labels for the run" name="labels" placeholder="KEY=VALUE" />
       <//>
     <//>`;

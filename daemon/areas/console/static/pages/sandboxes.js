@@ -33,7 +33,7 @@ export function Sandboxes({ query }) {
       <${New} title="Make a sandbox">
         <${Form} action=${create} submit="Make it">
           <${ImageField} />
-          <${Field} label="Memory in MB" name="memory_mb" type="number" min="1" />
+          <${Field} label="Memory in MB" name="memory_mb" type="number" min="1" placeholder="1024" />
           <${Field} label="Labels for the sandbox" name="labels" placeholder="KEY=VALUE" />
         <//>
       <//>`}
@@ -54,7 +54,7 @@ export function Sandbox({ id }) {
         Labels: labels(box.labels),
         Secrets: labels(box.secrets),
         "Opened by": openedBy(box),
-        "When idle": `It is ${box.on_idle}d after ${box.idle_seconds} s.`,
+        "When idle": box.state !== "ended" && `It is ${box.on_idle}d after ${box.idle_seconds} s.`,
         Expires: time(box.expires_at),
       })}
       ${write && box.state !== "ended" && html`

@@ -8,13 +8,14 @@ import { html, useLayoutEffect, useRef } from "../html.js";
 import { Card, Growing, Loaded, badge, diff, dim, facts, labels, link, loaded, openedBy, time } from "../parts.js";
 import { address, go } from "../place.js";
 import { Terminal } from "../terminal.js";
-import { addEvent, emptyTranscript, entry, request } from "../transcript.js";
+import { addEvent, emptyTranscript, entry, request, title } from "../transcript.js";
 
 const DIFF_CHARACTERS = 500_000;
+const BINARY = /(?<=\n)GIT binary patch\n.*?(?=\ndiff --git |$)/gs;
 const MEMORY = { restored: "The agent remembers it.", lost: "The files came back, but the agent's memory did not." };
 const RESUMED = "A later session goes on from this one. Another would start without that one's work.";
 
-const state = (session) => badge(session.end?.reason ?? session.state);
+const state = (session) => badge(session.end?.reason ?? (session.questions.length ? "waits_for_an_answer" : session.state));
 const open = (body) => async () => go(address("sessions", (await post(v1`sessions`, body)).id));
 
 export function Sessions({ query }) {
@@ -48,7 +49,7 @@ function Question({ at, question, call, mayAnswer }) {
     <${Button} action=${() => post(`${at}/permissions/${question.permission}`, { option_id })}>${name}<//>`;
   return html`
     <${Card} title="The agent asks for permission">
-      <div class="request"><p class="said" role="status">${question.title || call.title}</p>${request(call)}</div>
+      <div class="request"><p class="said" role="status">${title(call) || question.title}</p>${request(call)}</div>
       <div class="controls" ref=${buttons}>${mayAnswer && question.options.map(answer)}</div>
     <//>`;
 }
@@ -59,11 +60,19 @@ function sendOnEnter(event) {
   if (event.target.value.trim()) event.target.form.requestSubmit();
 }
 
-function Conversation({ at, session, mayAct }) {
+/** `draft` holds the prompt that is being written, while the user looks at another view. */
+function Conversation({ at, session, mayAct, draft }) {
   const transcript = useEvents(`${at}/events`, emptyTranscript, addEvent);
   const { entries, requests } = transcript.value;
   // A request is offered only once its content is there to be read.
   const questions = session.questions.filter(({ permission }) => requests.has(permission));
+  const prompt = useRef();
+  useLayoutEffect(() => {
+    const field = prompt.current?.elements.text;
+    if (!field) return;
+    field.value = draft.current;
+    return () => (draft.current = field.value);
+  }, [mayAct]);
   const stop = session.state === "busy" && html`<${Button} action=${() => post(`${at}/cancel`)}>Stop the turn<//>`;
   return html`
     <${Card} title="Transcript">
@@ -72,15 +81,17 @@ function Conversation({ at, session, mayAct }) {
     ${questions.map((question) => html`
       <${Question} key=${question.permission} at=${at} question=${question} call=${requests.get(question.permission)} mayAnswer=${mayAct} />`)}
     ${mayAct && html`
-      <${Form} key="prompt" action=${({ text }) => post(`${at}/prompts`, { text })} submit="Send" beside=${stop}>
+      <${Form} key="prompt" formRef=${prompt} action=${({ text }) => post(`${at}/prompts`, { text })} submit="Send" beside=${stop}>
         <${Field} label="Prompt" name="text" as="textarea" placeholder="Enter sends. Shift+Enter starts a line." onKeyDown=${sendOnEnter} />
       <//>`}`;
 }
 
+const linesOf = (patch) => patch.replace(BINARY, "It is not text.").trimEnd().split("\n");
+
 function Changes({ at, session }) {
   const version = `${session.turns} ${session.state}`;
   const patch = useLoaded(version, (signal) => beginning(`${at}/patch`, DIFF_CHARACTERS, signal), { once: true });
-  const draw = ({ text, cut }) => (text ? [diff(text.trimEnd().split("\n")), cut && dim("Only its start is shown.")] : dim("Nothing has changed."));
+  const draw = ({ text, cut }) => (text ? [diff(linesOf(text)), cut && dim("Only its start is shown.")] : dim("Nothing has changed."));
   return html`
     <${Card} title="Changes">
       ${loaded(patch, draw)}
@@ -92,12 +103,12 @@ function Changes({ at, session }) {
 }
 
 export function Session({ id }) {
-  const [{ write }, at] = [useRights(), v1`sessions/${id}`];
+  const [{ write }, at, draft] = [useRights(), v1`sessions/${id}`, useRef("")];
   const draw = (session) => {
     const [mine, ended, { usage }] = [write && !session.conformance, session.state === "ended", session];
     const inside = mine && ["idle", "busy"].includes(session.state);
     const views = {
-      Conversation: () => html`<${Conversation} at=${at} session=${session} mayAct=${mine && !ended} />`,
+      Conversation: () => html`<${Conversation} at=${at} session=${session} mayAct=${mine && !ended} draft=${draft} />`,
       Changes: !session.conformance && (() => html`<${Changes} at=${at} session=${session} />`),
       Terminal: inside && (() => html`<${Terminal} at=${at} />`),
       Files: inside && (() => html`<${Files} at=${at} />`),
