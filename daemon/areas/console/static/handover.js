@@ -4,7 +4,7 @@
 import { token } from "./api.js";
 
 /** Time enough to pick "Open in new tab" from a menu, and for that tab to load. */
-const OFFER_MS = 120_000;
+const OFFER_SECONDS = 120;
 
 const tabs = new BroadcastChannel("pinfold.token");
 /** The addresses that may have been opened from this tab, each with the time at which its offer ends. */
@@ -13,7 +13,7 @@ const offered = new Map();
 function offer(event) {
   const address = event.target.closest?.("a")?.href;
   if (!address || (event.type === "click" && !(event.ctrlKey || event.metaKey || event.shiftKey))) return;
-  offered.set(address, Date.now() + OFFER_MS);
+  offered.set(address, Date.now() + OFFER_SECONDS * 1000);
 }
 
 for (const type of ["click", "auxclick", "contextmenu"]) addEventListener(type, offer);
