@@ -459,6 +459,15 @@ def test_a_running_gate_shows_its_progress_and_a_cancelled_one_is_no_error(clien
 
 
 @pytest.mark.slow
+def test_a_cancelled_conformance_test_is_no_error(client, visit):
+    release = client.releases.create({"image": "builtin:python", "entrypoint": "sleep", "args": ["600"]})
+    client.profiles.create({"name": "silent", "release": release.id})
+    page = visit(client.link.token, f"harnesses/{client.profiles.verify({'profile': 'silent'}).id}")
+    button(page, "Cancel").click()
+    expect(page.locator("dl .badge")).to_have_text("cancelled")
+
+
+@pytest.mark.slow
 def test_an_operator_manages_tenants_tokens_and_workers_and_a_reader_is_offered_none_of_it(daemon, visit):
     page = visit(daemon.token, "tenants")
     fill_in(page, "Add a tenant", "Add it", name="acme")
