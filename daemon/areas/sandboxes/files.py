@@ -17,6 +17,8 @@ from pinfold.protocols.worker.file_tool import CHANGE_FIELDS, Entry
 #: A list ends early once its paths hold this much.
 MAX_LIST_BYTES = 4 << 20
 _ENTRIES_A_TURN = 100
+#: Smaller pieces of a file are gathered, since each write to a remote worker waits for its answer.
+_WRITE_BYTES = 256 * 1024
 _EPOCH = datetime.fromtimestamp(0, UTC)
 #: The last second of the year 9999.
 _LATEST_SECONDS = 253_402_300_799
@@ -101,8 +103,16 @@ async def opened(tool: Tool) -> Tool:
 
 async def write(live: LiveSandbox, user: str | None, path: str, chunks: AsyncIterable[bytes]) -> FileEntry:
     with await Tool.start(live, user, "write", path) as tool:
+        pending = bytearray()
         async for chunk in chunks:
-            await tool.send(chunk)
+            if not pending and len(chunk) >= _WRITE_BYTES:
+                await tool.send(chunk)
+                continue
+            pending += chunk
+            if len(pending) >= _WRITE_BYTES:
+                await tool.send(bytes(pending))
+                pending.clear()
+        await tool.send(bytes(pending))
         await tool.close_stdin()
         return view(await tool.result())
 

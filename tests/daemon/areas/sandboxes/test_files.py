@@ -104,6 +104,13 @@ def test_a_download_that_fails_midway_breaks_off(box):
         list(box.read_tar(user="1000"))
 
 
+def test_a_file_that_comes_in_small_and_large_pieces_is_written_in_order(daemon, box):
+    pieces = [os.urandom(size) for size in (1, 2_000_000, *[16_384] * 40, 1_000_000, 7)]
+    with daemon.http(box.client.link.token) as http:
+        http.put(f"/v1/sandboxes/{box.id}/files?path=pieces", content=iter(pieces)).raise_for_status()
+    assert box.read("pieces") == b"".join(pieces)
+
+
 def test_an_upload_that_was_given_up_while_the_sandbox_was_queued_is_not_carried_out(daemon):
     client = daemon.tenant(max_leases=1)
     first = Box(client)
