@@ -69,3 +69,8 @@ _WITHOUT_DETAIL = {
     Ending.FAILED_TO_START: "It could not be started.",
     Ending.CANCELLED: "It was cancelled.",
 }
+
+
+def duration(seconds: float) -> str:
+    """Word a time limit, for the sentence that says why something ended."""
+    return "1 second" if seconds == 1 else f"{seconds:g} seconds"

@@ -6,7 +6,7 @@ import signal
 from dataclasses import replace
 
 from pinfold.isolation.worker.control import Kind, Message
-from pinfold.protocols.endings import Ending, Exit
+from pinfold.protocols.endings import Ending, Exit, duration
 from pinfold.protocols.worker.specs import ProcessSpec
 
 #: The errors for a shortage of the account's processes or the host's open files. A program can cause a launch's other
@@ -42,4 +42,4 @@ def failed_launch(spec: ProcessSpec, report: Message) -> Exit:
 
 
 def timeout(seconds: float) -> Exit:
-    return Exit(Ending.TIMEOUT, detail=f"It was still running after {seconds:g} seconds.")
+    return Exit(Ending.TIMEOUT, detail=f"It was still running after {duration(seconds)}.")

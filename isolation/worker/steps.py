@@ -31,7 +31,7 @@ from pinfold.isolation.worker.launch import Launch, OwnLimits
 from pinfold.isolation.worker.process import Process, guest_pipe
 from pinfold.isolation.worker.spool import Spool
 from pinfold.isolation.worker.stdin import Stdin
-from pinfold.protocols.endings import Ending, Exit, StepEnding, Usage
+from pinfold.protocols.endings import Ending, Exit, StepEnding, Usage, duration
 from pinfold.protocols.exception_groups import first_error
 from pinfold.protocols.limits import MB
 from pinfold.protocols.tokens import same_tokens
@@ -131,7 +131,7 @@ class Steps:
                 programs = await self._run_step(step, min(left, step.wall_seconds or left), files)
             result = await self._result(step, programs)
             if out_of_time := result.ending is StepEnding.TIMEOUT and left <= (step.wall_seconds or left):
-                detail = f"It was still running when the run's {self._plan.wall_seconds:g} seconds were up."
+                detail = f"It was still running at the run's limit of {duration(self._plan.wall_seconds)}."
                 result = msgspec.structs.replace(result, detail=detail)
             self._report(result)
             for program in programs:
@@ -313,7 +313,7 @@ class Steps:
             elif own.cpu_seconds is not None and exit.usage.cpu_ms >= round(own.cpu_seconds * 1000):
                 ending, detail = (
                     StepEnding.CPU_LIMIT,
-                    f"It used all of its {own.cpu_seconds:g} seconds of CPU.",
+                    f"It used all of its {duration(own.cpu_seconds)} of CPU.",
                 )
         status = (exit.exit_code, exit.signal) if ending.value == exit.ending.value else (None, None)
         streams = await self._keep(program.stdout), await self._keep(program.stderr)

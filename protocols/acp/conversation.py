@@ -18,6 +18,7 @@ from pinfold.protocols.acp.events import End, Reason, Record, TurnOutcome
 from pinfold.protocols.acp.framing import Json, Lines, Message, Noise, RequestId, dump, member
 from pinfold.protocols.acp.handshake import Handshake, Opened, Refused, Request
 from pinfold.protocols.acp.pins import Permissions, Pins
+from pinfold.protocols.endings import duration
 from pinfold.protocols.problems import Problem, invalid, not_found
 
 PROTOCOL_VERSION = handshake.PROTOCOL_VERSION
@@ -247,17 +248,17 @@ class Conversation:
             return
         if self.end:
             self.kill = True
-        elif now >= self._reader_deadline():
-            detail = f"Nobody read the session's events for {self._pins.unattended_seconds:g} seconds."
+        elif (unattended := self._pins.unattended_seconds) and now >= self._reader_deadline():
+            detail = f"Nobody read the session's events for {duration(unattended)}."
             self.close(now, End(Reason.IDLE_TIMEOUT, detail, TurnOutcome.CANCELLED))
         elif now < self._phase_deadline():
-            detail = f"The session reached its limit of {self._pins.total_seconds:g} seconds."
+            detail = f"The session reached its limit of {duration(self._pins.total_seconds)}."
             self.close(now, End(Reason.TOTAL_TIMEOUT, detail, TurnOutcome.TIMEOUT))
         elif not self.ready:
             step, seconds = self._handshake.method, self._bounds.handshake_seconds
             self._fail(Reason.HANDSHAKE_FAILED, f"The agent did not answer {step} in {seconds:g} s.")
         elif not self._turn:
-            detail = f"The session was idle for {self._pins.idle_seconds:g} seconds."
+            detail = f"The session was idle for {duration(self._pins.idle_seconds)}."
             self.close(now, End(Reason.IDLE_TIMEOUT, detail))
         elif not self._turn.stopped:
             self.cancel(now, TurnOutcome.TIMEOUT)
@@ -352,7 +353,7 @@ class Conversation:
             stop_reason, outcome = None, TurnOutcome.FAILED
             detail = _brief(member(reply, "error", "message") or "The agent's reply has no stopReason.")
         if turn.stopped is TurnOutcome.TIMEOUT:
-            detail = f"The turn reached its limit of {self._pins.turn_seconds:g} seconds."
+            detail = f"The turn reached its limit of {duration(self._pins.turn_seconds)}."
         self.record(*events.turn_ended(self.turns, turn.stopped or outcome, stop_reason, detail))
         self._turn, self._active = None, now
 

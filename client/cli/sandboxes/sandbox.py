@@ -21,6 +21,7 @@ from pinfold.client import Client
 from pinfold.protocols.api.runs import DEFAULT_IMAGE
 from pinfold.protocols.api.sandboxes import Sandbox as View
 from pinfold.protocols.api.sandboxes import SandboxState
+from pinfold.protocols.endings import duration
 from pinfold.protocols.problems import Problem
 from pinfold.sandbox import Sandbox
 
@@ -41,7 +42,7 @@ def _show(view: View, as_json: bool) -> None:
         opened_by=view.opened_by and view.opened_by.person,
         labels=" ".join(map("=".join, view.labels.items())) or None,
         secrets=" ".join(map("=".join, view.secrets.items())) or None,
-        when_idle=f"{view.on_idle} after {view.idle_seconds:g} seconds",
+        when_idle=f"{view.on_idle} after {duration(view.idle_seconds)}",
         saved=terminal.size(view.saved_bytes) if view.saved_bytes else None,
         created=moment(view.created_at),
         expires=moment(view.expires_at),

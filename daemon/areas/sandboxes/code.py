@@ -19,7 +19,7 @@ from pinfold.daemon.areas.sandboxes import processes
 from pinfold.daemon.areas.sandboxes.live import LiveSandbox, folder
 from pinfold.isolation.sharing.turns import turn
 from pinfold.protocols.api.code import Code, CodeEnding, CodeError, CodeResult, CodeValue
-from pinfold.protocols.endings import Ending, Exit
+from pinfold.protocols.endings import Ending, Exit, duration
 from pinfold.protocols.ids import new_id
 from pinfold.protocols.limits import MB
 from pinfold.protocols.problems import Problem
@@ -138,7 +138,7 @@ class _Call:
         self._buffer = self._buffer.partition(mark.encode())[2]
         self._seconds = request.timeout_seconds + GRACE_SECONDS
         self._too_late = (
-            f"The code would not be interrupted after {request.timeout_seconds:g} seconds, "
+            f"The code would not be interrupted after {duration(request.timeout_seconds)}, "
             "so the interpreter was ended."
         )
 
@@ -275,7 +275,7 @@ def _events_of(line: _Line, request: Code, fresh: bool) -> list[Event]:
     end = End("timed_out" if line.timed_out else "finished", fresh, line.truncated)
     if line.timed_out:
         message = (
-            f"The code was interrupted after {request.timeout_seconds:g} seconds. Its variables are kept."
+            f"The code was interrupted after {duration(request.timeout_seconds)}. Its variables are kept."
         )
         where = line.error.traceback if line.error else ""
         return [CodeError(name="TimeoutError", message=message, traceback=where), end]

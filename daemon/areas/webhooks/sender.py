@@ -19,6 +19,7 @@ from pinfold.daemon.services.tasks import Tasks
 from pinfold.isolation.net.dialer import PrivateAddress
 from pinfold.protocols.addresses import AllowList
 from pinfold.protocols.api.webhooks import Delivery, NewWebhook, Topic, endpoint_of, sign
+from pinfold.protocols.endings import duration
 from pinfold.protocols.model import timestamp
 from pinfold.protocols.problems import Problem
 from pinfold.store import jobs, runs, webhooks
@@ -157,7 +158,7 @@ class WebhookSender:
                 ):
                     return None if response.is_success else f"The receiver answered {response.status_code}."
         except trio.TooSlowError:
-            return f"The receiver did not answer within {settings.timeout_seconds:g} seconds."
+            return f"The receiver did not answer within {duration(settings.timeout_seconds)}."
         except PrivateAddress as refusal:
             return f"{refusal}."
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:

@@ -24,6 +24,7 @@ from pinfold.isolation.net.dialer import PrivateAddress
 from pinfold.isolation.net.trust import tls_failure_reason
 from pinfold.isolation.sharing.turns import in_thread
 from pinfold.protocols.addresses import AllowList
+from pinfold.protocols.endings import duration
 from pinfold.protocols.oci import manifests
 from pinfold.protocols.oci.challenges import parse_challenge, parse_retry_after
 from pinfold.protocols.oci.images import ARCHITECTURE
@@ -125,7 +126,7 @@ class Repository:
             if isinstance(error, httpx.ConnectError):
                 raise _Busy(f"no connection: {str(error)[:200] or 'the TLS handshake failed'}") from None
             slow = isinstance(error, trio.TooSlowError)
-            raise _Busy(f"it stalled for {self._stall_seconds:g} seconds" if slow else "it hung up") from None
+            raise _Busy(f"it stalled for {duration(self._stall_seconds)}" if slow else "it hung up") from None
 
     async def _retrying(self, attempt: Callable[[], Awaitable[T]], done: Callable[[], int] = lambda: 0) -> T:
         """Retry an attempt. The count resets whenever `done` grows by a chunk, so a long download may be cut often."""

@@ -192,7 +192,7 @@ async def test_long_streams_are_compared_whole_and_kept_while_there_is_room(work
 async def test_the_sandboxs_own_limits_end_the_plan(worker, script, fields, ending):
     results, exit = await judge(worker, step(script), step("true"), **fields)
     assert (endings(results), exit.ending) == ([ending, "skipped"], ending)
-    assert ending != "timeout" or "the run's 1 seconds" in results[0].detail
+    assert ending != "timeout" or "the run's limit of 1 second." in results[0].detail
 
 
 async def test_a_stop_ends_the_step_that_runs_and_keeps_the_results_so_far(worker):

@@ -203,7 +203,7 @@ def test_a_stalled_registry_is_given_up_and_holds_no_image_back_from_others(star
     squatter.images.pull(reference := front.push(stalled))
     # In turn, the squatter's references alone would take longer than this waits.
     assert pull(other, registry.push(wanted)) == "available"
-    assert "stalled for 1 seconds" in pull(squatter, reference)
+    assert "stalled for 1 second" in pull(squatter, reference)
     go.set()
 
 
