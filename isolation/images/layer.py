@@ -23,6 +23,8 @@ from pinfold.protocols.worker.facts import TreeSize
 
 #: Deeper than any node_modules, and shallow enough for the recursive tools that clean up.
 MAX_DEPTH = 256
+#: A large file is flushed in steps. Otherwise the kernel writes gigabytes at once, and every commit waits behind them.
+SYNC_BYTES = 4 * 1024 * 1024
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC
@@ -151,10 +153,14 @@ class _Tree:
             os.close(folder)
 
     def _copy(self, file: int, size: int) -> None:
+        left_at_sync = size
         for piece in self._stream.pieces(size):
             size -= len(piece)
             while piece:
                 piece = piece[os.write(file, piece) :]
+            if left_at_sync - size >= SYNC_BYTES:
+                os.fdatasync(file)
+                left_at_sync = size
         if size:
             raise BadImage("its tar archive ends inside a file")
 

@@ -15,7 +15,7 @@ from pinfold.protocols.oci.images import ARCHITECTURE
 from pinfold.protocols.oci.manifests import Config, Manifest
 
 #: Dirty pages are flushed in steps, so that a large layer does not stall every commit behind one sync.
-SYNC_BYTES = 32 * 1024 * 1024
+SYNC_BYTES = 4 * 1024 * 1024
 
 
 def _hex(digest: str) -> str:
