@@ -140,7 +140,8 @@ def test_a_word_reaches_the_provider_again_after_an_idle_end_and_a_restart(recip
     events = talk.turn("What was the word?")
     assert events[-1].data["outcome"] == "completed"
     assert of_type(events, "session.ready")[0]["restored_by"] in ("session/resume", "session/load")
-    request = next(one for one in recipe.provider.requests if b"What was the word?" in one.body)
-    assert request.target.partition("?")[0] == RECIPES[recipe.name][0]
-    assert f"The word is {word}.".encode() in request.body
+    # An agent may also send the question alone, to get a title for the conversation.
+    asked = [one for one in recipe.provider.requests if b"What was the word?" in one.body]
+    remembering = [one for one in asked if f"The word is {word}.".encode() in one.body]
+    assert RECIPES[recipe.name][0] in [one.target.partition("?")[0] for one in remembering]
     assert talk.close().earlier_tokens > 0
