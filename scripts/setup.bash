@@ -7,7 +7,7 @@ umask 022
 checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 # Not the first python3 on PATH: one under a home folder is unreadable to other accounts.
 system_python=/usr/bin/python3
-run_packages=(crun uidmap libseccomp2 git python3 python3-venv)
+run_packages=(crun uidmap libseccomp2 git python3 python3-venv tzdata)
 compile_packages=(gcc libc6-dev)
 # Guests use 65,536 ids; see isolation/files/ids.py.
 subordinate_ids=65536

@@ -28,7 +28,7 @@ SUITE, PYTHON = "trixie", "3.13"
 PACKAGES = (
     "systemd-sysv,dbus-user-session,libpam-systemd,linux-image-cloud-amd64,tiny-initramfs,"
     "openssh-server,sudo,apparmor,procps,curl,crun,runc,uidmap,libseccomp2,git,python3-venv,busybox-static,"
-    "nats-server"
+    "nats-server,tzdata"
 )
 TEST_TOOLS = ["hypothesis", "pytest", "pytest-timeout", "pytest-trio"]
 ROOT_SCRIPT = Path(__file__).with_name("guest_root.sh")
