@@ -6,6 +6,7 @@ worker that is late to look changes no result.
 
 import os
 import signal
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -159,6 +160,8 @@ class Guest:
                 launch.reported.set()
             else:
                 self._tell_init(launch, stdio)
+                # If the worker was held up until now, that must not come out of the process's time.
+                launch.started_at = time.monotonic()
                 self._running[number], self._busy = launch, True
         except (ValueError, OSError) as error:
             short = getattr(error, "errno", None) in HOST_ERRORS

@@ -6,6 +6,7 @@ import shutil
 import signal
 import struct
 import subprocess
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -43,6 +44,11 @@ TRACED = """
 #include <signal.h>
 #include <sys/ptrace.h>
 int main(void) { return ptrace(PTRACE_TRACEME, 0, 0, 0) || raise(SIGUSR1); }
+"""
+SLOW_LAUNCH = """
+import socket, time
+send_fds = socket.send_fds
+socket.send_fds = lambda *arguments: time.sleep(4) or send_fds(*arguments)
 """
 
 
@@ -115,15 +121,27 @@ async def test_a_worker_that_was_paused_changes_no_ending(real, worker):
     scripts = {"exit 0": Ending.EXITED, "kill -9 $$": Ending.SIGNALED, "sleep 2.5": Ending.TIMEOUT}
     boxes = [await create(worker) for _ in scripts]
     processes = [
-        await spawn(box, f"sleep 1; {script}", wall_seconds=3)
+        await spawn(box, f"echo; sleep 1; {script}", wall_seconds=3)
         for box, script in zip(boxes, scripts, strict=True)
     ]
+    for process in processes:
+        await read(process)  # A spawn returns before the worker has launched anything.
     os.kill(real.pid, signal.SIGSTOP)
     try:
         await trio.sleep(4)
     finally:
         os.kill(real.pid, signal.SIGCONT)
     assert [(await process.wait()).ending for process in processes] == list(scripts.values())
+
+
+async def test_a_worker_that_is_held_up_before_a_launch_takes_none_of_the_process_s_time(monkeypatch):
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        Path(folder, "sitecustomize.py").write_text(SLOW_LAUNCH)
+        monkeypatch.setenv("PYTHONPATH", folder)
+        with RealWorker() as slow:
+            async with slow.connected() as worker:
+                assert await run(await create(worker), "sleep 0.1; echo done", wall_seconds=4) == b"done\n"
 
 
 async def test_a_process_that_its_sibling_stopped_holds_up_no_other(worker):
