@@ -96,13 +96,22 @@ static _Noreturn void fail_launch(enum kind kind, int process)
     _exit(127);
 }
 
-/* The kernel asks who opened the file, so the process opens it again for itself. */
-static bool join_cgroup(int file)
+/*
+ * The kernel asks who opened a cgroup's file, so the init opens each again, in place. Its child could too, but the
+ * kernel would have to make that child's folder in /proc, and remove it again.
+ */
+static bool reopen_cgroups(int fds[LAUNCH_FDS])
 {
-    char path[32];
-    snprintf(path, sizeof path, "/proc/self/fd/%d", file);
-    int fd = open(path, O_WRONLY | O_CLOEXEC);
-    return fd >= 0 && write(fd, "0", 1) == 1;
+    for (int i = CGROUPS; i < LAUNCH_FDS && fds[i] >= 0; i++) {
+        char path[32];
+        snprintf(path, sizeof path, "/proc/self/fd/%d", fds[i]);
+        int fd = open(path, O_WRONLY | O_CLOEXEC);
+        if (fd < 0)
+            return false;
+        close(fds[i]);
+        fds[i] = fd;
+    }
+    return true;
 }
 
 /* A change of user makes a process dumpable again on hosts that set fs.suid_dumpable. */
@@ -126,7 +135,7 @@ static _Noreturn void become_guest(struct message order, int fds[LAUNCH_FDS], ch
     setsid();
     umask(order.flags & UMASK_BITS);
     for (int i = CGROUPS; i < LAUNCH_FDS && fds[i] >= 0; i++)
-        if (!join_cgroup(fds[i]))
+        if (write(fds[i], "0", 1) != 1)
             fail_launch(NOT_CONFINED, order.process);
     gid_t group = order.group;
     bool login = order.flags & LOGIN;
@@ -168,9 +177,10 @@ static void launch(struct message order, int fds[LAUNCH_FDS])
     char *text = fstat(fds[STRINGS], &file) < 0 ? MAP_FAILED
                                                 : mmap(NULL, file.st_size, PROT_READ, MAP_PRIVATE, fds[STRINGS], 0);
     char **strings = text == MAP_FAILED ? NULL : split_strings(text, file.st_size, order.value);
-    pid_t child = strings ? start_child(order, fds, strings) : -1;
+    enum kind failure = strings && !reopen_cgroups(fds) ? NOT_CONFINED : NO_PROGRAM;
+    pid_t child = strings && failure != NOT_CONFINED ? start_child(order, fds, strings) : -1;
     if (child < 0) {
-        send_message((struct message){.kind = NO_PROGRAM, .process = order.process, .value = errno});
+        send_message((struct message){.kind = failure, .process = order.process, .value = errno});
         send_message((struct message){.kind = ENDED, .process = order.process});
     } else {
         processes[order.process] =

@@ -5,7 +5,7 @@ import os
 import signal
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +23,7 @@ V1_SHARES, V1_LOW_SHARES = 1024, 10
 V2_WEIGHT, V2_LOW_WEIGHT = 100, 1
 #: A killed process may first have to finish a disk write, or free many gigabytes.
 KILL_SECONDS = 20
+_MAX_FILE_BYTES = 8192
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,18 +39,42 @@ class CgroupStats:
     cache_bytes: int = 0
 
 
+class _Descriptors:
+    """Opens one cgroup's files. To open one costs more than to read it, so they can be kept."""
+
+    def __init__(self) -> None:
+        self.keeping = False
+        self._kept: dict[bytes, int] = {}
+
+    def keep(self, path: bytes, flags: int) -> int:
+        if path not in self._kept:
+            self._kept[path] = os.open(path, flags)
+        return self._kept[path]
+
+    def read(self, path: bytes) -> bytes:
+        if self.keeping:
+            return os.pread(self.keep(path, os.O_RDONLY), _MAX_FILE_BYTES, 0)
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(fd, _MAX_FILE_BYTES)
+        finally:
+            os.close(fd)
+
+    def close(self) -> None:
+        self.keeping = False
+        while self._kept:
+            os.close(self._kept.popitem()[1])
+
+
 class _Files(Controller):  # type: ignore[misc]
     """Gives cgroupspy's typed files a plain folder. Its own nodes scan the whole tree, and know only v1."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, descriptors: _Descriptors) -> None:
         self._prefix = os.fsencode(folder) + b"/"
+        self._descriptors = descriptors
 
     def get_property(self, filename: bytes) -> str:
-        fd = os.open(self._prefix + filename, os.O_RDONLY)
-        try:
-            return os.read(fd, 8192).decode().strip()
-        finally:
-            os.close(fd)
+        return self._descriptors.read(self._prefix + filename).decode().strip()
 
     def set_property(self, filename: bytes, value: object) -> None:
         fd = os.open(self._prefix + filename, os.O_WRONLY)
@@ -120,6 +145,8 @@ class Cgroup(ABC):
         #: While it is throttled, it also gives way to the cgroups beside it. Set this before `limit`.
         self.low_weight = False
         self._distinct = list(dict.fromkeys(folders.values()))
+        self._descriptors = _Descriptors()
+        self._pids = _Pids(folders["pids"], self._descriptors)
 
     def create(self) -> None:
         for folder in self._distinct:
@@ -128,8 +155,14 @@ class Cgroup(ABC):
             # Whatever the umask: the runtime mounts it as the guest's root, and the guest reads it.
             os.chmod(folder, 0o755)
 
-    def close(self) -> None:  # noqa: B027
+    def open_counts(self) -> CgroupStats:
+        """Read its counts, and keep their files open until `close`, so that the last reading is quick."""
+        self._descriptors.keeping = True
+        return self.read()
+
+    def close(self) -> None:
         """Let go of its descriptors, and leave the rest to the removal of its parent."""
+        self._descriptors.close()
 
     def remove(self) -> None:
         """Kill whatever is inside, and remove the cgroup, which need not exist. Blocks."""
@@ -153,17 +186,18 @@ class Cgroup(ABC):
 
     def is_empty(self) -> bool:
         """Whether the cgroup has no process. A dead one counts until it is reaped."""
-        return not _Pids(self.folders["pids"]).current
+        return not self._pids.current
 
     def let_join(self, owner: int) -> None:
-        """Let a process of `owner` join it, given the descriptors of `open_join_files`."""
+        """Let a process of `owner` join it, given the descriptors of `join_files`."""
         for folder in self._distinct:
             os.chown(f"{folder}/{self._JOIN_FILE}", owner, owner)
+        self.join_files()
 
-    def open_join_files(self) -> Iterator[int]:
-        """The caller closes each descriptor."""
-        for folder in self._distinct:
-            yield os.open(f"{folder}/{self._JOIN_FILE}", os.O_PATH)
+    def join_files(self) -> list[int]:
+        """The descriptors are good until `close`."""
+        paths = (os.fsencode(f"{folder}/{self._JOIN_FILE}") for folder in self._distinct)
+        return [self._descriptors.keep(path, os.O_PATH) for path in paths]
 
     @abstractmethod
     def child(self, name: str) -> "Cgroup": ...
@@ -213,9 +247,9 @@ class CgroupV1(Cgroup):
 
     def __init__(self, folders: Mapping[str, str], parent: "CgroupV1 | None" = None) -> None:
         super().__init__(folders)
-        self._memory = _Memory(folders["memory"])
-        self._cpu = _Cpu(folders["cpu"])
-        self._cpuacct = _CpuAcct(folders["cpuacct"])
+        self._memory = _Memory(folders["memory"], self._descriptors)
+        self._cpu = _Cpu(folders["cpu"], self._descriptors)
+        self._cpuacct = _CpuAcct(folders["cpuacct"], self._descriptors)
         self._parent = parent
         self._oom_events: int | None = None
         self._ooms = 0
@@ -241,6 +275,7 @@ class CgroupV1(Cgroup):
             self._memory.event_control = f"{self._oom_events} {source.fileno()}"
 
     def close(self) -> None:
+        super().close()
         if self._oom_events is not None:
             os.close(self._oom_events)
             self._oom_events = None
@@ -273,7 +308,7 @@ class CgroupV1(Cgroup):
         # Forget the runtime's peak.
         self._memory.max_usage_in_bytes = 0
         self.throttle(vcpu)
-        _Pids(self.folders["pids"]).max = pids
+        self._pids.max = pids
         self.forget_ooms()
 
     def forget_ooms(self) -> None:
@@ -308,7 +343,7 @@ class CgroupV2(Cgroup):
         super().__init__(dict.fromkeys(("memory", "cpu", "pids"), folder))
         self._folder = folder
         self._leaf = leaf
-        self._files: Any = _Unified(folder)
+        self._files: Any = _Unified(folder, self._descriptors)
         self._sandbox = sandbox
         self._sandbox_ooms_before = 0
 

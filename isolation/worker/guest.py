@@ -4,7 +4,6 @@ A limit is kept and an ending recorded whether or not the daemon is there. The t
 worker that is late to look changes no result.
 """
 
-import os
 import signal
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -62,7 +61,7 @@ class Guest:
         #: By the init's number for each, until it has ended.
         self._running: dict[int, Launch] = {}
         #: The cgroup's counts before any process, until the first is spawned.
-        self._unused: CgroupStats | None = container.cgroup.read()
+        self._unused: CgroupStats | None = container.cgroup.open_counts()
         self._stopped: Exit | None = None
         self._parts = Parts(container)
         self._busy = False
@@ -211,24 +210,18 @@ class Guest:
             (Flag.FILE_TOOL, spec.file_tool),
         ):
             flags |= flag.value if wanted else 0
-        join_files: list[int] = []
-        try:
-            join_files.extend(launch.cgroup.open_join_files() if own else ())
-            container.control.launch(
-                launch.number,
-                spec.argv,
-                self._environment(spec),
-                spec.cwd,
-                stdio,
-                flags=flags,
-                user=account.user if account else 0,
-                group=account.group if account else 0,
-                groups=account.other_groups if account else (),
-                cgroups=join_files,
-            )
-        finally:
-            for fd in join_files:
-                os.close(fd)
+        container.control.launch(
+            launch.number,
+            spec.argv,
+            self._environment(spec),
+            spec.cwd,
+            stdio,
+            flags=flags,
+            user=account.user if account else 0,
+            group=account.group if account else 0,
+            groups=account.other_groups if account else (),
+            cgroups=launch.cgroup.join_files() if own else (),
+        )
 
     def signal(self, launch: Launch, number: int) -> None:
         if self._running.get(launch.number) is launch:

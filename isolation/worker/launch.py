@@ -70,7 +70,7 @@ class Launch:
         """Returns once it has ended, or has used up its wall time or its CPU time."""
         cpu_limit = self.own.cpu_seconds if self.own else None
         cpu_used = 0.0
-        while (age := self.wall_seconds) < self.spec.wall_seconds:
+        while not self.reported.is_set() and (age := self.wall_seconds) < self.spec.wall_seconds:
             pause = min(max(MIN_SAMPLE_SECONDS, SAMPLE_SHARE * age), MAX_SAMPLE_SECONDS)
             if self.spec.wall_seconds == math.inf and cpu_limit is None:
                 pause = math.inf  # It may idle for days, so its peak is left to the cgroup's count.

@@ -62,6 +62,7 @@ class Parts:
             # The sandbox's quota holds already. Runtimes such as Java's look only at their own cgroup's.
             part.limit(self._container.vcpu, memory_mb * MB, pids)
             part.let_join(self._container.init_owner)
+            part.open_counts()
         except OSError:
             self.give_back(part)
             raise

@@ -28,6 +28,8 @@ from pinfold.protocols.worker.specs import ProcessSpec
 #: This many pipes of ended processes are still drained, for what those left running. Beyond that, the oldest breaks.
 MAX_DRAINED = 64
 DRAIN_BYTES, DRAIN_PAUSE_SECONDS = 64 * 1024, 0.005
+#: A process's result is on its way by this time after its end.
+REPLY_SECONDS = 0.001
 
 _Process = BackgroundProcess | PipedProcess | ToolProcess
 
@@ -71,12 +73,6 @@ class SharedGuest(Guest):
         self._nursery.start_soon(self._attend, launch, process)
         return process
 
-    def launch(self, spec: ProcessSpec, stdio: Sequence[int], own: OwnLimits | None = None) -> Launch:
-        launch = super().launch(spec, stdio, own)
-        if own:
-            self.prepare_next()
-        return launch
-
     def _open_terminal(self) -> int:
         """Open a new terminal in the sandbox. Each step of its path is a mount, which no guest can replace."""
         try:
@@ -111,6 +107,12 @@ class SharedGuest(Guest):
             self._left.append(launch.cgroup)
             self._busy = True
             self._tidy()
+            self._nursery.start_soon(self._prepare_after_reply)
+
+    async def _prepare_after_reply(self) -> None:
+        """Any sooner, this would hold up a short command: the kernel has one lock for making and joining cgroups."""
+        await trio.sleep(REPLY_SECONDS)
+        self.prepare_next()
 
     def _tidy(self) -> None:
         for cgroup in list(self._left) if self.alive else ():

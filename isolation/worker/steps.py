@@ -5,11 +5,10 @@ compared with the answer after it has died.
 """
 
 import os
-import shutil
 import signal
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -28,9 +27,16 @@ from pinfold.isolation.worker.container import Container
 from pinfold.isolation.worker.files import SMALL_BYTES, Storage
 from pinfold.isolation.worker.guest import Guest
 from pinfold.isolation.worker.launch import Launch, OwnLimits
-from pinfold.isolation.worker.process import Process, guest_pipe
+from pinfold.isolation.worker.process import Process
 from pinfold.isolation.worker.spool import Spool
 from pinfold.isolation.worker.stdin import Stdin
+from pinfold.isolation.worker.step_stdio import (
+    MEMORY_INPUT_BYTES,
+    Pipe,
+    Stdio,
+    input_in_memory,
+    input_on_disk,
+)
 from pinfold.protocols.endings import Ending, Exit, StepEnding, Usage, duration
 from pinfold.protocols.exception_groups import first_error
 from pinfold.protocols.limits import MB
@@ -56,20 +62,6 @@ T = TypeVar("T")
 INTERACTOR_GRACE_SECONDS = 5
 #: A step's output waits in its pipes for this long. Many steps have ended by then, and need no tasks to read it.
 BRIEF_SECONDS = 0.003
-#: An input up to this size is given from the worker's memory. It is small, since a guest can hold on to it.
-MEMORY_INPUT_BYTES = 4096
-
-
-class _Pipe:
-    def __init__(self, files: ExitStack) -> None:
-        self.reading, self.writing = guest_pipe()
-        files.callback(os.close, self.reading)
-        files.callback(self.close_writing_end)
-
-    def close_writing_end(self) -> None:
-        if self.writing >= 0:
-            os.close(self.writing)
-            self.writing = -1
 
 
 @dataclass(slots=True)
@@ -96,6 +88,8 @@ class Steps:
         self._storage = storage
         self._streams = container.folders[STREAMS.path]
         self._held = ExitStack()
+        self._held.callback(lambda: self._next_stdio and self._next_stdio.close())
+        self._next_stdio: Stdio | None = None
         self._shared_memory: int | None = None
         self._room = plan.kept_bytes
         self._began = time.monotonic()
@@ -180,11 +174,12 @@ class Steps:
         spec, limits = self._guest.as_user(spec, limits)
         if step.interactor:
             return await self._interact(step, step.interactor, spec, limits, files)
-        stdin = await self._open_stdin(step.stdin, files)
-        program = self._start(step, spec, limits, stdin, _Pipe(files), files)
+        stdio, self._next_stdio = self._next_stdio or Stdio(await self._open_stdin(step)), None
+        files.callback(stdio.close)
+        program = self._start(step, spec, limits, stdio.stdin, stdio.stdout, stdio.stderr, files)
         self.process.send_signal = partial(self._guest.signal, program.launch)
         if self._reported + 1 < len(self._plan.steps):
-            self._guest.prepare_next()
+            self._prepare(self._plan.steps[self._reported + 1])
         with trio.move_on_after(BRIEF_SECONDS):
             await program.launch.reported.wait()
         if program.launch.reported.is_set():
@@ -195,6 +190,13 @@ class Steps:
             await self._follow(program, [program.stdout, program.stderr])
         self._guest.release(program.launch, [program.stdout.pipe, program.stderr.pipe])
         return [program]
+
+    def _prepare(self, step: Step) -> None:
+        """Get ready for the next step while one runs. The guest can reach none of this before that step starts."""
+        if not step.interactor and (content := self._small_input(step)) is not None:
+            with suppress(OSError):  # It is tried again, and reported, when the step starts.
+                self._next_stdio = Stdio(input_in_memory(content))
+        self._guest.prepare_next()
 
     async def _interact(
         self, step: Step, interactor: Interactor, spec: ProcessSpec, limits: OwnLimits, files: ExitStack
@@ -214,9 +216,9 @@ class Steps:
             spec.wall_seconds + INTERACTOR_GRACE_SECONDS,
         )
         its_limits = OwnLimits(user, shape.memory_mb - step.memory_mb, shape.pids // 2, umask=0o077)
-        questions, answers, ended = _Pipe(files), _Pipe(files), []
+        questions, answers, ended = Pipe(files), Pipe(files), []
 
-        async def follow(program: _Program, output: _Pipe, other: _Program) -> None:
+        async def follow(program: _Program, output: Pipe, other: _Program) -> None:
             await self._follow(program, [program.stderr])
             ended.append(program)
             output.close_writing_end()
@@ -227,9 +229,9 @@ class Steps:
                 nursery.cancel_scope.cancel()
 
         async with trio.open_nursery() as nursery:
-            judge = self._start(step, its_spec, its_limits, answers.reading, questions, files)
+            judge = self._start(step, its_spec, its_limits, answers.reading, questions, Pipe(files), files)
             limits = replace(limits, pids=shape.pids - its_limits.pids)
-            solution = self._start(step, spec, limits, questions.reading, answers, files)
+            solution = self._start(step, spec, limits, questions.reading, answers, Pipe(files), files)
             nursery.start_soon(follow, judge, questions, solution)
             nursery.start_soon(follow, solution, answers, judge)
         await in_thread(safe_paths.empty, folder)
@@ -240,31 +242,37 @@ class Steps:
             with self._storage.blobs.open(self._plan.inputs[key]) as content:
                 folder.write(path, content, 0o700)
 
-    async def _open_stdin(self, key: str | None, files: ExitStack) -> int:
-        """Open a step's input as an unnamed, read-only copy. Locks on the blob itself would link tenants."""
-        content = b"" if key is None else self._plan.inputs[key]
+    def _small_input(self, step: Step) -> bytes | None:
+        content = b"" if step.stdin is None else self._plan.inputs[step.stdin]
+        return content if isinstance(content, bytes) and len(content) <= MEMORY_INPUT_BYTES else None
+
+    async def _open_stdin(self, step: Step) -> int:
+        if (small := self._small_input(step)) is not None:
+            return input_in_memory(small)
+        assert step.stdin is not None
+        content = self._plan.inputs[step.stdin]
 
         def copy() -> int:
-            if isinstance(content, bytes) and len(content) <= MEMORY_INPUT_BYTES:
-                unnamed = os.memfd_create("stdin")
-            else:
-                unnamed = os.open(self._streams, os.O_TMPFILE | os.O_WRONLY)
-            with open(unnamed, "wb") as file, self._storage.blobs.open(content) as source:
-                shutil.copyfileobj(source, file)
-                os.fchmod(file.fileno(), 0o444)
-                return os.open(f"/proc/self/fd/{file.fileno()}", os.O_RDONLY)
+            with self._storage.blobs.open(content) as source:
+                return input_on_disk(source, self._streams)
 
-        files.callback(os.close, fd := await _do(copy, quick=isinstance(content, bytes)))
-        return fd
+        return await _do(copy, quick=isinstance(content, bytes))
 
     def _start(
-        self, step: Step, spec: ProcessSpec, limits: OwnLimits, stdin: int, stdout: _Pipe, files: ExitStack
+        self,
+        step: Step,
+        spec: ProcessSpec,
+        limits: OwnLimits,
+        stdin: int,
+        stdout: Pipe,
+        stderr: Pipe,
+        files: ExitStack,
     ) -> _Program:
-        def capture(stream: str, pipe: _Pipe) -> Capture:
+        def capture(stream: str, pipe: Pipe) -> Capture:
             path = f"{self._streams}/{self._prefix}{stream_name(self._reported, stream, of_interactor=is_interactor)}"
             return Capture(pipe.reading, path, step.output_bytes, self._plan.head_bytes, self._storage.floor)
 
-        is_interactor, stderr = limits.user != self._container.spec.user, _Pipe(files)
+        is_interactor = limits.user != self._container.spec.user
         launch = self._guest.launch(spec, [stdin, stdout.writing, stderr.writing], limits)
         files.callback(launch.cgroup.close)
         return _Program(is_interactor, launch, capture("stdout", stdout), capture("stderr", stderr))

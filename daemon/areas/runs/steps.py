@@ -10,7 +10,6 @@ import msgspec
 from pinfold.daemon.areas.runs.specs import WORKSPACE, CommandSpec, StepSpec
 from pinfold.daemon.engine.attempt import Attempt
 from pinfold.daemon.engine.drivers import NewEvent
-from pinfold.daemon.engine.output import GATHER_SECONDS
 from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.events import event
 from pinfold.daemon.workers.plans import PlanReader
@@ -20,28 +19,30 @@ from pinfold.protocols.endings import Exit
 from pinfold.protocols.limits import MB
 from pinfold.protocols.worker import steps
 from pinfold.protocols.worker.interface import Process, Sandbox
-from pinfold.protocols.worker.specs import Tar
+from pinfold.protocols.worker.specs import StoredBlob, Tar
 
 #: The steps' results share `TEXT_BYTES` of text, but each stream gets between the minimum and the maximum.
 TEXT_BYTES, MIN_TEXT_BYTES, MAX_TEXT_BYTES = 256 * 1024, 256, 64 * 1024
+#: A result waits this long for more, since each commit takes as much CPU as a short step.
+GATHER_SECONDS = 0.1
 _PUBLISHED_KEY = "steps"
 _EVENT_FIELDS = {"name", "ending", "exit_code", "signal", "matched", "usage"}
 
 
 async def plan_of(attempt: Attempt, spec: CommandSpec) -> steps.Plan:
     digests = {digest for step in spec.steps for digest in step.inputs()}
+    return _plan(spec, {digest: await attempt.source(digest) for digest in digests})
+
+
+def _plan(spec: CommandSpec, inputs: dict[str, bytes | StoredBlob]) -> steps.Plan:
     return steps.Plan(
         steps=tuple(map(_planned, spec.steps)),
-        inputs={digest: await attempt.source(digest) for digest in digests},
+        inputs=inputs,
         env={"HOME": WORKSPACE} | spec.env,
         wall_seconds=spec.timeout_seconds,
-        head_bytes=_head_bytes(spec),
+        head_bytes=min(max(MIN_TEXT_BYTES, TEXT_BYTES // (2 * len(spec.steps))), MAX_TEXT_BYTES),
         kept_bytes=MAX_STREAM_MB * MB,
     )
-
-
-def _head_bytes(spec: CommandSpec) -> int:
-    return min(max(MIN_TEXT_BYTES, TEXT_BYTES // (2 * len(spec.steps))), MAX_TEXT_BYTES)
 
 
 def _planned(step: StepSpec) -> steps.Step:
@@ -68,7 +69,7 @@ async def follow(
     attempt.resumed.set()
     results: list[StepResult] = []
     published = checkpoint.get(_PUBLISHED_KEY, 0)
-    reader = PlanReader(process, tuple(map(_planned, spec.steps)), _head_bytes(spec), MAX_STREAM_MB * MB)
+    reader = PlanReader(process, _plan(spec, inputs={}))
     while True:
         arrived, exit = await reader.read(GATHER_SECONDS)
         for result in arrived:

@@ -92,7 +92,7 @@ async def execute(live: LiveSandbox, request: api.Exec, inputs: dict[str, Blob])
     with live.call():
         plan = Plan((step,), sources, dict(await live.environment()), math.inf, EXEC_TEXT_BYTES, 0)
         process = await live.box.spawn(process_id := new_id(EXEC), plan)
-        reader, results, exit = PlanReader(process, plan.steps, plan.head_bytes, plan.kept_bytes), [], None
+        reader, results, exit = PlanReader(process, plan), [], None
         while exit is None:
             arrived, exit = await reader.read(math.inf)
             results += arrived

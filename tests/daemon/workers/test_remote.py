@@ -124,7 +124,7 @@ async def test_a_worker_that_gives_step_results_without_end_is_dropped(linked):
     plan = Plan((Step(("true",), "/", 64, 100),) * 3, {}, {}, FOREVER, 10, 0)
     async with linked(read=Chunk(b'{"ending": "exited"}\n')) as (remote, _):
         process = await (await remote.client.attach("box")).spawn("main", plan)
-        reader = PlanReader(process, plan.steps, plan.head_bytes, plan.kept_bytes)
+        reader = PlanReader(process, plan)
         for _ in plan.steps:
             await reader.read(0)
         with pytest.raises(SandboxLost):
