@@ -40,9 +40,23 @@ WRITER_BYTES = MB
 FASTEST_BYTES_PER_SECOND = 16_384 * MB
 
 
+#: The beats that someone is waiting for, by their times.
+_beats = trio.lowlevel.RunVar[dict[float, trio.Event]]("beats")
+
+
 async def _next_poll(seconds: float = POLL_SECONDS) -> None:
-    """Sleep until the next beat that all sandboxes share, so that many of them wake the event loop only once."""
-    await trio.sleep_until((trio.current_time() // seconds + 1) * seconds)
+    """Sleep until the next beat that all sandboxes share, so that many of them need only one timer."""
+
+    async def beat() -> None:
+        await trio.sleep_until(due)
+        beats.pop(due).set()
+
+    due, beats = (trio.current_time() // seconds + 1) * seconds, _beats.get({})
+    if due not in beats:
+        beats[due] = trio.Event()
+        _beats.set(beats)
+        trio.lowlevel.spawn_system_task(beat)
+    await beats[due].wait()
 
 
 def _sizes(folders: Sequence[str], pids: Iterable[int], other_devices: Iterable[int] = ()) -> Iterator[int]:

@@ -3,7 +3,9 @@
 import socket
 import struct
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Protocol
 
 import trio
@@ -12,6 +14,7 @@ from pinfold.protocols.worker.link import BadMessage
 
 _LENGTH = struct.Struct("!I")
 _READ_BYTES = 256 * 1024
+_PIECES_A_WRITE = 64
 _DESCRIPTOR = struct.Struct("i")
 _ANCILLARY_BYTES = socket.CMSG_LEN(_DESCRIPTOR.size)
 
@@ -47,7 +50,7 @@ class FrameSocket:
         self._socket = sock
         self._max_bytes = max_bytes
         self._received = bytearray()
-        self._unsent = bytearray()
+        self._unsent: deque[bytes | memoryview] = deque()
         self._blocked = trio.Event()
         #: How many bytes have been returned as messages, lengths included.
         self._position = 0
@@ -59,24 +62,31 @@ class FrameSocket:
         if len(message) > self._max_bytes:
             raise ValueError(f"a message of {len(message)} bytes is over the limit of {self._max_bytes}")
         was_blocked = bool(self._unsent)
-        self._unsent += _LENGTH.pack(len(message))
-        self._unsent += message
+        self._unsent += _LENGTH.pack(len(message)), message
         if was_blocked:
             return
         if enclosing is not None:
             with suppress(OSError):
-                rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTOR.pack(enclosing.fileno())
-                del self._unsent[: self._socket.sendmsg([self._unsent], [rights], socket.MSG_NOSIGNAL)]
-        if self._unsent and not self._flush():
+                self._write([(socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTOR.pack(enclosing.fileno()))])
+        if not self._flush():
             self._blocked.set()
 
     def take_enclosed(self) -> socket.socket | None:
         is_due = self._enclosed and self._enclosed[0][0] < self._position
         return self._enclosed.popleft()[1] if is_due else None
 
+    def _write(self, ancillary: Sequence[tuple[int, int, bytes]] = ()) -> None:
+        unsent = self._unsent
+        sent = self._socket.sendmsg(islice(unsent, _PIECES_A_WRITE), ancillary, socket.MSG_NOSIGNAL)
+        while unsent and len(unsent[0]) <= sent:
+            sent -= len(unsent.popleft())
+        if sent:
+            unsent[0] = memoryview(unsent[0])[sent:]
+
     def _flush(self) -> bool:
         try:
-            del self._unsent[: self._socket.send(self._unsent, socket.MSG_NOSIGNAL)]
+            while self._unsent:
+                self._write()
         except BlockingIOError:
             pass
         except OSError:

@@ -11,6 +11,7 @@ Invariants:
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 from pinfold.protocols.acp import events, framing, handshake
@@ -26,6 +27,8 @@ PROTOCOL_VERSION = handshake.PROTOCOL_VERSION
 MAX_TEXT_BYTES = 64 * 1024
 MAX_DETAIL_CHARACTERS = 1000
 MAX_OPEN_PERMISSIONS = 64
+#: So many lines are checked together. If one of them is no plain notification, each is parsed by itself.
+BURST_LINES = 50
 MAX_OPTIONS = 32
 MAX_UNREAD_BYTES = 2 * framing.MAX_LINE_BYTES
 
@@ -272,29 +275,43 @@ class Conversation:
     # What the agent does. Empty data is the end of that stream.
 
     def stdout(self, data: bytes, now: float) -> None:
-        for line in self._stdout.feed(data) if data else self._stdout.finish():
-            if self._full():
-                return
-            if text := framing.plain_notification(line):
-                self.record(events.RECEIVED, text)
-                continue
-            if not line.strip():
-                # Blank lines are not worth recording, but a flood of them must still count against the limits.
-                self._events += 1
-                self._log_bytes += len(line)
-                continue
-            try:
-                message = framing.parse(line)
-            except Noise as noise:
-                text = line[:MAX_TEXT_BYTES].decode(errors="replace")
-                self.record(events.NOISE, dump({"text": text, "reason": f"The line {noise}."}))
-            else:
-                self.record(events.RECEIVED, message.text)
-                if "id" in message.body:
-                    self._receive(message, now)
+        lines = self._stdout.feed(data) if data else self._stdout.finish()
+        for start in range(0, len(lines), BURST_LINES):
+            if not self._record_burst(burst := lines[start : start + BURST_LINES]):
+                for line in burst:
+                    if self._full():
+                        return
+                    self._hear(line, now)
         if self._stdout.overflowed:
             limit = framing.MAX_LINE_BYTES
             self._fail(Reason.OUTPUT_LIMIT, f"The agent wrote a line of more than {limit:,} bytes.")
+
+    def _record_burst(self, lines: list[bytes]) -> bool:
+        """Record the lines all at once, if they are only notifications and the log has room for them."""
+        bounds, size = self._bounds, sum(map(len, lines))
+        fits = self._events + len(lines) <= bounds.max_events and self._log_bytes + size <= bounds.max_log_bytes
+        if not (texts := fits and framing.plain_notifications(lines)):
+            return False
+        self.records += zip(repeat(events.RECEIVED), texts)
+        self._events += len(texts)
+        self._log_bytes += len("".join(texts).encode())
+        return True
+
+    def _hear(self, line: bytes, now: float) -> None:
+        if not line.strip():
+            # Blank lines are not worth recording, but a flood of them must still count against the limits.
+            self._events += 1
+            self._log_bytes += len(line)
+            return
+        try:
+            message = framing.parse(line)
+        except Noise as noise:
+            text = line[:MAX_TEXT_BYTES].decode(errors="replace")
+            self.record(events.NOISE, dump({"text": text, "reason": f"The line {noise}."}))
+        else:
+            self.record(events.RECEIVED, message.text)
+            if "id" in message.body:
+                self._receive(message, now)
 
     def stderr(self, data: bytes) -> None:
         *lines, self._stderr = (self._stderr + data).split(b"\n")

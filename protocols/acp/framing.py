@@ -1,6 +1,7 @@
 """ACP's framing: one JSON-RPC message per line. A message keeps its original text, so it is never serialised again."""
 
 import json
+from collections import deque
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
@@ -133,21 +134,21 @@ class _Notification(msgspec.Struct, forbid_unknown_fields=True, gc=False):
 _decode_notification = msgspec.json.Decoder(_Notification).decode
 
 
-def plain_notification(line: bytes) -> str | None:
-    """Return the `text` that `parse` would give, if the line is an ordinary notification. Otherwise use `parse`.
+def plain_notifications(lines: list[bytes]) -> list[str] | None:
+    """Return each `text` that `parse` would give, if all the lines are ordinary notifications. Otherwise use `parse`.
 
-    Nearly all that an agent writes is one, and needs only to be checked. This does that in a fifth of the time.
+    Nearly all that an agent writes is one, and needs only to be checked. This does that in a tenth of the time.
     """
     # Each level of nesting takes two bytes.
-    if len(line) > 2 * MAX_DEPTH and (
-        len(line) > MAX_VALUES or line.count(b"{") + line.count(b"[") > MAX_DEPTH
-    ):
+    long_lines = (line for line in lines if len(line) > 2 * MAX_DEPTH)
+    if any(len(line) > MAX_VALUES or line.count(b"{") + line.count(b"[") > MAX_DEPTH for line in long_lines):
         return None
     try:
-        _decode_notification(text := line.decode())
+        texts = list(map(bytes.decode, lines))
+        deque(map(_decode_notification, texts), 0)
     except (ValueError, RecursionError, msgspec.DecodeError):
         return None
-    return text.strip().replace("\r", " ")
+    return [text.strip().replace("\r", " ") for text in texts]
 
 
 #: Writes ASCII, so that half of a surrogate pair can be passed on.

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pinfold.protocols.acp.framing import MAX_DEPTH, MAX_VALUES, Lines, Noise, parse, plain_notification
+from pinfold.protocols.acp.framing import MAX_DEPTH, MAX_VALUES, Lines, Noise, parse, plain_notifications
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 values = st.recursive(
@@ -53,8 +53,8 @@ ODD_PARTS = [
 def test_the_quick_check_of_a_notification_agrees_with_the_full_parse(params, place, damage):
     line = b'{"jsonrpc": "2.0", "method": "x", "params": %s}\r' % params
     line = line[:place] + damage.replace(b"\n", b"\r") + line[place:]
-    if (text := plain_notification(line)) is not None:
-        assert (parse(line).text, "id" in parse(line).body) == (text, False)
+    if texts := plain_notifications([line]):
+        assert ([parse(line).text], "id" in parse(line).body) == (texts, False)
     else:
         assert damage or params in ODD_PARTS
 
