@@ -19,6 +19,7 @@ import itertools
 import math
 import sys
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -100,17 +101,21 @@ class Scheduler:
         return {name for name, place in self._fleet.places.items() if place.bit & workers}
 
     def enqueue(self, ticket: Ticket, now: float) -> None:
-        if ticket.run_id in self._entries or ticket.run_id in self._ledger.leases:
-            raise ValueError(f"{ticket.run_id} is already queued or leased")
+        self.enqueue_all([ticket], now)
+
+    def enqueue_all(self, tickets: Iterable[Ticket], now: float) -> None:
         self._advance(now)
-        # A ticket that a worker failed to start had already reached the front, so it goes back there.
-        arrival = next(self._arrivals) - (sys.maxsize if ticket.avoid else 0)
-        entry = self._entries[ticket.run_id] = Entry(ticket, (-ticket.priority, arrival))
-        if ticket.tenant not in self._queues:
-            self._queues[ticket.tenant] = Queue(lambda ticket: self._obstacles.stranded(ticket) is None)
-        self._queues[ticket.tenant].add(entry)
-        self._queued_by_runner[ticket.runner] += 1
-        self._queued_interactive += ticket.interactive
+        for ticket in tickets:
+            if ticket.run_id in self._entries or ticket.run_id in self._ledger.leases:
+                raise ValueError(f"{ticket.run_id} is already queued or leased")
+            # A ticket that a worker failed to start had already reached the front, so it goes back there.
+            arrival = next(self._arrivals) - (sys.maxsize if ticket.avoid else 0)
+            entry = self._entries[ticket.run_id] = Entry(ticket, (-ticket.priority, arrival))
+            if ticket.tenant not in self._queues:
+                self._queues[ticket.tenant] = Queue(lambda ticket: self._obstacles.stranded(ticket) is None)
+            self._queues[ticket.tenant].add(entry)
+            self._queued_by_runner[ticket.runner] += 1
+            self._queued_interactive += ticket.interactive
 
     def withdraw(self, run_id: str) -> bool:
         """Take a run out of the queue. Return False if it is not queued; a leased run is left alone."""

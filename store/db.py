@@ -17,7 +17,6 @@ class Db(sqlite3.Connection):
     #: When the transaction began.
     now: str
     hooks: list[Callable[[], object]]
-    early_hooks: list[Callable[[], object]]
     #: The token and person that the transaction is for. `people` has the rules.
     actor: Actor | None = None
 
@@ -30,10 +29,6 @@ class Db(sqlite3.Connection):
     def on_commit(self, hook: Callable[[], object]) -> None:
         """Call `hook` in the trio thread once this write is durable, before its caller wakes."""
         self.hooks.append(hook)
-
-    def while_committing(self, hook: Callable[[], object]) -> None:
-        """Call `hook` in the trio thread while the disk syncs. The write may yet fail."""
-        self.early_hooks.append(hook)
 
     def run(self, sql: str, *parameters: object) -> int:
         """Execute a statement, and count the rows that it changed."""

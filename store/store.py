@@ -107,7 +107,6 @@ class Store:
     def __init__(self, writer: _Connection, readers: list[_Connection]) -> None:
         self._writer = writer
         self._readers = readers
-        self._token = trio.lowlevel.current_trio_token()
         self._pending = FairQueue[_Transaction]()
         self._pending_lock = threading.Lock()
         self._reading: dict[str, trio.Semaphore] = defaultdict(lambda: trio.Semaphore(READS_PER_TENANT))
@@ -155,7 +154,7 @@ class Store:
         """Commit one group of writes. It is called once for each write, so a full group leaves none behind."""
         if not self._pending:
             return []
-        group, db.early_hooks = [self._next_write()], []
+        group = [self._next_write()]
         try:
             try:
                 db.execute("BEGIN IMMEDIATE")
@@ -163,9 +162,6 @@ class Store:
                     self._fill(db, group)
                 else:
                     _perform(db, group[0])
-                # If the hooks ran any sooner, they would take the GIL from the transaction.
-                for hook in db.early_hooks:
-                    self._token.run_sync_soon(hook)
                 db.execute("COMMIT")
             finally:
                 db.rollback()

@@ -50,8 +50,9 @@ class Attempt:
     Its lease is renewed only until `deadline`, so no step hangs for ever.
     """
 
-    #: Set by `begin`, once the lease is committed.
+    #: Set once the lease is committed.
     run: RunRecord
+    #: Set by `begin`.
     output: Output
     #: Set before a driver's `run`, but not its `resume`.
     image: ImageDefaults

@@ -168,6 +168,8 @@ class Engine:
             admission.attempt = self.attempts.get(run.id)
             if self.scheduler.withdraw(run.id):
                 self._dispatch()
+        if admission.attempt:
+            self._tasks.spawn(self._create_and_run, admission.attempt, run, tenant=run.tenant)
         try:
             with self.reserve(run.tenant, 0 if admission.attempt else 1):
                 yield
@@ -204,14 +206,10 @@ class Engine:
                 self._dispatch()
             else:
                 admission.attempt, attempt.inputs = None, {blob.digest: blob for blob in admission.inputs}
+                attempt.run = run
                 attempt.settled.set()
 
         db.on_commit(begin)
-        if attempt:
-            # The event loop has nothing else to do for this run while the disk syncs.
-            db.while_committing(
-                partial(self._tasks.spawn, self._create_and_run, attempt, run, tenant=run.tenant)
-            )
         return run
 
     # Leases
@@ -313,12 +311,12 @@ class Engine:
         await self._run(attempt, self._executor.start(attempt, await self._store.write_with_retry(lease)))
 
     async def _create_and_run(self, attempt: Attempt, run: RunRecord) -> None:
-        """Create the sandbox while the lease is being committed, and then run. If the commit fails, do not run."""
+        """Create the sandbox while the run and its lease are being stored, and then run. If that fails, do not run."""
         await self._executor.create_ahead(attempt, run)
         if not attempt.settled.is_set():
             await attempt.settled.wait()
         if self.attempts.get(run.id) is attempt:
-            await self._run(attempt, self._executor.start(attempt, run))
+            await self._run(attempt, self._executor.start(attempt, attempt.run))
 
     async def _run(self, attempt: Attempt, work: Work) -> None:
         run = attempt.run

@@ -1,5 +1,6 @@
 """Runs that wait: parked until their image is ready or a pause is over, and then in the scheduler's queue."""
 
+import gc
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -74,15 +75,23 @@ class RunQueue:
         self.add_all([ticket])
 
     def add_all(self, tickets: Iterable[Ticket]) -> None:
-        now = trio.current_time()
+        ready = []
         for ticket in tickets:
             if self._images.get(ticket.runner) is not None:
-                self._scheduler.enqueue(ticket, now)
+                ready.append(ticket)
                 continue
             if ticket.runner not in self._parked:
                 self._tasks.spawn(self._await_image, ticket.runner)
             self._parked[ticket.runner][ticket.run_id] = ticket
             self._parked_by_tenant[ticket.tenant] += 1
+        self._enqueue(ready)
+
+    def _enqueue(self, tickets: Iterable[Ticket]) -> None:
+        gc.disable()  # A backlog makes no garbage, and collections would more than double the time.
+        try:
+            self._scheduler.enqueue_all(tickets, trio.current_time())
+        finally:
+            gc.enable()
 
     def add_later(self, ticket: Ticket, seconds: float, why: Failure) -> None:
         async def wake() -> None:
@@ -102,13 +111,11 @@ class RunQueue:
             await self._images.ready(runner)
         except Problem as problem:
             failure = problem
-        now = trio.current_time()
         tickets = list(self._parked.pop(runner).values())
-        for ticket in tickets:
-            self._parked_by_tenant[ticket.tenant] -= 1
-            if failure is None:
-                self._scheduler.enqueue(ticket, now)
-        if failure is not None:
+        self._parked_by_tenant.subtract(ticket.tenant for ticket in tickets)
+        if failure is None:
+            self._enqueue(tickets)
+        else:
             self._on_image_failed(tickets, failure)
         self._on_image_ready()
 

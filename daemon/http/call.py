@@ -105,14 +105,13 @@ class Call:
             raise too_large(max_bytes, advice)
         size, body = 0, body_of(self.request)
         while size != declared:
-            try:
-                with trio.fail_after(BODY_IDLE_SECONDS):
-                    chunk = await anext(body)
-            except StopAsyncIteration:
-                break
-            except trio.TooSlowError:
+            with trio.move_on_after(BODY_IDLE_SECONDS) as idle:
+                chunk = await anext(body, b"")
+            if idle.cancelled_caught:
                 detail = f"No part of the body came for {BODY_IDLE_SECONDS} seconds. Send it again."
-                raise Problem(408, "body_timeout", detail) from None
+                raise Problem(408, "body_timeout", detail)
+            if not chunk:
+                break
             self._check_valid(self.token)
             if (size := size + len(chunk)) > max_bytes:
                 raise too_large(max_bytes, advice)

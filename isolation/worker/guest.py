@@ -230,16 +230,16 @@ class Guest:
 
     async def wait(self, launch: Launch) -> Exit:
         """Wait for a process that has limits of its own. When this returns, all that it started is dead."""
-        try:
+        with ExitStack() as closing:
+            closing.callback(launch.cgroup.close)
             await self._keep_limits(launch)
             if not launch.cgroup.is_empty():
                 await self._await_stragglers(launch)
             exit = await self._conclude(launch)
             if self.alive:  # Otherwise it may hold a process that would not die.
+                closing.pop_all()
                 self._parts.give_back(launch.cgroup)
             return exit
-        finally:
-            launch.cgroup.close()
 
     async def _await_stragglers(self, launch: Launch) -> None:
         self._unthrottle(launch)

@@ -22,39 +22,48 @@ class Parts:
         self._used: list[Cgroup] = []
 
     def take(self, own: OwnLimits) -> Cgroup:
-        """Return a new cgroup with these limits, which the caller closes. Raises OSError."""
+        """Return a new cgroup with these limits, which the caller gives back or closes. Raises OSError."""
         if self._limits != (own.memory_mb, own.pids):
-            self.close()
+            self._drop_next()
             self._limits = own.memory_mb, own.pids
         part, self._next = self._next or self._make(), None
         try:
             part.forget_ooms()
         except OSError:
+            part.close()
             self.give_back(part)
             raise
         return part
 
     def give_back(self, part: Cgroup) -> None:
         """Take a cgroup that has no process left. It is removed when another is made, or with the sandbox."""
-        part.close()
         self._used.append(part)
 
     def prepare_next(self) -> None:
+        self._remove_used()
         # If the host is short of something, `take` tries again and reports it.
         with suppress(OSError):
             self._next = self._next or self._make()
 
     def close(self) -> None:
-        """Give up the cgroup that was made ahead."""
+        """Let go of the descriptors of every cgroup that is not in use."""
+        self._drop_next()
+        for part in self._used:
+            part.close()
+
+    def _drop_next(self) -> None:
         if self._next:
             self.give_back(self._next)
             self._next = None
 
-    def _make(self) -> Cgroup:
-        # Each holds kernel memory that counts against the sandbox, and a host has room for only so many.
+    def _remove_used(self) -> None:
+        """Each holds kernel memory that counts against the sandbox, and a host has room for only so many."""
         while self._used:
             with suppress(OSError):
                 self._used.pop().remove()
+
+    def _make(self) -> Cgroup:
+        self._remove_used()
         part = self._container.cgroup.part(f"step-{next(self._numbers)}")
         memory_mb, pids = self._limits
         try:
@@ -64,6 +73,7 @@ class Parts:
             part.let_join(self._container.init_owner)
             part.open_counts()
         except OSError:
+            part.close()
             self.give_back(part)
             raise
         return part

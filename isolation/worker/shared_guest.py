@@ -103,10 +103,11 @@ class SharedGuest(Guest):
                 await self._await_stragglers(launch)
             return await self._conclude(launch)
         finally:
-            launch.cgroup.close()
             self._left.append(launch.cgroup)
             self._busy = True
             self._tidy()
+            if launch.cgroup in self._left:
+                launch.cgroup.close()
             self._nursery.start_soon(self._prepare_after_reply)
 
     async def _prepare_after_reply(self) -> None:

@@ -34,6 +34,8 @@ class Stdio:
 
 def input_in_memory(content: bytes) -> int:
     """Return a read-only descriptor of a small input."""
+    if not content:
+        return os.open(os.devnull, os.O_RDONLY)
     unnamed = os.memfd_create("stdin")
     try:
         os.write(unnamed, content)

@@ -74,6 +74,10 @@ class _Program:
     stderr: Capture
     exit: Exit | None = None
 
+    def close(self) -> None:
+        if self.exit is None:  # Otherwise the guest has waited for it, and seen to its cgroup.
+            self.launch.cgroup.close()
+
 
 class Steps:
     def __init__(self, plan: Plan, container: Container, guest: Guest, storage: Storage, prefix: str) -> None:
@@ -274,8 +278,9 @@ class Steps:
 
         is_interactor = limits.user != self._container.spec.user
         launch = self._guest.launch(spec, [stdin, stdout.writing, stderr.writing], limits)
-        files.callback(launch.cgroup.close)
-        return _Program(is_interactor, launch, capture("stdout", stdout), capture("stderr", stderr))
+        program = _Program(is_interactor, launch, capture("stdout", stdout), capture("stderr", stderr))
+        files.callback(program.close)
+        return program
 
     async def _follow(self, program: _Program, captures: Sequence[Capture]) -> None:
         async with trio.open_nursery() as nursery:

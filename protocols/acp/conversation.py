@@ -289,7 +289,9 @@ class Conversation:
     def _record_burst(self, lines: list[bytes]) -> bool:
         """Record the lines all at once, if they are only notifications and the log has room for them."""
         bounds, size = self._bounds, sum(map(len, lines))
-        fits = self._events + len(lines) <= bounds.max_events and self._log_bytes + size <= bounds.max_log_bytes
+        fits = (
+            self._events + len(lines) <= bounds.max_events and self._log_bytes + size <= bounds.max_log_bytes
+        )
         if not (texts := fits and framing.plain_notifications(lines)):
             return False
         self.records += zip(repeat(events.RECEIVED), texts)

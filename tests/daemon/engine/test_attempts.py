@@ -124,11 +124,9 @@ async def test_no_guest_starts_before_its_lease_is_committed_or_if_that_fails(ri
     await trio.sleep(1)  # The first renewal would write inside the transaction below.
     admission = await rig.admit(CommandRequest(**request("sleep 500")))
     with rig.engine.reserve_or_lease(admission):
-        rig.db.hooks, rig.db.early_hooks = [], []
+        rig.db.hooks = []
         rig.db.execute("BEGIN")
         rig.engine.add(rig.db, admission)
-        for hook in rig.db.early_hooks:
-            hook()
         await trio.sleep(1)
         [box] = rig.worker.sandboxes.values()
         assert await box.process(MAIN_PROCESS) is None
