@@ -6,6 +6,8 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import settings
 
+from pinfold.isolation.sharing import slices, turns
+from pinfold.protocols import sharing
 from tests.support.daemon import Daemon
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -35,6 +37,13 @@ def pytest_collection_modifyitems(items):
     """Long files start first, so that neither worker is left alone with one at the end."""
     slow = Counter(item.path for item in items if item.get_closest_marker("slow"))
     items.sort(key=lambda item: (item.path.name != "test_guest.py", -slow[item.path]))
+
+
+@pytest.fixture(autouse=True)
+def idle_tenants():
+    """This state is the whole process's. A rest that an earlier test left owing would never end on a mock clock."""
+    for shared in (sharing.activity, turns._pace, slices._pace):
+        shared.__init__()
 
 
 @pytest.fixture(scope="session")
