@@ -6,7 +6,6 @@ changes in hooks, after a commit.
 
 import logging
 import math
-import sqlite3
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
@@ -14,19 +13,18 @@ from functools import partial
 from typing import Any
 
 import trio
-from msgspec.structs import replace
 
 from pinfold.daemon.config.host import SchedulerSettings
 from pinfold.daemon.engine.admission import Admission, check_limits, check_pool, record_of
 from pinfold.daemon.engine.attempt import Attempt, Recalled
-from pinfold.daemon.engine.backlog import read_backlog, read_placements
 from pinfold.daemon.engine.checkpoints import Checkpoints
 from pinfold.daemon.engine.drivers import Driver, NewRun
 from pinfold.daemon.engine.executor import INTERRUPTED, Executor, Work
 from pinfold.daemon.engine.files_ahead import FilesAhead
 from pinfold.daemon.engine.pauses import HOST, Pauses
 from pinfold.daemon.engine.queue import RunQueue, ticket_of
-from pinfold.daemon.engine.renewals import PATIENCE_SECONDS, Renewals
+from pinfold.daemon.engine.recovery import Recovery, until_resumed
+from pinfold.daemon.engine.renewals import Renewals
 from pinfold.daemon.engine.setbacks import Setbacks, blames_worker
 from pinfold.daemon.engine.transitions import Grant, RunListener, Transitions
 from pinfold.daemon.engine.waiting import Waiting
@@ -38,7 +36,6 @@ from pinfold.daemon.services.tasks import Tasks
 from pinfold.daemon.services.tenants import Tenants
 from pinfold.daemon.workers.registry import Member, Registry
 from pinfold.isolation.sharing.turns import turn
-from pinfold.protocols import lifecycle
 from pinfold.protocols.api.runs import Failure, RunState
 from pinfold.protocols.api.tenants import Tenant
 from pinfold.protocols.endings import Ending, Exit
@@ -50,7 +47,7 @@ from pinfold.protocols.worker.errors import HostUnavailable
 from pinfold.scheduler.leases import Lease, Ticket
 from pinfold.scheduler.machine import Scheduler
 from pinfold.scheduler.policy import Policy, Share
-from pinfold.store import leases, leftovers, runs
+from pinfold.store import leftovers, runs
 from pinfold.store.db import Db
 from pinfold.store.runs import Report, RunRecord
 from pinfold.store.store import Store
@@ -106,6 +103,9 @@ class Engine:
         self._setbacks = Setbacks(workers, self.scheduler, tasks)
         self._renewals = Renewals(workers, self.scheduler, store, tasks, lambda: self.policy.lease_seconds)
         self._executor = Executor(images, self.drivers, lambda: settings().files_wait_seconds)
+        self._recovery = Recovery(
+            store, workers, self.scheduler, self._renewals, self._checkpoints, self._executor
+        )
         self._transitions = Transitions(
             events, tenants, self._executor.report_without_attempt, self.finish_listeners
         )
@@ -477,50 +477,17 @@ class Engine:
 
     async def recover(self) -> None:
         """Go on with every attempt that holds a lease, and queue what was waiting."""
-        held = await self._store.read(lambda db: leases.held(db, None))
-        by_worker = defaultdict(list)
-        for row in held:
-            by_worker[row["worker"]].append(row["attempt"])
-        # Do this first, since each lease has been running since the last daemon's last renewal.
-        listings = {
-            w.name: self._renewals.take_over(w, by_worker[w.name])
-            for w in self._workers
-            if w.name in by_worker
-        }
-        # Read before any attempt can end, and so add its run to the queue.
-        backlog = await self._store.read(read_backlog)
-        if any(not worker.is_local for worker in self._workers):
-            for placement in await self._store.read(read_placements):
-                self.scheduler.remember(*placement)
-        work: dict[Attempt, Work] = {}
-
-        async def take_over(row: sqlite3.Row) -> None:
-            run = await self._store.read(lambda db: runs.get(db, row["tenant"], row["run"]))
-            run = replace(run, state=lifecycle.after(run.state, lifecycle.Change.ATTACH))
-            checkpoint = await self._checkpoints.load(run)
-            lease = self.scheduler.adopt(ticket_of(run), row["pool"], trio.current_time(), row["worker"])
-            attempt, listing = self._new_attempt(row["attempt"], lease), listings[row["worker"]]
-            work[attempt] = self._executor.take_over(attempt, run, checkpoint, listing, row["worker_process"])
-
-        async with trio.open_nursery() as nursery:
-            for row in held:
-                if row["worker"] in listings:
-                    nursery.start_soon(take_over, row)
+        found = await self._recovery.take_over(self._new_attempt)
         self._renewals.begin()
-        self._queue.add_all(backlog.tickets)
-        self._end_waiting(backlog.endings)
-        for row in held:
-            if row["worker"] not in listings:
-                ending = row["tenant"], row["run"], row["attempt"], Exit(Ending.LOST, detail=_REMOVED)
-                self._tasks.spawn(self._end_without_attempt, *ending, tenant=row["tenant"])
-        for attempt, rest in work.items():
+        self._queue.add_all(found.backlog.tickets)
+        self._end_waiting(found.backlog.endings)
+        for tenant, run_id, attempt_id in found.without_worker:
+            removed = Exit(Ending.LOST, detail=_REMOVED)
+            self._tasks.spawn(self._end_without_attempt, tenant, run_id, attempt_id, removed, tenant=tenant)
+        for attempt, rest in found.work.items():
             self._tasks.spawn(self._run, attempt, rest, tenant=attempt.tenant)
         self._dispatch()
-        # An attempt on a worker that is away goes on when that is back.
-        patience = trio.current_time() + PATIENCE_SECONDS
-        for attempt in work:
-            with trio.move_on_at(math.inf if attempt.worker.is_local else patience):
-                await attempt.resumed.wait()
+        await until_resumed(found.work)
 
     async def drain(self, seconds: float) -> None:
         await self._until_idle(seconds)
