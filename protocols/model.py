@@ -1,7 +1,7 @@
 """The two bases of every model, and the field types that many of them share."""
 
 from datetime import UTC, datetime
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer
 
@@ -63,9 +63,20 @@ def _whole_if_possible(number: float) -> int | float:
     return int(number) if number == int(number) else number
 
 
+#: The rule of each pattern that `name_field` has made, in words.
+NAME_RULES: dict[str, str] = {}
+
+
+def name_field(marks: str, most: int) -> Any:
+    """The field of a name of up to `most` letters, digits and `marks`. A hyphen comes last among the marks."""
+    pattern = rf"^[A-Za-z0-9][A-Za-z0-9{marks}]{{0,{most - 1}}}$"
+    NAME_RULES[pattern] = f"up to {most} letters, digits and {' '.join(marks)} with a letter or digit first"
+    return Field(pattern=pattern)
+
+
 Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
 #: A name that a user gives to a tenant, contract, profile or agent.
-Name = Annotated[str, Field(pattern=rf"^[A-Za-z0-9][A-Za-z0-9._-]{{0,{MAX_NAME_CHARACTERS - 1}}}$")]
+Name = Annotated[str, name_field("._-", MAX_NAME_CHARACTERS)]
 #: One component of a path. Spaces and any script are fine.
 Filename = Annotated[str, AfterValidator(check_filename)]
 #: A path beneath a folder.

@@ -18,6 +18,8 @@ REST_FACTOR = 3
 MAX_REST_SECONDS = 1.0
 #: A tenant counts as active for this long after it has asked for something.
 ACTIVE_SECONDS = 0.25
+#: The most of a large file that is written between two syncs.
+SYNC_BYTES = 4 * 1024 * 1024
 
 
 class FairQueue(Generic[T]):
@@ -78,3 +80,16 @@ class Pace:
         """Return how many seconds the tenant must wait before more bulk work."""
         owed = self._free_at.get(tenant, 0) - now
         return owed if owed > SLICE_SECONDS else 0
+
+
+class SyncSteps:
+    """Says when to sync a growing file. If gigabytes went at once, every commit would wait behind them."""
+
+    def __init__(self) -> None:
+        self._unsynced = 0
+
+    def due_after(self, size: int) -> bool:
+        """Count `size` more bytes. If this returns True, the caller syncs."""
+        is_due = self._unsynced + size >= SYNC_BYTES
+        self._unsynced = 0 if is_due else self._unsynced + size
+        return is_due

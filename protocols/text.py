@@ -9,6 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from pinfold.protocols.decoding import STRICT_JSON
 from pinfold.protocols.decoding import Unreadable as Unreadable
 from pinfold.protocols.decoding import decode_text as decode_text
+from pinfold.protocols.model import NAME_RULES
 from pinfold.protocols.problems import FieldError, Problem
 
 T = TypeVar("T")
@@ -18,8 +19,6 @@ MAX_FOUND_ERRORS = 1000
 MAX_LISTED_ERRORS = 20
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-#: The form that the patterns of names share. It captures the punctuation, and the length after the first character.
-_NAME_PATTERN = re.compile(r"\^\[A-Za-z0-9\]\[A-Za-z0-9([^]]+)\]\{0,(\d+)\}\$")
 
 
 def _too_deep(max_depth: int) -> Unreadable:
@@ -86,11 +85,8 @@ def field_errors(error: ValidationError, document: Any = None) -> list[FieldErro
             message = "is not a known key; check its spelling or remove it"
         elif item["type"] == "missing":
             message = "is required"
-        elif item["type"] == "string_pattern_mismatch" and (
-            name := _NAME_PATTERN.fullmatch(item["ctx"]["pattern"])
-        ):
-            most, marks = int(name[2]) + 1, " ".join(name[1])
-            message = f"must be up to {most} letters, digits and {marks} with a letter or digit first"
+        elif item["type"] == "string_pattern_mismatch" and (rule := NAME_RULES.get(item["ctx"]["pattern"])):
+            message = f"must be {rule}"
         elif item["type"] == "union_tag_not_found":
             place, message = f"{place}.kind", "is required"
         elif item["type"] == "union_tag_invalid":

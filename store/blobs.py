@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, BinaryIO
 
 from pinfold.protocols.problems import Problem
+from pinfold.protocols.sharing import SyncSteps
 from pinfold.store import people, seals
 from pinfold.store.claims import Claims, Grace
 from pinfold.store.db import Db
@@ -23,8 +24,6 @@ from pinfold.store.store import StorageUnavailable
 #: Up to this size a blob lives in its row, and so shares its commit's one sync.
 INLINE_BYTES = 64 * 1024
 CHUNK_BYTES = 1024 * 1024
-#: Dirty pages are flushed in steps, so that one upload does not stall every commit behind its sync.
-SYNC_BYTES = 4 * 1024 * 1024
 #: The owner of what `POST /v1/blobs` stored. For a limited token, a colon and its person follow.
 UPLOAD = "upload"
 #: An SQL condition that matches any of those owners.
@@ -57,6 +56,11 @@ def sync_folder(path: Path) -> None:
         os.close(fd)
 
 
+def _sync(file: BinaryIO) -> None:
+    file.flush()
+    os.fdatasync(file.fileno())
+
+
 class BlobWriter:
     """Takes content piece by piece. `write` and `finish` block once the content passes `INLINE_BYTES`."""
 
@@ -67,7 +71,7 @@ class BlobWriter:
         self._holder = holder
         self._hash = hashlib.sha256()
         self._head = b""
-        self._synced = 0
+        self._steps = SyncSteps()
         self._file: BinaryIO | None = None
 
     def write(self, data: bytes) -> int:
@@ -85,21 +89,16 @@ class BlobWriter:
                 self._file = open(self._folder.incoming / secrets.token_hex(16), "xb")  # noqa: SIM115
                 self._file.write(self._head)
             self._file.write(data)
-            if self.size - self._synced >= SYNC_BYTES:
-                self._sync(self._file)
+            if self._steps.due_after(len(data)):
+                _sync(self._file)
         return len(data)
-
-    def _sync(self, file: BinaryIO) -> None:
-        file.flush()
-        os.fdatasync(file.fileno())
-        self._synced = self.size
 
     def finish(self) -> Blob:
         digest = f"sha256:{self._hash.hexdigest()}"
         if self._file is None:
             return Blob(digest, self.size, self._head)
         with _disk():
-            self._sync(self._file)
+            _sync(self._file)
             grace = self._folder.claims.claim(digest, self._holder)
             os.rename(self._file.name, self._folder.path(digest))
             sync_folder(self._folder.root)

@@ -18,13 +18,12 @@ from typing import cast
 from pinfold.isolation.files import ids
 from pinfold.isolation.files.layers import MAX_PATH_CHARACTERS, OPAQUE, OPAQUE_WHITEOUT, WHITEOUT
 from pinfold.isolation.files.tar_stream import TarStream
+from pinfold.protocols.sharing import SyncSteps
 from pinfold.protocols.worker.errors import BadImage
 from pinfold.protocols.worker.facts import TreeSize
 
 #: Deeper than any node_modules, and shallow enough for the recursive tools that clean up.
 MAX_DEPTH = 256
-#: A large file is flushed in steps. Otherwise the kernel writes gigabytes at once, and every commit waits behind them.
-SYNC_BYTES = 4 * 1024 * 1024
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC
@@ -153,14 +152,13 @@ class _Tree:
             os.close(folder)
 
     def _copy(self, file: int, size: int) -> None:
-        left_at_sync = size
+        steps = SyncSteps()
         for piece in self._stream.pieces(size):
-            size -= len(piece)
+            size -= (length := len(piece))
             while piece:
                 piece = piece[os.write(file, piece) :]
-            if left_at_sync - size >= SYNC_BYTES:
+            if steps.due_after(length):
                 os.fdatasync(file)
-                left_at_sync = size
         if size:
             raise BadImage("its tar archive ends inside a file")
 

@@ -9,7 +9,17 @@ from pinfold.protocols.acp.pins import WORKSPACE, AnyDialect, Dialect, first
 from pinfold.protocols.api.host import Signed
 from pinfold.protocols.api.pages import MAX_INTEGER
 from pinfold.protocols.api.runs import MAX_ARGUMENTS, Failure, ImageReference
-from pinfold.protocols.model import Argument, Digest, Model, Name, Number, Reply, Time
+from pinfold.protocols.model import (
+    MAX_NAME_CHARACTERS,
+    Argument,
+    Digest,
+    Model,
+    Name,
+    Number,
+    Reply,
+    Time,
+    name_field,
+)
 from pinfold.protocols.tolerance import Open
 
 Driver = Literal["checkfu:acp-v1@1"]
@@ -39,7 +49,7 @@ Configuration = Annotated[dict[str, JsonValue], AfterValidator(_check_configurat
 Version = Annotated[int, Field(ge=1, le=MAX_INTEGER)]
 Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,100}$")]
 #: A `[models.*]` name, or `builtin:scripted`.
-RouteName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._:-]{0,63}$")]
+RouteName = Annotated[str, name_field("._:-", MAX_NAME_CHARACTERS)]
 
 
 class ReleaseContract(Model):

@@ -4,6 +4,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
+from pinfold.protocols.model import name_field
+
 MAX_LABELS = 16
 MAX_KEY_CHARACTERS = 63
 MAX_VALUE_CHARACTERS = 255
@@ -15,7 +17,7 @@ def _check_value(value: str) -> str:
     return value
 
 
-Key = Annotated[str, Field(pattern=rf"^[A-Za-z0-9][A-Za-z0-9._/-]{{0,{MAX_KEY_CHARACTERS - 1}}}$")]
+Key = Annotated[str, name_field("._/-", MAX_KEY_CHARACTERS)]
 Value = Annotated[str, Field(max_length=MAX_VALUE_CHARACTERS), AfterValidator(_check_value)]
 Labels = Annotated[
     dict[Key, Value], Field(max_length=MAX_LABELS, json_schema_extra={"additionalProperties": False})

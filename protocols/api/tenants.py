@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from pinfold.protocols.api.pages import PageQuery
-from pinfold.protocols.model import Model, Name, Number, Reply, Time
+from pinfold.protocols.model import Model, Name, Number, Reply, Time, name_field
 from pinfold.protocols.tolerance import Open
 
 DEFAULT_TENANT = "default"
@@ -21,7 +21,7 @@ Quota = Annotated[int, Field(ge=1, le=10**12)]
 Rate = Annotated[Number, Field(ge=0.01, le=1_000_000)]
 TokenLifetime = Annotated[Number, Field(gt=0, le=MAX_TOKEN_SECONDS)]
 #: A login name, an email address or a token's id.
-Person = Annotated[str, Field(pattern=rf"^[A-Za-z0-9][A-Za-z0-9._@+-]{{0,{MAX_PERSON_CHARACTERS - 1}}}$")]
+Person = Annotated[str, name_field("._@+-", MAX_PERSON_CHARACTERS)]
 
 
 class Scope(StrEnum):

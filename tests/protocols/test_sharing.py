@@ -5,9 +5,11 @@ from pinfold.protocols.sharing import (
     HOST,
     MAX_REST_SECONDS,
     REST_FACTOR,
+    SYNC_BYTES,
     Activity,
     FairQueue,
     Pace,
+    SyncSteps,
 )
 
 
@@ -46,3 +48,8 @@ def test_a_tenants_tasks_share_one_allowance_and_no_rest_is_long():
     assert pace.rest("bulk", 10) == pytest.approx(0.05 * (1 + REST_FACTOR) - 0.01)
     pace.charge("bulk", 60, 10)
     assert pace.rest("bulk", 10) == MAX_REST_SECONDS
+
+
+def test_a_growing_file_is_synced_after_each_step():
+    steps, sizes = SyncSteps(), [SYNC_BYTES - 1, 1, 1, 3 * SYNC_BYTES, 1]
+    assert list(map(steps.due_after, sizes)) == [False, True, False, True, False]

@@ -13,9 +13,7 @@ from pathlib import Path
 from pinfold.protocols.oci import manifests
 from pinfold.protocols.oci.images import ARCHITECTURE
 from pinfold.protocols.oci.manifests import Config, Manifest
-
-#: Dirty pages are flushed in steps, so that a large layer does not stall every commit behind one sync.
-SYNC_BYTES = 4 * 1024 * 1024
+from pinfold.protocols.sharing import SyncSteps
 
 
 def _hex(digest: str) -> str:
@@ -40,7 +38,7 @@ class PendingBlob:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.size = 0
-        self._synced = 0
+        self._steps = SyncSteps()
         self._hash = hashlib.sha256()
         path.touch(0o600, exist_ok=False)
 
@@ -49,9 +47,8 @@ class PendingBlob:
             file.write(data)
         self._hash.update(data)
         self.size += len(data)
-        if self.size - self._synced >= SYNC_BYTES:
+        if self._steps.due_after(len(data)):
             _sync(self.path)
-            self._synced = self.size
 
     @property
     def digest(self) -> str:

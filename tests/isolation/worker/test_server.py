@@ -1,5 +1,6 @@
 """The real worker's process: whom it serves, what it survives, and what it leaves."""
 
+import itertools
 import json
 import os
 import shutil
@@ -13,6 +14,7 @@ from pathlib import Path
 import pytest
 import trio
 from msgspec import Raw
+from msgspec.structs import replace
 
 from pinfold.daemon.workers.connection import Connection, WorkerGone
 from pinfold.isolation.files.space import DiskFloor
@@ -25,7 +27,8 @@ from pinfold.protocols.limits import MB, Shape
 from pinfold.protocols.worker import wire
 from pinfold.protocols.worker.errors import BadFiles, HostDiskFull, OverQuota, StartError, WorkerError
 from pinfold.protocols.worker.facts import Statistics
-from pinfold.protocols.worker.specs import File, Pipe, Scratch, Settings, Tar
+from pinfold.protocols.worker.specs import DEV_MOUNTS, File, Pipe, Scratch, SecurityProfile, Settings, Tar
+from pinfold.protocols.worker.steps import STREAMS, Plan, Step
 from tests.support.images import entry, tar
 from tests.support.real_worker import (
     FOREVER,
@@ -210,6 +213,11 @@ def holdings(real):
     }
 
 
+def plan_specs():
+    kept = replace(sandbox_spec(profile=SecurityProfile.DEV, user=0), mounts=(*DEV_MOUNTS, STREAMS))
+    return sandbox_spec(STREAMS, profile=SecurityProfile.STEPS), kept
+
+
 async def use_sandboxes(worker, name):
     """One for each way in which a sandbox can be left."""
     with trio.move_on_after(0.002):
@@ -225,6 +233,13 @@ async def use_sandboxes(worker, name):
         process = await spawn(box, script, stdin=Pipe(), separate_stderr=True, output_bytes=10)
         await (box.accept(4000) if "nc" in script else finish(process) if "exit" in script else read(process))
         worker.destroy(name)
+    # Each has a next step that was made ready, and the first two never start it.
+    for spec, script in itertools.product(plan_specs(), ("exit 1", f"sleep {FOREVER}", "exit 0")):
+        box = await worker.create(name, spec)
+        steps = [Step(("sh", "-c", each), "/", 64, MB, required=True) for each in ("true", script, "true")]
+        process = await box.spawn("plan", Plan(tuple(steps), {}, {}, FOREVER, 0, 0))
+        await (read if "sleep" in script else finish)(process)
+        worker.destroy(name)
 
 
 async def test_many_sandboxes_leave_nothing_behind():
@@ -238,6 +253,9 @@ async def test_many_sandboxes_leave_nothing_behind():
         async with real.connected() as worker:
             await run(await worker.create("first", sandbox_spec()), "exit 0")
             worker.destroy("first")
+            for spec in plan_specs():  # Their roots stay mounted.
+                await worker.create("first", spec)
+                worker.destroy("first")
             await until(is_empty)
             before = holdings(real)
             await worker.configure(Settings(FOREVER, spares=2))

@@ -135,6 +135,18 @@ def test_a_flood_stops_at_the_limit(bounds):
     assert len(talk.records) <= 25
 
 
+@pytest.mark.parametrize("bounds", [Bounds(), Bounds(max_events=130), Bounds(max_log_bytes=9000)])
+def test_lines_that_come_together_are_logged_as_if_each_came_alone(bounds):
+    update = b' {"method": "session/update", "params": "\xc3\xa9"}\r\n'
+    lines = [update] * 70 + [b"noise\n", b"\n", json.dumps(permission(7)).encode() + b"\n"] + [update] * 200
+    together, apart = in_turn(bounds), in_turn(bounds)
+    together.stdout(b"".join(lines), 0)
+    for line in lines:
+        apart.stdout(line, 0)
+    assert (together.records, together.snapshot(0)) == (apart.records, apart.snapshot(0))
+    assert together.snapshot(0)["conversation"]["log"][1] == sum(len(d.encode()) for _, d in together.records)
+
+
 @pytest.mark.parametrize("bounds", [Bounds(max_events=20), Bounds(max_log_bytes=1500)])
 def test_a_flood_of_blank_lines_stops_too(bounds):
     (talk := in_turn(bounds)).stdout(b"   \r\n" * 500, 0)

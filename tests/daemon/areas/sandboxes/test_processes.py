@@ -1,5 +1,7 @@
+import json
 import os
 import signal
+import socket
 from pathlib import Path
 
 import pytest
@@ -57,6 +59,17 @@ def test_a_limit_ends_a_command_with_all_that_it_started_and_the_sandbox_goes_on
 def test_what_a_command_leaves_running_lives_on_and_may_print(box):
     box.sh("(until [ -e go ]; do sleep 0.02; done; seq 100000; echo > done) &")
     box.sh("touch go; until [ -e done ]; do sleep 0.02; done")
+
+
+def test_a_command_whose_caller_leaves_runs_to_its_end(daemon, box):
+    script = "touch begun; until [ -e go-on ]; do sleep 0.02; done; touch ended"
+    body, token = json.dumps({"command": ["sh", "-c", script]}), box.client.link.token
+    with socket.socket(socket.AF_UNIX) as caller:
+        caller.connect(daemon.url.removeprefix("unix:"))
+        head = f"Host: pinfold\r\nAuthorization: Bearer {token}\r\nContent-Length: {len(body)}"
+        caller.sendall(f"POST /v1/sandboxes/{box.id}/exec HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+        box.sh("until [ -e begun ]; do sleep 0.02; done")
+    box.sh("sleep 0.2; touch go-on; until [ -e ended ]; do sleep 0.02; done", timeout_seconds=60)
 
 
 def test_a_background_process_takes_input_and_is_followed_again_from_any_offset(box):
