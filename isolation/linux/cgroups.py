@@ -156,13 +156,17 @@ class Cgroup(ABC):
             os.chmod(folder, 0o755)
 
     def open_counts(self) -> CgroupStats:
-        """Read its counts, and keep their files open until `close`, so that the last reading is quick."""
+        """Read its counts, and keep their files open until `close_files`, so that the last reading is quick."""
         self._descriptors.keeping = True
         return self.read()
 
+    def close_files(self) -> None:
+        """Close the files that are kept open. Its counts can still be read."""
+        self._descriptors.close()
+
     def close(self) -> None:
         """Let go of its descriptors, and leave the rest to the removal of its parent."""
-        self._descriptors.close()
+        self.close_files()
 
     def remove(self) -> None:
         """Kill whatever is inside, and remove the cgroup, which need not exist. Blocks."""
@@ -195,7 +199,7 @@ class Cgroup(ABC):
         self.join_files()
 
     def join_files(self) -> list[int]:
-        """The descriptors are good until `close`."""
+        """The descriptors are good until `close_files`."""
         paths = (os.fsencode(f"{folder}/{self._JOIN_FILE}") for folder in self._distinct)
         return [self._descriptors.keep(path, os.O_PATH) for path in paths]
 

@@ -65,6 +65,7 @@ class SharedGuest(Guest):
             launch = self.launch(spec, process.guest_ends, own)
             on_error.pop_all()
         process.close_guest_ends()
+        launch.cgroup.close_files()  # Such processes may be many, and last for days.
         process.note, process.send_signal, launch.on_start = (
             spec.note,
             partial(self.signal, launch),

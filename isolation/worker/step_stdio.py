@@ -34,8 +34,6 @@ class Stdio:
 
 def input_in_memory(content: bytes) -> int:
     """Return a read-only descriptor of a small input."""
-    if not content:
-        return os.open(os.devnull, os.O_RDONLY)
     unnamed = os.memfd_create("stdin")
     try:
         os.write(unnamed, content)
@@ -48,6 +46,7 @@ def input_on_disk(source: BinaryIO, folder: str) -> int:
     """Return a read-only descriptor of an unnamed copy. Locks on the blob itself would link tenants. Blocks."""
     with open(os.open(folder, os.O_TMPFILE | os.O_WRONLY), "wb") as file:
         shutil.copyfileobj(source, file)
+        file.flush()
         return _read_only(file.fileno())
 
 

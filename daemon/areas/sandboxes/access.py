@@ -77,7 +77,7 @@ def process_routes(reach: Reach, blobs: Blobs, tasks: Tasks, event_streams: Even
         live = await inside(call, sandbox_id)
         given = {key: content for key, content in (("stdin", body.stdin), ("expect", body.expect)) if content}
         inputs = dict(zip(given, await blobs.take(call.tenant, given), strict=True))
-        return await processes.execute(live, body, inputs, tasks, call.afterwards)
+        return await tasks.outlast(processes.execute, live, body, inputs)
 
     @api.post(f"{_AT}/processes")
     async def start_process(call: Call, sandbox_id: str, body: NewProcess) -> Process:

@@ -2,10 +2,9 @@
 
 import math
 import signal
-from collections.abc import AsyncIterable, AsyncIterator, Callable
-from contextlib import ExitStack, suppress
+from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import suppress
 from dataclasses import asdict
-from functools import partial
 from itertools import accumulate
 
 import trio
@@ -14,7 +13,6 @@ from pinfold.daemon.areas.runs import steps
 from pinfold.daemon.areas.sandboxes.live import LiveSandbox, folder
 from pinfold.daemon.engine.attempt import MAIN_PROCESS
 from pinfold.daemon.services.blobs import Blob, source_of
-from pinfold.daemon.services.tasks import Tasks
 from pinfold.daemon.workers.plans import PlanReader
 from pinfold.protocols.api import sandboxes as api
 from pinfold.protocols.api.steps import MAX_LAUNCH_BYTES, TOO_LONG, StepResult, launch_bytes
@@ -42,19 +40,18 @@ SHOWN_CHARACTERS = 4096
 _END_OF_FILE = b"\x04"
 
 
-async def _see_out(box: Sandbox, process_id: str, held: ExitStack) -> None:
-    """Let a command whose caller has gone run to its end, and then close `held`."""
-    with held, suppress(WorkerError):
-        if process := await box.process(process_id):
-            await process.wait()
-    box.forget(process_id)
-
-
 async def adopt(box: Sandbox, nursery: trio.Nursery) -> None:
-    """Take over a sandbox's processes after a restart."""
+    """Take over a sandbox's processes after a restart. A command whose caller was cut off still runs to its end."""
+
+    async def see_out(process_id: str) -> None:
+        with suppress(WorkerError):
+            if process := await box.process(process_id):
+                await process.wait()
+        box.forget(process_id)
+
     for info in await box.list_processes():
         if info.id.startswith(EXEC):
-            nursery.start_soon(_see_out, box, info.id, ExitStack())
+            nursery.start_soon(see_out, info.id)
         elif not info.id.startswith((BACKGROUND, HELPER, MAIN_PROCESS)):
             box.forget(info.id)
 
@@ -74,14 +71,8 @@ def check(request: api.Exec) -> None:
         raise invalid("command", TOO_LONG)
 
 
-async def execute(
-    live: LiveSandbox,
-    request: api.Exec,
-    inputs: dict[str, Blob],
-    tasks: Tasks,
-    after_reply: Callable[[Callable[[], object]], None],
-) -> StepResult:
-    """Run a command to its end, even if this is cancelled. `inputs` has the blobs of any `stdin` and `expect`."""
+async def execute(live: LiveSandbox, request: api.Exec, inputs: dict[str, Blob]) -> StepResult:
+    """Run a command to its end. `inputs` has the blobs of its `stdin` and `expect`, if any."""
     if (request.memory_mb or 0) > live.shape.memory_mb:
         raise invalid("memory_mb", f"is above the sandbox's {live.shape.memory_mb}; lower it")
     seconds = request.timeout_seconds or DEFAULT_EXEC_SECONDS
@@ -98,19 +89,14 @@ async def execute(
         user=request.user,
     )
     sources = {key: source_of(blob) for key, blob in inputs.items()}
-    with ExitStack() as held:
-        held.enter_context(live.call())
+    with live.call():
         plan = Plan((step,), sources, dict(await live.environment()), math.inf, EXEC_TEXT_BYTES, 0)
-        process_id, results, exit = new_id(EXEC), [], None
-        try:
-            reader = PlanReader(await live.box.spawn(process_id, plan), plan)
-            while exit is None:
-                arrived, exit = await reader.read(math.inf)
-                results += arrived
-        except trio.Cancelled:
-            tasks.spawn(_see_out, live.box, process_id, held.pop_all())
-            raise
-    after_reply(partial(live.box.forget, process_id))
+        process = await live.box.spawn(process_id := new_id(EXEC), plan)
+        reader, results, exit = PlanReader(process, plan), [], None
+        while exit is None:
+            arrived, exit = await reader.read(math.inf)
+            results += arrived
+        live.box.forget(process_id)
     result = steps.shown(results[0], request.name)
     if result.ending is StepEnding.SKIPPED:
         return StepResult(name=request.name, ending=StepEnding(exit.ending), detail=exit.detail)

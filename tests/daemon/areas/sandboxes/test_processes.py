@@ -61,6 +61,19 @@ def test_what_a_command_leaves_running_lives_on_and_may_print(box):
     box.sh("touch go; until [ -e done ]; do sleep 0.02; done")
 
 
+def test_an_empty_input_is_a_file_like_any_other(box):
+    assert box.sh("test -f /dev/stdin && wc -c") == "0"
+
+
+def test_a_background_process_costs_the_worker_few_descriptors(start_daemon):
+    box = Box((daemon := start_daemon("[scheduler]\nspare_sandboxes = 0")).client())
+    descriptors = f"/proc/{daemon.worker_pid()}/fd"
+    before = len(os.listdir(descriptors))
+    for _ in range(20):
+        box.spawn("sleep 9999")
+    assert len(os.listdir(descriptors)) - before <= 20 * 5
+
+
 def test_a_command_whose_caller_leaves_runs_to_its_end(daemon, box):
     script = "touch begun; until [ -e go-on ]; do sleep 0.02; done; touch ended"
     body, token = json.dumps({"command": ["sh", "-c", script]}), box.client.link.token
