@@ -137,7 +137,7 @@ _decode_notification = msgspec.json.Decoder(_Notification).decode
 def plain_notifications(lines: list[bytes]) -> list[str] | None:
     """Return each `text` that `parse` would give, if all the lines are ordinary notifications. Otherwise use `parse`.
 
-    Nearly all that an agent writes is one, and needs only to be checked. This does that in a tenth of the time.
+    Nearly all that an agent writes is one, and needs only to be checked. This does that several times as fast.
     """
     # Each level of nesting takes two bytes.
     long_lines = (line for line in lines if len(line) > 2 * MAX_DEPTH)
