@@ -5,14 +5,13 @@ import os
 import signal
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from cgroupspy.controllers import Controller, CpuAcctController, CpuController, MemoryController
-from cgroupspy.interfaces import BaseFileInterface, DictFile, IntegerFile
+from pinfold.isolation.linux.cgroup_files import Cpu, CpuAcct, Descriptors, Memory, Pids, Unified
 
 MOUNT = Path("/sys/fs/cgroup")
 PERIOD_US = 100_000
@@ -23,7 +22,6 @@ V1_SHARES, V1_LOW_SHARES = 1024, 10
 V2_WEIGHT, V2_LOW_WEIGHT = 100, 1
 #: A killed process may first have to finish a disk write, or free many gigabytes.
 KILL_SECONDS = 20
-_MAX_FILE_BYTES = 8192
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,92 +35,6 @@ class CgroupStats:
     own_oom: bool
     #: What it holds of files and of the kernel's records. Shared memory is not among that.
     cache_bytes: int = 0
-
-
-class _Descriptors:
-    """Opens one cgroup's files. To open one costs more than to read it, so they can be kept."""
-
-    def __init__(self) -> None:
-        self.keeping = False
-        self._kept: dict[bytes, int] = {}
-
-    def keep(self, path: bytes, flags: int) -> int:
-        if path not in self._kept:
-            self._kept[path] = os.open(path, flags)
-        return self._kept[path]
-
-    def read(self, path: bytes) -> bytes:
-        if self.keeping:
-            return os.pread(self.keep(path, os.O_RDONLY), _MAX_FILE_BYTES, 0)
-        fd = os.open(path, os.O_RDONLY)
-        try:
-            return os.read(fd, _MAX_FILE_BYTES)
-        finally:
-            os.close(fd)
-
-    def close(self) -> None:
-        self.keeping = False
-        while self._kept:
-            os.close(self._kept.popitem()[1])
-
-
-class _Files(Controller):  # type: ignore[misc]
-    """Gives cgroupspy's typed files a plain folder. Its own nodes scan the whole tree, and know only v1."""
-
-    def __init__(self, folder: str, descriptors: _Descriptors) -> None:
-        self._prefix = os.fsencode(folder) + b"/"
-        self._descriptors = descriptors
-
-    def get_property(self, filename: bytes) -> str:
-        return self._descriptors.read(self._prefix + filename).decode().strip()
-
-    def set_property(self, filename: bytes, value: object) -> None:
-        fd = os.open(self._prefix + filename, os.O_WRONLY)
-        try:
-            os.write(fd, str(value).encode())
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, os.fsdecode(self._prefix + filename)) from None
-        finally:
-            os.close(fd)
-
-
-class _Counts(BaseFileInterface):  # type: ignore[misc]
-    """A long file of names and numbers, of which few are wanted. `DictFile` would convert them all."""
-
-    readonly = True
-
-    def sanitize_get(self, value: str) -> Callable[[str], int]:
-        words = value.split()
-        return lambda name: int(words[words.index(name) + 1])
-
-
-class _Memory(_Files, MemoryController):  # type: ignore[misc]
-    stat = _Counts("memory.stat")
-    event_control = BaseFileInterface("cgroup.event_control", writeonly=True)
-    kernel_bytes = IntegerFile("memory.kmem.usage_in_bytes", readonly=True)
-
-
-class _Cpu(_Files, CpuController): ...  # type: ignore[misc]
-
-
-class _CpuAcct(_Files, CpuAcctController): ...  # type: ignore[misc]
-
-
-class _Pids(_Files):
-    max = IntegerFile("pids.max")
-    current = IntegerFile("pids.current", readonly=True)
-
-
-class _Unified(_Files):
-    memory_max = IntegerFile("memory.max")
-    memory_swap_max = IntegerFile("memory.swap.max")
-    memory_peak = IntegerFile("memory.peak", readonly=True)
-    memory_events = DictFile("memory.events", readonly=True)
-    memory_stat = _Counts("memory.stat")
-    cpu_max = BaseFileInterface("cpu.max")
-    cpu_weight = IntegerFile("cpu.weight")
-    cpu_stat = DictFile("cpu.stat", readonly=True)
-    pids_max = IntegerFile("pids.max")
 
 
 def _quota(vcpu: float) -> int:
@@ -145,8 +57,8 @@ class Cgroup(ABC):
         #: While it is throttled, it also gives way to the cgroups beside it. Set this before `limit`.
         self.low_weight = False
         self._distinct = list(dict.fromkeys(folders.values()))
-        self._descriptors = _Descriptors()
-        self._pids = _Pids(folders["pids"], self._descriptors)
+        self._descriptors = Descriptors()
+        self._pids = Pids(folders["pids"], self._descriptors)
 
     def create(self) -> None:
         for folder in self._distinct:
@@ -251,9 +163,9 @@ class CgroupV1(Cgroup):
 
     def __init__(self, folders: Mapping[str, str], parent: "CgroupV1 | None" = None) -> None:
         super().__init__(folders)
-        self._memory = _Memory(folders["memory"], self._descriptors)
-        self._cpu = _Cpu(folders["cpu"], self._descriptors)
-        self._cpuacct = _CpuAcct(folders["cpuacct"], self._descriptors)
+        self._memory = Memory(folders["memory"], self._descriptors)
+        self._cpu = Cpu(folders["cpu"], self._descriptors)
+        self._cpuacct = CpuAcct(folders["cpuacct"], self._descriptors)
         self._parent = parent
         self._oom_events: int | None = None
         self._ooms = 0
@@ -347,7 +259,7 @@ class CgroupV2(Cgroup):
         super().__init__(dict.fromkeys(("memory", "cpu", "pids"), folder))
         self._folder = folder
         self._leaf = leaf
-        self._files: Any = _Unified(folder, self._descriptors)
+        self._files: Any = Unified(folder, self._descriptors)
         self._sandbox = sandbox
         self._sandbox_ooms_before = 0
 
