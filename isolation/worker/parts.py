@@ -43,7 +43,9 @@ class Parts:
         self._remove_used()
         # If the host is short of something, `take` tries again and reports it.
         with suppress(OSError):
-            self._next = self._next or self._make()
+            if self._next is None:
+                self._next = self._make()
+                self._next.open_counts()
 
     def close(self) -> None:
         """Let go of the descriptors of every cgroup that is not in use."""
@@ -71,7 +73,6 @@ class Parts:
             # The sandbox's quota holds already. Runtimes such as Java's look only at their own cgroup's.
             part.limit(self._container.vcpu, memory_mb * MB, pids)
             part.let_join(self._container.init_owner)
-            part.open_counts()
         except OSError:
             part.close()
             self.give_back(part)
