@@ -88,9 +88,10 @@ def measure(quick: bool, with_podman: bool = False) -> list[Row]:
             podman(folder, "rmi", "--all")
         with Daemon(f'[images]\nplain_http = ["{server.address}"]') as daemon, ThreadPoolExecutor(1) as pool:
             client, other = daemon.start().client(), daemon.tenant()
-            _one_run(other)
+            for _ in range(5):
+                _one_run(other)
             os.sync()  # Or a quiet run could wait for the disk to take the registry's files, and flatter the ratio.
-            idle = [_one_run(other) for _ in range(105)][5:]
+            idle = [_one_run(other) for _ in range(100)]
             before, memory, busy = _resident_mb(daemon.process.pid), [], []
 
             def pull() -> float:

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -213,3 +213,12 @@ class RealWorker:
         self._keeper.communicate()
         self.account.close()
         shutil.rmtree(self.folder)
+
+
+@contextmanager
+def patched_python(code):
+    """A folder for PYTHONPATH, with which any account's Python runs `code` first."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        Path(folder, "sitecustomize.py").write_text(code)
+        yield folder

@@ -7,7 +7,6 @@ import shutil
 import signal
 import struct
 import subprocess
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,6 +34,7 @@ from tests.support.real_worker import (
     RealWorker,
     create,
     finish,
+    patched_python,
     read,
     run,
     sandbox_spec,
@@ -138,9 +138,7 @@ async def test_a_worker_that_was_paused_changes_no_ending(real, worker):
 
 
 async def test_a_worker_that_is_held_up_before_a_launch_takes_none_of_the_process_s_time(monkeypatch):
-    with tempfile.TemporaryDirectory() as folder:
-        os.chmod(folder, 0o755)
-        Path(folder, "sitecustomize.py").write_text(SLOW_LAUNCH)
+    with patched_python(SLOW_LAUNCH) as folder:
         monkeypatch.setenv("PYTHONPATH", folder)
         with RealWorker() as slow:
             async with slow.connected() as worker:

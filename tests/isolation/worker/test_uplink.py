@@ -5,7 +5,6 @@ import random
 import signal
 import subprocess
 import tempfile
-from pathlib import Path
 
 import pytest
 import trio
@@ -21,7 +20,7 @@ from pinfold.protocols.worker.specs import File, FileContent, Pipe, SecurityProf
 from pinfold.protocols.worker.steps import STREAMS, Plan, Step
 from tests.support.daemon import LAUNCHER
 from tests.support.images import entry, pack, tar
-from tests.support.real_worker import FOREVER, busybox, create, finish, run, sandbox_spec, sh
+from tests.support.real_worker import FOREVER, busybox, create, finish, patched_python, run, sandbox_spec, sh
 from tests.support.remote_worker import NatsWorker, WorkerHost
 from tests.support.tinyproxy import tinyproxy
 
@@ -214,15 +213,15 @@ async def test_a_process_that_hangs_is_replaced(real, nursery):
     enrolled = real.nats.enrol()
     remote = RemoteWorker("w", enrolled.daemon, 1, Settings(), blobs=real.blobs, images=real.blobs)
     nursery.start_soon(remote.run)
-    with tempfile.TemporaryDirectory() as folder:
-        os.chmod(folder, 0o755)
-        Path(folder, "sitecustomize.py").write_text(QUICK_PINGS)
-        with WorkerHost(enrolled.worker.encode(), prefix=["env", f"PYTHONPATH={folder}"]) as host:
-            hung = await real.until(remote.id)
-            host.signal(signal.SIGSTOP)
-            await real.until(lambda: remote.id() not in (None, hung))
-            assert "has stopped answering" in host.log()
-            assert await remote.client.renew([]) == []
+    with (
+        patched_python(QUICK_PINGS) as folder,
+        WorkerHost(enrolled.worker.encode(), prefix=["env", f"PYTHONPATH={folder}"]) as host,
+    ):
+        hung = await real.until(remote.id)
+        host.signal(signal.SIGSTOP)
+        await real.until(lambda: remote.id() not in (None, hung))
+        assert "has stopped answering" in host.log()
+        assert await remote.client.renew([]) == []
 
 
 # Refusals
