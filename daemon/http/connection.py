@@ -14,6 +14,8 @@ from quart import Request
 from quart_trio.asgi import TrioASGIHTTPConnection
 from werkzeug.datastructures import Headers
 
+from pinfold.daemon.http.cork import hold_head
+
 #: After an early refusal, the rest of the body is read and dropped for this long. Closing a socket
 #: that has unread data resets it, and the client would never see the refusal.
 LINGER_SECONDS = 2
@@ -134,6 +136,7 @@ class Connection(TrioASGIHTTPConnection):
         async def reply(message: ASGISendEvent) -> None:
             if message["type"] == "http.response.start":
                 body.close()
+                hold_head(self.scope, message)
             if message["type"] == "http.response.body" and not message["more_body"]:
                 if not body.arrived.is_set():
                     with trio.move_on_after(LINGER_SECONDS):

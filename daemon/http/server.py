@@ -13,7 +13,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, cast
 
-import h11
 import trio
 from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.config import Config
@@ -21,9 +20,9 @@ from hypercorn.events import Event, RawData
 from hypercorn.protocol.h11 import H11Protocol
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
-from hypercorn.typing import H11SendableEvent
 from quart_trio import QuartTrio
 
+from pinfold.daemon.http import cork
 from pinfold.daemon.http.refusals import Http1
 from pinfold.daemon.http.width import STATE_KEY, WIDE_BYTES, Width
 from pinfold.daemon.listeners import is_local
@@ -83,35 +82,17 @@ class _IdleTimer:
             self.scope.cancel()
 
 
-class _Http1(Http1):
-    """Sends a JSON reply's head and body in one write, so that the peer wakes only once."""
-
-    _head = b""
-
-    async def _send_h11_event(self, event: H11SendableEvent) -> None:
-        if isinstance(event, h11.Response) and self._is_document(event):
-            self._head = self.connection.send(event)
-        elif self._head:
-            head, self._head = self._head, b""
-            await self.send(RawData(head + (self.connection.send(event) or b"")))
-        else:
-            await super()._send_h11_event(event)
-
-    def _is_document(self, response: h11.Response) -> bool:
-        headers = dict(response.headers)
-        is_whole = headers.get(b"content-type") == b"application/json" and b"content-length" in headers
-        return is_whole and self.connection.our_state is h11.SEND_RESPONSE
-
-
 class _Conversation(TCPServer):
     async def _read_data(self) -> None:
         if type(self.protocol.protocol) is H11Protocol:
-            self.protocol.protocol.__class__ = _Http1  # Hypercorn has no way to name another class.
+            self.protocol.protocol.__class__ = Http1  # Hypercorn has no way to name another class.
         await super()._read_data()
 
     async def protocol_send(self, event: Event) -> None:
-        if not isinstance(event, RawData) or event.data:
+        if not isinstance(event, RawData):
             await super().protocol_send(event)
+        elif data := self.state[cork.STATE_KEY].due(event.data):
+            await super().protocol_send(RawData(data))
 
 
 class Server:
@@ -145,7 +126,8 @@ class Server:
                 stream = trio.SSLStream(plain, self._tls, server_side=True, https_compatible=True)
             width = Width(plain, self._wide)
             peer = cast(Any, _Peer(stream, width))
-            conversation = _Conversation(self._app, self._config, self._context, {STATE_KEY: width}, peer)
+            state = {STATE_KEY: width, cork.STATE_KEY: cork.Cork()}
+            conversation = _Conversation(self._app, self._config, self._context, state, peer)
             conversation.idle_task = cast(Any, timer)
             with timer.scope:
                 await conversation.run()
