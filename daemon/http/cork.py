@@ -16,6 +16,10 @@ class Cork:
         self.holds_next = False
         self._held = b""
 
+    @property
+    def has_head(self) -> bool:
+        return bool(self._held)
+
     def due(self, data: bytes) -> bytes:
         """Take the data of a write, and return what is to be sent now."""
         data, self._held = self._held + data, b""

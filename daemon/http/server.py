@@ -53,14 +53,18 @@ class _Peer:
         """Hypercorn has no setting for the size of its reads, but takes more than it asked for."""
         return self._stream.receive_some(WIDE_BYTES if self._width.is_wide else max_bytes)
 
-    async def send_all(self, data: bytes | memoryview) -> None:
+    def send_now(self, data: bytes) -> bytes | memoryview:
+        """Send what the socket takes at once, and return the rest. That needs no timer or turn of the event loop."""
         if isinstance(self._stream, trio.SocketStream):
-            # Most replies fit the socket's buffer, and need no timer and no turn of the event loop.
             with suppress(OSError):
-                if not (data := memoryview(data)[os.write(self._stream.socket.fileno(), data) :]):
-                    return None
+                return memoryview(data)[os.write(self._stream.socket.fileno(), data) :]
+        return data
+
+    async def send_all(self, data: bytes) -> None:
+        if not (rest := self.send_now(data)):
+            return None
         with trio.move_on_after(SEND_SECONDS):
-            return await self._stream.send_all(data)
+            return await self._stream.send_all(rest)
         await trio.aclose_forcefully(self._stream)
         raise trio.BrokenResourceError("the peer stopped reading")
 
@@ -90,8 +94,13 @@ class _Conversation(TCPServer):
 
     async def protocol_send(self, event: Event) -> None:
         if not isinstance(event, RawData):
-            await super().protocol_send(event)
-        elif data := self.state[cork.STATE_KEY].due(event.data):
+            return await super().protocol_send(event)
+        held: cork.Cork = self.state[cork.STATE_KEY]
+        had_head, data = held.has_head, held.due(event.data)
+        # The lock would give every other task a turn first. A stream needs that, and a document does not.
+        if had_head and not self.send_lock.locked():
+            data = bytes(cast(_Peer, self.stream).send_now(data))
+        if data:
             await super().protocol_send(RawData(data))
 
 

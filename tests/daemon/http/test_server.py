@@ -18,6 +18,8 @@ from pinfold.daemon.http.connection import Connection, body_of, exits_of
 from pinfold.daemon.http.server import IDLE_SECONDS, SEND_SECONDS, Server
 from pinfold.daemon.http.width import widen
 
+LARGE_DOCUMENT = str(list(range(1_000_000))).encode()
+
 
 class App(QuartTrio):
     asgi_http_class = Connection
@@ -38,8 +40,8 @@ class App(QuartTrio):
             widen(request)
             self.pieces = [piece async for piece in body_of(request)]
             return Response(b"whole")
-        if request.path == "/document":
-            return Response(b'"whole"', content_type="application/json")
+        if document := {"/document": b'"whole"', "/large-document": LARGE_DOCUMENT}.get(request.path):
+            return Response(document, content_type="application/json")
         return Response(bodies.get(request.path) or self._slowly())
 
     async def _slowly(self):
@@ -171,16 +173,25 @@ def sent(monkeypatch):
     return sent
 
 
-async def test_a_document_goes_in_one_write_with_its_head_and_a_head_alone_is_not_held_back(app, sent):
+async def test_a_document_goes_in_one_write_with_its_head_and_a_head_alone_is_not_held_back(app, monkeypatch):
+    written, write = [], os.write
+    monkeypatch.setattr(os, "write", lambda fd, data: written.append(bytes(data)) or write(fd, data))
     async with connected(app) as (_, stream):
         await get(stream, "/document")
         await stream.send_all(b"HEAD /document HTTP/1.1\r\nHost: h\r\n\r\n")
         await read_until(stream, b"\r\n\r\n")
-    writes = [event.data.partition(b"\r\n\r\n") for event in sent if isinstance(event, RawData)]
+    writes = [data.partition(b"\r\n\r\n") for data in written]
     assert [(head[:12], body) for head, _, body in writes] == [
         (b"HTTP/1.1 200", b'"whole"'),
         (b"HTTP/1.1 200", b""),
     ]
+
+
+async def test_a_document_that_the_socket_does_not_take_at_once_arrives_whole(app):
+    async with connected(app) as (_, stream):
+        await stream.send_all(b"GET /large-document HTTP/1.1\r\nHost: h\r\nConnection: close\r\n\r\n")
+        received = b"".join([piece async for piece in stream])
+    assert received.partition(b"\r\n\r\n")[2] == LARGE_DOCUMENT
 
 
 async def test_hypercorn_is_spared_empty_sends(app, sent):
