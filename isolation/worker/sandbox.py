@@ -22,7 +22,7 @@ from pinfold.isolation.worker.network import Network
 from pinfold.isolation.worker.process import Process
 from pinfold.isolation.worker.records import Record, write_record
 from pinfold.isolation.worker.shared_guest import SessionGuest, SharedGuest
-from pinfold.isolation.worker.steps import Steps
+from pinfold.isolation.worker.steps import PlanProcess, Steps
 from pinfold.isolation.worker.streams import Connection
 from pinfold.isolation.worker.tool_process import ToolProcess
 from pinfold.protocols import authorities
@@ -102,7 +102,10 @@ class LiveSandbox(SandboxFiles):
             with file_faults():
                 if container.spec.keep_files and not self.record:
                     self.record = write_record(self._sandboxes, container.name, self.id, container.folders)
-                self.processes[process_id] = self._start(process_id, spec)
+                process = self.processes[process_id] = self._start(process_id, spec)
+            if isinstance(process, PlanProcess):
+                await process.begun.wait()  # Its first step is launched before the worker turns to the reply.
+            return process
         return self.processes[process_id]
 
     def _start(self, process_id: str, spec: ProcessSpec | Plan | Hold) -> Process:

@@ -79,13 +79,21 @@ class _Program:
             self.launch.cgroup.close()
 
 
+class PlanProcess(Process):
+    """What the daemon sees of a plan. Its output is the results."""
+
+    def __init__(self, plan: Plan, results: Spool) -> None:
+        super().__init__(plan.wall_seconds, Stdin(None), results, Spool(None, None))
+        #: Set as the plan's task first runs, before it waits for anything.
+        self.begun = trio.Event()
+
+
 class Steps:
     def __init__(self, plan: Plan, container: Container, guest: Guest, storage: Storage, prefix: str) -> None:
         """`prefix` keeps its files apart from those of other plans in the sandbox."""
         self._prefix = prefix
         self._results = Spool(None, None)
-        #: What the daemon sees. Its output is the results.
-        self.process = Process(plan.wall_seconds, Stdin(None), self._results, Spool(None, None))
+        self.process = PlanProcess(plan, self._results)
         self._plan = plan
         self._container = container
         self._guest = guest
@@ -100,6 +108,7 @@ class Steps:
         self._reported = self._cpu_ms = self._peak_bytes = self._failed = 0
 
     async def run(self) -> None:
+        self.process.begun.set()
         exit = None
         try:
             with file_faults(), self._held:
