@@ -71,6 +71,22 @@ async def test_after_a_required_step_fails_the_rest_are_skipped(worker):
     assert exit.exit_code == 1
 
 
+async def test_a_step_is_reported_while_the_next_still_runs(worker):
+    box, process = await start(worker, step("echo first"), step("sleep 999"), step("true"))
+    assert msgspec.json.decode((await read(process)).data, type=StepResult).stdout.head == b"first\n"
+    box.stop(Ending.CANCELLED, None)
+
+
+async def test_no_result_is_lost_or_moved_wherever_the_plans_time_runs_out(worker):
+    steps = [step(f"echo {index}") for index in range(500)]
+    for milliseconds in range(20, 40):
+        results, exit = await judge(worker, *steps, wall_seconds=milliseconds / 1000)
+        assert (len(results), exit.ending) == (len(steps), Ending.TIMEOUT)
+        ran = [result for result in results if result.ending != "skipped"]
+        assert ran == results[: len(ran)]
+        assert [result.stdout.head for result in ran[:-1]] == [b"%d\n" % n for n in range(len(ran) - 1)]
+
+
 async def test_every_process_of_a_step_is_dead_before_the_next(worker):
     leave = "for i in 1 2 3; do setsid sleep 999 & done; echo /proc/[0-9]*"
     results, exit = await judge(worker, step(leave), step("echo /proc/[0-9]*"))
