@@ -320,7 +320,7 @@ class App:
             session_access.routes(
                 sessions,
                 [
-                    access.process_routes(session_access.reach, blobs, tasks, event_streams),
+                    access.process_routes(session_access.reach, blobs, event_streams),
                     access.file_routes(session_access.reach, event_streams),
                     access.port_routes(session_access.reach, Connections(tasks)),
                 ],
@@ -328,7 +328,7 @@ class App:
             workspace_routes.routes(engine, blobs, sessions, live_sessions, transfers),
             repository_routes.routes(engine, sessions, copies, outbound, build_settings, egress),
             sandbox_routes.routes(sandboxes, drafts, Snapshots(sandboxes, blobs, images)),
-            access.process_routes(sandboxes.reach, blobs, tasks, event_streams),
+            access.process_routes(sandboxes.reach, blobs, event_streams),
             access.code_routes(sandboxes.reach),
             access.file_routes(sandboxes.reach, event_streams),
             access.port_routes(sandboxes.reach, Connections(tasks)),

@@ -84,6 +84,11 @@ class Call:
         self.until_commit.close()
         return reply
 
+    async def outlast_caller(self) -> None:
+        """From here on, go on even if the caller leaves. Only the daemon's end then cancels the request."""
+        body_of(self.request).stays = True
+        await trio.lowlevel.checkpoint_if_cancelled()
+
     def afterwards(self, tidy: Callable[[], object]) -> None:
         """Call `tidy` when the request is over, even if its reply was cut short or never begun."""
         exits_of(self.request).callback(tidy)

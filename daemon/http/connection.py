@@ -30,13 +30,14 @@ class CutShort(Exception):
 
 
 class Body:
-    """The pieces of a request's body. If the client leaves, the request is cancelled."""
+    """The pieces of a request's body. If the client leaves, the request is cancelled, unless it `stays`."""
 
     def __init__(self, receive: ASGIReceiveCallable, size: int | None, request: trio.Nursery) -> None:
         """`size` is None if the client did not declare it."""
         self._receive = receive
         self._left = size
         self._request = request
+        self.stays = False
         self._closed = False
         self._ahead: trio.MemoryReceiveChannel[bytes] | None = None
         #: Set once the server has read all of it.
@@ -83,7 +84,8 @@ class Body:
     async def _next_piece(self) -> bytes:
         message = await self._receive()
         if message["type"] != "http.request":
-            self._request.cancel_scope.cancel()
+            if not self.stays:
+                self._request.cancel_scope.cancel()
             await trio.sleep_forever()
         if not message["more_body"]:
             self.arrived.set()

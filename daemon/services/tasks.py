@@ -2,8 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
-from typing import TypeVar, TypeVarTuple
+from typing import TypeVarTuple
 
 import trio
 
@@ -11,7 +10,6 @@ from pinfold.protocols.exception_groups import first_error
 from pinfold.protocols.people import current_actor
 from pinfold.protocols.sharing import current_tenant
 
-T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 log = logging.getLogger(__name__)
 
@@ -44,22 +42,6 @@ class Tasks:
 
         if not self._nursery.cancel_scope.cancel_called:
             self._nursery.start_soon(guarded)
-
-    async def outlast(self, task: Callable[[*Arguments], Awaitable[T]], *arguments: *Arguments) -> T:
-        """Run a task and return its result. It keeps the caller's actor, and goes on if the caller is cancelled."""
-        result, done, actor = Future[T](), trio.Event(), current_actor.get()
-
-        async def run() -> None:
-            current_actor.set(actor)
-            try:
-                result.set_result(await task(*arguments))
-            except Exception as error:
-                result.set_exception(error)
-            done.set()
-
-        self.spawn(run)
-        await done.wait()
-        return result.result()
 
     def spawn_essential(self, name: str, task: Callable[[], Awaitable[object]]) -> None:
         """Start a task that the daemon cannot work without. The daemon stops if it raises or returns."""

@@ -24,7 +24,6 @@ from pinfold.daemon.http.streams import HEARTBEAT_SECONDS, EventStreams, Frame
 from pinfold.daemon.http.width import widen
 from pinfold.daemon.services.blobs import Blobs
 from pinfold.daemon.services.images.chunk_file import as_file
-from pinfold.daemon.services.tasks import Tasks
 from pinfold.protocols.api.code import Code, CodeResult, ContextQuery
 from pinfold.protocols.api.pages import AfterQuery, Page
 from pinfold.protocols.api.sandboxes import (
@@ -67,7 +66,7 @@ async def received(tool: Tool) -> AsyncIterator[bytes]:
         yield data
 
 
-def process_routes(reach: Reach, blobs: Blobs, tasks: Tasks, event_streams: EventStreams) -> Routes:
+def process_routes(reach: Reach, blobs: Blobs, event_streams: EventStreams) -> Routes:
     api, inside = Routes("Sandboxes"), partial(enter, reach)
 
     @api.post(f"{_AT}/exec", status=200)
@@ -77,7 +76,8 @@ def process_routes(reach: Reach, blobs: Blobs, tasks: Tasks, event_streams: Even
         live = await inside(call, sandbox_id)
         given = {key: content for key, content in (("stdin", body.stdin), ("expect", body.expect)) if content}
         inputs = dict(zip(given, await blobs.take(call.tenant, given), strict=True))
-        return await tasks.outlast(processes.execute, live, body, inputs)
+        await call.outlast_caller()
+        return await processes.execute(live, body, inputs, call.afterwards)
 
     @api.post(f"{_AT}/processes")
     async def start_process(call: Call, sandbox_id: str, body: NewProcess) -> Process:

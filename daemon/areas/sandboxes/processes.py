@@ -2,9 +2,10 @@
 
 import math
 import signal
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from itertools import accumulate
 
 import trio
@@ -71,7 +72,12 @@ def check(request: api.Exec) -> None:
         raise invalid("command", TOO_LONG)
 
 
-async def execute(live: LiveSandbox, request: api.Exec, inputs: dict[str, Blob]) -> StepResult:
+async def execute(
+    live: LiveSandbox,
+    request: api.Exec,
+    inputs: dict[str, Blob],
+    after_reply: Callable[[Callable[[], object]], None],
+) -> StepResult:
     """Run a command to its end. `inputs` has the blobs of its `stdin` and `expect`, if any."""
     if (request.memory_mb or 0) > live.shape.memory_mb:
         raise invalid("memory_mb", f"is above the sandbox's {live.shape.memory_mb}; lower it")
@@ -96,7 +102,7 @@ async def execute(live: LiveSandbox, request: api.Exec, inputs: dict[str, Blob])
         while exit is None:
             arrived, exit = await reader.read(math.inf)
             results += arrived
-        live.box.forget(process_id)
+    after_reply(partial(live.box.forget, process_id))
     result = steps.shown(results[0], request.name)
     if result.ending is StepEnding.SKIPPED:
         return StepResult(name=request.name, ending=StepEnding(exit.ending), detail=exit.detail)

@@ -2,10 +2,13 @@ import json
 import os
 import signal
 import socket
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
+from pinfold import Problem
+from pinfold.daemon.areas.sandboxes.live import MAX_CALLS
 from tests.support.daemon import eventually
 from tests.support.sandboxes import Box, refusal
 
@@ -74,15 +77,46 @@ def test_a_background_process_costs_the_worker_few_descriptors(start_daemon):
     assert len(os.listdir(descriptors)) - before <= 20 * 5
 
 
-def test_a_command_whose_caller_leaves_runs_to_its_end(daemon, box):
-    script = "touch begun; until [ -e go-on ]; do sleep 0.02; done; touch ended"
+@contextmanager
+def calling(daemon, box, script):
+    """Ask for a command, and hang up at the end of the block."""
     body, token = json.dumps({"command": ["sh", "-c", script]}), box.client.link.token
     with socket.socket(socket.AF_UNIX) as caller:
         caller.connect(daemon.url.removeprefix("unix:"))
         head = f"Host: pinfold\r\nAuthorization: Bearer {token}\r\nContent-Length: {len(body)}"
         caller.sendall(f"POST /v1/sandboxes/{box.id}/exec HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+        yield
+
+
+def test_a_command_whose_caller_leaves_runs_to_its_end(daemon, box):
+    with calling(daemon, box, "touch begun; until [ -e go-on ]; do sleep 0.02; done; touch ended"):
         box.sh("until [ -e begun ]; do sleep 0.02; done")
     box.sh("sleep 0.2; touch go-on; until [ -e ended ]; do sleep 0.02; done", timeout_seconds=60)
+
+
+def test_commands_whose_callers_left_count_against_the_limit_until_they_end(daemon, box):
+    def is_full():
+        try:
+            return not box.run("true").passed
+        except Problem as problem:
+            return problem.code == "too_many_calls"
+
+    gate = box.spawn("mkfifo begun; echo ready; cat <> begun & read line; touch go-on", stdin=True)
+    until(said := box.events(gate), "ready")
+    for number in range(MAX_CALLS):
+        with calling(daemon, box, f"echo {number}. > begun; until [ -e go-on ]; do sleep 0.2; done"):
+            until(said, f"{number}.")
+    assert is_full()
+    box.input(gate, b"\n")
+    eventually(lambda: not is_full())
+
+
+def test_a_command_whose_caller_left_does_not_hold_up_a_restart(start_daemon):
+    box = Box((daemon := start_daemon()).client())
+    with calling(daemon, box, "touch begun; until [ -e go-on ]; do sleep 0.02; done; touch ended"):
+        box.sh("until [ -e begun ]; do sleep 0.02; done")
+    daemon.restart()
+    box.sh("touch go-on; until [ -e ended ]; do sleep 0.02; done", timeout_seconds=60)
 
 
 def test_a_background_process_takes_input_and_is_followed_again_from_any_offset(box):
