@@ -85,8 +85,8 @@ class Call:
         return reply
 
     async def outlast_caller(self) -> None:
-        """From here on, go on even if the caller leaves. Only the daemon's end then cancels the request."""
-        body_of(self.request).stays = True
+        """From here until the reply, go on even if the caller leaves. A caller that has left already starts nothing."""
+        body_of(self.request).stay(True)
         await trio.lowlevel.checkpoint_if_cancelled()
 
     def afterwards(self, tidy: Callable[[], object]) -> None:

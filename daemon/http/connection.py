@@ -30,14 +30,14 @@ class CutShort(Exception):
 
 
 class Body:
-    """The pieces of a request's body. If the client leaves, the request is cancelled, unless it `stays`."""
+    """The pieces of a request's body. If the client leaves, the request is cancelled."""
 
     def __init__(self, receive: ASGIReceiveCallable, size: int | None, request: trio.Nursery) -> None:
         """`size` is None if the client did not declare it."""
         self._receive = receive
         self._left = size
         self._request = request
-        self.stays = False
+        self._stays = self._has_left = False
         self._closed = False
         self._ahead: trio.MemoryReceiveChannel[bytes] | None = None
         #: Set once the server has read all of it.
@@ -84,12 +84,18 @@ class Body:
     async def _next_piece(self) -> bytes:
         message = await self._receive()
         if message["type"] != "http.request":
-            if not self.stays:
-                self._request.cancel_scope.cancel()
+            self._has_left = True
+            self.stay(self._stays)
             await trio.sleep_forever()
         if not message["more_body"]:
             self.arrived.set()
         return message["body"]
+
+    def stay(self, stays: bool) -> None:
+        """Say whether the request goes on when its client leaves, or has left."""
+        self._stays = stays
+        if self._has_left and not stays:
+            self._request.cancel_scope.cancel()
 
     def close(self) -> None:
         """Drop the rest. From now on a task reads in the handler's place, so as to hear when the client leaves."""
@@ -138,13 +144,15 @@ class Connection(TrioASGIHTTPConnection):
         async def reply(message: ASGISendEvent) -> None:
             if message["type"] == "http.response.start":
                 body.close()
+                body.stay(False)
                 hold_head(self.scope, message)
             if message["type"] == "http.response.body" and not message["more_body"]:
                 if not body.arrived.is_set():
                     with trio.move_on_after(LINGER_SECONDS):
                         await body.arrived.wait()
-                # Hypercorn reports a disconnect from inside this send, and then readies the next request.
-                with trio.CancelScope(shield=True):
+                # On HTTP/1, Hypercorn reports a disconnect from inside this send, and then readies the next request.
+                # On HTTP/2, it would wait here for ever for a client that has left.
+                with trio.CancelScope(shield=request.http_version.startswith("1")):
                     await send(message)
             else:
                 await send(message)

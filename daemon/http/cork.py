@@ -17,10 +17,10 @@ class Cork:
         self._held = b""
 
     @property
-    def has_head(self) -> bool:
+    def is_holding(self) -> bool:
         return bool(self._held)
 
-    def due(self, data: bytes) -> bytes:
+    def pass_on(self, data: bytes) -> bytes:
         """Take the data of a write, and return what is to be sent now."""
         data, self._held = self._held + data, b""
         if self.holds_next:
@@ -30,7 +30,7 @@ class Cork:
 
 
 def hold_head(scope: HTTPScope, start: HTTPResponseStartEvent) -> None:
-    """Hold this head back if its body follows at once. On HTTP/2, the next write may be another reply's."""
+    """Hold this head back if its body follows at once. Not on HTTP/2, where the next write may be another reply's."""
     headers = dict(start["headers"])
     is_whole = headers.get(b"content-type") == b"application/json" and b"content-length" in headers
     if is_whole and scope["http_version"].startswith("1"):

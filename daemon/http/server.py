@@ -11,6 +11,7 @@ import socket
 import ssl
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, cast
 
 import trio
@@ -70,13 +71,27 @@ class _Peer:
 
 
 class _IdleTimer:
-    """Replaces Hypercorn's idle timer, which starts a task after each request and outlives a peer that has left."""
+    """Replaces Hypercorn's idle timer, which starts a task after each request and outlives a peer that has left.
+
+    It counts the requests itself. Hypercorn overlooks one that goes on without its client, and can miss one's end.
+    """
 
     def __init__(self) -> None:
         self.scope = trio.CancelScope()
+        self._requests = 0
+
+    async def around(self, app: QuartTrio, *request: Any) -> None:
+        self._requests += 1
+        await self.stop()
+        try:
+            await app(*request)
+        finally:
+            self._requests -= 1
+            await self.restart()
 
     async def restart(self, *_: object) -> None:
-        self.scope.deadline = trio.current_time() + IDLE_SECONDS
+        if not self._requests:
+            self.scope.deadline = trio.current_time() + IDLE_SECONDS
 
     async def stop(self) -> None:
         self.scope.deadline = math.inf
@@ -96,9 +111,9 @@ class _Conversation(TCPServer):
         if not isinstance(event, RawData):
             return await super().protocol_send(event)
         held: cork.Cork = self.state[cork.STATE_KEY]
-        had_head, data = held.has_head, held.due(event.data)
-        # The lock would give every other task a turn first. A stream needs that, and a document does not.
-        if had_head and not self.send_lock.locked():
+        was_holding, data = held.is_holding, held.pass_on(event.data)
+        # The lock gives every other task a turn first. Only a stream, which could starve them, needs that.
+        if was_holding and not self.send_lock.locked():
             data = bytes(cast(_Peer, self.stream).send_now(data))
         if data:
             await super().protocol_send(RawData(data))
@@ -107,7 +122,7 @@ class _Conversation(TCPServer):
 class Server:
     def __init__(self, app: QuartTrio, tls: ssl.SSLContext | None) -> None:
         app.config["RESPONSE_TIMEOUT"] = None  # A stream lasts for as long as its peer reads it.
-        self._app = ASGIWrapper(app)
+        self._app = app
         self._tls = tls
         self._context = WorkerContext(None)
         self._streams: dict[trio.SocketStream, _IdleTimer] = {}
@@ -136,7 +151,8 @@ class Server:
             width = Width(plain, self._wide)
             peer = cast(Any, _Peer(stream, width))
             state = {STATE_KEY: width, cork.STATE_KEY: cork.Cork()}
-            conversation = _Conversation(self._app, self._config, self._context, state, peer)
+            app = ASGIWrapper(partial(timer.around, self._app))
+            conversation = _Conversation(app, self._config, self._context, state, peer)
             conversation.idle_task = cast(Any, timer)
             with timer.scope:
                 await conversation.run()

@@ -104,7 +104,7 @@ class LiveSandbox(SandboxFiles):
                     self.record = write_record(self._sandboxes, container.name, self.id, container.folders)
                 process = self.processes[process_id] = self._start(process_id, spec)
             if isinstance(process, PlanProcess):
-                await process.begun.wait()  # Its first step is launched before the worker turns to the reply.
+                await process.begun.wait()  # So that the first step need not wait behind the reply.
             return process
         return self.processes[process_id]
 

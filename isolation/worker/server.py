@@ -90,7 +90,7 @@ class _Calls:
             # The worker itself sees to images, of which it may have the layers already.
             needs = needs_of(call.method, arguments) if call.target else NO_NEEDS
             if method.gives is Process and not needs.blobs:
-                # These never wait, and the daemon may have sent its next call on the process already.
+                # These take a turn of the loop at most, and the daemon may have sent its next call on the process.
                 return await self._answer(call, method, arguments, needs)
             return nursery.start_soon(self._answer, call, method, arguments, needs)
         try:

@@ -157,12 +157,14 @@ class Steps:
             await in_thread(safe_paths.empty, f"/proc/self/fd/{self._shared_memory}/.")
 
     def _can_wait(self, step: Step, programs: list[Program]) -> bool:
-        """Whether the next step may start before this one's result is worked out. It then overlaps that work."""
-        program = programs[0]
+        """Whether this step's result can be worked out later, while the next step starts."""
+        if (
+            self._next_stdio is None or step.required
+        ):  # No step is ready to follow, or this result decides that.
+            return False
+        [program] = programs
         exited = program.launch.end and program.exit and program.exit.ending is Ending.EXITED
-        return bool(
-            self._next_stdio and exited and not step.required and self._results.is_at_hand(step, program)
-        )
+        return bool(exited) and self._results.is_at_hand(step, program)
 
     async def _report_waiting(self) -> None:
         if waiting := self._waiting:

@@ -5,6 +5,8 @@ import os
 import socket
 from contextlib import asynccontextmanager
 
+import h2.connection
+import h2.settings
 import pytest
 import trio
 import trio.testing
@@ -36,6 +38,12 @@ class App(QuartTrio):
         if request.path == "/listen":
             self.heard = b"".join([piece async for piece in body_of(request)])
             await self.go_on.wait()
+        if request.path == "/stay":
+            body_of(request).close()
+            body_of(request).stay(True)
+            await self.go_on.wait()
+            self.heard = b"all"
+            return Response(b"whole")
         if request.path == "/wide":
             widen(request)
             self.pieces = [piece async for piece in body_of(request)]
@@ -68,12 +76,16 @@ async def connected(app):
             nursery.cancel_scope.cancel()
 
 
+async def settle():
+    await trio.testing.wait_all_tasks_blocked(0.05)
+
+
 async def read_until(stream, end):
     got = b""
     while end not in got:
         got += (more := await stream.receive_some())
         assert more, got
-    await trio.testing.wait_all_tasks_blocked(0.05)
+    await settle()
 
 
 async def get(stream, path="/", until=b"whole"):
@@ -86,7 +98,7 @@ async def test_an_idle_connection_is_closed_by_our_timer_and_not_by_hypercorns(a
         for _ in range(3):
             await get(stream)
             mock_clock.jump(IDLE_SECONDS - 1)
-            await trio.testing.wait_all_tasks_blocked(0.05)
+            await settle()
         mock_clock.jump(1)
         assert await stream.receive_some() == b""
 
@@ -95,7 +107,7 @@ async def test_a_reply_may_take_as_long_as_it_needs(app, mock_clock):
     async with connected(app) as (_, stream):
         await get(stream, "/slow", until=b"first")
         mock_clock.jump(3600)
-        await trio.testing.wait_all_tasks_blocked(0.05)
+        await settle()
         app.go_on.set()
         await read_until(stream, b"whole")
 
@@ -106,6 +118,70 @@ async def test_a_peer_that_stops_reading_is_dropped(app, mock_clock):
         assert not app.ended.is_set()
         mock_clock.jump(SEND_SECONDS)
         await app.ended.wait()
+
+
+class Http2:
+    def __init__(self, stream):
+        self.stream, self.state = stream, h2.connection.H2Connection()
+        self.state.initiate_connection()
+
+    async def get(self, number, path):
+        headers = {":method": "GET", ":path": path, ":scheme": "http", ":authority": "h"}
+        self.state.send_headers(number, list(headers.items()), end_stream=True)
+        await self.flush()
+
+    async def flush(self):
+        await self.stream.send_all(self.state.data_to_send())
+        await settle()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+async def test_a_request_that_stays_does_its_work_without_its_peer_and_then_ends(app, version):
+    async with connected(app) as (_, stream):
+        if version == 1:
+            await stream.send_all(b"GET /stay HTTP/1.1\r\nHost: h\r\n\r\n")
+            await settle()
+        else:
+            await Http2(stream).get(1, "/stay")
+        await stream.aclose()
+        await settle()
+        assert not app.ended.is_set()
+        app.go_on.set()
+        await app.ended.wait()
+    assert app.heard == b"all"
+
+
+async def test_a_connection_is_not_idle_while_a_request_stays(app, mock_clock):
+    async with connected(app) as (_, stream):
+        await (peer := Http2(stream)).get(1, "/stay")
+        peer.state.reset_stream(1)
+        await peer.get(3, "/")
+        mock_clock.jump(2 * IDLE_SECONDS)
+        await settle()
+        app.go_on.set()
+        await settle()
+    assert app.heard == b"all"
+
+
+async def test_an_http2_peer_that_leaves_before_a_replys_end_ends_its_request(app):
+    async with connected(app) as (_, stream):
+        (peer := Http2(stream)).state.update_settings({h2.settings.SettingCodes.INITIAL_WINDOW_SIZE: 1})
+        await peer.get(1, "/")
+        assert not app.ended.is_set()
+        await stream.aclose()
+        await app.ended.wait()
+
+
+async def test_a_connection_that_broke_with_a_request_in_line_is_closed(app, mock_clock):
+    async with connected(app) as (server, stream):
+        await stream.send_all(b"GET /large HTTP/1.1\r\nHost: h\r\n\r\n" * 2)
+        await read_until(stream, b"xxx")
+        await stream.aclose()
+        await app.ended.wait()
+        await settle()
+        mock_clock.jump(IDLE_SECONDS)
+        await settle()
+        assert not server._streams
 
 
 async def test_a_peer_that_leaves_ends_its_request(app):
@@ -131,7 +207,7 @@ async def test_a_peer_that_leaves_before_the_reply_ends_its_request_and_half_a_b
 ):
     async with connected(app) as (_, stream):
         await stream.send_all(b"POST /listen HTTP/1.1\r\nHost: h\r\n" + rest)
-        await trio.testing.wait_all_tasks_blocked(0.05)
+        await settle()
         assert not app.ended.is_set()
         await stream.aclose()
         await app.ended.wait()

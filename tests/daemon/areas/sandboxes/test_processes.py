@@ -78,12 +78,13 @@ def test_a_background_process_costs_the_worker_few_descriptors(start_daemon):
 
 
 @contextmanager
-def calling(daemon, box, script):
+def calling(daemon, box, script, key=None):
     """Ask for a command, and hang up at the end of the block."""
     body, token = json.dumps({"command": ["sh", "-c", script]}), box.client.link.token
     with socket.socket(socket.AF_UNIX) as caller:
         caller.connect(daemon.url.removeprefix("unix:"))
         head = f"Host: pinfold\r\nAuthorization: Bearer {token}\r\nContent-Length: {len(body)}"
+        head += f"\r\nIdempotency-Key: {key}" if key else ""
         caller.sendall(f"POST /v1/sandboxes/{box.id}/exec HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
         yield
 
@@ -92,6 +93,18 @@ def test_a_command_whose_caller_leaves_runs_to_its_end(daemon, box):
     with calling(daemon, box, "touch begun; until [ -e go-on ]; do sleep 0.02; done; touch ended"):
         box.sh("until [ -e begun ]; do sleep 0.02; done")
     box.sh("sleep 0.2; touch go-on; until [ -e ended ]; do sleep 0.02; done", timeout_seconds=60)
+
+
+def test_a_retry_with_the_key_of_a_caller_that_left_gets_that_commands_result(daemon, box):
+    script = "echo once >> times; sleep 1; cat times"
+    with calling(daemon, box, script, key="left"):
+        box.sh("until [ -e times ]; do sleep 0.02; done")
+    reply = daemon.http(box.client.link.token).post(
+        f"/v1/sandboxes/{box.id}/exec",
+        content=json.dumps({"command": ["sh", "-c", script]}),
+        headers={"Idempotency-Key": "left"},
+    )
+    assert (reply.json()["stdout"]["text"], reply.headers["Idempotent-Replayed"]) == ("once\n", "true")
 
 
 def test_commands_whose_callers_left_count_against_the_limit_until_they_end(daemon, box):
