@@ -41,7 +41,8 @@ def _insert(rows: int) -> str:
     return f"INSERT INTO events (stream, seq, tenant, at, seal, final, type, data) VALUES {values}"
 
 
-def append(db: Db, tenant: str, stream: str, events: Sequence[NewEvent]) -> list[StoredEvent]:
+def append(db: Db, tenant: str, stream: str, events: Sequence[NewEvent]) -> int:
+    """Return the number that the first event got."""
     first = next_seq = (db.value("SELECT max(seq) FROM events WHERE stream = ?", stream) or 0) + 1
     for (seal, final), alike in groupby(events, attrgetter("seal", "final")):
         values = list(chain.from_iterable(map(attrgetter("type", "data"), alike)))
@@ -50,8 +51,7 @@ def append(db: Db, tenant: str, stream: str, events: Sequence[NewEvent]) -> list
             db.execute(_insert(rows), (stream, next_seq, tenant, db.now, seal, final, *values[: 2 * rows]))
             del values[: 2 * rows]
             next_seq += rows
-    now = db.now
-    return [StoredEvent(seq, e.type, now, e.data, e.final) for seq, e in enumerate(events, first)]
+    return first
 
 
 def _own(db: Db) -> str:

@@ -119,22 +119,25 @@ class EventLog:
         self._store = store
         self._followers: defaultdict[str, set[Follower]] = defaultdict(set)
 
-    def append(self, db: Db, tenant: str, stream: str, batch: Sequence[NewEvent]) -> list[StoredEvent]:
+    def append(self, db: Db, tenant: str, stream: str, batch: Sequence[NewEvent]) -> None:
         """Append events in the caller's transaction, so that they are committed together with what they report."""
-        stored = events.append(db, tenant, stream, batch)
-        public = {e.seal for e in batch} <= {None}
+        first = events.append(db, tenant, stream, batch)
+        db.on_commit(partial(self._deliver, tenant, stream, batch, first, db.now))
 
-        def deliver() -> None:
-            for follower in self._followers.get(stream, ()):
-                if follower.tenant == tenant:
-                    follower.offer(stored if public else None)
+    def _deliver(self, tenant: str, stream: str, batch: Sequence[NewEvent], first: int, at: str) -> None:
+        if not (followers := [each for each in self._followers.get(stream, ()) if each.tenant == tenant]):
+            return
+        stored = [
+            StoredEvent(seq, e.type, at, e.data, e.final)
+            for seq, e in enumerate(batch, first)
+            if e.seal is None
+        ]
+        for follower in followers:
+            follower.offer(stored if len(stored) == len(batch) else None)
 
-        db.on_commit(deliver)
-        return stored
-
-    async def emit(self, tenant: str, stream: str, *batch: NewEvent) -> list[StoredEvent]:
+    async def emit(self, tenant: str, stream: str, *batch: NewEvent) -> None:
         """Append events in a transaction of their own, waiting for the disk if need be."""
-        return await self._store.write_with_retry(lambda db: self.append(db, tenant, stream, batch))
+        await self._store.write_with_retry(lambda db: self.append(db, tenant, stream, batch))
 
     async def newest(self, tenant: str, stream: str, type: str, characters: int) -> list[str]:
         """Return the data of the newest events of this type, enough to hold `characters` in all, oldest first."""

@@ -1,3 +1,4 @@
+from pinfold.daemon.services.events import EventLog
 from pinfold.store import events
 from pinfold.store.events import NewEvent
 from pinfold.store.store import open_store
@@ -12,8 +13,18 @@ async def test_a_burst_of_any_size_is_stored_in_order_with_each_seal_and_end(tmp
     ]
     burst.append(NewEvent("last", "{}", final=True))
     async with open_store(tmp_path / "db") as store:
-        told = await store.write(lambda db: events.append(db, "tenant", "stream", burst[:2]))
-        told += await store.write(lambda db: events.append(db, "tenant", "stream", burst[2:]))
+        assert await store.write(lambda db: events.append(db, "tenant", "stream", burst[:2])) == 1
+        assert await store.write(lambda db: events.append(db, "tenant", "stream", burst[2:])) == 3
         rows = await store.read(lambda db: db.all("SELECT seq, type, data, seal, final FROM events"))
-        assert await store.read(lambda db: events.after(db, "tenant", "stream", 0, len(burst))) == told
     assert list(map(tuple, rows)) == [(n, e.type, e.data, e.seal, e.final) for n, e in enumerate(burst, 1)]
+
+
+async def test_a_follower_is_given_the_events_that_a_later_reader_finds(tmp_path):
+    async with open_store(tmp_path / "db") as store:
+        await (log := EventLog(store)).emit("tenant", "stream", NewEvent("earlier", "1"))
+        with log.follow("tenant", "stream") as follower:
+            given = await follower.take()
+            await log.emit("tenant", "stream", NewEvent("one", "2"), NewEvent("last", "3", final=True))
+            given += await follower.take()
+        assert await store.read(lambda db: events.after(db, "tenant", "stream", 0)) == given
+    assert [event.seq for event in given] == [1, 2, 3]
