@@ -158,9 +158,8 @@ class Steps:
 
     def _can_wait(self, step: Step, programs: list[Program]) -> bool:
         """Whether this step's result can be worked out later, while the next step starts."""
-        if (
-            self._next_stdio is None or step.required
-        ):  # No step is ready to follow, or this result decides that.
+        # No step is ready to follow, or this result decides whether one does.
+        if self._next_stdio is None or step.required:
             return False
         [program] = programs
         exited = program.launch.end and program.exit and program.exit.ending is Ending.EXITED
