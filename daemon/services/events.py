@@ -127,13 +127,11 @@ class EventLog:
     def _deliver(self, tenant: str, stream: str, batch: Sequence[NewEvent], first: int, at: str) -> None:
         if not (followers := [each for each in self._followers.get(stream, ()) if each.tenant == tenant]):
             return
-        stored = [
-            StoredEvent(seq, e.type, at, e.data, e.final)
-            for seq, e in enumerate(batch, first)
-            if e.seal is None
-        ]
+        stored = None
+        if all(e.seal is None for e in batch):
+            stored = [StoredEvent(seq, e.type, at, e.data, e.final) for seq, e in enumerate(batch, first)]
         for follower in followers:
-            follower.offer(stored if len(stored) == len(batch) else None)
+            follower.offer(stored)
 
     async def emit(self, tenant: str, stream: str, *batch: NewEvent) -> None:
         """Append events in a transaction of their own, waiting for the disk if need be."""

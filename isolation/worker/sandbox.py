@@ -97,16 +97,16 @@ class LiveSandbox(SandboxFiles):
         container = self._container
         if self._closed:
             raise SandboxLost("The sandbox has been removed.")
-        if process_id not in self.processes:
-            self._quota = self._disk
-            with file_faults():
-                if container.spec.keep_files and not self.record:
-                    self.record = write_record(self._sandboxes, container.name, self.id, container.folders)
-                process = self.processes[process_id] = self._start(process_id, spec)
-            if isinstance(process, PlanProcess):
-                await process.begun.wait()  # So that the first step need not wait behind the reply.
-            return process
-        return self.processes[process_id]
+        if process_id in self.processes:
+            return self.processes[process_id]
+        self._quota = self._disk
+        with file_faults():
+            if container.spec.keep_files and not self.record:
+                self.record = write_record(self._sandboxes, container.name, self.id, container.folders)
+            process = self.processes[process_id] = self._start(process_id, spec)
+        if isinstance(process, PlanProcess):
+            await process.begun.wait()  # So that the first step need not wait behind the reply.
+        return process
 
     def _start(self, process_id: str, spec: ProcessSpec | Plan | Hold) -> Process:
         if isinstance(spec, Hold):
