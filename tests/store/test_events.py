@@ -16,6 +16,10 @@ async def test_a_burst_of_any_size_is_stored_in_order_with_each_seal_and_end(tmp
         assert await store.write(lambda db: events.append(db, "tenant", "stream", burst[:2])) == 1
         assert await store.write(lambda db: events.append(db, "tenant", "stream", burst[2:])) == 3
         rows = await store.read(lambda db: db.all("SELECT seq, type, data, seal, final FROM events"))
+        found = await store.read(lambda db: events.after(db, "tenant", "stream", 0, len(burst)))
+    assert [(e.seq, e.type, e.data, e.final) for e in found] == [
+        (n, e.type, e.data, e.final) for n, e in enumerate(burst, 1)
+    ]
     assert list(map(tuple, rows)) == [(n, e.type, e.data, e.seal, e.final) for n, e in enumerate(burst, 1)]
 
 

@@ -2,7 +2,7 @@ import json
 import os
 import signal
 import socket
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -108,20 +108,18 @@ def test_a_retry_with_the_key_of_a_caller_that_left_gets_that_commands_result(da
 
 
 def test_commands_whose_callers_left_count_against_the_limit_until_they_end(daemon, box):
-    def is_full():
-        try:
-            return not box.run("true").passed
-        except Problem as problem:
-            return problem.code == "too_many_calls"
+    def is_admitted():
+        with suppress(Problem):
+            return box.run("true").passed
 
     gate = box.spawn("mkfifo begun; echo ready; cat <> begun & read line; touch go-on", stdin=True)
     until(said := box.events(gate), "ready")
     for number in range(MAX_CALLS):
         with calling(daemon, box, f"echo {number}. > begun; until [ -e go-on ]; do sleep 0.2; done"):
             until(said, f"{number}.")
-    assert is_full()
+    assert refusal(box.run, "true") == (429, "too_many_calls")
     box.input(gate, b"\n")
-    eventually(lambda: not is_full())
+    eventually(is_admitted)
 
 
 def test_a_command_whose_caller_left_does_not_hold_up_a_restart(start_daemon):
