@@ -7,10 +7,13 @@ import subprocess
 import pytest
 
 from pinfold.isolation.worker.pool import MAX_SPARES
+from pinfold.protocols.worker.facts import Statistics
+from pinfold.protocols.worker.specs import CacheKey, CacheMount, Settings
 from tests.support import leaks
 from tests.support.daemon import eventually
 from tests.support.guests import output, shell
-from tests.support.images import pack
+from tests.support.images import entry, pack, tar
+from tests.support.real_worker import FOREVER, RealWorker, run, sandbox_spec, until
 
 OWN_NAME = "grep -o 'box_[0-9a-f]*' /proc/self/mountinfo | sort -u"
 
@@ -41,6 +44,29 @@ def test_spares_are_used_once_outlast_a_bad_image_and_are_gone_after_a_stop(star
     assert len({lines[0] for lines in used}) == 4
     assert daemon.stop() == 0
     assert not any(leaks.sandboxes(daemon).values())
+
+
+@pytest.mark.parametrize(("writable", "expected"), [(False, 1), (True, 0)])
+async def test_a_sandbox_with_a_cache_gets_a_spare_unless_it_may_write_there(writable, expected):
+    key = CacheKey("group", "tenant", "name")
+    spec = sandbox_spec(CacheMount("/cache", key, writable=writable))
+
+    async def is_settled():
+        statistics = await worker.statistics()
+        return statistics == Statistics(spares=statistics.spares)
+
+    with RealWorker() as real:
+        async with real.connected() as worker:
+            await worker.fill_cache(key, tar(entry("a", b"cached")))
+            await worker.configure(Settings(FOREVER, spares=1))
+            await worker.create("first", spec)
+            worker.destroy("first")
+            await until(is_settled)
+            ready = {name.partition(".")[0] for name in os.listdir(real.state / "scratch/sandboxes")}
+            assert len(ready) == expected
+            if ready:
+                said = await run(await worker.create("second", spec), f"{OWN_NAME}; cat /cache/a")
+                assert said.decode().split() == [*ready, "cached"]
 
 
 @pytest.mark.slow
