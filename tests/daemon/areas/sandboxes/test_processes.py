@@ -2,7 +2,7 @@ import json
 import os
 import signal
 import socket
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -113,10 +113,11 @@ def test_commands_whose_callers_left_count_against_the_limit_until_they_end(daem
             return box.run("true").passed
 
     gate = box.spawn("mkfifo begun; echo ready; cat <> begun & read line; touch go-on", stdin=True)
-    until(said := box.events(gate), "ready")
-    for number in range(MAX_CALLS):
-        with calling(daemon, box, f"echo {number}. > begun; until [ -e go-on ]; do sleep 0.2; done"):
-            until(said, f"{number}.")
+    with closing(box.events(gate)) as said:
+        until(said, "ready")
+        for number in range(MAX_CALLS):
+            with calling(daemon, box, f"echo {number}. > begun; until [ -e go-on ]; do sleep 0.2; done"):
+                until(said, f"{number}.")
     assert refusal(box.run, "true") == (429, "too_many_calls")
     box.input(gate, b"\n")
     eventually(is_admitted)
